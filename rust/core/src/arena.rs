@@ -1,0 +1,301 @@
+//! Free ranges of addresses: constant-time segregated fit, with splitting and coalescing.
+//!
+//! The arena knows only what is free. Adding memory and freeing a block are the same operation.
+
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+/// Every span starts and ends at a multiple of this.
+pub(crate) const GRAIN: usize = 256;
+/// Spans of this size and more are multiples of it, and aligned to it.
+pub(crate) const PAGE: usize = 4096;
+/// More than any machine has, and little enough that sums cannot overflow.
+pub(crate) const MAX_CAPACITY: usize = 1 << 62;
+
+/// Each power of two has `1 << STEP_BITS` bins.
+const STEP_BITS: u32 = 5;
+const BINS: usize = (usize::BITS as usize) << STEP_BITS;
+/// How many ranges a quick search tries in the one bin where some may be too small.
+const QUICK_TRIES: usize = 8;
+
+/// The size of the span that serves a request.
+#[inline]
+pub(crate) fn capacity_for(size: usize) -> usize {
+    let unit = if size < PAGE { GRAIN } else { PAGE };
+    (size.clamp(1, MAX_CAPACITY) + unit - 1) & !(unit - 1)
+}
+
+/// A range of addresses in a segment. Ranges of different segments never merge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Span<S> {
+    pub segment: S,
+    pub start: usize,
+    pub len: usize,
+}
+
+impl<S: Copy> Span<S> {
+    pub fn end(&self) -> usize {
+        self.start + self.len
+    }
+
+    /// The part that lies between two addresses, which may be empty.
+    pub fn clip(&self, start: usize, end: usize) -> Self {
+        let start = start.max(self.start);
+        Self {
+            segment: self.segment,
+            start,
+            len: end.min(self.end()).saturating_sub(start),
+        }
+    }
+
+    /// The greatest capacity that fits at its alignment. Every smaller capacity fits too, so
+    /// binning by this makes alignment free.
+    fn room(&self) -> usize {
+        match (self.end() / PAGE).saturating_sub(self.start.div_ceil(PAGE)) {
+            0 => self.len.min(PAGE - GRAIN),
+            pages => pages * PAGE,
+        }
+    }
+}
+
+/// How hard [`Arena::take`] looks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Search {
+    /// In constant time, which may miss a range that only just fits.
+    Quick,
+    /// Until there is surely no fit. Worth it when the alternative is to grow.
+    Thorough,
+}
+
+slotmap::new_key_type! { struct NodeId; }
+
+struct Node<S> {
+    span: Span<S>,
+    previous: Option<NodeId>,
+    next: Option<NodeId>,
+}
+
+pub(crate) struct Arena<S> {
+    nodes: SlotMap<NodeId, Node<S>>,
+    by_start: FxHashMap<usize, NodeId>,
+    by_end: FxHashMap<usize, NodeId>,
+    bins: Vec<Option<NodeId>>,
+    /// A bit for each bin that is not empty, and a bit for each word of those that is not zero.
+    filled: [u64; BINS / 64],
+    filled_words: u64,
+}
+
+fn bin_of(room: usize) -> usize {
+    let power = room.ilog2();
+    let step = (room >> (power - STEP_BITS)) - (1 << STEP_BITS);
+    ((power as usize) << STEP_BITS) + step
+}
+
+impl<S> Default for Arena<S> {
+    fn default() -> Self {
+        Self {
+            nodes: SlotMap::default(),
+            by_start: FxHashMap::default(),
+            by_end: FxHashMap::default(),
+            bins: vec![None; BINS],
+            filled: [0; BINS / 64],
+            filled_words: 0,
+        }
+    }
+}
+
+impl<S: Copy + Eq> Arena<S> {
+    /// Makes `span` free, merged with its free neighbours. An empty span is ignored.
+    pub fn give(&mut self, mut span: Span<S>) {
+        if span.len == 0 {
+            return;
+        }
+        let same_segment = |arena: &Self, id: Option<&NodeId>| {
+            id.copied()
+                .filter(|&id| arena.nodes[id].span.segment == span.segment)
+        };
+        let before = same_segment(self, self.by_end.get(&span.start));
+        let after = same_segment(self, self.by_start.get(&span.end()));
+        for id in [before, after].into_iter().flatten() {
+            let neighbour = self.unlink(id);
+            span.start = span.start.min(neighbour.start);
+            span.len += neighbour.len;
+        }
+        self.link(span);
+    }
+
+    /// Takes a span of `capacity`, which [`capacity_for`] gave, from a range that fits closely.
+    pub fn take(&mut self, capacity: usize, search: Search) -> Option<Span<S>> {
+        let bin = bin_of(capacity);
+        let tries = if search == Search::Quick {
+            QUICK_TRIES
+        } else {
+            usize::MAX
+        };
+        let id = std::iter::successors(self.bins[bin], |&id| self.nodes[id].next)
+            .take(tries)
+            .find(|&id| self.nodes[id].span.room() >= capacity)
+            .or_else(|| self.first_above(bin))?;
+        let range = self.unlink(id);
+        let start = range
+            .start
+            .next_multiple_of(if capacity < PAGE { GRAIN } else { PAGE });
+        for rest in [
+            range.clip(0, start),
+            range.clip(start + capacity, usize::MAX),
+        ] {
+            if rest.len > 0 {
+                self.link(rest);
+            }
+        }
+        Some(range.clip(start, start + capacity))
+    }
+
+    /// The free range that starts at `address`.
+    pub fn starting_at(&self, address: usize) -> Option<Span<S>> {
+        self.by_start.get(&address).map(|&id| self.nodes[id].span)
+    }
+
+    /// The free range that ends at `address`.
+    pub fn ending_at(&self, address: usize) -> Option<Span<S>> {
+        self.by_end.get(&address).map(|&id| self.nodes[id].span)
+    }
+
+    /// Takes a whole free range, as a lookup returned it.
+    pub fn remove(&mut self, range: Span<S>) {
+        self.unlink(self.by_start[&range.start]);
+    }
+
+    /// Every free range, in no order.
+    pub fn ranges(&self) -> impl Iterator<Item = Span<S>> {
+        self.nodes.values().map(|node| node.span)
+    }
+
+    fn first_above(&self, bin: usize) -> Option<NodeId> {
+        let above = |bits: u64, index: usize| bits & (!1 << index);
+        let mut word = bin / 64;
+        let mut bits = above(self.filled[word], bin % 64);
+        if bits == 0 {
+            word = above(self.filled_words, word).trailing_zeros() as usize;
+            bits = *self.filled.get(word)?;
+        }
+        self.bins[word * 64 + bits.trailing_zeros() as usize]
+    }
+
+    fn link(&mut self, span: Span<S>) {
+        let bin = bin_of(span.room());
+        let next = self.bins[bin];
+        let id = self.nodes.insert(Node {
+            span,
+            previous: None,
+            next,
+        });
+        if let Some(next) = next {
+            self.nodes[next].previous = Some(id);
+        }
+        self.bins[bin] = Some(id);
+        self.filled[bin / 64] |= 1 << (bin % 64);
+        self.filled_words |= 1 << (bin / 64);
+        self.by_start.insert(span.start, id);
+        self.by_end.insert(span.end(), id);
+    }
+
+    fn unlink(&mut self, id: NodeId) -> Span<S> {
+        let Node {
+            span,
+            previous,
+            next,
+        } = self.nodes.remove(id).expect("a linked node");
+        let bin = bin_of(span.room());
+        match previous {
+            Some(previous) => self.nodes[previous].next = next,
+            None => self.bins[bin] = next,
+        }
+        if let Some(next) = next {
+            self.nodes[next].previous = previous;
+        }
+        if self.bins[bin].is_none() {
+            self.filled[bin / 64] &= !(1 << (bin % 64));
+            if self.filled[bin / 64] == 0 {
+                self.filled_words &= !(1 << (bin / 64));
+            }
+        }
+        self.by_start.remove(&span.start);
+        self.by_end.remove(&span.end());
+        span
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const SEGMENT: usize = 96 * PAGE;
+
+    /// The free runs of a model that has one flag for each grain of two adjacent segments.
+    fn runs(free: &[bool]) -> Vec<Span<usize>> {
+        let mut runs: Vec<Span<usize>> = Vec::new();
+        for start in (0..free.len()).filter(|&i| free[i]).map(|i| i * GRAIN) {
+            match runs.last_mut() {
+                Some(run) if run.end() == start && start != SEGMENT => run.len += GRAIN,
+                _ => runs.push(Span {
+                    segment: start / SEGMENT,
+                    start,
+                    len: GRAIN,
+                }),
+            }
+        }
+        runs
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded())]
+
+        #[test]
+        fn agrees_with_a_flag_for_each_grain(
+            steps in prop::collection::vec((prop_oneof![0..2 * PAGE, 0..SEGMENT], any::<prop::sample::Index>(), 0..5), 1..150),
+        ) {
+            let mut free = vec![true; 2 * SEGMENT / GRAIN];
+            let (mut arena, mut taken) = (Arena::default(), Vec::<Span<usize>>::new());
+            runs(&free).into_iter().for_each(|run| arena.give(run));
+            for (size, pick, action) in steps {
+                let capacity = capacity_for(size);
+                let align = if capacity < PAGE { GRAIN } else { PAGE };
+                if action < 2 && !taken.is_empty() {
+                    let span = taken.swap_remove(pick.index(taken.len()));
+                    free[span.start / GRAIN..span.end() / GRAIN].fill(true);
+                    arena.give(span);
+                } else if let Some(span) = arena.take(capacity, Search::Thorough) {
+                    let grains = &mut free[span.start / GRAIN..span.end() / GRAIN];
+                    prop_assert!(grains.iter().all(|&free| free));
+                    prop_assert_eq!((span.len, span.start % align), (capacity, 0));
+                    grains.fill(false);
+                    taken.push(span);
+                } else {
+                    let fits = |run: &Span<usize>| run.start.next_multiple_of(align) + capacity <= run.end();
+                    prop_assert!(!runs(&free).iter().any(fits));
+                }
+                let mut ranges: Vec<_> = arena.ranges().collect();
+                ranges.sort_by_key(|range| range.start);
+                prop_assert_eq!(ranges, runs(&free));
+            }
+        }
+    }
+
+    #[test]
+    fn sizes_are_not_limited_to_32_bits() {
+        let mut arena = Arena::default();
+        arena.give(Span {
+            segment: (),
+            start: PAGE,
+            len: 1 << 62,
+        });
+        assert_eq!(arena.take((1 << 62) + PAGE, Search::Thorough), None);
+        assert_eq!(
+            arena.take(1 << 61, Search::Quick).unwrap().end(),
+            PAGE + (1 << 61)
+        );
+    }
+}

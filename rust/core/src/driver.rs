@@ -1,0 +1,189 @@
+//! What the policy needs from a GPU: pinning, events, capture state and graph lifetime.
+
+use pinhold_os::Mapping;
+
+/// The result of a driver call.
+pub type DriverResult<T> = Result<T, DriverError>;
+
+/// A failed driver or system call.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct DriverError {
+    /// Whether the call might succeed with more memory free.
+    pub out_of_memory: bool,
+    /// The call and its cause.
+    pub message: String,
+}
+
+impl DriverError {
+    /// A failure that is not for lack of memory.
+    pub fn new(message: impl Into<String>) -> Self {
+        Self {
+            out_of_memory: false,
+            message: message.into(),
+        }
+    }
+
+    /// A failure of the system call that does `what`.
+    pub fn os(what: &str, error: &std::io::Error) -> Self {
+        Self {
+            out_of_memory: error.kind() == std::io::ErrorKind::OutOfMemory,
+            message: format!("{what} failed: {error}"),
+        }
+    }
+}
+
+/// A stream as its user names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StreamRef {
+    handle: usize,
+    device: Option<u32>,
+}
+
+impl StreamRef {
+    /// `device` says whose default stream a default handle means; `None` is the current device.
+    ///
+    /// # Safety
+    /// `handle` must be a default handle or a live stream of the driver that it is given to, for
+    /// as long as this value is used, and with [`Covers::UntilFree`](crate::Covers) until the
+    /// block is reusable. A `cpu` driver accepts any handle.
+    #[allow(unsafe_code)]
+    pub unsafe fn new(handle: usize, device: Option<u32>) -> Self {
+        Self { handle, device }
+    }
+
+    /// The driver's handle.
+    pub fn handle(self) -> usize {
+        self.handle
+    }
+
+    /// The device, where the user gave one.
+    pub fn device(self) -> Option<u32> {
+        self.device
+    }
+
+    /// Fixes the stream's context, so that it means the same on every thread.
+    pub fn in_context(self, context: Context) -> Stream {
+        Stream {
+            handle: self.handle,
+            context,
+        }
+    }
+}
+
+/// A stream together with its context.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Stream {
+    handle: usize,
+    context: Context,
+}
+
+impl Stream {
+    /// The handle of the calling thread's own default stream, and the greatest default handle.
+    pub const PER_THREAD: usize = 2;
+
+    /// The driver's handle.
+    pub fn handle(self) -> usize {
+        self.handle
+    }
+
+    /// The context that the stream's events must come from.
+    pub fn context(self) -> Context {
+        self.context
+    }
+}
+
+/// A driver's context handle.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Context(pub usize);
+
+/// A driver's event handle.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Event(pub usize);
+
+/// What becomes of work queued on a stream now.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Capture {
+    /// It runs.
+    None,
+    /// It joins the graph of the capture with this id.
+    Active(u64),
+    /// It is dropped, because the stream's capture has failed.
+    Broken,
+    /// It would break another stream's capture. Only a default stream is ever in this state.
+    Blocked,
+}
+
+/// A thread's capture mode, in the driver's own encoding.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct CaptureMode(pub u32);
+
+impl CaptureMode {
+    /// The mode in which a thread's calls break no capture.
+    pub const RELAXED: Self = Self(2);
+}
+
+/// A GPU, or a stand-in for one.
+///
+/// Handles passed in must have come from the same driver. Only `unregister` and `free_pinned`
+/// may wait for GPU work.
+pub trait Driver: Send + Sync {
+    /// `"cuda"` or `"cpu"`.
+    fn name(&self) -> &'static str;
+
+    /// Pins `mapping` for every GPU, near the current one. Its pages may already be pinned at
+    /// another address. A copy must lie within one registration.
+    fn register(&self, mapping: &Mapping) -> DriverResult<()>;
+    /// Undoes [`register`](Self::register).
+    fn unregister(&self, mapping: &Mapping) -> DriverResult<()>;
+    /// Pinned memory from the driver's own allocator, page aligned.
+    fn allocate_pinned(&self, len: usize) -> DriverResult<usize>;
+    /// Undoes [`allocate_pinned`](Self::allocate_pinned).
+    fn free_pinned(&self, address: usize) -> DriverResult<()>;
+
+    /// Finds the stream's context.
+    fn resolve(&self, stream: StreamRef) -> DriverResult<Stream>;
+    /// The stream's capture state.
+    fn capture(&self, stream: Stream) -> DriverResult<Capture>;
+    /// Calls `done`, on any thread, once the graph that `stream` is capturing and all its
+    /// executables are gone and idle. `done` must not call the driver or block. After an error
+    /// it is never called.
+    fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()>;
+    /// Sets the calling thread's capture mode, and returns the previous one.
+    fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
+
+    /// An event for the streams of `context`.
+    fn create_event(&self, context: Context) -> DriverResult<Event>;
+    /// Makes `event` stand for the work queued on `stream` so far.
+    fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()>;
+    /// Whether that work is done. Querying an event recorded in a capture breaks the capture.
+    fn event_done(&self, event: &Event) -> DriverResult<bool>;
+    /// Says that the host now waits for `event`. A GPU gets there by itself; a simulated one runs
+    /// only when told to.
+    fn will_wait_for(&self, _event: &Event) {}
+    /// Frees the event, done or not.
+    fn destroy_event(&self, event: Event);
+}
+
+/// Keeps the calling thread in relaxed capture mode, so that its calls cannot break a capture.
+#[must_use]
+pub struct Relaxed<'a> {
+    driver: &'a dyn Driver,
+    previous: CaptureMode,
+}
+
+impl<'a> Relaxed<'a> {
+    /// Relaxes the thread until the value is dropped.
+    pub fn enter(driver: &'a dyn Driver) -> Self {
+        Self {
+            driver,
+            previous: driver.swap_capture_mode(CaptureMode::RELAXED),
+        }
+    }
+}
+
+impl Drop for Relaxed<'_> {
+    fn drop(&mut self) {
+        self.driver.swap_capture_mode(self.previous);
+    }
+}

@@ -1,0 +1,118 @@
+//! Errors. Each message gives the cause, the numbers and what to do next.
+
+use std::fmt;
+
+use crate::driver::DriverError;
+
+/// The result of an allocator call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// Why an allocator call failed. The allocator stays usable after each.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// No memory could be found, after reclaiming, releasing and waiting.
+    #[error(transparent)]
+    OutOfMemory(#[from] Box<OutOfMemory>),
+    /// The driver failed.
+    #[error(transparent)]
+    Driver(#[from] DriverError),
+    /// The wait could not end before a capture does.
+    #[error(
+        "cannot wait for this buffer: a stream that used it is capturing a graph. Wait before the capture begins or after it ends"
+    )]
+    Capturing,
+    /// The allocation was made by the process that this one was forked from.
+    #[error(
+        "this buffer belongs to the parent process: a forked child can read it, but cannot use it on a stream. Allocate in the child, or start it with 'spawn'"
+    )]
+    Inherited,
+    /// The limit would be below the reserve.
+    #[error("a reserve of {} does not fit in a limit of {}: lower the reserve or raise the limit", Bytes(*.reserve), Bytes(*.limit))]
+    ReserveOverLimit {
+        /// The reserve, in bytes.
+        reserve: usize,
+        /// The limit, in bytes.
+        limit: usize,
+    },
+    /// The caller's [`Interrupt`](crate::Interrupt) ended a wait.
+    #[error("the wait was interrupted")]
+    Interrupted,
+}
+
+/// What stood in the way of a request.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Shortage {
+    /// The allocator's limit.
+    Limit,
+    /// The memory of the machine or container.
+    Machine {
+        /// The bytes that it could still spare.
+        available: usize,
+    },
+    /// The driver refused.
+    Driver(DriverError),
+}
+
+/// The figures behind an out-of-memory error, in bytes.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The size of the request.
+    pub requested: usize,
+    /// In live allocations.
+    pub owned: usize,
+    /// Freed, but still held by a stream or a graph.
+    pub held: usize,
+    /// Pinned in all.
+    pub reserved: usize,
+    /// The allocator's limit.
+    pub limit: Option<usize>,
+    /// What stood in the way.
+    pub cause: Shortage,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let limit = self
+            .limit
+            .map_or("none".into(), |limit| Bytes(limit).to_string());
+        write!(
+            f,
+            "pinhold is out of pinned host memory: requested {}, owned {}, held {} by streams and \
+             graphs, reserved {}, limit {limit}. ",
+            Bytes(self.requested),
+            Bytes(self.owned),
+            Bytes(self.held),
+            Bytes(self.reserved),
+        )?;
+        match &self.cause {
+            Shortage::Limit => write!(f, "Raise the limit (PINHOLD_HOST_LIMIT), free"),
+            Shortage::Machine { available } => write!(
+                f,
+                "The machine or container has only {} of memory to spare. Free",
+                Bytes(*available)
+            ),
+            Shortage::Driver(error) => write!(f, "The driver refused ({error}). Free"),
+        }?;
+        write!(f, " pinned buffers, or use pageable memory")
+    }
+}
+
+/// Formats a byte count in binary units.
+#[derive(Clone, Copy, Debug)]
+pub struct Bytes(pub usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const UNITS: [&str; 6] = ["KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+        match self.0.checked_ilog(1024).unwrap_or(0) {
+            0 => write!(f, "{} B", self.0),
+            power => {
+                let value = self.0 as f64 / 1024f64.powi(power as i32);
+                write!(f, "{value:.2} {}", UNITS[power as usize - 1])
+            }
+        }
+    }
+}

@@ -1,0 +1,207 @@
+//! Stream and graph holds: what the GPU may still do to a block, and when that ends.
+//!
+//! Each hold added here is reported as ended exactly once, by [`Holds::poll`]. Whatever goes
+//! wrong, a hold stays rather than ends early.
+
+use std::collections::VecDeque;
+use std::collections::hash_map::Entry;
+use std::hash::Hash;
+use std::sync::mpsc::{Receiver, Sender, channel};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
+
+/// The kinds of hold that outlast an owner.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Hold {
+    Stream,
+    Graph,
+}
+
+/// A point in a stream's work. Where no event could be recorded, the point is yet to be taken.
+pub(crate) struct Mark {
+    stream: Stream,
+    event: Option<Event>,
+}
+
+impl Mark {
+    /// Marks the work queued on `stream` so far, with `spare` or a new event.
+    ///
+    /// This needs no lock, which matters because recording blocks when a stream's queue is full.
+    pub fn record(driver: &dyn Driver, stream: Stream, spare: Option<Event>) -> Self {
+        let _relaxed = Relaxed::enter(driver);
+        let eager = || matches!(driver.capture(stream), Ok(Capture::None));
+        let mut event = spare.or_else(|| driver.create_event(stream.context()).ok());
+        // Asked twice, since another thread may begin a capture in between, and querying a
+        // captured event would break it.
+        let unusable =
+            |event: &mut Event| !(eager() && driver.record_event(event, stream).is_ok() && eager());
+        if let Some(event) = event.take_if(unusable) {
+            driver.destroy_event(event);
+        }
+        Self { stream, event }
+    }
+}
+
+/// One stream's events, oldest first. A queue for each keeps a busy stream from hiding another's
+/// finished work. Every block waits for its own event, so the order affects only promptness.
+struct Queue<K> {
+    stream: Stream,
+    events: VecDeque<(Event, K)>,
+}
+
+/// The holds on blocks that are named by `K`.
+pub(crate) struct Holds<K> {
+    queues: Vec<Queue<K>>,
+    /// Blocks whose stream could not take an event, because of a capture or a failure.
+    parked: FxHashMap<Stream, Vec<K>>,
+    graphs: FxHashMap<u64, FxHashSet<K>>,
+    graphs_gone: (Sender<u64>, Receiver<u64>),
+    spare_events: FxHashMap<Context, Vec<Event>>,
+    spare_queue: VecDeque<(Event, K)>,
+}
+
+impl<K> Default for Holds<K> {
+    fn default() -> Self {
+        Self {
+            queues: Vec::new(),
+            parked: FxHashMap::default(),
+            graphs: FxHashMap::default(),
+            graphs_gone: channel(),
+            spare_events: FxHashMap::default(),
+            spare_queue: VecDeque::new(),
+        }
+    }
+}
+
+impl<K: Copy + Eq + Hash> Holds<K> {
+    /// A pooled event for [`Mark::record`].
+    pub fn spare_event(&mut self, stream: Stream) -> Option<Event> {
+        self.spare_events.get_mut(&stream.context())?.pop()
+    }
+
+    /// Holds `block` until the marked work is done.
+    pub fn add_stream(&mut self, block: K, Mark { stream, event }: Mark) {
+        let Some(event) = event else {
+            self.parked.entry(stream).or_default().push(block);
+            return;
+        };
+        let index = self.queues.iter().position(|queue| queue.stream == stream);
+        let index = index.unwrap_or_else(|| {
+            let events = std::mem::take(&mut self.spare_queue);
+            self.queues.push(Queue { stream, events });
+            self.queues.len() - 1
+        });
+        self.queues[index].events.push_back((event, block));
+    }
+
+    /// Holds `block` for the life of the graph that `stream` is capturing. False if it already is.
+    pub fn add_graph(
+        &mut self,
+        driver: &dyn Driver,
+        block: K,
+        stream: Stream,
+        capture: u64,
+    ) -> bool {
+        let blocks = match self.graphs.entry(capture) {
+            Entry::Occupied(entry) => entry.into_mut(),
+            Entry::Vacant(entry) => {
+                let gone = self.graphs_gone.0.clone();
+                let _relaxed = Relaxed::enter(driver);
+                // If the graph cannot be watched, its holds never end, which is safe.
+                let _ = driver.on_graph_gone(stream, Box::new(move || _ = gone.send(capture)));
+                entry.insert(FxHashSet::default())
+            }
+        };
+        blocks.insert(block)
+    }
+
+    /// Reports each hold that has ended, and never waits. An error hides no other stream's news.
+    pub fn poll(
+        &mut self,
+        driver: &dyn Driver,
+        mut ended: impl FnMut(K, Hold),
+    ) -> DriverResult<()> {
+        while !self.graphs.is_empty()
+            && let Ok(capture) = self.graphs_gone.1.try_recv()
+        {
+            for block in self.graphs.remove(&capture).unwrap_or_default() {
+                ended(block, Hold::Graph);
+            }
+        }
+        if !self.parked.is_empty() {
+            self.unpark(driver);
+        }
+        if self.queues.is_empty() {
+            return Ok(());
+        }
+        let _relaxed = Relaxed::enter(driver);
+        let mut failure: Option<DriverError> = None;
+        self.queues.retain_mut(|queue| {
+            while let Some((event, _)) = queue.events.front() {
+                match driver.event_done(event) {
+                    Ok(true) => {}
+                    Ok(false) => return true,
+                    Err(error) => {
+                        failure = Some(error);
+                        return true;
+                    }
+                }
+                let (event, block) = queue.events.pop_front().expect("the front was just read");
+                self.spare_events
+                    .entry(queue.stream.context())
+                    .or_default()
+                    .push(event);
+                ended(block, Hold::Stream);
+            }
+            self.spare_queue = std::mem::take(&mut queue.events);
+            false
+        });
+        failure.map_or(Ok(()), Err)
+    }
+
+    /// Tells the driver that the host waits for the first `wanted` block of each stream. False if
+    /// no event stands for such a block, so that waiting is of no use.
+    pub fn will_wait_for(&self, driver: &dyn Driver, wanted: impl Fn(K) -> bool) -> bool {
+        let firsts = self
+            .queues
+            .iter()
+            .filter_map(|queue| queue.events.iter().find(|(_, block)| wanted(*block)));
+        firsts.map(|(event, _)| driver.will_wait_for(event)).count() > 0
+    }
+
+    /// A stream that holds `block` with no event to wait for.
+    pub fn parked_on(&self, block: K) -> Option<Stream> {
+        let (&stream, _) = self
+            .parked
+            .iter()
+            .find(|(_, blocks)| blocks.contains(&block))?;
+        Some(stream)
+    }
+
+    /// Destroys the pooled events.
+    pub fn trim(&mut self, driver: &dyn Driver) {
+        let _relaxed = Relaxed::enter(driver);
+        for event in self.spare_events.drain().flat_map(|(_, events)| events) {
+            driver.destroy_event(event);
+        }
+    }
+
+    /// Whether no block is held.
+    pub fn is_empty(&self) -> bool {
+        self.queues.is_empty() && self.parked.is_empty() && self.graphs.is_empty()
+    }
+
+    fn unpark(&mut self, driver: &dyn Driver) {
+        let eager =
+            |stream: &Stream, _: &mut Vec<K>| matches!(driver.capture(*stream), Ok(Capture::None));
+        let ready: Vec<_> = self.parked.extract_if(eager).collect();
+        for (stream, blocks) in ready {
+            for block in blocks {
+                let mark = Mark::record(driver, stream, self.spare_event(stream));
+                self.add_stream(block, mark);
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The owner hold.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use pinhold_os::Process;
+
+use super::cache;
+use super::heap::{Covers, Heap};
+use super::ledger::BlockId;
+use super::wait::Interrupt;
+use crate::driver::StreamRef;
+use crate::{Error, Result};
+
+/// What a block's owner and the ledger must both know, with no lock between them.
+///
+/// Relaxed ordering is enough: a program records a stream before it frees, and orders the two.
+pub(super) struct Tag(AtomicU8);
+
+impl Tag {
+    const UNOWNED: u8 = 0;
+    const OWNED: u8 = 1;
+    /// Owned, and some stream was recorded on it, so that freeing must ask the ledger.
+    const RECORDED: u8 = 2;
+
+    pub fn owned() -> Self {
+        Self(AtomicU8::new(Self::OWNED))
+    }
+
+    pub fn is_owned(&self) -> bool {
+        self.0.load(Ordering::Relaxed) != Self::UNOWNED
+    }
+
+    #[inline]
+    pub fn is_recorded(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == Self::RECORDED
+    }
+
+    #[inline]
+    pub fn set_owned(&self, owned: bool) {
+        self.0.store(
+            if owned { Self::OWNED } else { Self::UNOWNED },
+            Ordering::Relaxed,
+        );
+    }
+
+    pub fn set_recorded(&self) {
+        self.0.store(Self::RECORDED, Ordering::Relaxed);
+    }
+}
+
+/// A block that is out of the arena: with its owner, or in a thread's cache.
+pub(super) struct Block {
+    /// Keeps the memory valid. It stays with a cached block, so a hit touches no shared count.
+    pub heap: Arc<Heap>,
+    pub process: Process,
+    pub id: BlockId,
+    pub tag: Arc<Tag>,
+    pub address: usize,
+    pub capacity: usize,
+    pub size: usize,
+    /// The next block in a cache's list.
+    pub next: Option<Box<Block>>,
+}
+
+/// Pinned bytes with one owner. Once it is dropped and no stream or graph holds them, they are
+/// reused.
+pub struct Allocation(Option<Box<Block>>);
+
+impl Allocation {
+    #[inline]
+    pub(super) fn new(block: Box<Block>) -> Self {
+        Self(Some(block))
+    }
+
+    /// The first byte. The same pointer is valid in kernels.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.block().address as *mut u8
+    }
+
+    /// The size that was asked for.
+    pub fn size(&self) -> usize {
+        self.block().size
+    }
+
+    /// Holds the bytes for the work queued on `stream` so far, or for the graph it is capturing.
+    pub fn record_stream(&self, stream: StreamRef) -> Result<()> {
+        self.heap()?
+            .record(self.block().address, stream, Covers::Queued)
+            .map(drop)
+    }
+
+    /// Holds the bytes for the graph that `stream` is capturing, if it is.
+    pub fn record_capture(&self, stream: StreamRef) -> Result<()> {
+        self.heap()?
+            .record(self.block().address, stream, Covers::Captured)
+            .map(drop)
+    }
+
+    /// Whether all work recorded on streams is done. A graph's replays cannot be seen.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.heap()?.is_idle(self.block().id)
+    }
+
+    /// Waits until [`is_idle`](Self::is_idle).
+    pub fn wait(&self, interrupt: Interrupt<'_>) -> Result<()> {
+        self.heap()?.wait_until_idle(self.block().id, interrupt)
+    }
+
+    /// Turns the allocation into a token for C code to own.
+    #[inline]
+    pub fn into_raw(mut self) -> *mut c_void {
+        Box::into_raw(self.0.take().expect("a block until drop")).cast()
+    }
+
+    /// Takes a token back.
+    ///
+    /// # Safety
+    /// `token` came from [`into_raw`](Self::into_raw), and is not used again.
+    #[allow(unsafe_code)]
+    #[inline]
+    pub unsafe fn from_raw(token: *mut c_void) -> Self {
+        // SAFETY: the caller passes on the only pointer to this box.
+        Self::new(unsafe { Box::from_raw(token.cast()) })
+    }
+
+    #[inline]
+    fn block(&self) -> &Block {
+        self.0.as_ref().expect("a block until drop")
+    }
+
+    fn heap(&self) -> Result<&Heap> {
+        let block = self.block();
+        block
+            .process
+            .is_current()
+            .then_some(&*block.heap)
+            .ok_or(Error::Inherited)
+    }
+}
+
+impl Drop for Allocation {
+    #[inline]
+    fn drop(&mut self) {
+        let Some(block) = self.0.take() else { return };
+        if !block.process.is_current() {
+            // The bytes and the books are the parent's.
+            std::mem::forget(block);
+        } else if let Err(block) = cache::push(block) {
+            Heap::free(block);
+        }
+    }
+}
+
+impl fmt::Debug for Allocation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "Allocation({} bytes at {:p})",
+            self.size(),
+            self.as_ptr()
+        )
+    }
+}

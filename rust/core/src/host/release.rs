@@ -1,0 +1,111 @@
+//! Giving memory back: on request, at the limit, and when a heap's last user is gone.
+
+use std::sync::Mutex;
+use std::time::Instant;
+
+use pinhold_os::PerProcess;
+
+use super::heap::{Heap, lock};
+use super::windows::{Dismantled, Pinned};
+use crate::Result;
+use crate::driver::{DriverError, DriverResult, Relaxed};
+
+impl Heap {
+    /// Releases what it can without going below `floor`, and returns how much.
+    pub(super) fn trim(&self, floor: usize) -> Result<usize> {
+        let released = self.release(|reserved, bytes| reserved - bytes >= floor);
+        self.ledger().holds.trim(&*self.driver);
+        released
+    }
+
+    /// Releases what it can until at most `target` is pinned, and returns how much.
+    pub(super) fn shrink_below(&self, target: usize) -> Result<usize> {
+        self.release(|reserved, _| reserved > target)
+    }
+
+    /// Releases the idle windows that `wanted` accepts, given the reserved bytes and the window's.
+    fn release(&self, wanted: impl Fn(usize, usize) -> bool) -> Result<usize> {
+        self.drain_caches();
+        let mut ledger = self.fresh_ledger();
+        let reserved = ledger.reserved() - ledger.in_flight.unpinning;
+        let gone = ledger
+            .windows
+            .dismantle(|so_far, bytes| wanted(reserved - so_far, bytes));
+        if gone.pinned.is_empty() {
+            return Ok(0);
+        }
+        let allocated = gone
+            .pinned
+            .iter()
+            .filter(|p| matches!(p, Pinned::Allocated { .. }));
+        let (bytes, extents) = (gone.bytes, gone.pages.len() + allocated.count());
+        ledger.in_flight.calls += 1;
+        ledger.in_flight.unpinning += bytes;
+        drop(ledger);
+
+        let started = Instant::now();
+        let unpinned = self.unpin(gone);
+
+        let mut ledger = self.ledger();
+        ledger.in_flight.calls -= 1;
+        ledger.in_flight.unpinning -= bytes;
+        ledger.progress += 1;
+        ledger.stats.unpin_time.add(started.elapsed());
+        ledger.stats.reserved_bytes.remove(bytes);
+        ledger.stats.reserved_extents.remove(extents);
+        unpinned?;
+        Ok(bytes)
+    }
+
+    /// Goes on past a failure, and returns the first.
+    fn unpin(&self, gone: Dismantled) -> DriverResult<()> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        let mut result = Ok(());
+        for pinned in gone.pinned {
+            result = result.and(match pinned {
+                Pinned::Allocated { address, .. } => self.driver.free_pinned(address),
+                // If the driver still claims these addresses, nothing else may get them.
+                Pinned::Registered(mapping) => self
+                    .driver
+                    .unregister(&mapping)
+                    .inspect_err(|_| std::mem::forget(mapping)),
+            });
+        }
+        for extent in gone.pages {
+            let discarded = self
+                .pages
+                .get()
+                .expect("extents come from the file")
+                .discard(extent);
+            result = result.and(discarded.map_err(|e| DriverError::os("releasing pages", &e)));
+        }
+        result
+    }
+}
+
+/// Heaps that no user can reach, with blocks that a stream or a graph still holds.
+static ORPHANS: PerProcess<Mutex<Vec<Heap>>> = PerProcess::new();
+
+/// Releases what the orphans no longer need. Those that are still held come back by their `drop`.
+pub(super) fn sweep_orphans() {
+    if let Some(orphans) = ORPHANS.get() {
+        let heaps = std::mem::take(&mut *lock(orphans));
+        drop(heaps);
+    }
+}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        if self.ledger.is_poisoned() {
+            std::mem::forget(std::mem::take(&mut self.ledger));
+            return;
+        }
+        let _ = self.trim(0);
+        if !self.ledger().holds.is_empty() {
+            let mut orphan = Heap::new(self.driver.clone(), self.bounds.clone());
+            std::mem::swap(&mut orphan.ledger, &mut self.ledger);
+            orphan.pages = std::mem::take(&mut self.pages);
+            lock(ORPHANS.get_or_init(Mutex::default)).push(orphan);
+        }
+    }
+}

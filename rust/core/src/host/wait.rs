@@ -1,0 +1,51 @@
+//! Waiting by polling, so that a wait can be interrupted and is never tied to one stream.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::{Error, Result};
+
+/// Asked now and then during a wait. Returning true ends it with [`Error::Interrupted`].
+pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
+
+/// Short copies end within this, and a sleep would overshoot them.
+const SPIN: Duration = Duration::from_micros(200);
+const LONGEST_SLEEP: Duration = Duration::from_millis(1);
+const INTERRUPT_EVERY: Duration = Duration::from_millis(20);
+
+pub(super) struct Pace<'a> {
+    interrupt: Interrupt<'a>,
+    started: Instant,
+    asked_at: Duration,
+}
+
+impl<'a> Pace<'a> {
+    pub fn new(interrupt: Interrupt<'a>) -> Self {
+        Self {
+            interrupt,
+            started: Instant::now(),
+            asked_at: Duration::ZERO,
+        }
+    }
+
+    pub fn waited(&self) -> Duration {
+        self.started.elapsed()
+    }
+
+    /// Pauses for a small share of the time waited so far.
+    pub fn pause(&mut self) -> Result<()> {
+        let waited = self.waited();
+        if waited - self.asked_at >= INTERRUPT_EVERY {
+            self.asked_at = waited;
+            if (self.interrupt)() {
+                return Err(Error::Interrupted);
+            }
+        }
+        if waited < SPIN {
+            thread::yield_now();
+        } else {
+            thread::sleep(LONGEST_SLEEP.min(waited / 16));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,129 @@
+//! Counters.
+
+use std::time::Duration;
+
+/// A quantity that rises and falls, with its peak and its running totals.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Gauge {
+    /// The value now.
+    pub current: i64,
+    /// The greatest value since the peak was reset.
+    pub peak: i64,
+    /// The sum of all rises since the totals were reset.
+    pub added: i64,
+    /// The sum of all falls since the totals were reset.
+    pub removed: i64,
+}
+
+impl Gauge {
+    #[inline]
+    pub(crate) fn add(&mut self, amount: usize) {
+        self.current += amount as i64;
+        self.added = self.added.wrapping_add(amount as i64);
+        self.peak = self.peak.max(self.current);
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, amount: usize) {
+        self.current -= amount as i64;
+        self.removed = self.removed.wrapping_add(amount as i64);
+    }
+
+    /// Applies the changes that `later`, a gauge that started at zero, has seen.
+    pub(crate) fn append(&mut self, later: Self) {
+        self.peak = self.peak.max(self.current + later.peak);
+        self.current += later.current;
+        self.added = self.added.wrapping_add(later.added);
+        self.removed = self.removed.wrapping_add(later.removed);
+    }
+}
+
+/// The durations of one kind of driver call, in microseconds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Timing {
+    /// Their sum.
+    pub total: i64,
+    /// The longest.
+    pub max: i64,
+    /// The shortest.
+    pub min: i64,
+    /// Their number.
+    pub count: i64,
+}
+
+impl Timing {
+    pub(crate) fn add(&mut self, duration: Duration) {
+        let micros = duration.as_micros() as i64;
+        self.total += micros;
+        self.count += 1;
+        self.max = self.max.max(micros);
+        self.min = if self.min == 0 {
+            micros
+        } else {
+            self.min.min(micros)
+        };
+    }
+}
+
+/// An allocator's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Bytes in live allocations, as they were asked for.
+    pub requested_bytes: usize,
+    /// Bytes that were freed, and that only streams still hold.
+    pub stream_held_bytes: usize,
+    /// Bytes that were freed, and that a graph still holds.
+    pub graph_held_bytes: usize,
+    /// How often the driver was asked to pin, and did. Never reset.
+    pub driver_allocations: u64,
+    /// Pinned bytes.
+    pub reserved_bytes: Gauge,
+    /// The separate runs of pages that they came in.
+    pub reserved_extents: Gauge,
+    /// Bytes in blocks that are owned or held. Threads report cache hits late, so with several
+    /// threads the peak may be off by a cache's size for each.
+    pub active_bytes: Gauge,
+    /// The number of those blocks.
+    pub active_blocks: Gauge,
+    /// Time spent pinning.
+    pub pin_time: Timing,
+    /// Time spent unpinning.
+    pub unpin_time: Timing,
+}
+
+impl Stats {
+    /// Bytes that were freed and are still held.
+    pub fn held_bytes(&self) -> usize {
+        self.stream_held_bytes + self.graph_held_bytes
+    }
+
+    pub(crate) fn reset_peaks(&mut self) {
+        for gauge in self.gauges() {
+            gauge.peak = gauge.current;
+        }
+        for timing in [&mut self.pin_time, &mut self.unpin_time] {
+            (timing.min, timing.max) = (0, 0);
+        }
+    }
+
+    pub(crate) fn reset_totals(&mut self) {
+        for gauge in self.gauges() {
+            (gauge.added, gauge.removed) = (0, 0);
+        }
+        for timing in [&mut self.pin_time, &mut self.unpin_time] {
+            (timing.total, timing.count) = (0, 0);
+        }
+    }
+
+    fn gauges(&mut self) -> [&mut Gauge; 4] {
+        [
+            &mut self.reserved_bytes,
+            &mut self.reserved_extents,
+            &mut self.active_bytes,
+            &mut self.active_blocks,
+        ]
+    }
+}

@@ -1,0 +1,170 @@
+//! The allocator's side of the simulated GPU.
+
+use pinhold_core::Driver;
+use pinhold_core::driver::{
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Stream, StreamRef,
+};
+use pinhold_os::{Mapping, PageFile, page_size};
+
+use crate::gpu::{CpuDriver, FIRST_STREAM};
+use crate::machine::{Call, EventState, MODE, Machine};
+
+impl CpuDriver {
+    fn pin(
+        &self,
+        call: Call,
+        address: usize,
+        len: usize,
+        owned: Option<Mapping>,
+    ) -> DriverResult<()> {
+        let mut machine = self.machine();
+        machine.enter(call)?;
+        let nearest = machine.pinned.range(..address + len).next_back();
+        if nearest.is_some_and(|(start, (len, _))| start + len > address) {
+            return Err(DriverError::new("the addresses are already registered"));
+        }
+        machine.pinned.insert(address, (len, owned));
+        Ok(())
+    }
+
+    fn unpin(&self, call: Call, address: usize) -> DriverResult<()> {
+        let mut machine = self.machine();
+        machine.enter(call)?;
+        let removed = machine.pinned.remove(&address);
+        removed
+            .map(drop)
+            .ok_or_else(|| DriverError::new("the address is not registered"))
+    }
+}
+
+fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventState {
+    let slot = machine.events.get_mut(event.0).and_then(Option::as_mut);
+    slot.expect("an event was used after it was destroyed")
+}
+
+impl Driver for CpuDriver {
+    fn name(&self) -> &'static str {
+        "cpu"
+    }
+
+    fn register(&self, mapping: &Mapping) -> DriverResult<()> {
+        self.pin(Call::Register, mapping.address(), mapping.size(), None)
+    }
+
+    fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {
+        self.unpin(Call::Unregister, mapping.address())
+    }
+
+    fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {
+        let map = |file: PageFile| file.map(&[file.extend(len.next_multiple_of(page_size()))?]);
+        let mapping = PageFile::new().and_then(map);
+        let mapping = mapping.map_err(|error| DriverError::os("mapping pages", &error))?;
+        let address = mapping.address();
+        self.pin(Call::AllocatePinned, address, len, Some(mapping))?;
+        Ok(address)
+    }
+
+    fn free_pinned(&self, address: usize) -> DriverResult<()> {
+        self.unpin(Call::FreePinned, address)
+    }
+
+    /// A handle that is not a simulated stream's stands for a stream with no work.
+    fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
+        if stream.handle() >= FIRST_STREAM && !self.machine().streams.contains_key(&stream.handle())
+        {
+            return Err(DriverError::new(
+                "the stream is not of this allocator's simulated GPU",
+            ));
+        }
+        Ok(stream.in_context(Context(0)))
+    }
+
+    fn capture(&self, stream: Stream) -> DriverResult<Capture> {
+        let machine = self.machine();
+        Ok(
+            match machine
+                .streams
+                .get(&stream.handle())
+                .and_then(|stream| stream.capture)
+            {
+                None => Capture::None,
+                Some(id) if machine.graphs[&id].broken => Capture::Broken,
+                Some(id) => Capture::Active(id),
+            },
+        )
+    }
+
+    fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
+        let machine = &mut *self.machine();
+        machine.enter(Call::WatchGraph)?;
+        let capture = machine
+            .streams
+            .get(&stream.handle())
+            .and_then(|stream| stream.capture);
+        let graph = capture.and_then(|id| machine.graphs.get_mut(&id));
+        graph
+            .ok_or_else(|| DriverError::new("the stream is not capturing"))?
+            .watchers
+            .push(done);
+        Ok(())
+    }
+
+    fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        MODE.replace(mode)
+    }
+
+    fn create_event(&self, _: Context) -> DriverResult<Event> {
+        let mut machine = self.machine();
+        machine.enter(Call::CreateEvent)?;
+        machine.events.push(Some(EventState::After {
+            stream: 0,
+            copies: 0,
+        }));
+        Ok(Event(machine.events.len() - 1))
+    }
+
+    fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
+        let mut machine = self.machine();
+        machine.enter(Call::RecordEvent)?;
+        let stream = stream.handle();
+        let state = machine.streams.get(&stream);
+        *event_state(&mut machine, event) = match state.and_then(|state| state.capture) {
+            Some(capture) => EventState::Captured(capture),
+            None => {
+                let copies = state.map_or(0, |state| state.done + state.queue.len());
+                EventState::After { stream, copies }
+            }
+        };
+        Ok(())
+    }
+
+    fn event_done(&self, event: &Event) -> DriverResult<bool> {
+        let mut machine = self.machine();
+        machine.enter(Call::QueryEvent)?;
+        match *event_state(&mut machine, event) {
+            EventState::After { stream, copies } => Ok(machine
+                .streams
+                .get(&stream)
+                .is_none_or(|stream| stream.done >= copies)),
+            EventState::Captured(capture) => {
+                machine.break_capture(capture);
+                Err(DriverError::new(
+                    "an event recorded in a capture cannot be queried",
+                ))
+            }
+        }
+    }
+
+    fn will_wait_for(&self, event: &Event) {
+        let mut machine = self.machine();
+        if let EventState::After { stream, copies } = *event_state(&mut machine, event) {
+            machine.advance(stream, copies);
+        }
+    }
+
+    fn destroy_event(&self, event: Event) {
+        self.machine().events[event.0]
+            .take()
+            .expect("an event was destroyed twice");
+    }
+}

@@ -1,0 +1,220 @@
+//! The user's side of the simulated GPU: streams, device buffers and graphs.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use pinhold_core::driver::StreamRef;
+use pinhold_os::PerProcess;
+
+use crate::machine::{Call, Copy, GraphState, Machine, SimulationError, StreamState};
+
+/// Handles are unique in the process, and are no valid address, so any other driver refuses them.
+pub(crate) const FIRST_STREAM: usize = 1 << 60;
+static NEXT_STREAM: AtomicUsize = AtomicUsize::new(FIRST_STREAM);
+
+/// A simulated GPU. Clones are the same GPU.
+#[derive(Clone, Default)]
+pub struct CpuDriver(Arc<PerProcess<Mutex<Machine>>>);
+
+impl CpuDriver {
+    pub(crate) fn machine(&self) -> MutexGuard<'_, Machine> {
+        self.0
+            .get_or_init(Mutex::default)
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A new stream.
+    pub fn stream(&self) -> SimulatedStream {
+        let handle = NEXT_STREAM.fetch_add(1, Ordering::Relaxed);
+        self.machine()
+            .streams
+            .insert(handle, StreamState::default());
+        SimulatedStream {
+            gpu: self.clone(),
+            handle,
+        }
+    }
+
+    /// How often `call` has been made.
+    pub fn calls(&self, call: Call) -> usize {
+        self.machine().calls(call)
+    }
+
+    /// Lets `after` more of `call` succeed, and then fails `times` of them.
+    pub fn fail(&self, call: Call, after: usize, times: usize) {
+        self.machine().fail(call, after, times);
+    }
+
+    /// The number of registrations and of events that have not been given back.
+    pub fn live_objects(&self) -> (usize, usize) {
+        let machine = self.machine();
+        (
+            machine.pinned.len(),
+            machine.events.iter().flatten().count(),
+        )
+    }
+}
+
+/// Simulated device memory. Clones are the same memory.
+#[derive(Clone)]
+pub struct DeviceBuffer(Arc<Mutex<Vec<u8>>>);
+
+impl DeviceBuffer {
+    /// Device memory that starts as `bytes`.
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self(Arc::new(Mutex::new(bytes)))
+    }
+
+    /// The contents, without the copies that are still queued.
+    pub fn bytes(&self) -> MutexGuard<'_, Vec<u8>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Length in bytes.
+    pub fn size(&self) -> usize {
+        self.bytes().len()
+    }
+}
+
+/// One end of a copy.
+#[derive(Clone)]
+pub enum Place {
+    /// Pinned memory at this address.
+    Host(usize),
+    /// The start of a device buffer.
+    Device(DeviceBuffer),
+}
+
+/// A queue of copies.
+pub struct SimulatedStream {
+    gpu: CpuDriver,
+    handle: usize,
+}
+
+impl SimulatedStream {
+    /// The stream, for an allocator.
+    pub fn as_ref(&self) -> StreamRef {
+        // SAFETY: a `cpu` driver accepts any handle, and the others refuse this one.
+        unsafe { StreamRef::new(self.handle, None) }
+    }
+
+    /// Queues a copy, or adds it to the graph being captured. Like CUDA, it tells no allocator.
+    pub fn copy(&self, to: Place, from: Place, len: usize) -> Result<(), SimulationError> {
+        let copy = Copy { to, from, len };
+        let machine = &mut *self.gpu.machine();
+        machine.check(&copy)?;
+        let stream = machine.streams.entry(self.handle).or_default();
+        match stream.capture.and_then(|id| machine.graphs.get_mut(&id)) {
+            Some(graph) => graph.copies.push(copy),
+            None => stream.queue.push_back(copy),
+        }
+        Ok(())
+    }
+
+    /// Runs every queued copy.
+    pub fn synchronize(&self) -> Result<(), SimulationError> {
+        let mut machine = self.gpu.machine();
+        if let Some(capture) = self.state(&mut machine).capture {
+            machine.break_capture(capture);
+            return Err(SimulationError::Capture(
+                "a capturing stream cannot be synchronized",
+            ));
+        }
+        machine.advance(self.handle, usize::MAX);
+        self.state(&mut machine).failure.take().map_or(Ok(()), Err)
+    }
+
+    /// Begins a capture in global mode. The graph can be replayed after its
+    /// [`end_capture`](Graph::end_capture).
+    pub fn begin_capture(&self) -> Result<Graph, SimulationError> {
+        let mut machine = self.gpu.machine();
+        if self.state(&mut machine).capture.is_some() {
+            return Err(SimulationError::Capture("the stream is already capturing"));
+        }
+        machine.last_graph += 1;
+        let id = machine.last_graph;
+        self.state(&mut machine).capture = Some(id);
+        machine.graphs.insert(
+            id,
+            GraphState {
+                capturing: true,
+                ..GraphState::default()
+            },
+        );
+        Ok(Graph {
+            gpu: self.gpu.clone(),
+            stream: self.handle,
+            id,
+        })
+    }
+
+    fn state<'a>(&self, machine: &'a mut Machine) -> &'a mut StreamState {
+        machine.streams.entry(self.handle).or_default()
+    }
+}
+
+impl Drop for SimulatedStream {
+    /// As in CUDA, work that is queued outlives its stream.
+    fn drop(&mut self) {
+        let mut machine = self.gpu.machine();
+        if self.state(&mut machine).queue.is_empty() {
+            machine.streams.remove(&self.handle);
+        }
+    }
+}
+
+/// Captured copies. Dropping the graph destroys it.
+pub struct Graph {
+    gpu: CpuDriver,
+    stream: usize,
+    id: u64,
+}
+
+impl Graph {
+    /// Ends the capture, and fails if something broke it.
+    pub fn end_capture(&self) -> Result<(), SimulationError> {
+        let mut machine = self.gpu.machine();
+        if let Some(stream) = machine.streams.get_mut(&self.stream) {
+            stream.capture.take_if(|id| *id == self.id);
+        }
+        let graph = machine.graphs.entry(self.id).or_default();
+        graph.capturing = false;
+        if graph.broken {
+            return Err(SimulationError::Capture(
+                "a call that CUDA forbids during a capture broke it",
+            ));
+        }
+        Ok(())
+    }
+
+    /// Runs the stream's queued copies and then the graph's, to the end.
+    pub fn replay(&self) -> Result<(), SimulationError> {
+        let mut machine = self.gpu.machine();
+        if machine
+            .graphs
+            .get(&self.id)
+            .is_none_or(|graph| graph.capturing || graph.broken)
+        {
+            return Err(SimulationError::Capture(
+                "the graph's capture has not ended well",
+            ));
+        }
+        machine.advance(self.stream, usize::MAX);
+        machine.graphs[&self.id]
+            .copies
+            .iter()
+            .try_for_each(|copy| machine.run(copy))
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        let _ = self.end_capture();
+        let graph = self.gpu.machine().graphs.remove(&self.id);
+        graph
+            .into_iter()
+            .flat_map(|graph| graph.watchers)
+            .for_each(|done| done());
+    }
+}

@@ -1,0 +1,202 @@
+//! The state of the simulated GPU, and the rules that it enforces.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::fmt;
+
+use pinhold_core::driver::{CaptureMode, DriverError, DriverResult};
+use pinhold_os::Mapping;
+
+use crate::gpu::Place;
+
+/// The driver calls that can be counted and made to fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Call {
+    Register,
+    Unregister,
+    AllocatePinned,
+    FreePinned,
+    WatchGraph,
+    CreateEvent,
+    RecordEvent,
+    QueryEvent,
+}
+
+/// Something that a real GPU would refuse, or get wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SimulationError {
+    /// A copy's memory is not pinned in one piece, or is too small.
+    Copy(&'static str),
+    /// A capture or a graph was misused.
+    Capture(&'static str),
+}
+
+impl fmt::Display for SimulationError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Copy(message) | Self::Capture(message)) = self;
+        f.write_str(message)
+    }
+}
+
+impl std::error::Error for SimulationError {}
+
+#[derive(Clone)]
+pub(crate) struct Copy {
+    pub to: Place,
+    pub from: Place,
+    pub len: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct StreamState {
+    pub queue: VecDeque<Copy>,
+    /// The number of copies that have run.
+    pub done: usize,
+    pub capture: Option<u64>,
+    /// A copy's failure, kept for the next synchronize.
+    pub failure: Option<SimulationError>,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) enum EventState {
+    /// Done once this many of the stream's copies are.
+    After {
+        stream: usize,
+        copies: usize,
+    },
+    Captured(u64),
+}
+
+#[derive(Default)]
+pub(crate) struct GraphState {
+    pub copies: Vec<Copy>,
+    pub watchers: Vec<Box<dyn FnOnce() + Send>>,
+    pub capturing: bool,
+    pub broken: bool,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Tally {
+    calls: usize,
+    /// The range of call numbers that fail.
+    failing: (usize, usize),
+}
+
+thread_local! {
+    pub(crate) static MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode(0)) };
+}
+
+#[derive(Default)]
+pub(crate) struct Machine {
+    /// Lengths by address, with the mapping where the driver allocated it.
+    pub pinned: BTreeMap<usize, (usize, Option<Mapping>)>,
+    pub streams: HashMap<usize, StreamState>,
+    /// Indexed by handle. Handles are not reused, so that a destroyed one is caught.
+    pub events: Vec<Option<EventState>>,
+    pub graphs: HashMap<u64, GraphState>,
+    pub last_graph: u64,
+    tallies: [Tally; Call::QueryEvent as usize + 1],
+}
+
+impl Machine {
+    pub fn calls(&self, call: Call) -> usize {
+        self.tallies[call as usize].calls
+    }
+
+    pub fn fail(&mut self, call: Call, after: usize, times: usize) {
+        let tally = &mut self.tallies[call as usize];
+        let first = tally.calls + after;
+        tally.failing = (first, first.saturating_add(times));
+    }
+
+    /// Counts a call, and fails it if CUDA would or a fault is due.
+    pub fn enter(&mut self, call: Call) -> DriverResult<()> {
+        let harmless = matches!(
+            call,
+            Call::WatchGraph | Call::CreateEvent | Call::RecordEvent
+        );
+        if !harmless && MODE.get() != CaptureMode::RELAXED {
+            let capturing = self.graphs.values_mut().filter(|graph| graph.capturing);
+            if capturing.map(|graph| graph.broken = true).count() > 0 {
+                return Err(DriverError::new(format!(
+                    "{call:?} is not permitted during a capture"
+                )));
+            }
+        }
+        let tally = &mut self.tallies[call as usize];
+        tally.calls += 1;
+        if (tally.failing.0..tally.failing.1).contains(&(tally.calls - 1)) {
+            return Err(DriverError {
+                out_of_memory: matches!(call, Call::Register | Call::AllocatePinned),
+                message: format!("{call:?} failed by an injected fault"),
+            });
+        }
+        Ok(())
+    }
+
+    pub fn check(&self, copy: &Copy) -> Result<(), SimulationError> {
+        for place in [&copy.to, &copy.from] {
+            match place {
+                Place::Device(buffer) if buffer.size() < copy.len => {
+                    return Err(SimulationError::Copy(
+                        "the copy is larger than its device buffer",
+                    ));
+                }
+                Place::Host(address) if !self.is_pinned(*address, copy.len) => {
+                    return Err(SimulationError::Copy(
+                        "the copy's host memory is not pinned in one piece on this simulated GPU",
+                    ));
+                }
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn is_pinned(&self, address: usize, len: usize) -> bool {
+        let nearest = self.pinned.range(..=address).next_back();
+        nearest.is_some_and(|(start, (pinned, _))| address + len <= start + pinned)
+    }
+
+    pub fn run(&self, copy: &Copy) -> Result<(), SimulationError> {
+        self.check(copy)?;
+        let mut bytes = vec![0; copy.len];
+        match &copy.from {
+            Place::Device(buffer) => bytes.copy_from_slice(&buffer.bytes()[..copy.len]),
+            // SAFETY: the range is pinned, so it is mapped, and the machine's lock keeps it so.
+            Place::Host(from) => unsafe {
+                bytes.as_mut_ptr().copy_from(*from as *const u8, copy.len)
+            },
+        }
+        match &copy.to {
+            Place::Device(buffer) => buffer.bytes()[..copy.len].copy_from_slice(&bytes),
+            // SAFETY: as above.
+            Place::Host(to) => unsafe { bytes.as_ptr().copy_to(*to as *mut u8, copy.len) },
+        }
+        Ok(())
+    }
+
+    /// Runs a stream until `copies` of its copies are done, or all are.
+    pub fn advance(&mut self, stream: usize, copies: usize) {
+        while let Some(state) = self.streams.get_mut(&stream)
+            && state.done < copies
+            && let Some(copy) = state.queue.pop_front()
+        {
+            state.done += 1;
+            if let Err(error) = self.run(&copy) {
+                self.streams.entry(stream).or_default().failure = Some(error);
+            }
+        }
+    }
+
+    pub fn break_capture(&mut self, capture: u64) {
+        if let Some(graph) = self
+            .graphs
+            .get_mut(&capture)
+            .filter(|graph| graph.capturing)
+        {
+            graph.broken = true;
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Choosing a context for a call, and leaving the thread's own as it was.
+
+use std::ptr;
+use std::sync::OnceLock;
+
+use cudarc::driver::sys::{CUcontext, CUdevice};
+use pinhold_core::driver::{Context, DriverError, DriverResult};
+
+use crate::library::{self, Device, call};
+
+/// A visible GPU.
+pub(crate) struct Gpu {
+    handle: CUdevice,
+    pub device: Device,
+    /// Retained on first use and never released, so that registrations and events outlive
+    /// whoever else uses the context.
+    primary: OnceLock<Context>,
+}
+
+impl Gpu {
+    pub fn primary(&self) -> DriverResult<Context> {
+        if let Some(&context) = self.primary.get() {
+            return Ok(context);
+        }
+        let mut context = ptr::null_mut();
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.handle)) }?;
+        Ok(*self.primary.get_or_init(|| Context(context as usize)))
+    }
+
+    fn is_in_use(&self) -> bool {
+        let (mut flags, mut active) = (0, 0);
+        // SAFETY: the pointers are to live locals.
+        unsafe {
+            call!(cuDevicePrimaryCtxGetState(
+                self.handle,
+                &mut flags,
+                &mut active
+            ))
+        }
+        .is_ok()
+            && active != 0
+    }
+}
+
+pub(crate) struct Gpus(Vec<Gpu>);
+
+impl Gpus {
+    pub fn list() -> DriverResult<Self> {
+        let gpu = |handle| {
+            Ok(Gpu {
+                handle,
+                device: Device::read(handle)?,
+                primary: OnceLock::new(),
+            })
+        };
+        library::devices()?
+            .into_iter()
+            .map(gpu)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+
+    pub fn can_register(&self) -> bool {
+        self.0.iter().all(|gpu| gpu.device.can_register)
+    }
+
+    pub fn get(&self, ordinal: u32) -> DriverResult<&Gpu> {
+        let missing = || {
+            DriverError::new(format!(
+                "there is no GPU {ordinal}: {} are visible",
+                self.0.len()
+            ))
+        };
+        self.0.get(ordinal as usize).ok_or_else(missing)
+    }
+
+    /// The thread's GPU. A thread that has none borrows one in use, so that a loader thread of
+    /// rank 3 makes no context on GPU 0.
+    pub fn current(&self) -> DriverResult<&Gpu> {
+        let mut handle = 0;
+        // SAFETY: the pointer is to a live local.
+        let found = match unsafe { call!(cuCtxGetDevice(&mut handle)) } {
+            Ok(()) => self.0.iter().find(|gpu| gpu.handle == handle),
+            Err(_) => self.0.iter().find(|gpu| gpu.is_in_use()),
+        };
+        found.map_or_else(|| self.get(0), Ok)
+    }
+}
+
+pub(crate) fn current() -> DriverResult<Option<Context>> {
+    let mut context = ptr::null_mut();
+    // SAFETY: the pointer is to a live local.
+    unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
+    Ok((!context.is_null()).then_some(Context(context as usize)))
+}
+
+/// Runs `f` with `context`, which came from the driver, as the thread's.
+pub(crate) fn inside<T>(context: Context, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+    if current()? == Some(context) {
+        return f();
+    }
+    // SAFETY: the context is a retained one, or that of a live stream.
+    unsafe { call!(cuCtxPushCurrent_v2(context.0 as CUcontext)) }?;
+    let result = f();
+    let mut popped = ptr::null_mut();
+    // SAFETY: this undoes the push above.
+    let _ = unsafe { call!(cuCtxPopCurrent_v2(&mut popped)) };
+    result
+}

@@ -1,0 +1,242 @@
+//! The driver calls.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys::{
+    self, CUevent, CUgraph, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+};
+use pinhold_core::Driver;
+use pinhold_core::driver::{
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Stream, StreamRef,
+};
+use pinhold_os::{Mapping, Placement};
+
+use crate::context::{self, Gpus, inside};
+use crate::library::{self, call, check};
+
+type Watcher = Option<Box<dyn FnOnce() + Send>>;
+
+/// The machine's NVIDIA GPUs.
+pub struct CudaDriver {
+    gpus: Gpus,
+    huge_pages: bool,
+}
+
+impl CudaDriver {
+    /// Starts the driver, with no context. `None` where there is no NVIDIA driver or device.
+    ///
+    /// `huge_pages` says whether to back new memory with them where the kernel can.
+    pub fn open(huge_pages: bool) -> DriverResult<Option<Self>> {
+        library::start()?
+            .then(|| {
+                Ok(Self {
+                    gpus: Gpus::list()?,
+                    huge_pages,
+                })
+            })
+            .transpose()
+    }
+
+    fn on_current_gpu<T>(&self, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
+        inside(self.gpus.current()?.primary()?, f)
+    }
+}
+
+/// A default handle means a stream of the thread's context. Any other carries its own.
+fn with_stream<T>(stream: Stream, f: impl FnOnce(CUstream) -> DriverResult<T>) -> DriverResult<T> {
+    let handle = stream.handle() as CUstream;
+    if stream.handle() <= Stream::PER_THREAD {
+        inside(stream.context(), || f(handle))
+    } else {
+        f(handle)
+    }
+}
+
+/// The capture state, and the graph being captured if `graph` is not null.
+fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
+    with_stream(stream, |handle| {
+        let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
+        // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
+        let result = unsafe {
+            sys::cuStreamGetCaptureInfo_v2(
+                handle,
+                &mut status,
+                &mut id,
+                graph,
+                ptr::null_mut(),
+                ptr::null_mut(),
+            )
+        };
+        if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+            return Ok(Capture::Blocked);
+        }
+        check("cuStreamGetCaptureInfo", result)?;
+        Ok(match status {
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Capture::None,
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Capture::Active(id),
+            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => Capture::Broken,
+        })
+    })
+}
+
+unsafe extern "C" fn run_watcher(watcher: *mut c_void) {
+    // SAFETY: the pointer is the box that `on_graph_gone` gave away, and this is its only use.
+    if let Some(done) = *unsafe { Box::from_raw(watcher.cast::<Watcher>()) } {
+        done();
+    }
+}
+
+impl Driver for CudaDriver {
+    fn name(&self) -> &'static str {
+        "cuda"
+    }
+
+    fn register(&self, mapping: &Mapping) -> DriverResult<()> {
+        if !self.gpus.can_register() {
+            return Err(DriverError::new(
+                "a GPU cannot use registered memory at its host address",
+            ));
+        }
+        let gpu = self.gpus.current()?;
+        let placement = Placement {
+            numa_node: gpu.device.numa_node,
+            huge_pages: self.huge_pages,
+        };
+        mapping
+            .populate(placement)
+            .map_err(|error| DriverError::os("faulting pages in", &error))?;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is a live mapping.
+        inside(gpu.primary()?, || unsafe {
+            call!(cuMemHostRegister_v2(
+                mapping.address() as *mut c_void,
+                mapping.size(),
+                flags
+            ))
+        })
+    }
+
+    fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {
+        // SAFETY: the driver checks the address. A portable registration is known to every context.
+        self.on_current_gpu(|| unsafe {
+            call!(cuMemHostUnregister(mapping.address() as *mut c_void))
+        })
+    }
+
+    fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {
+        let mut address = ptr::null_mut();
+        let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: the pointer is to a live local.
+        self.on_current_gpu(|| unsafe { call!(cuMemHostAlloc(&mut address, len, flags)) })?;
+        // The driver packs small allocations into shared pages, and does not promise alignment.
+        if !(address as usize).is_multiple_of(pinhold_os::page_size()) {
+            self.free_pinned(address as usize)?;
+            return Err(DriverError::new(
+                "cuMemHostAlloc gave memory that is not page aligned",
+            ));
+        }
+        Ok(address as usize)
+    }
+
+    fn free_pinned(&self, address: usize) -> DriverResult<()> {
+        // SAFETY: the driver checks the address.
+        self.on_current_gpu(|| unsafe { call!(cuMemFreeHost(address as *mut c_void)) })
+    }
+
+    fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
+        let handle = stream.handle();
+        let context = if handle > Stream::PER_THREAD {
+            // A handle is a pointer that the driver follows unchecked, so refuse what cannot be one.
+            if !(1 << 16..1 << 57).contains(&handle) || !handle.is_multiple_of(8) {
+                return Err(DriverError::new(format!(
+                    "{handle:#x} is not the handle of a CUDA stream"
+                )));
+            }
+            let mut context = ptr::null_mut();
+            // SAFETY: the stream is live by `StreamRef`'s contract.
+            unsafe { call!(cuStreamGetCtx(handle as CUstream, &mut context)) }?;
+            Context(context as usize)
+        } else if let Some(ordinal) = stream.device() {
+            self.gpus.get(ordinal)?.primary()?
+        } else {
+            context::current()?.map_or_else(|| self.gpus.current()?.primary(), Ok)?
+        };
+        Ok(stream.in_context(context))
+    }
+
+    fn capture(&self, stream: Stream) -> DriverResult<Capture> {
+        capture_info(stream, ptr::null_mut())
+    }
+
+    fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
+        let mut graph = ptr::null_mut();
+        if !matches!(capture_info(stream, &mut graph)?, Capture::Active(_)) {
+            return Err(DriverError::new("the stream is not capturing"));
+        }
+        inside(stream.context(), || {
+            let watcher: *mut Watcher = Box::into_raw(Box::new(Some(done)));
+            let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+            let mut object = ptr::null_mut();
+            // SAFETY: the user object owns `watcher` once it exists, and this function holds a
+            // reference to it until the end, so `run_watcher` cannot have run before then.
+            unsafe {
+                call!(cuUserObjectCreate(
+                    &mut object,
+                    watcher.cast(),
+                    Some(run_watcher),
+                    1,
+                    no_sync
+                ))
+                .inspect_err(|_| drop(Box::from_raw(watcher)))?;
+                let retained = call!(cuGraphRetainUserObject(graph, object, 1, 0));
+                if retained.is_err() {
+                    *watcher = None;
+                }
+                let _ = call!(cuUserObjectRelease(object, 1));
+                retained
+            }
+        })
+    }
+
+    fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
+        let mut mode = match mode.0 {
+            0 => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL,
+            1 => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL,
+            _ => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
+        };
+        // SAFETY: the pointer is to a live local. The call fails only once the driver has shut down.
+        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        CaptureMode(mode as u32)
+    }
+
+    fn create_event(&self, context: Context) -> DriverResult<Event> {
+        let mut event = ptr::null_mut();
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the pointer is to a live local.
+        inside(context, || unsafe {
+            call!(cuEventCreate(&mut event, flags))
+        })?;
+        Ok(Event(event as usize))
+    }
+
+    fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
+        // SAFETY: the event is this driver's, and the stream is live by `StreamRef`'s contract.
+        with_stream(stream, |handle| unsafe {
+            call!(cuEventRecord(event.0 as CUevent, handle))
+        })
+    }
+
+    fn event_done(&self, event: &Event) -> DriverResult<bool> {
+        // SAFETY: the event is this driver's.
+        match unsafe { sys::cuEventQuery(event.0 as CUevent) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
+    }
+
+    fn destroy_event(&self, event: Event) {
+        // SAFETY: the event is this driver's, and is given up.
+        let _ = unsafe { sys::cuEventDestroy_v2(event.0 as CUevent) };
+    }
+}

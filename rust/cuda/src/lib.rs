@@ -1,0 +1,10 @@
+//! The [`Driver`](pinhold_core::Driver) on the CUDA driver API.
+//!
+//! `libcuda` is loaded at run time, so building needs no toolkit.
+
+mod context;
+mod driver;
+mod library;
+
+pub use driver::CudaDriver;
+pub use library::{Device, Survey, survey};

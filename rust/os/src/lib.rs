@@ -1,0 +1,13 @@
+//! What pinhold needs from Linux: shared pages, memory limits and fork detection.
+//!
+//! The system calls live here so that the allocation policy above can be safe Rust.
+
+mod fork;
+mod memory;
+mod pages;
+mod populate;
+
+pub use fork::{PerProcess, Process};
+pub use memory::Memory;
+pub use pages::{Extent, HUGE_PAGE, Mapping, PageFile, page_size};
+pub use populate::{Placement, huge_pages_work};

@@ -1,0 +1,143 @@
+//! How much memory the machine and the container leave to this process.
+
+use std::fs;
+use std::path::Path;
+
+/// Memory figures in bytes: the tightest of the machine's and of every enclosing cgroup's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    /// All that there is.
+    pub total: usize,
+    /// What can be taken now without swapping or waking the OOM killer.
+    pub available: usize,
+}
+
+/// The names that one version of cgroups gives to the same things.
+struct Layout {
+    controller: &'static str,
+    mount: &'static str,
+    limit: &'static str,
+    usage: &'static str,
+    /// Counted as used, but given up under pressure.
+    reclaimable: &'static [&'static str],
+}
+
+const LAYOUTS: [Layout; 2] = [
+    Layout {
+        controller: "",
+        mount: "sys/fs/cgroup",
+        limit: "memory.max",
+        usage: "memory.current",
+        reclaimable: &["active_file", "inactive_file", "slab_reclaimable"],
+    },
+    Layout {
+        controller: "memory",
+        mount: "sys/fs/cgroup/memory",
+        limit: "memory.limit_in_bytes",
+        usage: "memory.usage_in_bytes",
+        reclaimable: &["total_active_file", "total_inactive_file"],
+    },
+];
+
+impl Memory {
+    /// Reads the current figures. One that cannot be read sets no bound.
+    pub fn read() -> Self {
+        Self::read_under(Path::new("/"))
+    }
+
+    fn read_under(root: &Path) -> Self {
+        let meminfo = text(&root.join("proc/meminfo"));
+        let bytes = |name| field(&meminfo, name).map_or(usize::MAX, |kib| kib << 10);
+        let mut memory = Self {
+            total: bytes("MemTotal:"),
+            available: bytes("MemAvailable:"),
+        };
+        let machine = memory.total;
+        for line in text(&root.join("proc/self/cgroup")).lines() {
+            let mut columns = line.splitn(3, ':').skip(1);
+            let (Some(controllers), Some(group)) = (columns.next(), columns.next()) else {
+                continue;
+            };
+            let applies = |layout: &&Layout| controllers.split(',').any(|c| c == layout.controller);
+            let Some(layout) = LAYOUTS.iter().find(applies) else {
+                continue;
+            };
+            // A container often mounts its own group as the root, which the last ancestor covers.
+            for group in Path::new(group.trim_start_matches('/')).ancestors() {
+                memory.narrow(layout, &root.join(layout.mount).join(group), machine);
+            }
+        }
+        memory
+    }
+
+    fn narrow(&mut self, layout: &Layout, group: &Path, machine: usize) {
+        let number = |name| text(&group.join(name)).trim().parse::<usize>().ok();
+        let Some(limit) = number(layout.limit).filter(|&limit| limit < machine) else {
+            return;
+        };
+        let stat = text(&group.join("memory.stat"));
+        let reclaimable = layout.reclaimable.iter().filter_map(|n| field(&stat, n));
+        let used = number(layout.usage).unwrap_or(0);
+        let used = used.saturating_sub(reclaimable.sum());
+        self.total = self.total.min(limit);
+        self.available = self.available.min(limit.saturating_sub(used));
+    }
+}
+
+fn text(path: &Path) -> String {
+    fs::read_to_string(path).unwrap_or_default()
+}
+
+fn field(table: &str, name: &str) -> Option<usize> {
+    table.lines().find_map(|line| {
+        let mut words = line.split_whitespace();
+        (words.next()? == name).then(|| words.next()?.parse().ok())?
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(files: &[(&str, &str)]) -> (usize, usize) {
+        let root = tempfile::tempdir().unwrap();
+        let meminfo = ("proc/meminfo", "MemTotal: 100 kB\nMemAvailable: 60 kB\n");
+        for (name, content) in files.iter().chain([&meminfo]) {
+            let path = root.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, content).unwrap();
+        }
+        let memory = Memory::read_under(root.path());
+        (memory.total, memory.available)
+    }
+
+    #[test]
+    fn a_bare_machine_reports_meminfo() {
+        assert_eq!(read(&[]), (102_400, 61_440));
+    }
+
+    #[test]
+    fn the_tightest_ancestor_counts_and_page_cache_is_free() {
+        let figures = read(&[
+            ("proc/self/cgroup", "0::/pod/job\n"),
+            ("sys/fs/cgroup/pod/job/memory.max", "max\n"),
+            ("sys/fs/cgroup/pod/memory.max", "9000\n"),
+            ("sys/fs/cgroup/pod/memory.current", "8000\n"),
+            (
+                "sys/fs/cgroup/pod/memory.stat",
+                "active_file 2000\ninactive_file 1000\n",
+            ),
+        ]);
+        assert_eq!(figures, (9000, 4000));
+    }
+
+    #[test]
+    fn a_version_one_container_is_found_at_the_mount() {
+        let figures = read(&[
+            ("proc/self/cgroup", "5:cpu:/x\n4:memory:/docker/abc\n"),
+            ("sys/fs/cgroup/memory/memory.limit_in_bytes", "5000\n"),
+            ("sys/fs/cgroup/memory/memory.usage_in_bytes", "1000\n"),
+        ]);
+        assert_eq!(figures, (5000, 4000));
+    }
+}

@@ -1,0 +1,142 @@
+//! A lane on a real GPU.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
+use pinhold_core::Driver;
+use pinhold_core::driver::StreamRef;
+use pinhold_cuda::CudaDriver;
+
+use crate::{LANE_BYTES, Lane};
+
+/// Calls the driver, and expects success.
+macro_rules! cuda {
+    ($($call:tt)*) => {
+        // SAFETY: each handle is the lane's own, and each pointer is to live memory.
+        assert_eq!(unsafe { sys::$($call)* }, CUDA_SUCCESS, stringify!($($call)*))
+    };
+}
+
+/// A CUDA stream and its device buffer. Neither is ever freed, since freeing synchronizes.
+pub struct CudaLane {
+    context: usize,
+    stream: usize,
+    buffer: u64,
+    /// A stalled stream waits for this word of pinned memory to become 1.
+    gate: &'static AtomicU32,
+}
+
+/// An executable graph.
+pub struct CudaGraph(sys::CUgraphExec);
+
+impl Drop for CudaGraph {
+    fn drop(&mut self) {
+        cuda!(cuGraphExecDestroy(self.0));
+    }
+}
+
+impl CudaLane {
+    fn new() -> Self {
+        let (mut context, mut stream, mut buffer, mut gate) =
+            (null_mut(), null_mut(), 0, null_mut());
+        cuda!(cuDevicePrimaryCtxRetain(&mut context, 0));
+        cuda!(cuCtxSetCurrent(context));
+        cuda!(cuStreamCreate(
+            &mut stream,
+            sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
+        ));
+        cuda!(cuMemAlloc_v2(&mut buffer, LANE_BYTES));
+        cuda!(cuMemHostAlloc(&mut gate, 4, sys::CU_MEMHOSTALLOC_DEVICEMAP));
+        // SAFETY: the word is aligned, and is never freed.
+        let gate = unsafe { AtomicU32::from_ptr(gate.cast()) };
+        Self {
+            context: context as usize,
+            stream: stream as usize,
+            buffer,
+            gate,
+        }
+    }
+
+    fn enter(&self) -> sys::CUstream {
+        cuda!(cuCtxSetCurrent(self.context as sys::CUcontext));
+        self.stream as sys::CUstream
+    }
+}
+
+impl Lane for CudaLane {
+    type Graph = CudaGraph;
+
+    fn open<const N: usize>() -> (Arc<dyn Driver>, [Self; N]) {
+        let driver = CudaDriver::open(true)
+            .unwrap()
+            .expect("these tests need a GPU");
+        (Arc::new(driver), std::array::from_fn(|_| Self::new()))
+    }
+
+    fn stream(&self) -> StreamRef {
+        // SAFETY: the stream is never destroyed.
+        unsafe { StreamRef::new(self.stream, None) }
+    }
+
+    fn stall(&self) {
+        self.gate.store(0, Ordering::SeqCst);
+        cuda!(cuStreamWaitValue32_v2(
+            self.enter(),
+            self.gate.as_ptr() as u64,
+            1,
+            0
+        ));
+    }
+
+    fn upload(&self, address: usize, len: usize) -> bool {
+        // SAFETY: callers pass mapped memory, and the driver checks the device buffer's size.
+        let result = unsafe {
+            sys::cuMemcpyHtoDAsync_v2(self.buffer, address as *const c_void, len, self.enter())
+        };
+        result == CUDA_SUCCESS
+    }
+
+    fn finish(&self, len: usize) -> Vec<u8> {
+        self.gate.store(1, Ordering::SeqCst);
+        let mut bytes = vec![0u8; len];
+        cuda!(cuStreamSynchronize(self.enter()));
+        cuda!(cuMemcpyDtoHAsync_v2(
+            bytes.as_mut_ptr().cast(),
+            self.buffer,
+            len,
+            self.enter()
+        ));
+        cuda!(cuStreamSynchronize(self.enter()));
+        bytes
+    }
+
+    fn capture(&self, body: impl FnOnce()) -> Option<CudaGraph> {
+        let (mut graph, mut executable) = (null_mut(), null_mut());
+        cuda!(cuStreamBeginCapture_v2(
+            self.enter(),
+            sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
+        ));
+        body();
+        // SAFETY: the stream is the lane's own, and the pointer is to a live local.
+        if unsafe { sys::cuStreamEndCapture(self.enter(), &mut graph) } != CUDA_SUCCESS {
+            return None;
+        }
+        cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
+        cuda!(cuGraphDestroy(graph));
+        Some(CudaGraph(executable))
+    }
+
+    fn replay(&self, graph: &CudaGraph) {
+        cuda!(cuGraphLaunch(graph.0, self.enter()));
+    }
+}
+
+impl Drop for CudaLane {
+    /// A test that fails with its stream stalled must not hang the next one.
+    fn drop(&mut self) {
+        self.gate.store(1, Ordering::SeqCst);
+    }
+}

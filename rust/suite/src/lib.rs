@@ -1,0 +1,69 @@
+//! What tests need beside a driver: streams, copies and graphs, on either kind of GPU.
+
+mod cpu;
+mod cuda;
+
+use std::sync::Arc;
+
+use pinhold_core::driver::StreamRef;
+use pinhold_core::{Allocation, Driver};
+
+pub use crate::cpu::CpuLane;
+pub use crate::cuda::CudaLane;
+
+/// A kibibyte.
+pub const KIB: usize = 1 << 10;
+/// A mebibyte.
+pub const MIB: usize = 1 << 20;
+/// The size of a lane's device buffer.
+pub const LANE_BYTES: usize = 16 * MIB;
+
+/// A stream with a device buffer of its own.
+pub trait Lane: Sized {
+    /// A captured graph, destroyed on drop.
+    type Graph;
+
+    /// A driver, and `N` lanes on its GPU.
+    fn open<const N: usize>() -> (Arc<dyn Driver>, [Self; N]);
+    /// The stream.
+    fn stream(&self) -> StreamRef;
+    /// Keeps work that is queued from now on from running until [`finish`](Self::finish).
+    fn stall(&self);
+    /// Queues a copy of host memory to the device buffer. False if it is refused.
+    fn upload(&self, address: usize, len: usize) -> bool;
+    /// Lets all queued work run, and returns the first `len` bytes of the device buffer.
+    fn finish(&self, len: usize) -> Vec<u8>;
+    /// Captures what `body` queues, in global mode. `None` if the capture broke.
+    fn capture(&self, body: impl FnOnce()) -> Option<Self::Graph>;
+    /// Queues a replay.
+    fn replay(&self, graph: &Self::Graph);
+
+    /// Queues a copy of a whole allocation, and records the stream on it.
+    fn send(&self, block: &Allocation) {
+        assert!(self.upload(block.as_ptr() as usize, block.size()));
+        block.record_stream(self.stream()).unwrap();
+    }
+}
+
+/// Sets every byte of `block`, and passes it on.
+pub fn filled(block: Allocation, value: u8) -> Allocation {
+    // SAFETY: an allocation owns `size` bytes.
+    unsafe { block.as_ptr().write_bytes(value, block.size()) };
+    block
+}
+
+/// Whether every byte of `block` is `value`.
+pub fn holds(block: &Allocation, value: u8) -> bool {
+    // SAFETY: an allocation owns `size` bytes, and no test writes while it reads.
+    all_are(
+        unsafe { std::slice::from_raw_parts(block.as_ptr(), block.size()) },
+        value,
+    )
+}
+
+/// Whether every byte is `value`.
+pub fn all_are(bytes: &[u8], value: u8) -> bool {
+    bytes
+        .first()
+        .is_none_or(|&first| first == value && bytes[1..] == bytes[..bytes.len() - 1])
+}

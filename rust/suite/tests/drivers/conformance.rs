@@ -1,0 +1,139 @@
+//! What the core assumes of a driver.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use pinhold_core::driver::{Capture, Relaxed};
+use pinhold_os::PageFile;
+use pinhold_suite::{Lane, MIB, all_are};
+
+use crate::eventually;
+
+fn fill(address: usize, len: usize, value: u8) {
+    // SAFETY: each caller has mapped the range.
+    unsafe { (address as *mut u8).write_bytes(value, len) };
+}
+
+pub fn pinned_memory_can_be_copied<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    for len in [4096, 2 * MIB] {
+        let address = driver.allocate_pinned(len).unwrap();
+        assert_eq!(address % 4096, 0);
+        fill(address, len, 3);
+        assert!(lane.upload(address, len));
+        assert!(all_are(&lane.finish(len), 3));
+        driver.free_pinned(address).unwrap();
+    }
+}
+
+pub fn a_registration_is_made_and_undone_once<L: Lane>() {
+    let (driver, [_lane]) = L::open();
+    let file = PageFile::new().unwrap();
+    let mapping = file.map(&[file.extend(MIB).unwrap()]).unwrap();
+    driver.register(&mapping).unwrap();
+    assert!(driver.register(&mapping).is_err());
+    driver.unregister(&mapping).unwrap();
+    assert!(driver.unregister(&mapping).is_err());
+}
+
+pub fn pages_can_be_registered_at_two_addresses<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let file = PageFile::new().unwrap();
+    let (a, b) = (file.extend(2 * MIB).unwrap(), file.extend(2 * MIB).unwrap());
+    let (old, new) = (file.map(&[a]).unwrap(), file.map(&[b, a]).unwrap());
+    driver.register(&old).unwrap();
+    driver.register(&new).unwrap();
+    old.forget_residency();
+    fill(new.address(), 4 * MIB, 5);
+    assert!(lane.upload(old.address(), 2 * MIB));
+    assert!(all_are(&lane.finish(2 * MIB), 5));
+    driver.unregister(&old).unwrap();
+    fill(new.address(), 4 * MIB, 6);
+    assert!(lane.upload(new.address(), 4 * MIB));
+    assert!(all_are(&lane.finish(4 * MIB), 6));
+    driver.unregister(&new).unwrap();
+}
+
+pub fn a_copy_cannot_leave_its_registration<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let file = PageFile::new().unwrap();
+    let mapping = file.map(&[file.extend(MIB).unwrap()]).unwrap();
+    driver.register(&mapping).unwrap();
+    assert!(!lane.upload(mapping.address() + MIB / 2, MIB));
+    driver.unregister(&mapping).unwrap();
+}
+
+pub fn an_event_stands_for_the_work_before_it<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let (stream, address) = (
+        driver.resolve(lane.stream()).unwrap(),
+        driver.allocate_pinned(MIB).unwrap(),
+    );
+    let [early, late] = [(); 2].map(|()| driver.create_event(stream.context()).unwrap());
+    driver.record_event(&early, stream).unwrap();
+    lane.stall();
+    assert!(lane.upload(address, MIB));
+    driver.record_event(&late, stream).unwrap();
+    eventually(|| driver.event_done(&early).unwrap());
+    assert!(!driver.event_done(&late).unwrap());
+    lane.finish(1);
+    // A thread with no context can query too.
+    assert!(std::thread::scope(|s| s
+        .spawn(|| driver.event_done(&late).unwrap())
+        .join()
+        .unwrap()));
+}
+
+pub fn a_graph_is_gone_only_once_destroyed<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let (stream, address) = (
+        driver.resolve(lane.stream()).unwrap(),
+        driver.allocate_pinned(MIB).unwrap(),
+    );
+    let gone = Arc::new(AtomicBool::new(false));
+    let watch = || {
+        let gone = gone.clone();
+        driver.on_graph_gone(stream, Box::new(move || gone.store(true, Ordering::SeqCst)))
+    };
+    assert!(watch().is_err());
+    let graph = lane.capture(|| {
+        assert!(matches!(driver.capture(stream), Ok(Capture::Active(_))));
+        assert!(lane.upload(address, MIB));
+        watch().unwrap();
+    });
+    assert_eq!(driver.capture(stream).unwrap(), Capture::None);
+    lane.replay(graph.as_ref().unwrap());
+    lane.finish(1);
+    assert!(!gone.load(Ordering::SeqCst));
+    drop(graph);
+    eventually(|| gone.load(Ordering::SeqCst));
+}
+
+pub fn querying_a_captured_event_breaks_the_capture<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let stream = driver.resolve(lane.stream()).unwrap();
+    let event = driver.create_event(stream.context()).unwrap();
+    let graph = lane.capture(|| {
+        let _relaxed = Relaxed::enter(&*driver);
+        driver.record_event(&event, stream).unwrap();
+        assert!(driver.event_done(&event).is_err());
+        assert_eq!(driver.capture(stream).unwrap(), Capture::Broken);
+    });
+    assert!(graph.is_none());
+}
+
+pub fn only_a_relaxed_thread_may_query_during_a_capture<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let stream = driver.resolve(lane.stream()).unwrap();
+    let event = driver.create_event(stream.context()).unwrap();
+    driver.record_event(&event, stream).unwrap();
+    let relaxed = lane.capture(|| {
+        let _relaxed = Relaxed::enter(&*driver);
+        driver.event_done(&event).unwrap();
+    });
+    assert!(relaxed.is_some());
+    assert!(
+        lane.capture(|| assert!(driver.event_done(&event).is_err()))
+            .is_none()
+    );
+}
