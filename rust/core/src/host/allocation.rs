@@ -93,13 +93,6 @@ impl Allocation {
             .map(drop)
     }
 
-    /// Holds the bytes for the graph that `stream` is capturing, if it is.
-    pub fn record_capture(&self, stream: StreamRef) -> Result<()> {
-        self.heap()?
-            .record(self.block().address, stream, Covers::Captured)
-            .map(drop)
-    }
-
     /// Whether all work recorded on streams is done. A graph's replays cannot be seen.
     pub fn is_idle(&self) -> Result<bool> {
         self.heap()?.is_idle(self.block().id)

@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# The bridge is also compiled against this torch's headers.
+NEWEST_TORCH := 2.14.1
+HEADERS := build/torch-$(NEWEST_TORCH)
+
+export VIRTUAL_ENV := $(abspath $(VENV))
+export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
+
+.PHONY: run test lint bench develop gpu-bundle clean
+
+run: develop
+	$(BIN)/python examples/staging.py
+
+test: develop $(VENV)/.dev $(HEADERS)
+	cargo test --locked
+	PINHOLD_TEST_NEWEST_TORCH=$(HEADERS)/torch $(BIN)/pytest
+
+lint: $(VENV)/.dev
+	cargo fmt --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/ruff format --check
+	$(BIN)/ruff check
+	$(BIN)/mypy
+
+bench:
+	cargo bench --locked
+
+develop: $(VENV)/.base
+	$(BIN)/maturin develop --release --quiet
+
+gpu-bundle: $(VENV)/.base
+	scripts/make-gpu-bundle
+
+clean:
+	rm -rf $(VENV) build dist target python/pinhold/*.so
+
+$(VENV)/.base:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet 'maturin>=1.9.4,<2' numpy
+	touch $@
+
+$(VENV)/.dev: requirements-dev.txt $(VENV)/.base
+	$(BIN)/pip install --quiet -r $<
+	touch $@
+
+$(HEADERS): | $(VENV)/.base
+	rm -rf $@.part
+	$(BIN)/pip download --quiet --no-deps --dest $@.part torch==$(NEWEST_TORCH)
+	$(BIN)/python -c "import glob, zipfile; \
+		wheel = zipfile.ZipFile(glob.glob('$@.part/*.whl')[0]); \
+		wheel.extractall('$@.part', [n for n in wheel.namelist() if n.startswith('torch/include/')])"
+	rm $@.part/*.whl
+	mv $@.part $@

@@ -1,0 +1,189 @@
+"""Measures whichever pinned allocator torch has in this process, and prints JSON."""
+
+import argparse
+import ctypes
+import json
+import os
+import random
+import statistics
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from pinhold.torch._build import load_library
+
+MIB, GIB = 2**20, 2**30
+Figures = dict[str, float]
+
+
+def pinned(nbytes: int) -> torch.Tensor:
+    return torch.empty(nbytes, dtype=torch.uint8, pin_memory=True)
+
+
+def start_empty() -> None:
+    torch.cuda.synchronize()
+    torch._C._host_emptyCache()
+    torch.cuda.reset_peak_host_memory_stats()
+    if left := torch.cuda.host_memory_stats()["allocated_bytes.current"]:
+        raise RuntimeError(f"{left} bytes are still pinned, which would skew the next figure")
+
+
+def peak_pinned() -> int:
+    return int(torch.cuda.host_memory_stats()["allocated_bytes.peak"])
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    _result = work()
+    return time.perf_counter() - start
+
+
+def hot_paths(_: int) -> Figures:
+    loop = load_library(Path(__file__).with_name("hot_loop.cpp")).hot_loop
+    loop.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_bool]
+    loop.restype = ctypes.c_double
+    cases = {
+        "hit_ns": (4096, 1, 500_000, False),
+        "hit_8_ns": (4096, 8, 30_000, False),
+        "record_ns": (4096, 1, 50_000, True),
+        "large_ns": (4 * MIB, 1, 200_000, False),
+        "large_record_ns": (4 * MIB, 1, 50_000, True),
+    }
+    return {name: statistics.median(loop(*case) for _ in range(5)) for name, case in cases.items()}
+
+
+def weights(_: int) -> Figures:
+    def pin(name: str, layers: int, h: int, kv: int, m: int, vocabulary: int) -> Figures:
+        elements = [h * h, kv * h, kv * h, h * h, h * m, h * m, h * m] * layers
+        sizes = [2 * count for count in elements + [vocabulary * h] * 2]
+        start_empty()
+        spent = seconds(lambda: [pinned(size) for size in sizes])
+        return {f"{name}_s": spent, f"{name}_ratio": peak_pinned() / sum(sizes)}
+
+    qwen = pin("qwen", 28, 3584, 512, 18944, 152064)
+    return qwen | pin("llama", 32, 4096, 1024, 14336, 128256)
+
+
+def ragged(rng: random.Random) -> Iterator[int]:
+    return (int(MIB * 360 ** rng.random()) for _ in range(2000))
+
+
+def drifting(rng: random.Random) -> Iterator[int]:
+    return (int(MIB * (16 + 112 * i / 2000) * rng.uniform(0.9, 1.1)) for i in range(2000))
+
+
+def first_in_first_out(sizes: Iterator[int]) -> Figures:
+    """Keeps 8 buffers alive, and writes to each so that it counts as resident."""
+    start_empty()
+    device_free, before = torch.cuda.mem_get_info()[0], status_bytes("RssShmem", "RssAnon")
+    alive: deque[torch.Tensor] = deque()
+    peak_live, spent = 0, 0.0
+    for size in sizes:
+        if len(alive) == 8:
+            alive.popleft()
+        start = time.perf_counter()
+        alive.append(pinned(size))
+        spent += time.perf_counter() - start
+        alive[-1][:: 2 * MIB] = 1
+        peak_live = max(peak_live, sum(len(buffer) for buffer in alive))
+    return {
+        "ratio": peak_pinned() / peak_live,
+        "s": spent,
+        "resident": (status_bytes("RssShmem", "RssAnon") - before) / peak_live,
+        "device_mib": (device_free - torch.cuda.mem_get_info()[0]) / MIB,
+    }
+
+
+def status_bytes(*fields: str) -> int:
+    lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
+    return sum(int(words[1]) * 1024 for words in lines if words[0][:-1] in fields)
+
+
+def packing(seeds: int) -> Figures:
+    figures = {}
+    for sizes in (ragged, drifting):
+        runs = [first_in_first_out(sizes(random.Random(seed))) for seed in range(seeds)]
+        for key in runs[0]:
+            figures[f"{sizes.__name__}_{key}"] = statistics.median(run[key] for run in runs)
+    return figures
+
+
+def stall_while_pinning() -> Figures:
+    start_empty()
+    counter, done, longest = torch.zeros(1, device="cuda"), threading.Event(), [0.0]
+    counter.add_(1)
+
+    def launch() -> None:
+        last = time.perf_counter()
+        while not done.is_set():
+            counter.add_(1)
+            now = time.perf_counter()
+            longest[0], last = max(longest[0], now - last), now
+
+    launcher = threading.Thread(target=launch)
+    launcher.start()
+    time.sleep(0.05)
+    spent = seconds(lambda: pinned(4 * GIB))
+    done.set()
+    launcher.join()
+    return {"stall_ms": longest[0] * 1000, "pin_4gib_s": spent}
+
+
+def stall(_: int) -> Figures:
+    runs = [stall_while_pinning() for _ in range(3)]
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
+def behind_a_busy_stream(_: int) -> Figures:
+    """The bytes pinned for 100 finished 4 MiB copies, while one more waits on another stream."""
+    out = torch.empty(4 * MIB, dtype=torch.uint8, device="cuda")
+    busy, quick = torch.Stream("cuda"), torch.Stream("cuda")
+    with busy:
+        torch.cuda._sleep(3_000_000_000)  # type: ignore[no-untyped-call]
+        out.copy_(pinned(4 * MIB), non_blocking=True)
+    for _ in range(100):
+        with quick:
+            out.copy_(pinned(4 * MIB), non_blocking=True)
+        quick.synchronize()
+    if busy.query():
+        raise RuntimeError("the busy stream finished too soon to hide anything")
+    return {"behind_busy_mib": peak_pinned() / MIB}
+
+
+def bandwidth_and_fork(_: int) -> Figures:
+    host, device = pinned(GIB).random_(), torch.empty(GIB, dtype=torch.uint8, device="cuda")
+
+    def rate(to: torch.Tensor, source: torch.Tensor) -> float:
+        return GIB / 1e9 / statistics.median(seconds(lambda: to.copy_(source)) for _ in range(15))
+
+    def fork() -> None:
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+
+    figures = {"to_device_gbs": rate(device, host), "to_host_gbs": rate(host, device)}
+    return figures | {"fork_ms": 1000 * statistics.median(seconds(fork) for _ in range(9))}
+
+
+MEASURES = (hot_paths, bandwidth_and_fork, behind_a_busy_stream, stall, weights, packing)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seeds", type=int)
+    parser.add_argument("names", nargs="+")
+    options = parser.parse_args()
+    torch.zeros(1, device="cuda")
+    figures: Figures = {}
+    for measure in MEASURES:
+        if measure.__name__ in options.names:
+            start_empty()
+            figures |= measure(options.seeds)
+    print(json.dumps(figures))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,97 @@
+"""pinhold beside stock and tuned torch, each in a process of its own. Needs a GPU and 40 GiB."""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from measures import MEASURES, Figures
+
+HERE = Path(__file__).parent
+TUNED = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
+PEERS = {
+    "stock": ([sys.executable], ""),
+    "tuned": ([sys.executable], TUNED),
+    "pinhold": ([sys.executable, "-m", "pinhold", "run", "--backend", "cuda"], ""),
+}
+ROWS = {
+    "hit_ns": "Allocate and free 4 KiB, 1 thread (ns)",
+    "hit_8_ns": "The same on each of 8 threads (ns)",
+    "record_ns": "With `record_event`, 1 thread (ns)",
+    "large_ns": "Allocate and free 4 MiB, 1 thread (ns)",
+    "large_record_ns": "With `record_event` (ns)",
+    "qwen_ratio": "Qwen2.5-7B weights: pinned over requested",
+    "llama_ratio": "Llama-3-8B weights: pinned over requested",
+    "qwen_s": "Qwen2.5-7B weights: time to pin (s)",
+    "llama_s": "Llama-3-8B weights: time to pin (s)",
+    "ragged_ratio": "Ragged buffers: peak pinned over peak live",
+    "drifting_ratio": "Drifting batches: peak pinned over peak live",
+    "ragged_resident": "Ragged buffers: resident over peak live",
+    "drifting_resident": "Drifting batches: resident over peak live",
+    "ragged_s": "Ragged buffers: time allocating (s)",
+    "drifting_s": "Drifting batches: time allocating (s)",
+    "ragged_device_mib": "Ragged buffers: GPU memory taken (MiB)",
+    "drifting_device_mib": "Drifting batches: GPU memory taken (MiB)",
+    "pin_4gib_s": "Pinning 4 GiB at once (s)",
+    "stall_ms": "Longest launch stall meanwhile (ms)",
+    "behind_busy_mib": "Pinned for 100 finished copies behind a busy stream (MiB)",
+    "to_device_gbs": "Copy to the GPU (GB/s)",
+    "to_host_gbs": "Copy from the GPU (GB/s)",
+    "fork_ms": "Fork and reap, with 1 GiB pinned (ms)",
+    "step_ms": "ResNet-50 training step (ms)",
+    "training_mib": "ResNet-50 training: peak pinned (MiB)",
+}
+
+
+def run(peer: str, script: Path, *arguments: str) -> Any:
+    command, configuration = PEERS[peer]
+    environment = os.environ | {"PYTORCH_ALLOC_CONF": configuration}
+    output = subprocess.check_output([*command, str(script), *arguments], env=environment)
+    return json.loads(output)
+
+
+def training(rounds: int) -> dict[str, Figures]:
+    """Takes the peers in turn, so that drift in the machine's speed falls on all."""
+    script = HERE.parent / "examples" / "train.py"
+    runs = [{peer: run(peer, script) for peer in PEERS} for _ in range(rounds)]
+    if any(each[peer]["losses"] != each["stock"]["losses"] for each in runs for peer in PEERS):
+        raise SystemExit("the allocators' losses differ")
+    return {
+        peer: {
+            "step_ms": statistics.median(each[peer]["step_ms"] for each in runs),
+            "training_mib": max(each[peer]["peak_pinned_bytes"] for each in runs) / 2**20,
+        }
+        for peer in PEERS
+    }
+
+
+def main() -> None:
+    names = [measure.__name__ for measure in MEASURES] + ["training"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--seeds", type=int, default=20, help="for the packing workloads")
+    parser.add_argument("--rounds", type=int, default=2, help="of training")
+    options = parser.parse_args()
+
+    figures = {}
+    for peer in PEERS:
+        figures[peer] = run(peer, HERE / "measures.py", str(options.seeds), *options.only)
+        print(peer, figures[peer], file=sys.stderr, flush=True)
+    if "training" in options.only:
+        for peer, more in training(options.rounds).items():
+            figures[peer] |= more
+
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} cores\n")
+    print("| Measure | " + " | ".join(PEERS) + " |\n|---|" + "--:|" * len(PEERS))
+    for key, label in ROWS.items():
+        if key in figures["stock"]:
+            print(f"| {label} | " + " | ".join(f"{figures[p][key]:.4g}" for p in PEERS) + " |")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""The `pinhold` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from pinhold import _doctor, _native, _run, _settings
+
+_RUN_USAGE = """\
+pinhold run [options] script.py [args ...]
+       pinhold run [options] -m module [args ...]
+       pinhold run [options] -- COMMAND [args ...]"""
+_TAKES_A_VALUE = ("--limit", "--reserve", "--backend")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="pinhold", description="Pinned memory for GPU programs.")
+    parser.add_argument("--version", action="version", version=f"pinhold {_native.VERSION}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    about = "run an unmodified program, and its children, with pinhold as torch's pinned allocator"
+    run = commands.add_parser(
+        "run", usage=_RUN_USAGE, help=about, description=about, allow_abbrev=False
+    )
+    run.add_argument("--limit", metavar="SIZE", help="the most that each process may pin")
+    run.add_argument("--reserve", metavar="SIZE", help="pin this much on first use, and keep it")
+    run.add_argument("--backend", choices=_settings.BACKENDS, help="default: auto")
+    run.add_argument("--report", action="store_true", help="print each process's peak at exit")
+    commands.add_parser("doctor", help="check this machine, and say how to mend each problem")
+
+    own, program = _split(list(sys.argv[1:] if argv is None else argv))
+    options = parser.parse_args(own)
+    if options.command == "doctor":
+        return _doctor.main()
+    settings = {
+        _settings.HOST_LIMIT: options.limit,
+        _settings.HOST_RESERVE: options.reserve,
+        _settings.BACKEND: options.backend,
+        _settings.REPORT: "1" if options.report else None,
+    }
+    try:
+        return _run.run(program, {name: v for name, v in settings.items() if v is not None})
+    except ValueError as error:
+        run.error(str(error))
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Parts pinhold's own words from the program's, which argparse must never see."""
+    if words[:1] != ["run"]:
+        return words, []
+    at = 1
+    while at < len(words) and words[at].startswith("-") and words[at] not in ("--", "-m"):
+        at += 2 if words[at] in _TAKES_A_VALUE else 1
+    return words[:at], words[at:]

@@ -1,0 +1,135 @@
+"""The pinned host allocator."""
+
+import math
+import operator
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, SupportsIndex
+
+import numpy as np
+import numpy.typing as npt
+
+from pinhold import _native, _settings
+from pinhold._sizes import Size, parse_limit, parse_size
+from pinhold._views import locate
+from pinhold.testing import SimulatedGpu
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """An allocator's figures at one moment."""
+
+    requested_bytes: int
+    """In live allocations, as they were asked for."""
+    held_bytes: int
+    """Freed, but still held: the sum of the next two."""
+    stream_held_bytes: int
+    """Freed, and waiting for work on a stream."""
+    graph_held_bytes: int
+    """Freed, and kept for a graph that can still replay."""
+    reserved_bytes: int
+    """Pinned in all, idle bytes included."""
+    peak_reserved_bytes: int
+    """The most that was pinned at once."""
+    driver_allocations: int
+    """How often the driver was asked to pin."""
+
+
+class HostAllocator:
+    """A caching allocator of pinned host memory, safe to share between threads.
+
+    `backend` is 'auto', 'cuda', 'cpu' or a `SimulatedGpu`, and defaults to PINHOLD_BACKEND.
+    """
+
+    def __init__(
+        self, limit: Size | None = None, *, backend: str | SimulatedGpu | None = None
+    ) -> None:
+        chosen: str | _native.Gpu
+        if backend is None:
+            chosen = _settings.backend()
+        elif isinstance(backend, str):
+            chosen = _settings.check_backend(backend, "backend")
+        elif isinstance(backend, SimulatedGpu):
+            chosen = backend._native
+        else:
+            raise TypeError(f"backend must be text or a SimulatedGpu, not {type(backend).__name__}")
+        self._native = _native.Allocator(chosen, _settings.huge_pages())
+        self.limit = limit
+        # Otherwise the driver starts on first use, because starting it rules CUDA out in children.
+        if backend is not None and chosen == "cuda":
+            self._native.backend()
+
+    @property
+    def backend(self) -> str:
+        """'cuda' or 'cpu'. Reading it starts the driver."""
+        return self._native.backend()
+
+    @property
+    def limit(self) -> int | None:
+        """The most bytes that may be pinned. Lowering it releases idle memory."""
+        return self._native.limit()
+
+    @limit.setter
+    def limit(self, limit: Size | None) -> None:
+        self._native.set_limit(parse_limit(limit, "limit"))
+
+    def allocate(self, nbytes: Size) -> _native.Buffer:
+        """A buffer with arbitrary contents."""
+        return self._native.allocate(parse_size(nbytes, "nbytes"))
+
+    def empty(
+        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: npt.DTypeLike = float
+    ) -> npt.NDArray[Any]:
+        """A C-ordered array with arbitrary contents, freed with its last view."""
+        lengths = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
+        if any(length < 0 for length in lengths):
+            raise ValueError(f"shape cannot have a negative length, but is {tuple(lengths)}")
+        # An empty array settles the types that have no size of their own, like `str`.
+        kind = np.dtype(dtype)
+        kind = kind if kind.itemsize else np.empty(0, kind).dtype
+        if kind.hasobject:
+            raise TypeError(f"pinned memory cannot hold Python objects, as dtype {kind} does")
+        buffer = self.allocate(math.prod(lengths) * kind.itemsize)
+        return np.ndarray(lengths, kind, buffer=memoryview(buffer))
+
+    def record_stream(self, view: object, stream: object) -> None:
+        """`Buffer.record_stream`, for any array, tensor or view of this allocator's memory."""
+        address, nbytes, _ = locate(view)
+        if not self._native.record_stream(address if nbytes else 0, stream) and nbytes:
+            raise ValueError(
+                f"the {type(view).__name__} at {address:#x} is not in a live allocation of this "
+                "allocator. Pass a view of its memory, not a copy"
+            )
+
+    def reserve(self, size: Size) -> None:
+        """Pins up to `size` now, and keeps at least that through `trim`. 0 lifts the floor."""
+        self._native.reserve(parse_size(size, "size"))
+
+    def trim(self) -> int:
+        """Gives idle memory above the reserve back to the OS, and returns the bytes.
+
+        Where there is any, this waits for running kernels.
+        """
+        return self._native.trim()
+
+    def stats(self) -> Stats:
+        """The figures now, with finished work reclaimed first."""
+        return Stats(**self._native.stats())
+
+    def __repr__(self) -> str:
+        limit = "no limit" if self.limit is None else f"limit {_native.format_bytes(self.limit)}"
+        backend = self._native.connected_backend() or "not started"
+        return f"<pinhold.HostAllocator: {backend}, {limit}>"
+
+
+_process_wide: dict[None, HostAllocator] = {}
+
+
+def host() -> HostAllocator:
+    """The process-wide allocator: the one that torch uses, set up by PINHOLD_* variables."""
+    if not _process_wide:
+        allocator = HostAllocator(_settings.host_limit())
+        allocator._native.set_floor(_settings.host_reserve())
+        # Racing threads agree on one with no lock, which a fork could catch held.
+        _process_wide.setdefault(None, allocator)
+    return _process_wide[None]

@@ -1,0 +1,63 @@
+"""The PINHOLD_* variables. One that is empty counts as unset."""
+
+import os
+from pathlib import Path
+
+from pinhold._sizes import parse_limit, parse_size
+
+BACKEND = "PINHOLD_BACKEND"
+HOST_LIMIT = "PINHOLD_HOST_LIMIT"
+HOST_RESERVE = "PINHOLD_HOST_RESERVE"
+HUGE_PAGES = "PINHOLD_HUGE_PAGES"
+REPORT = "PINHOLD_REPORT"
+CACHE_DIR = "PINHOLD_CACHE_DIR"
+
+BACKENDS = ("auto", "cuda", "cpu")
+
+
+def check_backend(backend: str, name: str) -> str:
+    if (tidy := backend.strip().lower()) not in BACKENDS:
+        raise ValueError(f"{name} is {backend!r}, but must be one of {', '.join(BACKENDS)}")
+    return tidy
+
+
+def backend() -> str:
+    return check_backend(_read(BACKEND) or "auto", BACKEND)
+
+
+def host_limit() -> int | None:
+    return parse_limit(_read(HOST_LIMIT) or None, HOST_LIMIT)
+
+
+def host_reserve() -> int:
+    return parse_size(_read(HOST_RESERVE) or 0, HOST_RESERVE)
+
+
+def huge_pages() -> bool:
+    return _switch(HUGE_PAGES, default=True)
+
+
+def report() -> bool:
+    return _switch(REPORT, default=False)
+
+
+def cache_dir() -> Path:
+    if chosen := _read(CACHE_DIR):
+        return Path(os.path.expanduser(chosen)).absolute()
+    return Path(_read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pinhold").absolute()
+
+
+def _read(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def _switch(name: str, *, default: bool) -> bool:
+    match _read(name).lower():
+        case "":
+            return default
+        case "1" | "true" | "yes" | "on":
+            return True
+        case "0" | "false" | "no" | "off":
+            return False
+        case other:
+            raise ValueError(f"{name} is {other!r}, but must be 1 or 0")

@@ -1,0 +1,63 @@
+"""Sizes as users write them."""
+
+import operator
+import re
+from fractions import Fraction
+from typing import SupportsIndex, TypeAlias
+
+from pinhold import _native
+
+Size: TypeAlias = SupportsIndex | float | str
+
+_LARGEST = 2**64 - 1
+_TEXT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(e\+?\d{1,2})?\s*([a-z]*|%)")
+_UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in [("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000)]
+}
+
+
+def parse_size(size: Size, name: str) -> int:
+    """The bytes in `size`. Errors call it `name`."""
+    if isinstance(size, str):
+        count = _parse_text(size, name)
+    elif isinstance(size, float):
+        if not size.is_integer():
+            raise ValueError(f"{name} must be a whole number of bytes, not {size!r}")
+        count = int(size)
+    elif hasattr(size, "__index__") and not isinstance(size, bool):
+        count = operator.index(size)
+    else:
+        raise TypeError(f"{name} must be an int or text like '8GiB', not {type(size).__name__}")
+    if count < 0:
+        raise ValueError(f"{name} cannot be negative, but is {count}")
+    # No machine has the largest size either, so the answer to it is the same.
+    return min(count, _LARGEST)
+
+
+def parse_limit(limit: Size | None, name: str) -> int | None:
+    """Like `parse_size`, where None or 'none' is no limit."""
+    if limit is None or (isinstance(limit, str) and limit.strip().lower() == "none"):
+        return None
+    if count := parse_size(limit, name):
+        return count
+    raise ValueError(f"{name} is 0, which would refuse every request. For no limit, give None")
+
+
+def _parse_text(text: str, name: str) -> int:
+    match = _TEXT.fullmatch(text.strip().lower().replace("_", ""))
+    if not match or (match[3] != "%" and match[3] not in _UNITS):
+        raise ValueError(
+            f"{name} is {text[:40]!r}, which is not a size. Write a number of bytes, or text like "
+            "'8GiB', '512 MB', '1.5G' or '25%', with a point for decimals and no commas"
+        )
+    number = Fraction(match[1] + (match[2] or ""))
+    if match[3] == "%":
+        if number > 100:
+            raise ValueError(f"{name} is {text!r}, which is more than all of the memory")
+        total, _ = _native.memory()
+        return int(number * total / 100)
+    if _UNITS[match[3]] == 1 and number.denominator != 1:
+        raise ValueError(f"{name} is {text!r}, a fraction of a byte. Add a unit, like GiB or %")
+    return int(number * _UNITS[match[3]])

@@ -1,0 +1,111 @@
+"""Putting the bridge into torch."""
+
+import atexit
+import ctypes
+import os
+import sys
+import threading
+from dataclasses import dataclass
+
+from pinhold import _native, _settings
+from pinhold._errors import PinholdError
+from pinhold._host import host
+from pinhold._sizes import Size, parse_limit, parse_size
+from pinhold.torch._build import load_bridge
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    """What is installed in this process."""
+
+    installed: bool
+    """Whether torch takes its pinned memory from `pinhold.host()`."""
+    backend: str | None = None
+    """'cuda' or 'cpu', once the allocator has been used."""
+    reason: str | None = None
+    """Why pinhold is not installed."""
+
+
+_lock = threading.Lock()
+_reason: str | None = "install() has not been called"
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_renew_lock)
+
+
+def install(
+    *, limit: Size | None = None, reserve: Size | None = None, required: bool = True
+) -> bool:
+    """Makes `pinhold.host()` torch's pinned allocator, without starting CUDA.
+
+    `reserve` is pinned on first use. A setting that is not given stays as it is, so a second call
+    is harmless. Where pinhold cannot apply, torch is left untouched, and this raises PinholdError
+    or, with `required=False`, returns False.
+    """
+    global _reason
+    allocator = host()._native
+    new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
+    floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
+    _check_fits(floor, new_limit)
+    report = _settings.report()
+    try:
+        # Not under the lock: under `pinhold run`, importing torch calls this function.
+        bridge = None if _reason is None else load_bridge()
+        with _lock:
+            if bridge is not None and _reason is not None:
+                _attach(bridge, allocator)
+                _reason = None
+                if report:
+                    atexit.register(_print_report)
+    except PinholdError as error:
+        _reason = str(error)
+        if required:
+            raise
+        return False
+    if limit is not None or reserve is not None:
+        allocator.set_floor(min(floor, allocator.floor()))
+        allocator.set_limit(new_limit)
+        allocator.set_floor(floor)
+    return True
+
+
+def status() -> Status:
+    """What is installed in this process. Starts neither torch nor CUDA."""
+    if _reason is not None:
+        return Status(installed=False, reason=_reason)
+    return Status(installed=True, backend=host()._native.connected_backend())
+
+
+def _check_fits(floor: int, limit: int | None) -> None:
+    total, _ = _native.memory()
+    for name, bound in [("the limit", limit), ("this machine's or container's memory", total)]:
+        if bound is not None and floor > bound:
+            raise ValueError(
+                f"a reserve of {_native.format_bytes(floor)} does not fit in {name} of "
+                f"{_native.format_bytes(bound)}: lower the reserve"
+            )
+
+
+def _attach(bridge: ctypes.CDLL, allocator: _native.Allocator) -> None:
+    attach = bridge.pinhold_install_host
+    attach.argtypes, attach.restype = [ctypes.c_void_p], ctypes.c_char_p
+    if failure := attach(allocator.bridge_table()):
+        raise PinholdError(f"cannot install pinhold: {failure.decode()}")
+
+
+def _print_report() -> None:
+    stats = host().stats()
+    if stats.driver_allocations:
+        rank = os.environ.get("RANK")
+        who = f"rank {rank}" if rank else f"process {os.getpid()}"
+        print(
+            f"pinhold ({who}, {host().backend}): peak pinned "
+            f"{_native.format_bytes(stats.peak_reserved_bytes)}, "
+            f"driver allocations {stats.driver_allocations}",
+            file=sys.stderr,
+        )

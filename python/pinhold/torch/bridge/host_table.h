@@ -1,0 +1,42 @@
+// The C functions through which the bridge reaches the Rust core. Mirrors torch_abi.rs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pinhold {
+
+constexpr uint32_t kTableVersion = 1;
+
+enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
+
+struct Host;
+
+struct Gauge {
+  int64_t current, peak, added, removed;
+};
+
+struct Timing {
+  int64_t total, max, min, count;
+};
+
+struct HostStats {
+  Gauge active_blocks, active_bytes, reserved_extents, reserved_bytes;
+  Timing pin_time, unpin_time;
+};
+
+struct HostTable {
+  uint32_t version;
+  const Host* host;
+  Status (*allocate)(const Host*, size_t size, void** data, void** token);
+  void (*free)(void* token);
+  Status (*record)(const Host*, const void* address, uintptr_t stream, int device, bool only_capture);
+  Status (*trim)(const Host*);
+  Status (*stats)(const Host*, HostStats* out);
+  Status (*reset_peaks)(const Host*);
+  Status (*reset_totals)(const Host*);
+  // The message of this thread's last failure.
+  const char* (*last_error)();
+};
+
+} // namespace pinhold

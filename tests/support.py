@@ -1,0 +1,62 @@
+"""Running code in other processes."""
+
+import os
+import subprocess
+import sys
+import traceback
+from pathlib import Path
+
+KIB, MIB = 2**10, 2**20
+ROOT = Path(__file__).parent.parent
+PINHOLD = (sys.executable, "-m", "pinhold")
+
+
+def run(*command, **variables):
+    """Runs a command with more environment variables, and never raises for its status."""
+    environment = os.environ | {name: str(value) for name, value in variables.items()}
+    words = [str(word) for word in command]
+    return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=100)
+
+
+def output_of(*command, **variables):
+    done = run(*command, **variables)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout.strip()
+
+
+def isolated(**variables):
+    """Runs a test in a new interpreter, since installing cannot be undone."""
+
+    def decorate(body):
+        file = body.__code__.co_filename
+        code = (
+            f"import runpy, sys; sys.path.insert(0, {str(ROOT / 'tests')!r}); "
+            f"runpy.run_path({file!r})[{body.__name__!r}].body(); print('finished')"
+        )
+
+        def test():
+            assert output_of(sys.executable, "-c", code, **variables).endswith("finished")
+
+        test.body = body
+        return test
+
+    return decorate
+
+
+def in_a_fork(body):
+    """Runs `body` in a forked child, and checks that it returns."""
+    if (child := os.fork()) == 0:
+        status = 1
+        try:
+            body()
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def proc_bytes(file, field):
+    line = next(line for line in Path(file).read_text().splitlines() if line.startswith(field))
+    return int(line.split()[1]) * KIB

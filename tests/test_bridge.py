@@ -1,0 +1,139 @@
+"""The bridge, driven through at::getHostAllocator on the cpu backend."""
+
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pinhold
+import pinhold.torch
+import pytest
+import torch
+from pinhold import _native
+from pinhold.torch._build import load_library
+from support import KIB, MIB, ROOT, in_a_fork, isolated
+
+on_cpu = isolated(PINHOLD_BACKEND="cpu")
+
+
+def installed_probe(**settings):
+    assert pinhold.torch.install(**settings)
+    probe, word = load_library(ROOT / "tests/probe.cpp"), ctypes.c_void_p
+    probe.allocate.argtypes = probe.address.argtypes = probe.release.argtypes = [word]
+    probe.allocate.restype = probe.address.restype = word
+    probe.record_event.argtypes, probe.record_event.restype = [word, word], ctypes.c_bool
+    probe.last_failure.restype = ctypes.c_char_p
+    return probe
+
+
+def filled(probe, size, value):
+    block = probe.allocate(size)
+    ctypes.memset(probe.address(block), value, size)
+    return block
+
+
+def queue_copy(probe, stream, address, size):
+    out = _native.GpuBuffer(size)
+    stream.copy(out, address, size, True)
+    assert probe.record_event(address, stream.handle())
+    return out
+
+
+@on_cpu
+def test_install_is_reported_and_can_be_repeated():
+    assert pinhold.torch.status().reason == "install() has not been called"
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(lambda _: pinhold.torch.install(), range(4)))
+    probe = installed_probe(limit="64MiB", reserve="32MiB")
+    assert pinhold.torch.status() == pinhold.torch.Status(installed=True, backend=None)
+    probe.allocate(KIB)
+    assert pinhold.torch.install()
+    assert pinhold.torch.status().backend == "cpu"
+    assert (pinhold.host().limit, pinhold.host().stats().requested_bytes) == (64 * MIB, KIB)
+    with pytest.raises(ValueError, match="does not fit in the limit"):
+        pinhold.torch.install(limit="8MiB")
+    pinhold.torch.install(limit="8MiB", reserve=0)
+    assert pinhold.host().limit == 8 * MIB
+    assert probe.address(probe.allocate(0)) is None
+
+
+@on_cpu
+def test_record_event_holds_by_any_address_in_any_allocator():
+    probe, stream = installed_probe(), _native.Gpu.default().stream()
+    block, own = filled(probe, 4 * KIB, 1), pinhold.HostAllocator()
+    array = own.empty(KIB, "u1")
+    array[:] = 1
+    outs = [
+        queue_copy(probe, stream, a, 100) for a in (probe.address(block) + 9, array.ctypes.data)
+    ]
+    probe.release(block)
+    del array
+    filled(probe, 4 * KIB, 2)
+    own.empty(KIB, "u1")[:] = 2
+    stream.synchronize()
+    assert [out.read() for out in outs] == [b"\1" * 100] * 2
+    assert pinhold.host().stats().held_bytes == 0
+    assert not probe.record_event(torch.zeros(1).data_ptr(), stream.handle())
+
+
+@on_cpu
+def test_a_captured_block_is_kept_past_its_pool_and_the_cache():
+    probe, stream = installed_probe(), _native.Gpu.default().stream()
+    probe.begin_pool(1)
+    graph, block = stream.begin_capture(), filled(probe, KIB, 1)
+    out = queue_copy(probe, stream, probe.address(block), KIB)
+    probe.release(block)
+    graph.end_capture()
+    probe.end_and_release_pool(1)
+    torch._C._host_emptyCache()
+    filled(probe, KIB, 2)
+    graph.replay()
+    assert out.read() == b"\1" * KIB
+
+
+@on_cpu
+def test_torchs_stats_and_cache_emptying_keep_their_meanings():
+    probe, stream = installed_probe(reserve="4MiB"), _native.Gpu.default().stream()
+
+    def stats():
+        return torch._C._cuda_hostMemoryStats()
+
+    small, large = probe.allocate(KIB), probe.allocate(64 * MIB)
+    queue_copy(probe, stream, probe.address(small), KIB)
+    probe.release(small)
+    probe.release(large)
+    both = 64 * MIB + KIB
+    expected = {"current": KIB, "peak": both, "allocated": both, "freed": 64 * MIB}
+    assert stats()["active_bytes"] == expected
+    assert stats()["allocated_bytes"]["current"] == pinhold.host().stats().reserved_bytes >= both
+    stream.synchronize()
+    torch._C._host_emptyCache()
+    assert stats()["active_requests"] == {"current": 0, "peak": 2, "allocated": 2, "freed": 2}
+    assert stats()["allocated_bytes"]["current"] == 4 * MIB
+    assert (stats()["num_host_alloc"], stats()["num_host_free"]) == (2, 1)
+    assert (stats()["host_alloc_time"]["count"], stats()["host_free_time"]["count"]) == (2, 1)
+    torch.cuda.reset_peak_host_memory_stats()
+    torch.cuda.reset_accumulated_host_memory_stats()
+    expected = {"current": 4 * MIB, "peak": 4 * MIB, "allocated": 0, "freed": 0}
+    assert stats()["allocated_bytes"] == expected
+
+
+@on_cpu
+def test_out_of_memory_is_torchs_error_and_the_allocator_goes_on():
+    probe = installed_probe(limit="8MiB")
+    for size in (9 * MIB, 2**63, 2**64 - 1):
+        assert probe.allocate(size) is None
+        assert probe.last_failure().startswith(b"OutOfMemoryError: pinhold is out of pinned host")
+    assert probe.allocate(8 * MIB)
+
+
+@on_cpu
+def test_a_forked_child_leaves_the_parents_blocks_alone():
+    probe = installed_probe()
+    block = filled(probe, KIB, 1)
+
+    def child():
+        probe.release(block)
+        torch._C._host_emptyCache()
+        filled(probe, KIB, 2)
+
+    in_a_fork(child)
+    assert ctypes.string_at(probe.address(block), KIB) == b"\1" * KIB

@@ -1,0 +1,104 @@
+import signal
+import sys
+
+import pytest
+from support import PINHOLD, output_of, run
+
+SHOW = """
+import importlib.util, sys
+assert importlib.util.find_spec("torch") and "torch" not in sys.modules
+
+def show():
+    import torch, pinhold.torch
+    sys.stdout.write(f"{pinhold.torch.status().installed} {pinhold.host().limit} {sys.argv[1:]}\\n")
+"""
+
+
+@pytest.fixture
+def script(tmp_path):
+    (tmp_path / "job.py").write_text(SHOW + "show()")
+    return tmp_path / "job.py"
+
+
+def test_a_script_a_module_and_a_command_get_pinhold_and_their_own_words(script):
+    for program in ([script], ["-m", "job"], ["--", "env", sys.executable, script]):
+        words = ["run", "--limit", "1MiB", *program, "--limit", "-h", "--"]
+        output = output_of(*PINHOLD, *words, PYTHONPATH=script.parent)
+        assert output == "True 1048576 ['--limit', '-h', '--']"
+
+
+def test_children_of_torchrun_get_pinhold(script):
+    words = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]
+    output = output_of(*PINHOLD, "run", "--limit=2K", *words, "--local-addr=127.0.0.1", script)
+    assert output.splitlines() == ["True 2048 []"] * 2
+
+
+def test_a_spawned_child_gets_pinhold(script):
+    spawn = "import multiprocessing as m; m.get_context('spawn').Process(target=show).start()"
+    script.write_text(f"{SHOW}if __name__ == '__main__': {spawn}")
+    assert output_of(*PINHOLD, "run", script) == "True None []"
+
+
+def test_a_script_may_also_install_for_itself(script):
+    script.write_text("import pinhold.torch; print(pinhold.torch.install(limit=5))")
+    assert output_of(*PINHOLD, "run", script) == "True"
+
+
+def test_a_process_without_torch_loads_nothing_and_keeps_its_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("mark = 7")
+    code = "import sys, sitecustomize; print(sitecustomize.mark, 'pinhold' in sys.modules)"
+    command = [*PINHOLD, "run", "--", *PINHOLD, "run", "--", sys.executable, "-c", code]
+    assert output_of(*command, PYTHONPATH=tmp_path) == "7 False"
+
+
+@pytest.mark.parametrize(
+    ("code", "status"),
+    [("exit 42", 42), ("kill -TERM $$", -signal.SIGTERM), ("kill -PIPE $$", -signal.SIGPIPE)],
+)
+def test_exit_status_and_signals_are_the_programs(code, status):
+    assert run(*PINHOLD, "run", "--", "sh", "-c", code).returncode == status
+
+
+def test_a_failed_install_stops_the_program(script, tmp_path):
+    done = run(*PINHOLD, "run", script, PINHOLD_CACHE_DIR=tmp_path, CXX="no-such-compiler")
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "that CXX names was not found" in done.stderr
+
+
+def test_the_report_names_its_rank(script):
+    script.write_text("import torch, pinhold; pinhold.host().allocate('6MiB')")
+    done = run(*PINHOLD, "run", "--report", "--backend", "cpu", script, RANK=3)
+    assert "pinhold (rank 3, cpu): peak pinned 6.00 MiB, driver allocations 1" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "cause"),
+    [
+        ([], 2, "name a script"),
+        (["torchrun", "x.py"], 2, "pinhold run -- torchrun"),
+        (["--limit", "lots", "--", "true"], 2, "'lots', which is not a size"),
+        (["--limit", "1G", "--reserve", "2G", "--", "true"], 2, "does not fit"),
+        (["--", "no-such-command"], 127, "cannot run no-such-command"),
+    ],
+)
+def test_bad_words_are_refused_before_the_program_starts(words, status, cause):
+    done = run(*PINHOLD, "run", *words)
+    assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (
+        status,
+        True,
+        False,
+    )
+
+
+def test_doctor_passes_a_sound_machine():
+    report = output_of(*PINHOLD, "doctor")
+    for topic in ("driver", "limits", "huge pages", "torch", "compiler", "bridge"):
+        assert f" {topic} " in report
+
+
+def test_doctor_gives_a_mend_for_each_problem(tmp_path):
+    faults = {"PINHOLD_HOST_LIMIT": "lots", "PINHOLD_CACHE_DIR": tmp_path, "CXX": "", "PATH": ""}
+    done = run(*PINHOLD, "doctor", CUDA_VISIBLE_DEVICES="", **faults)
+    assert (done.returncode, done.stderr) == (1, "")
+    for mend in ("text like '8GiB'", "install g++", "Check nvidia-smi"):
+        assert mend in done.stdout
