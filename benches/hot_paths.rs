@@ -61,8 +61,12 @@ fn hot_paths(criterion: &mut Criterion) {
         });
         time("record_and_reclaim", &mut || {
             let block = host.allocate(SMALL).unwrap();
-            host.record_stream(block.as_ptr() as usize, stream.as_ref(), Covers::UntilFree)
-                .unwrap();
+            host.record_stream(
+                block.as_ptr() as usize,
+                stream.as_ref(),
+                Covers::UntilFreeOnLastingStream,
+            )
+            .unwrap();
         });
         // The first shows the algorithm's cost. The second adds the processor's cache misses.
         time("lookup_among_1000", &mut || {

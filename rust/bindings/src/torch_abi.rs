@@ -40,7 +40,7 @@ struct Table {
     host: *const HostAllocator,
     allocate: extern "C" fn(&HostAllocator, usize, &mut *mut c_void, &mut *mut c_void) -> Status,
     free: unsafe extern "C" fn(*mut c_void),
-    record: unsafe extern "C" fn(&HostAllocator, usize, usize, c_int, bool) -> Status,
+    record: unsafe extern "C" fn(&HostAllocator, usize, usize, c_int, Covers) -> Status,
     trim: extern "C" fn(&HostAllocator) -> Status,
     stats: extern "C" fn(&HostAllocator, &mut HostStats) -> Status,
     reset_peaks: extern "C" fn(&HostAllocator) -> Status,
@@ -122,21 +122,16 @@ unsafe extern "C" fn free(token: *mut c_void) {
 }
 
 /// # Safety
-/// `stream` lives until the block at `address` is reusable, as torch's streams do.
+/// `stream` lives as long as `covers` says.
 unsafe extern "C" fn record(
     host: &HostAllocator,
     address: usize,
     stream: usize,
     device: c_int,
-    only_capture: bool,
+    covers: Covers,
 ) -> Status {
     // SAFETY: by this function's contract.
     let stream = unsafe { StreamRef::new(stream, device.try_into().ok()) };
-    let covers = if only_capture {
-        Covers::Captured
-    } else {
-        Covers::UntilFree
-    };
     guarded(|| {
         let found = host.record_stream(address, stream, covers)?
             || record_anywhere(address, stream, covers)?;

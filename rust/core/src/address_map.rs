@@ -1,5 +1,6 @@
-//! Finds the nearest key at or below an address, in time that does not grow with the map.
+//! Finds the nearest key at or below an address, in time that does not grow with the keys.
 
+use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
@@ -8,13 +9,16 @@ use crate::arena::GRAIN;
 
 const FANOUT_BITS: u32 = 6;
 const DIGIT: usize = (1 << FANOUT_BITS) - 1;
-const LEVELS: usize = (usize::BITS - GRAIN.ilog2()).div_ceil(FANOUT_BITS) as usize;
+/// A top node then covers 64 MiB, so there are few however many keys there are.
+const LEVELS: usize = 3;
 
 /// A map from multiples of [`GRAIN`], indexed by a 64-way trie of bitmaps.
 pub(crate) struct AddressMap<V> {
     values: FxHashMap<usize, V>,
     /// Bit `k & 63` of `levels[n][k >> 6]` says that level `n - 1` (or `values`) has key `k`.
     levels: [FxHashMap<usize, u64>; LEVELS],
+    /// The keys of the last level.
+    top: BTreeSet<usize>,
 }
 
 impl<V> Default for AddressMap<V> {
@@ -22,6 +26,7 @@ impl<V> Default for AddressMap<V> {
         Self {
             values: FxHashMap::default(),
             levels: Default::default(),
+            top: BTreeSet::new(),
         }
     }
 }
@@ -35,10 +40,11 @@ impl<V: Copy> AddressMap<V> {
             let known_above = *word != 0;
             *word |= 1 << (key & DIGIT);
             if known_above {
-                break;
+                return;
             }
             key >>= FANOUT_BITS;
         }
+        self.top.insert(key);
     }
 
     pub fn remove(&mut self, address: usize) {
@@ -46,15 +52,16 @@ impl<V: Copy> AddressMap<V> {
         self.values.remove(&key);
         for level in &mut self.levels {
             let Entry::Occupied(mut word) = level.entry(key >> FANOUT_BITS) else {
-                break;
+                return;
             };
             *word.get_mut() &= !(1 << (key & DIGIT));
             if *word.get() != 0 {
-                break;
+                return;
             }
             word.remove();
             key >>= FANOUT_BITS;
         }
+        self.top.remove(&key);
     }
 
     /// The value at the greatest key that is not above `address`.
@@ -67,22 +74,24 @@ impl<V: Copy> AddressMap<V> {
             let word = level.get(&(key >> FANOUT_BITS)).copied().unwrap_or(0);
             let lower = word & ((1 << (key & DIGIT)) - 1);
             if lower != 0 {
-                key = key & !DIGIT | lower.ilog2() as usize;
-                for level in self.levels[..height].iter().rev() {
-                    key = key << FANOUT_BITS | level[&key].ilog2() as usize;
-                }
-                return Some(self.values[&key]);
+                return Some(self.last_under(height, key & !DIGIT | lower.ilog2() as usize));
             }
             key >>= FANOUT_BITS;
         }
-        None
+        Some(self.last_under(LEVELS, *self.top.range(..key).next_back()?))
+    }
+
+    /// The value at the greatest key under a node that has `height` levels below it.
+    fn last_under(&self, height: usize, mut key: usize) -> V {
+        for level in self.levels[..height].iter().rev() {
+            key = key << FANOUT_BITS | level[&key].ilog2() as usize;
+        }
+        self.values[&key]
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
     use proptest::prelude::*;
 
     use super::*;
@@ -114,7 +123,7 @@ mod tests {
             for key in model {
                 map.remove(key);
             }
-            prop_assert!(map.levels.iter().all(FxHashMap::is_empty));
+            prop_assert!(map.top.is_empty() && map.levels.iter().all(FxHashMap::is_empty));
         }
     }
 }

@@ -45,8 +45,7 @@ impl StreamRef {
     ///
     /// # Safety
     /// `handle` must be a default handle or a live stream of the driver that it is given to, for
-    /// as long as this value is used, and with [`Covers::UntilFree`](crate::Covers) until the
-    /// block is reusable. A `cpu` driver accepts any handle.
+    /// as long as this value is used, or as much longer as [`Covers`](crate::Covers) says. A `cpu` driver accepts any handle.
     #[allow(unsafe_code)]
     pub unsafe fn new(handle: usize, device: Option<u32>) -> Self {
         Self { handle, device }
@@ -81,6 +80,11 @@ pub struct Stream {
 impl Stream {
     /// The handle of the calling thread's own default stream, and the greatest default handle.
     pub const PER_THREAD: usize = 2;
+
+    /// Puts a stream together again from its two parts.
+    pub(crate) fn from_parts(handle: usize, context: Context) -> Self {
+        Self { handle, context }
+    }
 
     /// The driver's handle.
     pub fn handle(self) -> usize {

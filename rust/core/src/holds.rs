@@ -9,6 +9,7 @@ use std::hash::Hash;
 use std::sync::mpsc::{Receiver, Sender, channel};
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
 
@@ -19,6 +20,9 @@ pub(crate) enum Hold {
     Graph,
 }
 
+/// Blocks that share a mark, which was taken after each one's last use.
+pub(crate) type Blocks<K> = SmallVec<[K; 1]>;
+
 /// A point in a stream's work. Where no event could be recorded, the point is yet to be taken.
 pub(crate) struct Mark {
     stream: Stream,
@@ -26,6 +30,26 @@ pub(crate) struct Mark {
 }
 
 impl Mark {
+    /// A mark that a later poll takes. The stream must never be destroyed.
+    pub fn postponed(stream: Stream) -> Self {
+        Self {
+            stream,
+            event: None,
+        }
+    }
+
+    pub fn is_taken(&self) -> bool {
+        self.event.is_some()
+    }
+
+    /// Whether the marked work is known to be done.
+    pub fn is_reached(&self, driver: &dyn Driver) -> bool {
+        let _relaxed = Relaxed::enter(driver);
+        self.event
+            .as_ref()
+            .is_some_and(|event| matches!(driver.event_done(event), Ok(true)))
+    }
+
     /// Marks the work queued on `stream` so far, with `spare` or a new event.
     ///
     /// This needs no lock, which matters because recording blocks when a stream's queue is full.
@@ -45,21 +69,21 @@ impl Mark {
 }
 
 /// One stream's events, oldest first. A queue for each keeps a busy stream from hiding another's
-/// finished work. Every block waits for its own event, so the order affects only promptness.
+/// finished work. Every block waits for its own mark, so the order affects only promptness.
 struct Queue<K> {
     stream: Stream,
-    events: VecDeque<(Event, K)>,
+    events: VecDeque<(Event, Blocks<K>)>,
 }
 
 /// The holds on blocks that are named by `K`.
 pub(crate) struct Holds<K> {
     queues: Vec<Queue<K>>,
     /// Blocks whose stream could not take an event, because of a capture or a failure.
-    parked: FxHashMap<Stream, Vec<K>>,
+    parked: FxHashMap<Stream, Blocks<K>>,
     graphs: FxHashMap<u64, FxHashSet<K>>,
     graphs_gone: (Sender<u64>, Receiver<u64>),
     spare_events: FxHashMap<Context, Vec<Event>>,
-    spare_queue: VecDeque<(Event, K)>,
+    spare_queue: VecDeque<(Event, Blocks<K>)>,
 }
 
 impl<K> Default for Holds<K> {
@@ -81,10 +105,18 @@ impl<K: Copy + Eq + Hash> Holds<K> {
         self.spare_events.get_mut(&stream.context())?.pop()
     }
 
-    /// Holds `block` until the marked work is done.
-    pub fn add_stream(&mut self, block: K, Mark { stream, event }: Mark) {
+    /// Pools the event of a mark that is no longer needed.
+    pub fn discard(&mut self, Mark { stream, event }: Mark) {
+        self.spare_events
+            .entry(stream.context())
+            .or_default()
+            .extend(event);
+    }
+
+    /// Holds `blocks` until the marked work is done.
+    pub fn add_stream(&mut self, blocks: Blocks<K>, Mark { stream, event }: Mark) {
         let Some(event) = event else {
-            self.parked.entry(stream).or_default().push(block);
+            self.parked.entry(stream).or_default().extend(blocks);
             return;
         };
         let index = self.queues.iter().position(|queue| queue.stream == stream);
@@ -93,7 +125,7 @@ impl<K: Copy + Eq + Hash> Holds<K> {
             self.queues.push(Queue { stream, events });
             self.queues.len() - 1
         });
-        self.queues[index].events.push_back((event, block));
+        self.queues[index].events.push_back((event, blocks));
     }
 
     /// Holds `block` for the life of the graph that `stream` is capturing. False if it already is.
@@ -148,12 +180,14 @@ impl<K: Copy + Eq + Hash> Holds<K> {
                         return true;
                     }
                 }
-                let (event, block) = queue.events.pop_front().expect("the front was just read");
+                let (event, blocks) = queue.events.pop_front().expect("the front was just read");
                 self.spare_events
                     .entry(queue.stream.context())
                     .or_default()
                     .push(event);
-                ended(block, Hold::Stream);
+                blocks
+                    .into_iter()
+                    .for_each(|block| ended(block, Hold::Stream));
             }
             self.spare_queue = std::mem::take(&mut queue.events);
             false
@@ -164,10 +198,12 @@ impl<K: Copy + Eq + Hash> Holds<K> {
     /// Tells the driver that the host waits for the first `wanted` block of each stream. False if
     /// no event stands for such a block, so that waiting is of no use.
     pub fn will_wait_for(&self, driver: &dyn Driver, wanted: impl Fn(K) -> bool) -> bool {
-        let firsts = self
-            .queues
-            .iter()
-            .filter_map(|queue| queue.events.iter().find(|(_, block)| wanted(*block)));
+        let firsts = self.queues.iter().filter_map(|queue| {
+            queue
+                .events
+                .iter()
+                .find(|(_, blocks)| blocks.iter().any(|&block| wanted(block)))
+        });
         firsts.map(|(event, _)| driver.will_wait_for(event)).count() > 0
     }
 
@@ -195,13 +231,10 @@ impl<K: Copy + Eq + Hash> Holds<K> {
 
     fn unpark(&mut self, driver: &dyn Driver) {
         let eager =
-            |stream: &Stream, _: &mut Vec<K>| matches!(driver.capture(*stream), Ok(Capture::None));
-        let ready: Vec<_> = self.parked.extract_if(eager).collect();
-        for (stream, blocks) in ready {
-            for block in blocks {
-                let mark = Mark::record(driver, stream, self.spare_event(stream));
-                self.add_stream(block, mark);
-            }
+            |stream: &Stream, _: &mut _| matches!(driver.capture(*stream), Ok(Capture::None));
+        for (stream, blocks) in self.parked.extract_if(eager).collect::<Vec<_>>() {
+            let mark = Mark::record(driver, stream, self.spare_event(stream));
+            self.add_stream(blocks, mark);
         }
     }
 }

@@ -17,25 +17,60 @@ pub struct Gauge {
 }
 
 impl Gauge {
-    #[inline]
     pub(crate) fn add(&mut self, amount: usize) {
-        self.current += amount as i64;
+        self.apply(Change {
+            added: amount as i64,
+            removed: 0,
+            peak: amount as i64,
+        });
+    }
+
+    pub(crate) fn remove(&mut self, amount: usize) {
+        self.apply(Change {
+            added: 0,
+            removed: amount as i64,
+            peak: 0,
+        });
+    }
+
+    pub(crate) fn apply(&mut self, change: Change) {
+        self.peak = self.peak.max(self.current + change.peak);
+        self.current += change.net();
+        self.added = self.added.wrapping_add(change.added);
+        self.removed = self.removed.wrapping_add(change.removed);
+    }
+}
+
+/// Rises and falls that a [`Gauge`] has yet to hear of. Each costs the hot path one store.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Change {
+    added: i64,
+    removed: i64,
+    /// The greatest that the net change has been.
+    peak: i64,
+}
+
+impl Change {
+    #[inline]
+    pub fn add(&mut self, amount: usize) {
         self.added = self.added.wrapping_add(amount as i64);
-        self.peak = self.peak.max(self.current);
+        self.peak = self.peak.max(self.net());
     }
 
     #[inline]
-    pub(crate) fn remove(&mut self, amount: usize) {
-        self.current -= amount as i64;
+    pub fn remove(&mut self, amount: usize) {
         self.removed = self.removed.wrapping_add(amount as i64);
     }
 
-    /// Applies the changes that `later`, a gauge that started at zero, has seen.
-    pub(crate) fn append(&mut self, later: Self) {
-        self.peak = self.peak.max(self.current + later.peak);
-        self.current += later.current;
+    pub fn append(&mut self, later: Self) {
+        self.peak = self.peak.max(self.net() + later.peak);
         self.added = self.added.wrapping_add(later.added);
         self.removed = self.removed.wrapping_add(later.removed);
+    }
+
+    #[inline]
+    fn net(&self) -> i64 {
+        self.added.wrapping_sub(self.removed)
     }
 }
 

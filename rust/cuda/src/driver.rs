@@ -1,7 +1,9 @@
 //! The driver calls.
 
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use cudarc::driver::sys::{
     self, CUevent, CUgraph, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
@@ -10,7 +12,7 @@ use pinhold_core::Driver;
 use pinhold_core::driver::{
     Capture, CaptureMode, Context, DriverError, DriverResult, Event, Stream, StreamRef,
 };
-use pinhold_os::{Mapping, Placement};
+use pinhold_os::{Mapping, Placement, page_size};
 
 use crate::context::{self, Gpus, inside};
 use crate::library::{self, call, check};
@@ -21,6 +23,8 @@ type Watcher = Option<Box<dyn FnOnce() + Send>>;
 pub struct CudaDriver {
     gpus: Gpus,
     huge_pages: bool,
+    /// The driver's own address for each aligned one that `allocate_pinned` returned.
+    bases: Mutex<HashMap<usize, usize>>,
 }
 
 impl CudaDriver {
@@ -33,9 +37,14 @@ impl CudaDriver {
                 Ok(Self {
                     gpus: Gpus::list()?,
                     huge_pages,
+                    bases: Mutex::default(),
                 })
             })
             .transpose()
+    }
+
+    fn bases(&self) -> MutexGuard<'_, HashMap<usize, usize>> {
+        self.bases.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn on_current_gpu<T>(&self, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
@@ -125,23 +134,23 @@ impl Driver for CudaDriver {
     }
 
     fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {
-        let mut address = ptr::null_mut();
+        let mut base = ptr::null_mut();
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
+        // The driver packs allocations into shared pages, so aligning takes one page more.
         // SAFETY: the pointer is to a live local.
-        self.on_current_gpu(|| unsafe { call!(cuMemHostAlloc(&mut address, len, flags)) })?;
-        // The driver packs small allocations into shared pages, and does not promise alignment.
-        if !(address as usize).is_multiple_of(pinhold_os::page_size()) {
-            self.free_pinned(address as usize)?;
-            return Err(DriverError::new(
-                "cuMemHostAlloc gave memory that is not page aligned",
-            ));
-        }
-        Ok(address as usize)
+        self.on_current_gpu(|| unsafe {
+            call!(cuMemHostAlloc(&mut base, len + page_size(), flags))
+        })?;
+        let address = (base as usize).next_multiple_of(page_size());
+        self.bases().insert(address, base as usize);
+        Ok(address)
     }
 
     fn free_pinned(&self, address: usize) -> DriverResult<()> {
-        // SAFETY: the driver checks the address.
-        self.on_current_gpu(|| unsafe { call!(cuMemFreeHost(address as *mut c_void)) })
+        let base = self.bases().remove(&address);
+        let base = base.ok_or_else(|| DriverError::new("the address was not allocated here"))?;
+        // SAFETY: the driver gave this address, and it is freed once.
+        self.on_current_gpu(|| unsafe { call!(cuMemFreeHost(base as *mut c_void)) })
     }
 
     fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
@@ -166,7 +175,18 @@ impl Driver for CudaDriver {
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
-        capture_info(stream, ptr::null_mut())
+        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+        // This is the cheaper call, and nearly always the only one.
+        let result = with_stream(stream, |handle| {
+            // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
+            Ok(unsafe { sys::cuStreamIsCapturing(handle, &mut status) })
+        })?;
+        match (result, status) {
+            (CUresult::CUDA_SUCCESS, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) => {
+                Ok(Capture::None)
+            }
+            _ => capture_info(stream, ptr::null_mut()),
+        }
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {

@@ -1,12 +1,14 @@
-//! What pinhold needs from Linux: shared pages, memory limits and fork detection.
+//! What pinhold needs from Linux: shared pages, memory limits, fork detection and a cheap lock.
 //!
 //! The system calls live here so that the allocation policy above can be safe Rust.
 
+mod biased;
 mod fork;
 mod memory;
 mod pages;
 mod populate;
 
+pub use biased::{Owner, Visitor};
 pub use fork::{PerProcess, Process};
 pub use memory::Memory;
 pub use pages::{Extent, HUGE_PAGE, Mapping, PageFile, page_size};

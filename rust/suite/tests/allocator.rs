@@ -297,6 +297,30 @@ fn a_buffer_used_for_ever_needs_few_events() {
 }
 
 #[test]
+fn small_blocks_on_a_lasting_stream_share_events() {
+    let (gpu, host) = open(None);
+    let lane = CpuLane::on(&gpu);
+    for _ in 0..3200 {
+        let block = host.allocate(4 * KIB).unwrap();
+        host.record_stream(
+            block.as_ptr() as usize,
+            lane.stream(),
+            Covers::UntilFreeOnLastingStream,
+        )
+        .unwrap();
+    }
+    let stats = host.stats();
+    assert_eq!(
+        (
+            gpu.calls(Call::RecordEvent),
+            stats.active_blocks.peak,
+            stats.active_blocks.current
+        ),
+        (100, 32, 0)
+    );
+}
+
+#[test]
 fn everything_goes_back_in_any_drop_order() {
     let (gpu, host) = open(None);
     let lane = CpuLane::on(&gpu);

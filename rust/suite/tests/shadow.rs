@@ -21,12 +21,24 @@ enum Step {
     Replay(Index),
     Destroy(Index),
     Trim,
+    /// Also hands the thread's batches to the ledger, so it is not done after every step.
+    Stats,
     Fault(Call),
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let size = prop_oneof![0..2 * KIB, Just(4 * KIB), 0..200 * KIB, 0..3 * MIB];
-    let covers = prop_oneof![Just(Covers::Queued), Just(Covers::UntilFree)];
+    let size = prop_oneof![
+        0..2 * KIB,
+        Just(128 * KIB),
+        Just(128 * KIB),
+        0..200 * KIB,
+        0..3 * MIB
+    ];
+    let covers = prop_oneof![
+        Just(Covers::Queued),
+        Just(Covers::UntilFree),
+        Just(Covers::UntilFreeOnLastingStream)
+    ];
     let call = prop::sample::select(vec![
         Call::Register,
         Call::CreateEvent,
@@ -42,6 +54,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => any::<Index>().prop_map(Step::Replay),
         1 => any::<Index>().prop_map(Step::Destroy),
         1 => Just(Step::Trim),
+        1 => Just(Step::Stats),
         1 => call.prop_map(Step::Fault),
     ]
 }
@@ -125,6 +138,16 @@ impl World {
                 self.graphs.swap_remove(pick.index(self.graphs.len()));
             }
             Step::Trim => drop(self.host.trim().unwrap()),
+            Step::Stats => {
+                let stats = self.host.stats();
+                assert_eq!(
+                    stats.requested_bytes,
+                    self.live.iter().map(|(block, _)| block.size()).sum()
+                );
+                assert!(
+                    stats.reserved_bytes.peak as usize <= self.host.limit().unwrap_or(usize::MAX)
+                );
+            }
             Step::Fault(call) => self.gpu.fail(call, 0, 1),
             _ => {}
         }
@@ -158,10 +181,8 @@ proptest! {
         for step in steps {
             world.apply(step);
             world.host.check_invariants();
-            let stats = world.host.stats();
-            prop_assert_eq!(stats.requested_bytes, world.live.iter().map(|(block, _)| block.size()).sum::<usize>());
-            prop_assert!(stats.reserved_bytes.peak as usize <= limit.unwrap_or(usize::MAX));
         }
+        world.apply(Step::Stats);
 
         // Once nothing holds anything, everything goes back.
         prop_assert!(world.live.drain(..).all(|(block, value)| holds(&block, value)));

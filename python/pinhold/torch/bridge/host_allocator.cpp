@@ -46,14 +46,18 @@ class HostAllocator final : public at::HostAllocator {
     if (C10_UNLIKELY(captures_.load(std::memory_order_relaxed) > 0) && data) {
       auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
       if (cuda->deviceCount() > 0) {
-        record(data, cuda->getStream(cuda->getDevice()), /*only_capture=*/true);
+        record(data, cuda->getStream(cuda->getDevice()), Covers::Captured);
       }
     }
     return block;
   }
 
   bool record_event(void* address, void* context, c10::Stream stream) override {
-    return record(address, stream, /*only_capture=*/false) ||
+    // torch never destroys its own streams. Their ids are 0 or odd, and an external one's is its
+    // handle.
+    const bool lasting = stream.id() == 0 || (stream.id() & 1);
+    const auto covers = lasting ? Covers::UntilFreeOnLastingStream : Covers::UntilFree;
+    return record(address, stream, covers) ||
         (stream.device_type() == at::kCUDA && previous_->record_event(address, context, stream));
   }
 
@@ -111,18 +115,24 @@ class HostAllocator final : public at::HostAllocator {
 
  private:
   // A stream of the CPU stands for the simulated stream whose handle is its id.
-  bool record(const void* address, c10::Stream stream, bool only_capture) {
+  bool record(const void* address, c10::Stream stream, Covers covers) {
     const auto handle = stream.device_type() == at::kCPU
         ? static_cast<uintptr_t>(stream.id())
         : reinterpret_cast<uintptr_t>(stream.native_handle());
     const int device = stream.device_index();
-    return check(table_.record(table_.host, address, handle, device, only_capture)) == Status::Ok;
+    return check(table_.record(table_.host, address, handle, device, covers)) == Status::Ok;
   }
 
   Status check(Status status) const {
-    TORCH_CHECK_WITH(OutOfMemoryError, status != Status::OutOfMemory, table_.last_error());
-    TORCH_CHECK(status != Status::Failed, table_.last_error());
+    if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
+      raise(status);
+    }
     return status;
+  }
+
+  [[noreturn]] C10_NOINLINE void raise(Status status) const {
+    TORCH_CHECK_WITH(OutOfMemoryError, status != Status::OutOfMemory, table_.last_error());
+    TORCH_CHECK(false, table_.last_error());
   }
 
   const HostTable table_;

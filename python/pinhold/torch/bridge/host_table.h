@@ -10,6 +10,8 @@ constexpr uint32_t kTableVersion = 1;
 
 enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
 
+enum class Covers : int { Queued, UntilFree, UntilFreeOnLastingStream, Captured };
+
 struct Host;
 
 struct Gauge {
@@ -30,7 +32,7 @@ struct HostTable {
   const Host* host;
   Status (*allocate)(const Host*, size_t size, void** data, void** token);
   void (*free)(void* token);
-  Status (*record)(const Host*, const void* address, uintptr_t stream, int device, bool only_capture);
+  Status (*record)(const Host*, const void* address, uintptr_t stream, int device, Covers);
   Status (*trim)(const Host*);
   Status (*stats)(const Host*, HostStats* out);
   Status (*reset_peaks)(const Host*);

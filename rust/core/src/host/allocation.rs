@@ -3,53 +3,16 @@
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
 
 use pinhold_os::Process;
 
 use super::cache;
 use super::heap::{Covers, Heap};
 use super::ledger::BlockId;
+use super::tag::Tag;
 use super::wait::Interrupt;
 use crate::driver::StreamRef;
 use crate::{Error, Result};
-
-/// What a block's owner and the ledger must both know, with no lock between them.
-///
-/// Relaxed ordering is enough: a program records a stream before it frees, and orders the two.
-pub(super) struct Tag(AtomicU8);
-
-impl Tag {
-    const UNOWNED: u8 = 0;
-    const OWNED: u8 = 1;
-    /// Owned, and some stream was recorded on it, so that freeing must ask the ledger.
-    const RECORDED: u8 = 2;
-
-    pub fn owned() -> Self {
-        Self(AtomicU8::new(Self::OWNED))
-    }
-
-    pub fn is_owned(&self) -> bool {
-        self.0.load(Ordering::Relaxed) != Self::UNOWNED
-    }
-
-    #[inline]
-    pub fn is_recorded(&self) -> bool {
-        self.0.load(Ordering::Relaxed) == Self::RECORDED
-    }
-
-    #[inline]
-    pub fn set_owned(&self, owned: bool) {
-        self.0.store(
-            if owned { Self::OWNED } else { Self::UNOWNED },
-            Ordering::Relaxed,
-        );
-    }
-
-    pub fn set_recorded(&self) {
-        self.0.store(Self::RECORDED, Ordering::Relaxed);
-    }
-}
 
 /// A block that is out of the arena: with its owner, or in a thread's cache.
 pub(super) struct Block {
@@ -105,8 +68,14 @@ impl Allocation {
 
     /// Turns the allocation into a token for C code to own.
     #[inline]
-    pub fn into_raw(mut self) -> *mut c_void {
-        Box::into_raw(self.0.take().expect("a block until drop")).cast()
+    pub fn into_raw(self) -> *mut c_void {
+        Box::into_raw(
+            std::mem::ManuallyDrop::new(self)
+                .0
+                .take()
+                .expect("a block until drop"),
+        )
+        .cast()
     }
 
     /// Takes a token back.

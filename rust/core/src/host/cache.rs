@@ -1,22 +1,25 @@
-//! Each thread's cache of small blocks that nothing holds.
+//! Each thread's cache of small freed blocks.
 //!
-//! A cache has a spin lock that only its thread takes, except when another drains it. So a hit
-//! costs one uncontended atomic, and limit, trim and stats still see every byte.
+//! A cache is behind a lock that is biased to its thread. So a hit costs no atomic instruction,
+//! and limit, trim and stats still see every byte.
 //!
 //! Locks nest in this order: the list of caches, one cache, the ledger.
 
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
-use pinhold_os::Process;
-use spin::mutex::SpinMutex;
+use pinhold_os::{Owner, Process, Visitor};
 
 use super::allocation::Block;
+use super::batch::Batch;
 use super::heap::{Heap, lock};
 use super::ledger::{Ledger, Usage};
+use super::tag::State;
 use crate::arena::{GRAIN, PAGE, capacity_for};
+use crate::driver::Stream;
+use crate::holds::Mark;
 
-const MAX_BLOCK: usize = 128 << 10;
+pub(super) const MAX_BLOCK: usize = 128 << 10;
 const MAX_BYTES: usize = 1 << 20;
 const CLASSES: usize = class_of(MAX_BLOCK) + 1;
 
@@ -30,20 +33,43 @@ const fn class_of(capacity: usize) -> usize {
     }
 }
 
-/// Aligned so that two threads' caches never share a cache line.
-#[repr(align(128))]
 struct Cache {
     bytes: usize,
     /// Zero once the allocator is gone, since cached blocks would keep its heap alive.
     max_bytes: usize,
     /// The hits that the ledger has not heard of yet.
     usage: Usage,
+    /// Blocks that nothing holds.
     lists: [Option<Box<Block>>; CLASSES],
+    batches: Vec<Batch>,
 }
 
 impl Cache {
+    #[inline]
+    fn shelve(&mut self, mut block: Box<Block>) {
+        self.usage.reusable(block.capacity);
+        let list = &mut self.lists[class_of(block.capacity)];
+        block.next = list.take();
+        *list = Some(block);
+    }
+
+    #[inline(never)]
+    fn add_to_batch(&mut self, block: Box<Block>, stream: Stream) {
+        let index = self.batches.iter().position(|batch| batch.stream == stream);
+        let index = index.unwrap_or_else(|| {
+            self.batches.push(Batch::new(stream));
+            self.batches.len() - 1
+        });
+        self.batches[index].push(block);
+    }
+
+    /// Tells the ledger of everything but the blocks that nothing holds.
     fn report(&mut self, ledger: &mut Ledger) {
         ledger.usage.append(std::mem::take(&mut self.usage));
+        for batch in self.batches.drain(..) {
+            self.bytes -= batch.bytes();
+            batch.hand_over(ledger);
+        }
     }
 
     fn drain(&mut self, ledger: &mut Ledger) {
@@ -58,12 +84,10 @@ impl Cache {
     }
 }
 
-type SharedCache = Arc<SpinMutex<Cache, spin::Yield>>;
-
 /// Every thread's cache of one heap.
 #[derive(Default)]
 pub(super) struct Caches {
-    all: Vec<SharedCache>,
+    all: Vec<Visitor<Cache>>,
     closed: bool,
 }
 
@@ -71,7 +95,7 @@ pub(super) struct Caches {
 struct Local {
     heap: Weak<Heap>,
     process: Process,
-    cache: SharedCache,
+    cache: Owner<Cache>,
 }
 
 impl Drop for Local {
@@ -80,8 +104,8 @@ impl Drop for Local {
             && let Some(heap) = self.heap.upgrade()
         {
             let mut caches = lock(&heap.caches);
-            caches.all.retain(|cache| !Arc::ptr_eq(cache, &self.cache));
-            self.cache.lock().drain(&mut heap.ledger());
+            caches.all.retain(|cache| !self.cache.admits(cache));
+            self.cache.with(|cache| cache.drain(&mut heap.ledger()));
         }
     }
 }
@@ -91,18 +115,21 @@ thread_local! {
 }
 
 /// Runs `f` on this thread's cache of `heap`, unless it has none or is exiting.
-#[inline]
+#[inline(always)]
 fn with_cache<T>(heap: *const Heap, f: impl FnOnce(&mut Cache) -> T) -> Option<T> {
-    let run = |locals: &RefCell<Vec<Local>>| {
-        let locals = locals.try_borrow().ok()?;
-        let local = locals.iter().find(|local| local.heap.as_ptr() == heap)?;
-        Some(f(&mut local.cache.lock()))
-    };
-    LOCAL.try_with(run).ok().flatten()
+    LOCAL
+        .try_with(|locals| {
+            let mut locals = locals.try_borrow_mut().ok()?;
+            let local = locals
+                .iter_mut()
+                .find(|local| local.heap.as_ptr() == heap)?;
+            Some(local.cache.with(f))
+        })
+        .ok()?
 }
 
 /// A cached block for `size` bytes.
-#[inline]
+#[inline(always)]
 pub(super) fn pop(heap: &Arc<Heap>, size: usize) -> Option<Box<Block>> {
     if size > MAX_BLOCK {
         return None;
@@ -112,15 +139,16 @@ pub(super) fn pop(heap: &Arc<Heap>, size: usize) -> Option<Box<Block>> {
         let mut block = list.take()?;
         *list = block.next.take();
         block.size = size;
-        block.tag.set_owned(true);
+        block.tag.set(State::Unused);
         cache.bytes -= block.capacity;
         cache.usage.allocated(size, block.capacity);
         Some(block)
     })?
 }
 
+#[inline]
 fn is_cacheable(block: &Block) -> bool {
-    block.capacity <= MAX_BLOCK && !block.tag.is_recorded()
+    block.capacity <= MAX_BLOCK && block.tag.get() != State::InLedger
 }
 
 /// Caches a freed block, or hands it back.
@@ -132,14 +160,15 @@ pub(super) fn push(block: Box<Block>) -> Result<(), Box<Block>> {
     let (heap, capacity) = (Arc::as_ptr(&block.heap), block.capacity);
     let mut left = Some(block);
     with_cache(heap, |cache| {
-        if let Some(mut block) = left.take_if(|_| cache.bytes + capacity <= cache.max_bytes) {
-            block.tag.set_owned(false);
+        if let Some(block) = left.take_if(|_| cache.bytes + capacity <= cache.max_bytes) {
+            let state = block.tag.get();
+            block.tag.set(State::Unowned);
             cache.bytes += capacity;
             cache.usage.requested -= block.size as i64;
-            cache.usage.reusable(capacity);
-            let list = &mut cache.lists[class_of(capacity)];
-            block.next = list.take();
-            *list = Some(block);
+            match state {
+                State::UsedOn(stream) => cache.add_to_batch(block, stream),
+                _ => cache.shelve(block),
+            }
         }
     });
     left.map_or(Ok(()), Err)
@@ -162,13 +191,14 @@ fn start(heap: &Arc<Heap>, locals: &mut Vec<Local>) {
     locals.retain(|local| local.heap.strong_count() > 0);
     let mut caches = lock(&heap.caches);
     if !caches.closed {
-        let cache = Arc::new(SpinMutex::new(Cache {
+        let cache = Owner::new(Cache {
             bytes: 0,
             max_bytes: MAX_BYTES,
             usage: Usage::default(),
             lists: [const { None }; CLASSES],
-        }));
-        caches.all.push(cache.clone());
+            batches: Vec::new(),
+        });
+        caches.all.push(cache.visitor());
         locals.push(Local {
             heap: Arc::downgrade(heap),
             process: heap.process,
@@ -184,7 +214,46 @@ impl Heap {
         with_cache(self, |cache| std::mem::take(&mut cache.usage)).unwrap_or_default()
     }
 
-    /// Tells the ledger of every thread's hits.
+    /// Marks this thread's full batches, and shelves the blocks of those that are finished.
+    pub(super) fn tend_batches(&self) {
+        let due = |cache: &mut Cache| {
+            cache
+                .batches
+                .iter()
+                .find(|b| b.wants_mark())
+                .map(|b| b.stream)
+        };
+        if let Some(stream) = with_cache(self, due).flatten() {
+            let spare = self.ledger().holds.spare_event(stream);
+            let mut mark = Some(Mark::record(&*self.driver, stream, spare)).filter(Mark::is_taken);
+            // Only this thread adds to the batch, but another may have drained it meanwhile.
+            with_cache(self, |cache| {
+                if let Some(batch) = cache
+                    .batches
+                    .iter_mut()
+                    .find(|batch| batch.stream == stream)
+                    && let Some(mark) = mark.take()
+                {
+                    batch.set_mark(mark);
+                }
+            });
+            mark.into_iter()
+                .for_each(|unused| self.ledger().holds.discard(unused));
+        }
+        with_cache(self, |cache| {
+            let mut batches = std::mem::take(&mut cache.batches);
+            for (mark, blocks) in batches
+                .iter_mut()
+                .filter_map(|b| b.take_finished(&*self.driver))
+            {
+                blocks.for_each(|block| cache.shelve(block));
+                self.ledger().holds.discard(mark);
+            }
+            cache.batches = batches;
+        });
+    }
+
+    /// Tells the ledger of every thread's hits and batches.
     pub(super) fn report_caches(&self) {
         self.each_cache(Cache::report);
     }
@@ -204,8 +273,8 @@ impl Heap {
     }
 
     fn each_cache(&self, f: impl Fn(&mut Cache, &mut Ledger)) {
-        for cache in &lock(&self.caches).all {
-            f(&mut cache.lock(), &mut self.ledger());
-        }
+        Visitor::visit_all(&lock(&self.caches).all, |cache| {
+            f(cache, &mut self.ledger())
+        });
     }
 }

@@ -7,20 +7,25 @@ use pinhold_os::{PageFile, Process};
 use super::Bounds;
 use super::allocation::Block;
 use super::cache::{self, Caches};
-use super::ledger::{BlockId, Ledger};
+use super::ledger::{BlockId, Ledger, Lifetime, ToMark};
 use super::wait::{Interrupt, Pace};
 use crate::arena::{Search, capacity_for};
-use crate::driver::{Capture, Driver, DriverError, Event, Stream, StreamRef};
+use crate::driver::{Capture, Driver, DriverError, Stream, StreamRef};
 use crate::holds::Mark;
 use crate::{Error, Result, Stats};
 
 /// Which of a stream's work a hold is for. On a capturing stream each means the whole graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub enum Covers {
     /// The work queued so far. The stream may be destroyed afterwards.
     Queued,
-    /// All work queued until the block is freed, as torch's `record_event` promises.
+    /// All work queued until the block is freed, as torch's `record_event` promises. The stream
+    /// must live until then.
     UntilFree,
+    /// The same, for a stream that is never destroyed. This is the cheapest, since the event can
+    /// be put off and shared with other blocks.
+    UntilFreeOnLastingStream,
     /// No eager work.
     Captured,
 }
@@ -77,6 +82,12 @@ impl Heap {
     /// Serves a request that missed the thread's cache.
     #[inline(never)]
     pub fn allocate(self: &Arc<Self>, size: usize, interrupt: Interrupt<'_>) -> Result<Box<Block>> {
+        if size <= cache::MAX_BLOCK {
+            self.tend_batches();
+            if let Some(block) = cache::pop(self, size) {
+                return Ok(block);
+            }
+        }
         let capacity = capacity_for(size);
         {
             let mut ledger = self.fresh_ledger();
@@ -119,8 +130,11 @@ impl Heap {
     #[inline(never)]
     pub fn free(block: Box<Block>) {
         if let Err(block) = cache::push_with_room(block) {
-            let to_mark = block.heap.reported_ledger().free(block.id, block.size);
-            block.heap.mark(block.id, to_mark);
+            let heap = &block.heap;
+            let to_mark = heap
+                .reported_ledger()
+                .free(&*heap.driver, block.id, block.size);
+            heap.mark(block.id, to_mark);
         }
     }
 
@@ -131,14 +145,18 @@ impl Heap {
             return Ok(false);
         };
         let stream = driver.resolve(stream)?;
+        // To the thread that frees, a per-thread handle would mean another stream.
+        let shared = stream.handle() != Stream::PER_THREAD;
         match (driver.capture(stream)?, covers) {
             (Capture::Active(capture), _) => ledger.hold_for_graph(driver, id, stream, capture),
             (Capture::Broken, _) | (_, Covers::Captured) => {}
-            // The freeing thread may have another per-thread stream, so that one is marked now.
-            (_, Covers::UntilFree) if stream.handle() != Stream::PER_THREAD => {
-                ledger.hold_at_free(id, stream);
+            (_, Covers::UntilFreeOnLastingStream) if shared => {
+                ledger.hold_at_free(id, stream, Lifetime::ForEver)
             }
             _ => {
+                if shared && covers == Covers::UntilFree {
+                    ledger.hold_at_free(id, stream, Lifetime::Brief);
+                }
                 // Reclaiming here bounds the queue of a buffer that is used for ever.
                 let _ = ledger.reclaim(driver);
                 let to_mark = ledger.hold_now(id, stream);
@@ -149,15 +167,15 @@ impl Heap {
         Ok(true)
     }
 
-    fn mark(&self, id: BlockId, streams: impl IntoIterator<Item = (Stream, Option<Event>)>) {
+    fn mark(&self, id: BlockId, streams: impl IntoIterator<Item = ToMark>) {
         for (stream, spare) in streams {
             let mark = Mark::record(&*self.driver, stream, spare);
-            self.ledger().holds.add_stream(id, mark);
+            self.ledger().holds.add_stream([id].into(), mark);
         }
     }
 
     pub fn is_idle(&self, id: BlockId) -> Result<bool> {
-        let to_mark = self.ledger().take_unmarked(id);
+        let to_mark = self.ledger().take_unmarked(&*self.driver, id);
         self.mark(id, to_mark);
         let mut ledger = self.ledger();
         let reclaimed = ledger.reclaim(&*self.driver);

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use slotmap::SlotMap;
 use smallvec::SmallVec;
 
-use super::allocation::Tag;
+use super::tag::{State, Tag};
 use super::windows::{WindowSpan, Windows};
 use crate::address_map::AddressMap;
 use crate::arena::Search;
-use crate::driver::{Driver, DriverResult, Event, Stream};
-use crate::holds::{Hold, Holds};
-use crate::{Gauge, Stats};
+use crate::driver::{Capture, Driver, DriverResult, Event, Stream};
+use crate::holds::{self, Hold, Holds, Mark};
+use crate::stats::{Change, Stats};
 
 slotmap::new_key_type! { pub(super) struct BlockId; }
 
@@ -20,8 +20,8 @@ slotmap::new_key_type! { pub(super) struct BlockId; }
 pub(super) struct Usage {
     /// Signed, since a thread may free what another allocated.
     pub requested: i64,
-    bytes: Gauge,
-    blocks: Gauge,
+    bytes: Change,
+    blocks: Change,
 }
 
 impl Usage {
@@ -45,6 +45,14 @@ impl Usage {
     }
 }
 
+/// How long a stream's handle may be used.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lifetime {
+    /// Only within the call that names it, or until the block is freed.
+    Brief,
+    ForEver,
+}
+
 struct Record {
     span: WindowSpan,
     tag: Arc<Tag>,
@@ -52,11 +60,11 @@ struct Record {
     stream_holds: u32,
     graph_holds: u32,
     /// Streams that get their event when the block is freed.
-    unmarked: SmallVec<[Stream; 1]>,
+    unmarked: SmallVec<[(Stream, Lifetime); 1]>,
 }
 
 /// A stream that now holds a block, and a pooled event for the caller to mark it with.
-pub(super) type ToMark = SmallVec<[(Stream, Option<Event>); 1]>;
+pub(super) type ToMark = (Stream, Option<Event>);
 
 #[derive(Default)]
 struct Blocks {
@@ -138,7 +146,8 @@ impl Ledger {
         search: Search,
     ) -> Option<(BlockId, usize, Arc<Tag>)> {
         let span = self.windows.take(capacity, search)?;
-        let tag = Arc::new(Tag::owned());
+        let tag = Arc::new(Tag::default());
+        tag.set(State::Unused);
         let id = self.blocks.records.insert(Record {
             span,
             tag: tag.clone(),
@@ -154,9 +163,9 @@ impl Ledger {
     }
 
     /// Ends the owner hold. The caller must mark each stream returned.
-    pub fn free(&mut self, id: BlockId, size: usize) -> ToMark {
-        let to_mark = self.take_unmarked(id);
-        self.blocks.records[id].tag.set_owned(false);
+    pub fn free(&mut self, driver: &dyn Driver, id: BlockId, size: usize) -> SmallVec<[ToMark; 1]> {
+        let to_mark = self.take_unmarked(driver, id);
+        self.blocks.records[id].tag.set(State::Unowned);
         self.usage.requested -= size as i64;
         if let Some(len) = self
             .blocks
@@ -174,11 +183,22 @@ impl Ledger {
             .update(id, &mut self.windows, |record| record.freed = true);
     }
 
+    /// Holds blocks whose frees a cache has counted already.
+    pub fn hold_cached(&mut self, ids: holds::Blocks<BlockId>, mark: Mark) {
+        for &id in &ids {
+            self.blocks.update(id, &mut self.windows, |record| {
+                record.freed = true;
+                record.stream_holds += 1;
+            });
+        }
+        self.holds.add_stream(ids, mark);
+    }
+
     /// The block that a user owns at `address`.
     pub fn owned_at(&self, address: usize) -> Option<BlockId> {
         self.blocks.by_address.at_or_below(address).filter(|&id| {
             let record = &self.blocks.records[id];
-            address < record.span.end() && record.tag.is_owned()
+            address < record.span.end() && record.tag.get() != State::Unowned
         })
     }
 
@@ -187,25 +207,40 @@ impl Ledger {
     }
 
     /// Adds a stream hold on an owned block. The caller must mark the stream returned.
-    pub fn hold_now(&mut self, id: BlockId, stream: Stream) -> (Stream, Option<Event>) {
+    pub fn hold_now(&mut self, id: BlockId, stream: Stream) -> ToMark {
         self.recorded(id).stream_holds += 1;
         (stream, self.holds.spare_event(stream))
     }
 
     /// Promises a stream hold from the moment that an owned block is freed.
-    pub fn hold_at_free(&mut self, id: BlockId, stream: Stream) {
+    pub fn hold_at_free(&mut self, id: BlockId, stream: Stream, lifetime: Lifetime) {
+        let tag = &self.blocks.records[id].tag;
+        if lifetime == Lifetime::ForEver
+            && [State::Unused, State::UsedOn(stream)].contains(&tag.get())
+        {
+            return tag.set(State::UsedOn(stream));
+        }
         let unmarked = &mut self.recorded(id).unmarked;
-        if !unmarked.contains(&stream) {
-            unmarked.push(stream);
+        if !unmarked.contains(&(stream, lifetime)) {
+            unmarked.push((stream, lifetime));
         }
     }
 
     /// Turns those promises into holds. The caller must mark each stream returned.
-    pub fn take_unmarked(&mut self, id: BlockId) -> ToMark {
-        let streams = std::mem::take(&mut self.blocks.records[id].unmarked);
+    ///
+    /// A brief stream that is capturing may be gone before it can be marked. It is left out, and
+    /// the mark taken when it was recorded stands for it.
+    pub fn take_unmarked(&mut self, driver: &dyn Driver, id: BlockId) -> SmallVec<[ToMark; 1]> {
+        if self.blocks.records[id].tag.get() == State::Unused {
+            return SmallVec::new();
+        }
+        let mut streams = std::mem::take(&mut self.recorded(id).unmarked);
+        streams.retain(|&mut (stream, lifetime)| {
+            lifetime == Lifetime::ForEver || matches!(driver.capture(stream), Ok(Capture::None))
+        });
         streams
             .into_iter()
-            .map(|stream| self.hold_now(id, stream))
+            .map(|(stream, _)| self.hold_now(id, stream))
             .collect()
     }
 
@@ -224,7 +259,10 @@ impl Ledger {
 
     fn recorded(&mut self, id: BlockId) -> &mut Record {
         let record = &mut self.blocks.records[id];
-        record.tag.set_recorded();
+        if let State::UsedOn(stream) = record.tag.get() {
+            record.unmarked.push((stream, Lifetime::ForEver));
+        }
+        record.tag.set(State::InLedger);
         record
     }
 
@@ -286,9 +324,13 @@ impl Ledger {
         stats.requested_bytes = self.usage.requested.max(0) as usize;
         stats.stream_held_bytes = self.blocks.stream_held;
         stats.graph_held_bytes = self.blocks.graph_held;
-        (stats.active_bytes, stats.active_blocks) = (self.usage.bytes, self.usage.blocks);
+        stats
+            .active_bytes
+            .apply(std::mem::take(&mut self.usage.bytes));
+        stats
+            .active_blocks
+            .apply(std::mem::take(&mut self.usage.blocks));
         change(stats);
-        (self.usage.bytes, self.usage.blocks) = (stats.active_bytes, stats.active_blocks);
         *stats
     }
 

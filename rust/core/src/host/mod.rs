@@ -4,12 +4,14 @@
 //! and then [`grow`]s the [`windows`] by a [`plan`]. [`release`] gives memory back.
 
 mod allocation;
+mod batch;
 mod cache;
 mod grow;
 mod heap;
 mod ledger;
 mod plan;
 mod release;
+mod tag;
 mod wait;
 mod windows;
 
@@ -96,7 +98,7 @@ impl HostAllocator {
     }
 
     /// [`allocate`](Self::allocate), with a way to end its wait.
-    #[inline]
+    #[inline(always)]
     pub fn allocate_or_interrupt(
         &self,
         size: usize,

@@ -7,6 +7,7 @@ use crate::eventually;
 
 /// One size that thread caches serve, and one that they do not.
 const SIZES: [usize; 2] = [4 * KIB, 4 * MIB];
+const UNTIL_FREE: [Covers; 2] = [Covers::UntilFree, Covers::UntilFreeOnLastingStream];
 
 fn open<L: Lane, const N: usize>() -> (HostAllocator, [L; N]) {
     let (driver, lanes) = L::open();
@@ -68,12 +69,15 @@ pub fn a_busy_stream_hides_no_finished_copy<L: Lane>() {
 }
 
 pub fn until_free_covers_work_queued_after_the_record<L: Lane>() {
-    for size in SIZES {
+    for (size, covers) in SIZES
+        .into_iter()
+        .flat_map(|size| UNTIL_FREE.map(|covers| (size, covers)))
+    {
         let (host, [lane]) = open::<L, 1>();
         let block = new(&host, size, 1);
         let last_byte = block.as_ptr() as usize + size - 1;
         assert!(
-            host.record_stream(last_byte, lane.stream(), Covers::UntilFree)
+            host.record_stream(last_byte, lane.stream(), covers)
                 .unwrap()
         );
         lane.stall();
@@ -82,6 +86,32 @@ pub fn until_free_covers_work_queued_after_the_record<L: Lane>() {
         scribble(&host, size);
         assert!(all_are(&lane.finish(size), 1));
         assert_eq!(host.stats().held_bytes(), 0);
+    }
+}
+
+pub fn a_shared_event_frees_only_the_blocks_before_it<L: Lane>() {
+    let (host, [lane]) = open::<L, 1>();
+    let use_once = |block: Allocation| {
+        let address = block.as_ptr() as usize;
+        host.record_stream(address, lane.stream(), Covers::UntilFreeOnLastingStream)
+            .unwrap();
+        assert!(lane.upload(address, block.size()));
+    };
+    // Some round ends just before a batch is marked, and some just after.
+    for earlier in 0..70 {
+        lane.stall();
+        (0..earlier).for_each(|_| use_once(new(&host, 4 * KIB, 0)));
+        let last = new(&host, 4 * KIB, 1);
+        lane.finish(1);
+        lane.stall();
+        use_once(last);
+        drop(
+            (0..100)
+                .map(|_| new(&host, 4 * KIB, 0xEE))
+                .collect::<Vec<_>>(),
+        );
+        assert!(all_are(&lane.finish(4 * KIB), 1));
+        host.trim().unwrap();
     }
 }
 
@@ -119,14 +149,17 @@ pub fn a_graph_keeps_its_block_until_it_is_destroyed<L: Lane>() {
 }
 
 pub fn a_free_during_its_streams_capture_waits_for_the_end<L: Lane>() {
+    UNTIL_FREE.into_iter().for_each(free_during_a_capture::<L>);
+}
+
+fn free_during_a_capture<L: Lane>(covers: Covers) {
     let (host, [lane]) = open::<L, 1>();
     let [freed, kept] = [1, 2].map(|value| new(&host, MIB, value));
     lane.stall();
-    for block in [&kept, &freed] {
+    for (block, covers) in [(&kept, Covers::UntilFreeOnLastingStream), (&freed, covers)] {
         let address = block.as_ptr() as usize;
         assert!(lane.upload(address, MIB));
-        host.record_stream(address, lane.stream(), Covers::UntilFree)
-            .unwrap();
+        host.record_stream(address, lane.stream(), covers).unwrap();
     }
     let graph = lane.capture(|| {
         drop(freed);

@@ -43,6 +43,7 @@ on_both_drivers![
     holds::a_block_waits_for_every_stream,
     holds::a_busy_stream_hides_no_finished_copy,
     holds::until_free_covers_work_queued_after_the_record,
+    holds::a_shared_event_frees_only_the_blocks_before_it,
     holds::a_live_block_knows_when_it_is_idle,
     holds::a_graph_keeps_its_block_until_it_is_destroyed,
     holds::a_free_during_its_streams_capture_waits_for_the_end,

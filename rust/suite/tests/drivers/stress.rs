@@ -30,11 +30,11 @@ fn work(host: &HostAllocator, lane: &impl Lane, mailbox: &Mutex<Vec<(Allocation,
             0..20 => {
                 let address = block.as_ptr() as usize;
                 assert!(lane.upload(address, block.size()));
-                let covers = if rng.bool() {
-                    Covers::Queued
-                } else {
-                    Covers::UntilFree
-                };
+                let covers = [
+                    Covers::Queued,
+                    Covers::UntilFree,
+                    Covers::UntilFreeOnLastingStream,
+                ][rng.usize(..3)];
                 assert!(
                     host.record_stream(address + block.size() / 2, lane.stream(), covers)
                         .unwrap()
