@@ -8,6 +8,7 @@ import random
 import statistics
 import threading
 import time
+import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -78,7 +79,7 @@ def drifting(rng: random.Random) -> Iterator[int]:
 def first_in_first_out(sizes: Iterator[int]) -> Figures:
     """Keeps 8 buffers alive, and writes to each so that it counts as resident."""
     start_empty()
-    device_free, before = torch.cuda.mem_get_info()[0], status_bytes("RssShmem", "RssAnon")
+    before = footprint()
     alive: deque[torch.Tensor] = deque()
     peak_live, spent = 0, 0.0
     for size in sizes:
@@ -89,17 +90,26 @@ def first_in_first_out(sizes: Iterator[int]) -> Figures:
         spent += time.perf_counter() - start
         alive[-1][:: 2 * MIB] = 1
         peak_live = max(peak_live, sum(len(buffer) for buffer in alive))
+    resident, kernel, device = (now - then for now, then in zip(footprint(), before, strict=True))
     return {
         "ratio": peak_pinned() / peak_live,
         "s": spent,
-        "resident": (status_bytes("RssShmem", "RssAnon") - before) / peak_live,
-        "device_mib": (device_free - torch.cuda.mem_get_info()[0]) / MIB,
+        "resident": resident / peak_live,
+        "kernel_mib": kernel / MIB,
+        "device_mib": device / MIB,
     }
 
 
-def status_bytes(*fields: str) -> int:
-    lines = (line.split() for line in Path("/proc/self/status").read_text().splitlines())
-    return sum(int(words[1]) * 1024 for words in lines if words[0][:-1] in fields)
+def footprint() -> tuple[int, int, int]:
+    """Bytes that are resident, in the kernel's own structures, and taken on the GPU."""
+
+    def total(file: str, *fields: str) -> int:
+        lines = (line.split() for line in Path(file).read_text().splitlines())
+        return sum(int(words[1]) * 1024 for words in lines if words[0][:-1] in fields)
+
+    free, capacity = torch.cuda.mem_get_info()
+    resident = total("/proc/self/status", "RssShmem", "RssAnon")
+    return resident, total("/proc/meminfo", "VmallocUsed", "Slab", "PageTables"), capacity - free
 
 
 def packing(seeds: int) -> Figures:
@@ -157,7 +167,7 @@ def bandwidth_and_fork(_: int) -> Figures:
     host, device = pinned(GIB).random_(), torch.empty(GIB, dtype=torch.uint8, device="cuda")
 
     def rate(to: torch.Tensor, source: torch.Tensor) -> float:
-        return GIB / 1e9 / statistics.median(seconds(lambda: to.copy_(source)) for _ in range(15))
+        return GIB / 1e9 / statistics.median(seconds(lambda: to.copy_(source)) for _ in range(41))
 
     def fork() -> None:
         if (child := os.fork()) == 0:
@@ -165,7 +175,7 @@ def bandwidth_and_fork(_: int) -> Figures:
         os.waitpid(child, 0)
 
     figures = {"to_device_gbs": rate(device, host), "to_host_gbs": rate(host, device)}
-    return figures | {"fork_ms": 1000 * statistics.median(seconds(fork) for _ in range(9))}
+    return figures | {"fork_ms": 1000 * statistics.median(seconds(fork) for _ in range(25))}
 
 
 MEASURES = (hot_paths, bandwidth_and_fork, behind_a_busy_stream, stall, weights, packing)
@@ -176,6 +186,7 @@ def main() -> None:
     parser.add_argument("seeds", type=int)
     parser.add_argument("names", nargs="+")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", ".*use of fork")
     torch.zeros(1, device="cuda")
     figures: Figures = {}
     for measure in MEASURES:

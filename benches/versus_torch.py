@@ -35,6 +35,8 @@ ROWS = {
     "drifting_resident": "Drifting batches: resident over peak live",
     "ragged_s": "Ragged buffers: time allocating (s)",
     "drifting_s": "Drifting batches: time allocating (s)",
+    "ragged_kernel_mib": "Ragged buffers: kernel memory taken (MiB)",
+    "drifting_kernel_mib": "Drifting batches: kernel memory taken (MiB)",
     "ragged_device_mib": "Ragged buffers: GPU memory taken (MiB)",
     "drifting_device_mib": "Drifting batches: GPU memory taken (MiB)",
     "pin_4gib_s": "Pinning 4 GiB at once (s)",

@@ -76,7 +76,7 @@ def test_the_report_names_its_rank(script):
     [
         ([], 2, "name a script"),
         (["torchrun", "x.py"], 2, "pinhold run -- torchrun"),
-        (["--limit", "lots", "--", "true"], 2, "'lots', which is not a size"),
+        (["--limit", "lots", "--", "true"], 2, "--limit is 'lots', which is not a size"),
         (["--limit", "1G", "--reserve", "2G", "--", "true"], 2, "does not fit"),
         (["--", "no-such-command"], 127, "cannot run no-such-command"),
     ],

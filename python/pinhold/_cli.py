@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from pinhold import _doctor, _native, _run, _settings
+from pinhold._sizes import parse_limit, parse_size
 
 _RUN_USAGE = """\
 pinhold run [options] script.py [args ...]
@@ -38,6 +39,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         _settings.REPORT: "1" if options.report else None,
     }
     try:
+        parse_limit(options.limit, "--limit")
+        parse_size(options.reserve or 0, "--reserve")
         return _run.run(program, {name: v for name, v in settings.items() if v is not None})
     except ValueError as error:
         run.error(str(error))

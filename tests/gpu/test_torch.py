@@ -50,6 +50,32 @@ def test_a_dropped_source_is_kept_until_it_is_read(host, size, part):
     assert host.stats().stream_held_bytes == 0
 
 
+def test_an_external_stream_may_be_destroyed_once_its_tensor_is_freed(host):
+    import cupy
+
+    theirs, out = cupy.cuda.Stream(non_blocking=True), on_gpu(KIB)
+    external = torch.cuda.ExternalStream(theirs.ptr)
+    # The bridge tells torch's own streams by their ids.
+    assert (external.stream_id % 2, torch.cuda.Stream().stream_id % 2) == (0, 1)
+    with torch.cuda.stream(external):
+        stall()
+        out.copy_(pinned(KIB, 1), non_blocking=True)
+    del theirs
+    scribble(KIB)
+    assert values(out) == {1}
+    assert host.stats().held_bytes == 0
+
+
+def test_many_small_copies_each_deliver_their_own_bytes(host):
+    outs, streams = on_gpu(3000 * KIB).view(3000, -1), [torch.cuda.Stream() for _ in range(2)]
+    for index, out in enumerate(outs):
+        with torch.cuda.stream(streams[index // 50 % 2]):
+            torch.cuda._sleep(100_000)
+            out.copy_(pinned(KIB, index % 251), non_blocking=True)
+    assert [values(out) for out in outs] == [{index % 251} for index in range(3000)]
+    assert host.stats().held_bytes == 0
+
+
 def test_a_dropped_destination_never_overwrites_the_next_owner():
     source = on_gpu(MIB).fill_(1)
     stall()

@@ -98,13 +98,16 @@ pub fn a_shared_event_frees_only_the_blocks_before_it<L: Lane>() {
         assert!(lane.upload(address, block.size()));
     };
     // Some round ends just before a batch is marked, and some just after.
-    for earlier in 0..70 {
+    for (earlier, hand_over) in (0..70).flat_map(|n| [(n, false), (n, true)]) {
         lane.stall();
         (0..earlier).for_each(|_| use_once(new(&host, 4 * KIB, 0)));
         let last = new(&host, 4 * KIB, 1);
         lane.finish(1);
         lane.stall();
         use_once(last);
+        if hand_over {
+            host.stats();
+        }
         drop(
             (0..100)
                 .map(|_| new(&host, 4 * KIB, 0xEE))
