@@ -9,6 +9,8 @@ use slotmap::SlotMap;
 pub(crate) const GRAIN: usize = 256;
 /// Spans of this size and more are multiples of it, and aligned to it.
 pub(crate) const PAGE: usize = 4096;
+/// The largest size that counts as small.
+pub(crate) const SMALL: usize = 128 << 10;
 /// More than any machine has, and little enough that sums cannot overflow.
 pub(crate) const MAX_CAPACITY: usize = 1 << 62;
 
@@ -125,6 +127,9 @@ impl<S: Copy + Eq> Arena<S> {
     }
 
     /// Takes a span of `capacity`, which [`capacity_for`] gave, from a range that fits closely.
+    ///
+    /// Small spans come from the range's end, so that one which lives long is not left between the
+    /// large ones.
     pub fn take(&mut self, capacity: usize, search: Search) -> Option<Span<S>> {
         let bin = bin_of(capacity);
         let tries = if search == Search::Quick {
@@ -137,9 +142,11 @@ impl<S: Copy + Eq> Arena<S> {
             .find(|&id| self.nodes[id].span.room() >= capacity)
             .or_else(|| self.first_above(bin))?;
         let range = self.unlink(id);
-        let start = range
-            .start
-            .next_multiple_of(if capacity < PAGE { GRAIN } else { PAGE });
+        let align = if capacity < PAGE { GRAIN } else { PAGE };
+        let start = match capacity {
+            ..=SMALL => (range.end() - capacity) & !(align - 1),
+            _ => range.start.next_multiple_of(align),
+        };
         for rest in [
             range.clip(0, start),
             range.clip(start + capacity, usize::MAX),

@@ -68,6 +68,21 @@ impl Mark {
     }
 }
 
+/// A stream hold that waits for its mark, which is taken with no lock held.
+#[must_use]
+pub(crate) struct ToMark<K> {
+    blocks: Blocks<K>,
+    stream: Stream,
+    spare: Option<Event>,
+}
+
+impl<K> ToMark<K> {
+    /// What to give to [`Holds::finish_marking`].
+    pub fn record(self, driver: &dyn Driver) -> (Blocks<K>, Mark) {
+        (self.blocks, Mark::record(driver, self.stream, self.spare))
+    }
+}
+
 /// One stream's events, oldest first. A queue for each keeps a busy stream from hiding another's
 /// finished work. Every block waits for its own mark, so the order affects only promptness.
 struct Queue<K> {
@@ -78,8 +93,10 @@ struct Queue<K> {
 /// The holds on blocks that are named by `K`.
 pub(crate) struct Holds<K> {
     queues: Vec<Queue<K>>,
-    /// Blocks whose stream could not take an event, because of a capture or a failure.
+    /// Blocks whose mark was postponed, or could not be taken because of a capture or a failure.
     parked: FxHashMap<Stream, Blocks<K>>,
+    /// Holds that have left as a [`ToMark`] and are not back yet.
+    marking: usize,
     graphs: FxHashMap<u64, FxHashSet<K>>,
     graphs_gone: (Sender<u64>, Receiver<u64>),
     spare_events: FxHashMap<Context, Vec<Event>>,
@@ -91,6 +108,7 @@ impl<K> Default for Holds<K> {
         Self {
             queues: Vec::new(),
             parked: FxHashMap::default(),
+            marking: 0,
             graphs: FxHashMap::default(),
             graphs_gone: channel(),
             spare_events: FxHashMap::default(),
@@ -111,6 +129,40 @@ impl<K: Copy + Eq + Hash> Holds<K> {
             .entry(stream.context())
             .or_default()
             .extend(event);
+    }
+
+    /// Starts a stream hold on `blocks`.
+    pub fn start_marking(&mut self, blocks: Blocks<K>, stream: Stream) -> ToMark<K> {
+        self.marking += 1;
+        ToMark {
+            blocks,
+            stream,
+            spare: self.spare_event(stream),
+        }
+    }
+
+    pub fn finish_marking(&mut self, (blocks, mark): (Blocks<K>, Mark)) {
+        self.marking -= 1;
+        self.add_stream(blocks, mark);
+    }
+
+    /// Whether some hold is about to get a mark, and can then be waited for.
+    pub fn is_marking(&self) -> bool {
+        self.marking > 0
+    }
+
+    /// Starts again the parked holds whose stream can now take an event.
+    pub fn unpark(&mut self, driver: &dyn Driver) -> Vec<ToMark<K>> {
+        if self.parked.is_empty() {
+            return Vec::new();
+        }
+        let eager =
+            |stream: &Stream, _: &mut _| matches!(driver.capture(*stream), Ok(Capture::None));
+        let ready: Vec<_> = self.parked.extract_if(eager).collect();
+        ready
+            .into_iter()
+            .map(|(stream, blocks)| self.start_marking(blocks, stream))
+            .collect()
     }
 
     /// Holds `blocks` until the marked work is done.
@@ -161,9 +213,6 @@ impl<K: Copy + Eq + Hash> Holds<K> {
             for block in self.graphs.remove(&capture).unwrap_or_default() {
                 ended(block, Hold::Graph);
             }
-        }
-        if !self.parked.is_empty() {
-            self.unpark(driver);
         }
         if self.queues.is_empty() {
             return Ok(());
@@ -227,14 +276,5 @@ impl<K: Copy + Eq + Hash> Holds<K> {
     /// Whether no block is held.
     pub fn is_empty(&self) -> bool {
         self.queues.is_empty() && self.parked.is_empty() && self.graphs.is_empty()
-    }
-
-    fn unpark(&mut self, driver: &dyn Driver) {
-        let eager =
-            |stream: &Stream, _: &mut _| matches!(driver.capture(*stream), Ok(Capture::None));
-        for (stream, blocks) in self.parked.extract_if(eager).collect::<Vec<_>>() {
-            let mark = Mark::record(driver, stream, self.spare_event(stream));
-            self.add_stream(blocks, mark);
-        }
     }
 }

@@ -15,13 +15,12 @@ use super::batch::Batch;
 use super::heap::{Heap, lock};
 use super::ledger::{Ledger, Usage};
 use super::tag::State;
-use crate::arena::{GRAIN, PAGE, capacity_for};
+use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
 use crate::driver::Stream;
 use crate::holds::Mark;
 
-pub(super) const MAX_BLOCK: usize = 128 << 10;
 const MAX_BYTES: usize = 1 << 20;
-const CLASSES: usize = class_of(MAX_BLOCK) + 1;
+const CLASSES: usize = class_of(SMALL) + 1;
 
 /// Each capacity has its own class, so caching wastes nothing on rounding.
 #[inline]
@@ -35,7 +34,7 @@ const fn class_of(capacity: usize) -> usize {
 
 struct Cache {
     bytes: usize,
-    /// Zero once the allocator is gone, since cached blocks would keep its heap alive.
+    /// Zero while the caches are suspended.
     max_bytes: usize,
     /// The hits that the ledger has not heard of yet.
     usage: Usage,
@@ -88,7 +87,22 @@ impl Cache {
 #[derive(Default)]
 pub(super) struct Caches {
     all: Vec<Visitor<Cache>>,
-    closed: bool,
+    suspensions: usize,
+}
+
+impl Caches {
+    fn max_bytes(&self) -> usize {
+        if self.suspensions == 0 { MAX_BYTES } else { 0 }
+    }
+}
+
+/// While this lives the caches are empty, and the ledger sees every free at once.
+pub(super) struct Suspension<'a>(&'a Heap);
+
+impl Drop for Suspension<'_> {
+    fn drop(&mut self) {
+        self.0.change_suspensions(-1);
+    }
 }
 
 /// A thread's cache of one heap. The weak pointer keeps the heap's address from being reused.
@@ -131,7 +145,7 @@ fn with_cache<T>(heap: *const Heap, f: impl FnOnce(&mut Cache) -> T) -> Option<T
 /// A cached block for `size` bytes.
 #[inline(always)]
 pub(super) fn pop(heap: &Arc<Heap>, size: usize) -> Option<Box<Block>> {
-    if size > MAX_BLOCK {
+    if size > SMALL {
         return None;
     }
     with_cache(Arc::as_ptr(heap), |cache| {
@@ -148,7 +162,7 @@ pub(super) fn pop(heap: &Arc<Heap>, size: usize) -> Option<Box<Block>> {
 
 #[inline]
 fn is_cacheable(block: &Block) -> bool {
-    block.capacity <= MAX_BLOCK && block.tag.get() != State::InLedger
+    block.capacity <= SMALL && block.tag.get() != State::InLedger
 }
 
 /// Caches a freed block, or hands it back.
@@ -190,21 +204,19 @@ pub(super) fn push_with_room(block: Box<Block>) -> Result<(), Box<Block>> {
 fn start(heap: &Arc<Heap>, locals: &mut Vec<Local>) {
     locals.retain(|local| local.heap.strong_count() > 0);
     let mut caches = lock(&heap.caches);
-    if !caches.closed {
-        let cache = Owner::new(Cache {
-            bytes: 0,
-            max_bytes: MAX_BYTES,
-            usage: Usage::default(),
-            lists: [const { None }; CLASSES],
-            batches: Vec::new(),
-        });
-        caches.all.push(cache.visitor());
-        locals.push(Local {
-            heap: Arc::downgrade(heap),
-            process: heap.process,
-            cache,
-        });
-    }
+    let cache = Owner::new(Cache {
+        bytes: 0,
+        max_bytes: caches.max_bytes(),
+        usage: Usage::default(),
+        lists: [const { None }; CLASSES],
+        batches: Vec::new(),
+    });
+    caches.all.push(cache.visitor());
+    locals.push(Local {
+        heap: Arc::downgrade(heap),
+        process: heap.process,
+        cache,
+    });
 }
 
 impl Heap {
@@ -263,12 +275,17 @@ impl Heap {
         self.each_cache(Cache::drain);
     }
 
-    /// Drains the caches for good.
-    pub(super) fn close_caches(&self) {
-        lock(&self.caches).closed = true;
-        self.each_cache(|cache, ledger| {
-            cache.max_bytes = 0;
-            cache.drain(ledger);
+    pub(super) fn suspend_caches(&self) -> Suspension<'_> {
+        self.change_suspensions(1);
+        Suspension(self)
+    }
+
+    fn change_suspensions(&self, change: isize) {
+        let mut caches = lock(&self.caches);
+        caches.suspensions = caches.suspensions.saturating_add_signed(change);
+        Visitor::visit_all(&caches.all, |cache| {
+            cache.max_bytes = caches.max_bytes();
+            cache.drain(&mut self.ledger());
         });
     }
 

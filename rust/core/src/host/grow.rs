@@ -1,25 +1,33 @@
-//! Finding memory for a request that the arena cannot serve: grow, release, wait, or give up.
+//! Pinning more memory.
 
 use std::sync::{Arc, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pinhold_os::{Extent, HUGE_PAGE, Memory, PageFile, page_size};
 
-use super::allocation::Block;
 use super::heap::Heap;
 use super::ledger::Ledger;
 use super::plan::Plan;
-use super::wait::{Interrupt, Pace};
-use super::windows::{Claim, Pinned, WindowId};
-use crate::arena::{MAX_CAPACITY, Search};
+use super::windows::{Claim, Pinned, WIDE, WindowId};
+use crate::Shortage;
+use crate::arena::{MAX_CAPACITY, SMALL};
 use crate::driver::{DriverError, DriverResult, Relaxed};
-use crate::{Error, OutOfMemory, Result, Shortage};
 
-/// A stream can wait on something that the allocating thread would do next, so even the wait for
-/// pending copies has an end.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// Left to the rest of the process, since the OOM killer would not spare it.
 const MAX_MARGIN: usize = 256 << 20;
+/// The share of the heap that may be pinned only to keep small blocks out of wide windows.
+const SHELTER_SHARE: usize = 32;
+
+/// What a growth is for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Goal {
+    /// Reaching the floor.
+    Floor,
+    /// A narrow window for small blocks.
+    Shelter,
+    /// A free range of this capacity.
+    Range(usize),
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Source {
@@ -29,10 +37,6 @@ enum Source {
     Driver,
 }
 
-/// Runs on the ledger before each growth and straight after it, so that no other thread takes the
-/// new memory first. It serves the request, or says how large a free range it lacks.
-type Serve<'a, T> = &'a mut dyn FnMut(&mut Ledger) -> std::result::Result<T, usize>;
-
 fn spare_memory() -> usize {
     let memory = Memory::read();
     memory
@@ -41,52 +45,22 @@ fn spare_memory() -> usize {
 }
 
 impl Heap {
-    #[cold]
-    pub(super) fn allocate_by_growing(
-        self: &Arc<Self>,
-        size: usize,
-        capacity: usize,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Box<Block>> {
-        let mut pace = Pace::new(interrupt);
-        let mut last_try = false;
-        loop {
-            self.drain_caches();
-            let (allowed, progress) = {
-                let ledger = self.fresh_ledger();
-                (self.within_limit(&ledger, capacity), ledger.progress)
-            };
-            let serve = &mut |ledger: &mut Ledger| {
-                self.take(ledger, size, Search::Thorough).ok_or(capacity)
-            };
-            let shortage = match allowed.then(|| self.grow(serve)) {
-                Some(Ok(block)) => return Ok(block),
-                Some(Err(shortage)) => shortage,
-                None => Shortage::Limit,
-            };
-            let in_time = pace.waited() <= LONGEST_WAIT;
-            if self.is_hopeless(capacity, &shortage) {
-                return Err(self.failure(size, shortage));
-            } else if in_time && self.release_for(capacity, &shortage)? {
-                continue;
-            } else if last_try {
-                return Err(self.failure(size, shortage));
-            }
-            // One more try sees what other threads did since this one looked.
-            last_try = !self.await_progress(progress, &mut pace)?;
-        }
+    /// Whether a block should stay out of wide windows even if that takes new pages. What the
+    /// floor keeps is not released anyway.
+    pub(super) fn should_shelter(&self, ledger: &Ledger, capacity: usize) -> bool {
+        capacity <= SMALL
+            && ledger.reserved().saturating_sub(self.bounds.floor()) > WIDE
+            && ledger.sheltering + HUGE_PAGE <= ledger.reserved() / SHELTER_SHARE
+            && ledger.committed() + HUGE_PAGE <= self.bounds.limit()
     }
 
     /// Pins up to the floor.
-    pub(super) fn fill_floor(&self) -> Result<()> {
+    pub(super) fn fill_floor(&self) -> crate::Result<()> {
         self.drain_caches();
-        let floor = self.bounds.floor();
-        let serve = &mut |ledger: &mut Ledger| match self.below_floor(ledger) {
-            0 => Ok(()),
-            missing => Err(missing),
-        };
-        self.grow(serve)
-            .map_err(|shortage| self.failure(floor, shortage))
+        let filled = self.grow(Goal::Floor, |ledger| {
+            (self.below_floor(ledger) == 0).then_some(())
+        });
+        filled.map_err(|shortage| self.failure(self.bounds.floor(), shortage))
     }
 
     fn below_floor(&self, ledger: &Ledger) -> usize {
@@ -95,50 +69,80 @@ impl Heap {
         floor.saturating_sub(ledger.committed() - ledger.in_flight.unpinning)
     }
 
-    fn grow<T>(&self, serve: Serve<'_, T>) -> std::result::Result<T, Shortage> {
-        let mut source = Source::Pages;
+    /// Grows until `serve` succeeds. After a refusal it tries the other source, and then asks each
+    /// for no more than is needed.
+    pub(super) fn grow<T>(
+        &self,
+        goal: Goal,
+        mut serve: impl FnMut(&mut Ledger) -> Option<T>,
+    ) -> Result<T, Shortage> {
+        let (mut source, mut frugal) = (Source::Pages, false);
         loop {
             let spare = spare_memory();
             let mut ledger = self.ledger();
-            let capacity = match serve(&mut ledger) {
-                Ok(served) => return Ok(served),
-                Err(capacity) => capacity,
-            };
-            let (plan, len) = self.choose(&ledger, capacity, source, spare)?;
-            match self.pin(ledger, plan, len, source, serve) {
+            if let Some(served) = serve(&mut ledger) {
+                return Ok(served);
+            }
+            let plans = self.plans(&ledger, goal, source, frugal);
+            let (plan, len) = self.choose(&ledger, plans, spare)?;
+            if goal == Goal::Shelter {
+                ledger.sheltering += len;
+            }
+            let could_ask_less =
+                matches!(goal, Goal::Range(needed) if len > needed.next_multiple_of(page_size()));
+            match self.pin(ledger, plan, len, source, &mut serve) {
                 Ok(Some(served)) => return Ok(served),
                 Ok(None) => {}
                 Err(_) if source == Source::Pages => source = Source::Driver,
+                Err(_) if could_ask_less => (source, frugal) = (Source::Pages, true),
                 Err(error) => return Err(Shortage::Driver(error)),
             }
         }
     }
 
-    /// The best plan that there is room for, and the new bytes that it gets.
+    /// The ways to reach `goal`, best first.
+    fn plans(
+        &self,
+        ledger: &Ledger,
+        goal: Goal,
+        source: Source,
+        frugal: bool,
+    ) -> Vec<Plan<WindowId>> {
+        let edges = match source {
+            Source::Pages => ledger.windows.edges(),
+            Source::Driver => Vec::new(),
+        };
+        let missing = self.below_floor(ledger);
+        match goal {
+            Goal::Floor => vec![Plan::top_up(&edges, missing.max(1))],
+            Goal::Shelter => vec![Plan::alone(HUGE_PAGE, 0)],
+            Goal::Range(capacity) if frugal => {
+                let plan = Plan::leanest(&edges, capacity);
+                vec![Plan {
+                    wanted: plan.needed.next_multiple_of(page_size()),
+                    ..plan
+                }]
+            }
+            Goal::Range(capacity) => {
+                let top_up = (missing >= capacity).then(|| Plan::top_up(&edges, missing));
+                let others = [
+                    Plan::thrifty(&edges, capacity, ledger.reserved()),
+                    Plan::leanest(&edges, capacity),
+                ];
+                top_up.into_iter().chain(others).collect()
+            }
+        }
+    }
+
+    /// The first plan that there is room for, and the new bytes that it gets.
     fn choose(
         &self,
         ledger: &Ledger,
-        capacity: usize,
-        source: Source,
+        plans: Vec<Plan<WindowId>>,
         spare: usize,
-    ) -> std::result::Result<(Plan<WindowId>, usize), Shortage> {
+    ) -> Result<(Plan<WindowId>, usize), Shortage> {
         let spare = spare.saturating_sub(ledger.in_flight.pinning);
         let room = self.bounds.limit().saturating_sub(ledger.committed());
-        let edges = if source == Source::Pages {
-            ledger.windows.edges()
-        } else {
-            Vec::new()
-        };
-        let missing = self.below_floor(ledger);
-        let mut plans = Vec::new();
-        if missing >= capacity {
-            plans.push(Plan::top_up(&edges, missing));
-        }
-        // Filling the floor asks for exactly what is missing, and no lesser plan will do for that.
-        if missing != capacity {
-            plans.push(Plan::thrifty(&edges, capacity, ledger.reserved()));
-            plans.push(Plan::leanest(&edges, capacity));
-        }
         let mut shortage = Shortage::Limit;
         for plan in plans {
             let needed = plan.needed.next_multiple_of(page_size());
@@ -156,14 +160,15 @@ impl Heap {
         Err(shortage)
     }
 
-    /// Carries out `plan` with the lock released, and serves the request if it then can.
+    /// Carries out `plan` with the lock released, and serves the request before another thread
+    /// can take the new memory.
     fn pin<T>(
         &self,
         mut ledger: MutexGuard<'_, Ledger>,
         plan: Plan<WindowId>,
         len: usize,
         source: Source,
-        serve: Serve<'_, T>,
+        serve: impl FnOnce(&mut Ledger) -> Option<T>,
     ) -> DriverResult<Option<T>> {
         let claim = ledger.windows.claim(plan);
         ledger.in_flight.calls += 1;
@@ -197,7 +202,7 @@ impl Heap {
         ledger.stats.pin_time.add(started.elapsed());
         ledger.stats.reserved_bytes.add(len);
         ledger.stats.reserved_extents.add(usize::from(len > 0));
-        let served = serve(&mut ledger).ok();
+        let served = serve(&mut ledger);
         drop(ledger);
         superseded
             .iter()
@@ -224,77 +229,5 @@ impl Heap {
             return Err(error);
         }
         Ok((Pinned::Registered(Arc::new(mapping)), new_pages))
-    }
-
-    /// Whether neither releasing nor waiting could make room, so that the refusal can be quick.
-    fn is_hopeless(&self, capacity: usize, shortage: &Shortage) -> bool {
-        self.drain_caches();
-        let ledger = self.ledger();
-        let needed = ledger.taken_for_good() + capacity;
-        match shortage {
-            Shortage::Limit => needed > self.bounds.limit(),
-            Shortage::Machine { available } => {
-                needed > ledger.committed().saturating_add(*available)
-            }
-            Shortage::Driver(error) => !error.out_of_memory,
-        }
-    }
-
-    /// Releases idle memory if that can help, even below the floor. Unpinning waits for running
-    /// kernels, so at the limit it is done only when it is sure to make room.
-    fn release_for(&self, capacity: usize, shortage: &Shortage) -> Result<bool> {
-        let mut target = 0;
-        if let Shortage::Limit = shortage {
-            target = self
-                .bounds
-                .limit()
-                .saturating_sub(capacity.next_multiple_of(page_size()));
-            let ledger = self.ledger();
-            if ledger.committed() - ledger.windows.releasable() > target {
-                return Ok(false);
-            }
-        } else {
-            super::release::sweep_orphans();
-        }
-        Ok(self.shrink_below(target)? > 0)
-    }
-
-    /// Waits until a block is freed or another thread has pinned or unpinned. False if nothing is
-    /// on its way.
-    fn await_progress(&self, since: u64, pace: &mut Pace<'_>) -> Result<bool> {
-        let mut expected = false;
-        while pace.waited() <= LONGEST_WAIT {
-            let mut ledger = self.ledger();
-            let stream_held = ledger.taken() > ledger.taken_for_good();
-            let reclaimed = ledger.reclaim(&*self.driver);
-            expected |= stream_held || ledger.in_flight.calls > 0;
-            if expected && ledger.progress != since {
-                return Ok(true);
-            }
-            reclaimed?;
-            if !ledger.will_wait_for_freed(&*self.driver) && ledger.in_flight.calls == 0 {
-                break;
-            }
-            drop(ledger);
-            pace.pause()?;
-        }
-        Ok(false)
-    }
-
-    fn failure(&self, requested: usize, cause: Shortage) -> Error {
-        if let Shortage::Driver(error) = &cause
-            && !error.out_of_memory
-        {
-            return error.clone().into();
-        }
-        let stats = self.stats(|_| {});
-        Error::OutOfMemory(Box::new(OutOfMemory {
-            requested,
-            owned: stats.requested_bytes,
-            held: stats.held_bytes(),
-            reserved: stats.reserved_bytes.current as usize,
-            limit: self.bounds.limit_if_set(),
-            cause,
-        }))
     }
 }

@@ -9,9 +9,8 @@ use super::allocation::Block;
 use super::cache::{self, Caches};
 use super::ledger::{BlockId, Ledger, Lifetime, ToMark};
 use super::wait::{Interrupt, Pace};
-use crate::arena::{Search, capacity_for};
-use crate::driver::{Capture, Driver, DriverError, Stream, StreamRef};
-use crate::holds::Mark;
+use crate::arena::{SMALL, Search, capacity_for};
+use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
 use crate::{Error, Result, Stats};
 
 /// Which of a stream's work a hold is for. On a capturing stream each means the whole graph.
@@ -74,15 +73,26 @@ impl Heap {
     ///
     /// A failed query only keeps its block held. Calls that wait for the block report it.
     pub fn fresh_ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.reclaim().0
+    }
+
+    /// [`fresh_ledger`](Self::fresh_ledger), and how the queries went.
+    pub fn reclaim(&self) -> (MutexGuard<'_, Ledger>, DriverResult<()>) {
         let mut ledger = self.reported_ledger();
-        let _ = ledger.reclaim(&*self.driver);
-        ledger
+        let unparked = ledger.holds.unpark(&*self.driver);
+        if !unparked.is_empty() {
+            drop(ledger);
+            self.mark(unparked);
+            ledger = self.ledger();
+        }
+        let polled = ledger.poll(&*self.driver);
+        (ledger, polled)
     }
 
     /// Serves a request that missed the thread's cache.
     #[inline(never)]
     pub fn allocate(self: &Arc<Self>, size: usize, interrupt: Interrupt<'_>) -> Result<Box<Block>> {
-        if size <= cache::MAX_BLOCK {
+        if size <= SMALL {
             self.tend_batches();
             if let Some(block) = cache::pop(self, size) {
                 return Ok(block);
@@ -91,8 +101,9 @@ impl Heap {
         let capacity = capacity_for(size);
         {
             let mut ledger = self.fresh_ledger();
+            let narrow_only = self.should_shelter(&ledger, capacity);
             if self.within_limit(&ledger, capacity)
-                && let Some(block) = self.take(&mut ledger, size, Search::Quick)
+                && let Some(block) = self.take(&mut ledger, size, Search::Quick, narrow_only)
             {
                 return Ok(block);
             }
@@ -110,9 +121,10 @@ impl Heap {
         ledger: &mut Ledger,
         size: usize,
         search: Search,
+        narrow_only: bool,
     ) -> Option<Box<Block>> {
         let capacity = capacity_for(size);
-        let (id, address, tag) = ledger.take(size, capacity, search)?;
+        let (id, address, tag) = ledger.take(size, capacity, search, narrow_only)?;
         let (heap, process) = (self.clone(), self.process);
         Some(Box::new(Block {
             heap,
@@ -134,7 +146,7 @@ impl Heap {
             let to_mark = heap
                 .reported_ledger()
                 .free(&*heap.driver, block.id, block.size);
-            heap.mark(block.id, to_mark);
+            heap.mark(to_mark);
         }
     }
 
@@ -157,46 +169,47 @@ impl Heap {
                 if shared && covers == Covers::UntilFree {
                     ledger.hold_at_free(id, stream, Lifetime::Brief);
                 }
-                // Reclaiming here bounds the queue of a buffer that is used for ever.
-                let _ = ledger.reclaim(driver);
+                // Polling here bounds the queue of a buffer that is used for ever.
+                let _ = ledger.poll(driver);
                 let to_mark = ledger.hold_now(id, stream);
                 drop(ledger);
-                self.mark(id, [to_mark]);
+                self.mark([to_mark]);
             }
         }
         Ok(true)
     }
 
-    fn mark(&self, id: BlockId, streams: impl IntoIterator<Item = ToMark>) {
-        for (stream, spare) in streams {
-            let mark = Mark::record(&*self.driver, stream, spare);
-            self.ledger().holds.add_stream([id].into(), mark);
+    fn mark(&self, holds: impl IntoIterator<Item = ToMark>) {
+        for hold in holds {
+            let marked = hold.record(&*self.driver);
+            self.ledger().holds.finish_marking(marked);
         }
     }
 
     pub fn is_idle(&self, id: BlockId) -> Result<bool> {
-        let to_mark = self.ledger().take_unmarked(&*self.driver, id);
-        self.mark(id, to_mark);
-        let mut ledger = self.ledger();
-        let reclaimed = ledger.reclaim(&*self.driver);
+        let to_mark = self.ledger().keep_promises(&*self.driver, id, false);
+        self.mark(to_mark);
+        let (ledger, polled) = self.reclaim();
         if !ledger.has_stream_holds(id) {
             return Ok(true);
         }
-        reclaimed?;
+        polled?;
         Ok(false)
     }
 
     pub fn wait_until_idle(&self, id: BlockId, interrupt: Interrupt<'_>) -> Result<()> {
-        let mut pace = Pace::new(interrupt);
+        let (mut pace, mut unmarkable) = (Pace::new(interrupt), 0);
         while !self.is_idle(id)? {
             let ledger = self.ledger();
             if let Some(stream) = ledger.holds.parked_on(id) {
-                return Err(match self.driver.capture(stream)? {
-                    Capture::None => {
-                        DriverError::new("the driver could not record an event").into()
-                    }
-                    _ => Error::Capturing,
-                });
+                if self.driver.capture(stream)? != Capture::None {
+                    return Err(Error::Capturing);
+                }
+                // Once may be a capture that has only just ended.
+                unmarkable += 1;
+                if unmarkable > 2 {
+                    return Err(DriverError::new("the driver could not record an event").into());
+                }
             }
             ledger
                 .holds

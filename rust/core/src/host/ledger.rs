@@ -9,7 +9,7 @@ use super::tag::{State, Tag};
 use super::windows::{WindowSpan, Windows};
 use crate::address_map::AddressMap;
 use crate::arena::Search;
-use crate::driver::{Capture, Driver, DriverResult, Event, Stream};
+use crate::driver::{Capture, Driver, DriverResult, Stream};
 use crate::holds::{self, Hold, Holds, Mark};
 use crate::stats::{Change, Stats};
 
@@ -53,18 +53,25 @@ pub(super) enum Lifetime {
     ForEver,
 }
 
+/// A stream that will hold the block from the moment that it is freed.
+#[derive(Clone, Copy)]
+struct Promise {
+    stream: Stream,
+    lifetime: Lifetime,
+    /// Whether some mark is later than the stream's last record.
+    marked: bool,
+}
+
 struct Record {
     span: WindowSpan,
     tag: Arc<Tag>,
     freed: bool,
     stream_holds: u32,
     graph_holds: u32,
-    /// Streams that get their event when the block is freed.
-    unmarked: SmallVec<[(Stream, Lifetime); 1]>,
+    promises: SmallVec<[Promise; 1]>,
 }
 
-/// A stream that now holds a block, and a pooled event for the caller to mark it with.
-pub(super) type ToMark = (Stream, Option<Event>);
+pub(super) type ToMark = holds::ToMark<BlockId>;
 
 #[derive(Default)]
 struct Blocks {
@@ -132,6 +139,8 @@ pub(super) struct Ledger {
     pub in_flight: InFlight,
     /// The figures about pinning. [`Ledger::stats`] fills in the rest.
     pub stats: Stats,
+    /// Bytes pinned since the last release only to keep small blocks out of wide windows.
+    pub sheltering: usize,
     /// Counts the changes after which a request that failed may succeed.
     pub progress: u64,
     blocks: Blocks,
@@ -144,8 +153,9 @@ impl Ledger {
         size: usize,
         capacity: usize,
         search: Search,
+        narrow_only: bool,
     ) -> Option<(BlockId, usize, Arc<Tag>)> {
-        let span = self.windows.take(capacity, search)?;
+        let span = self.windows.take(capacity, search, narrow_only)?;
         let tag = Arc::new(Tag::default());
         tag.set(State::Unused);
         let id = self.blocks.records.insert(Record {
@@ -154,7 +164,7 @@ impl Ledger {
             freed: false,
             stream_holds: 0,
             graph_holds: 0,
-            unmarked: SmallVec::new(),
+            promises: SmallVec::new(),
         });
         self.blocks.by_address.insert(span.start, id);
         self.blocks.bytes += capacity;
@@ -162,9 +172,9 @@ impl Ledger {
         Some((id, span.start, tag))
     }
 
-    /// Ends the owner hold. The caller must mark each stream returned.
+    /// Ends the owner hold.
     pub fn free(&mut self, driver: &dyn Driver, id: BlockId, size: usize) -> SmallVec<[ToMark; 1]> {
-        let to_mark = self.take_unmarked(driver, id);
+        let to_mark = self.keep_promises(driver, id, true);
         self.blocks.records[id].tag.set(State::Unowned);
         self.usage.requested -= size as i64;
         if let Some(len) = self
@@ -206,10 +216,10 @@ impl Ledger {
         self.blocks.records[id].span
     }
 
-    /// Adds a stream hold on an owned block. The caller must mark the stream returned.
+    /// Adds a stream hold on an owned block.
     pub fn hold_now(&mut self, id: BlockId, stream: Stream) -> ToMark {
         self.recorded(id).stream_holds += 1;
-        (stream, self.holds.spare_event(stream))
+        self.holds.start_marking([id].into(), stream)
     }
 
     /// Promises a stream hold from the moment that an owned block is freed.
@@ -220,27 +230,40 @@ impl Ledger {
         {
             return tag.set(State::UsedOn(stream));
         }
-        let unmarked = &mut self.recorded(id).unmarked;
-        if !unmarked.contains(&(stream, lifetime)) {
-            unmarked.push((stream, lifetime));
-        }
+        let promises = &mut self.recorded(id).promises;
+        promises.retain(|promise| promise.stream != stream);
+        promises.push(Promise {
+            stream,
+            lifetime,
+            marked: lifetime == Lifetime::Brief,
+        });
     }
 
-    /// Turns those promises into holds. The caller must mark each stream returned.
-    ///
-    /// A brief stream that is capturing may be gone before it can be marked. It is left out, and
-    /// the mark taken when it was recorded stands for it.
-    pub fn take_unmarked(&mut self, driver: &dyn Driver, id: BlockId) -> SmallVec<[ToMark; 1]> {
+    /// Adds holds for those promises: all of them at the free, and before it those that no mark
+    /// covers yet. A brief stream is marked whenever it is recorded. If it is capturing at the free
+    /// it may be gone before it can be marked again, so that mark has to do.
+    pub fn keep_promises(
+        &mut self,
+        driver: &dyn Driver,
+        id: BlockId,
+        at_free: bool,
+    ) -> SmallVec<[ToMark; 1]> {
         if self.blocks.records[id].tag.get() == State::Unused {
             return SmallVec::new();
         }
-        let mut streams = std::mem::take(&mut self.recorded(id).unmarked);
-        streams.retain(|&mut (stream, lifetime)| {
-            lifetime == Lifetime::ForEver || matches!(driver.capture(stream), Ok(Capture::None))
-        });
-        streams
-            .into_iter()
-            .map(|(stream, _)| self.hold_now(id, stream))
+        let mut due = SmallVec::<[Stream; 1]>::new();
+        for promise in &mut self.recorded(id).promises {
+            let can_mark = || {
+                promise.lifetime == Lifetime::ForEver
+                    || matches!(driver.capture(promise.stream), Ok(Capture::None))
+            };
+            if (at_free || !promise.marked) && can_mark() {
+                due.push(promise.stream);
+                promise.marked = true;
+            }
+        }
+        due.into_iter()
+            .map(|stream| self.hold_now(id, stream))
             .collect()
     }
 
@@ -260,7 +283,11 @@ impl Ledger {
     fn recorded(&mut self, id: BlockId) -> &mut Record {
         let record = &mut self.blocks.records[id];
         if let State::UsedOn(stream) = record.tag.get() {
-            record.unmarked.push((stream, Lifetime::ForEver));
+            record.promises.push(Promise {
+                stream,
+                lifetime: Lifetime::ForEver,
+                marked: false,
+            });
         }
         record.tag.set(State::InLedger);
         record
@@ -271,7 +298,7 @@ impl Ledger {
     }
 
     /// Ends the holds whose work is done. Never waits.
-    pub fn reclaim(&mut self, driver: &dyn Driver) -> DriverResult<()> {
+    pub fn poll(&mut self, driver: &dyn Driver) -> DriverResult<()> {
         self.holds.poll(driver, |id, hold| {
             let end = |record: &mut Record| match hold {
                 Hold::Stream => record.stream_holds -= 1,

@@ -1,13 +1,15 @@
 //! The pinned host allocator.
 //!
 //! An allocation tries the thread's [`cache`], then the [`ledger`] under the [`heap`]'s one lock,
-//! and then [`grow`]s the [`windows`] by a [`plan`]. [`release`] gives memory back.
+//! and then [`grow`]s the [`windows`] by a [`plan`]. Where that fails it climbs the [`ladder`].
+//! [`release`] gives memory back.
 
 mod allocation;
 mod batch;
 mod cache;
 mod grow;
 mod heap;
+mod ladder;
 mod ledger;
 mod plan;
 mod release;
@@ -220,7 +222,8 @@ impl HostAllocator {
 impl Drop for HostAllocator {
     fn drop(&mut self) {
         if let Some(heap) = self.heap.get() {
-            heap.close_caches();
+            // For good, since cached blocks would keep the heap alive.
+            std::mem::forget(heap.suspend_caches());
             release::sweep_orphans();
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::Instant;
 
-use pinhold_os::PerProcess;
+use pinhold_os::{HUGE_PAGE, PerProcess};
 
 use super::heap::{Heap, lock};
 use super::windows::{Dismantled, Pinned};
@@ -11,11 +11,20 @@ use crate::Result;
 use crate::driver::{DriverError, DriverResult, Relaxed};
 
 impl Heap {
-    /// Releases what it can without going below `floor`, and returns how much.
+    /// Releases what it can, down to `floor`, and returns how much.
     pub(super) fn trim(&self, floor: usize) -> Result<usize> {
-        let released = self.release(|reserved, bytes| reserved - bytes >= floor);
-        self.ledger().holds.trim(&*self.driver);
-        released
+        let mut released = self.release(|reserved, bytes| reserved - bytes >= floor)?;
+        let mut ledger = self.ledger();
+        ledger.holds.trim(&*self.driver);
+        // An idle window that straddles the floor goes whole, and the floor is pinned again.
+        let excess = ledger.reserved().saturating_sub(floor);
+        if excess.min(ledger.windows.releasable()) > (floor / 8).max(HUGE_PAGE) {
+            drop(ledger);
+            released += self.shrink_below(floor)?.min(excess);
+            // If this fails, the next growth tries again.
+            let _ = self.fill_floor();
+        }
+        Ok(released)
     }
 
     /// Releases what it can until at most `target` is pinned, and returns how much.
@@ -39,6 +48,7 @@ impl Heap {
             .iter()
             .filter(|p| matches!(p, Pinned::Allocated { .. }));
         let (bytes, extents) = (gone.bytes, gone.pages.len() + allocated.count());
+        ledger.sheltering = 0;
         ledger.in_flight.calls += 1;
         ledger.in_flight.unpinning += bytes;
         drop(ledger);
@@ -100,7 +110,8 @@ impl Drop for Heap {
             std::mem::forget(std::mem::take(&mut self.ledger));
             return;
         }
-        let _ = self.trim(0);
+        let _ = self.shrink_below(0);
+        self.ledger().holds.trim(&*self.driver);
         if !self.ledger().holds.is_empty() {
             let mut orphan = Heap::new(self.driver.clone(), self.bounds.clone());
             std::mem::swap(&mut orphan.ledger, &mut self.ledger);

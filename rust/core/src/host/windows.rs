@@ -19,6 +19,9 @@ slotmap::new_key_type! { pub(super) struct WindowId; }
 
 pub(super) type WindowSpan = Span<WindowId>;
 
+/// A window is released only whole, so a small block in one larger than this is costly.
+pub(super) const WIDE: usize = 64 << 20;
+
 /// The addresses of a window.
 pub(super) enum Pinned {
     Registered(Arc<Mapping>),
@@ -104,19 +107,28 @@ pub(super) struct Dismantled {
 #[derive(Default)]
 pub(super) struct Windows {
     all: SlotMap<WindowId, Window>,
-    arena: Arena<WindowId>,
+    /// The free ranges of narrow windows, and of wide ones.
+    arenas: [Arena<WindowId>; 2],
 }
 
 impl Windows {
-    pub fn take(&mut self, capacity: usize, search: Search) -> Option<WindowSpan> {
-        let span = self.arena.take(capacity, search)?;
+    pub fn take(
+        &mut self,
+        capacity: usize,
+        search: Search,
+        narrow_only: bool,
+    ) -> Option<WindowSpan> {
+        let usable = &mut self.arenas[..if narrow_only { 1 } else { 2 }];
+        let span = usable
+            .iter_mut()
+            .find_map(|arena| arena.take(capacity, search))?;
         self.all[span.segment].blocks += 1;
         Some(span)
     }
 
     pub fn give(&mut self, span: WindowSpan) {
         self.all[span.segment].blocks -= 1;
-        self.arena.give(self.in_outer(span));
+        self.add_free(self.in_outer(span));
     }
 
     /// The windows that a plan can use.
@@ -148,7 +160,7 @@ impl Windows {
             for &id in ids {
                 let [head, tail] = self.ends(id);
                 let range = [tail, head][side].expect("a plan joins free ends");
-                self.arena.remove(range);
+                self.remove_free(range);
                 ranges.push(range);
                 self.all[id].claimed = true;
                 self.collect_pages(id, &mut pages[side]);
@@ -165,7 +177,7 @@ impl Windows {
     pub fn unclaim(&mut self, claim: Claim) -> Plan<WindowId> {
         for range in claim.ranges {
             self.all[range.segment].claimed = false;
-            self.arena.give(range);
+            self.add_free(range);
         }
         claim.plan
     }
@@ -193,13 +205,13 @@ impl Windows {
         let id = self.all.insert(window);
         let whole = self.whole(id);
         if parts.is_empty() {
-            self.arena.give(whole);
+            self.add_free(whole);
         }
         let (mut offset, mut superseded) = (0, Vec::new());
         for part in parts {
             offset += match part {
                 Part::Pages(extent) => {
-                    self.arena.give(Span {
+                    self.add_free(Span {
                         start: whole.start + offset,
                         len: extent.len,
                         ..whole
@@ -218,9 +230,9 @@ impl Windows {
         }
         if !superseded.is_empty() {
             let is_inner = |range: &WindowSpan| self.all[range.segment].parent.is_some();
-            for range in self.arena.ranges().filter(is_inner).collect::<Vec<_>>() {
-                self.arena.remove(range);
-                self.arena.give(self.in_outer(range));
+            for range in self.free_ranges().filter(is_inner).collect::<Vec<_>>() {
+                self.remove_free(range);
+                self.add_free(self.in_outer(range));
             }
         }
         superseded
@@ -244,8 +256,7 @@ impl Windows {
     pub fn dismantle(&mut self, release: impl Fn(usize, usize) -> bool) -> Dismantled {
         let mut free: FxHashMap<WindowId, Vec<WindowSpan>> = FxHashMap::default();
         for range in self
-            .arena
-            .ranges()
+            .free_ranges()
             .filter(|range| self.all[range.segment].blocks == 0)
         {
             free.entry(range.segment).or_default().push(range);
@@ -257,9 +268,9 @@ impl Windows {
             if window.blocks > 0 || !release(gone.bytes, window.own_bytes()) {
                 continue;
             }
-            let window = self.all.remove(id).expect("indexed above");
             let ranges = free.remove(&id).unwrap_or_default();
-            ranges.iter().for_each(|&range| self.arena.remove(range));
+            ranges.iter().for_each(|&range| self.remove_free(range));
+            let window = self.all.remove(id).expect("indexed above");
             for child in window.children() {
                 let (_, offset) = self.all[child].parent.take().expect("a part has a parent");
                 let (whole, start) = (self.whole(child), window.start() + offset);
@@ -272,7 +283,7 @@ impl Windows {
                         len: range.len,
                         ..whole
                     };
-                    self.arena.give(range);
+                    self.add_free(range);
                     free.entry(child).or_default().push(range);
                 }
                 next.push(child);
@@ -308,6 +319,22 @@ impl Windows {
         window.pinned
     }
 
+    fn tier(&self, id: WindowId) -> usize {
+        usize::from(self.all[id].len() > WIDE)
+    }
+
+    fn add_free(&mut self, range: WindowSpan) {
+        self.arenas[self.tier(range.segment)].give(range);
+    }
+
+    fn remove_free(&mut self, range: WindowSpan) {
+        self.arenas[self.tier(range.segment)].remove(range);
+    }
+
+    fn free_ranges(&self) -> impl Iterator<Item = WindowSpan> {
+        self.arenas.iter().flat_map(Arena::ranges)
+    }
+
     /// The outer windows that no growth has claimed.
     fn outer(&self) -> impl Iterator<Item = (WindowId, &Window)> {
         self.all
@@ -326,11 +353,8 @@ impl Windows {
 
     /// The free ranges at the head and the tail.
     fn ends(&self, id: WindowId) -> [Option<WindowSpan>; 2] {
-        let whole = self.whole(id);
-        [
-            self.arena.starting_at(whole.start),
-            self.arena.ending_at(whole.end()),
-        ]
+        let (whole, arena) = (self.whole(id), &self.arenas[self.tier(id)]);
+        [arena.starting_at(whole.start), arena.ending_at(whole.end())]
     }
 
     /// The same bytes, at their addresses in the outer window.
@@ -368,7 +392,7 @@ impl Windows {
         }
         let mut tiles: Vec<_> = blocks
             .map(|block| self.in_outer(block))
-            .chain(self.arena.ranges())
+            .chain(self.free_ranges())
             .collect();
         tiles.sort_by_key(|tile| tile.start);
         assert!(

@@ -69,6 +69,13 @@ pub fn a_busy_stream_hides_no_finished_copy<L: Lane>() {
 }
 
 pub fn until_free_covers_work_queued_after_the_record<L: Lane>() {
+    [false, true]
+        .into_iter()
+        .for_each(queue_after_the_record::<L>);
+}
+
+/// Asking whether the block is idle must not use the promise up.
+fn queue_after_the_record<L: Lane>(asked: bool) {
     for (size, covers) in SIZES
         .into_iter()
         .flat_map(|size| UNTIL_FREE.map(|covers| (size, covers)))
@@ -80,6 +87,9 @@ pub fn until_free_covers_work_queued_after_the_record<L: Lane>() {
             host.record_stream(last_byte, lane.stream(), covers)
                 .unwrap()
         );
+        if asked {
+            block.wait(&mut || false).unwrap();
+        }
         lane.stall();
         assert!(lane.upload(block.as_ptr() as usize, size));
         std::thread::spawn(move || drop(block)).join().unwrap();

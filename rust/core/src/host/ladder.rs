@@ -1,0 +1,164 @@
+//! Serving a request that the arena cannot: grow, release, wait, and only then give up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinhold_os::page_size;
+
+use super::allocation::Block;
+use super::grow::Goal;
+use super::heap::Heap;
+use super::release::sweep_orphans;
+use super::wait::{Interrupt, Pace};
+use crate::arena::Search;
+use crate::{Error, OutOfMemory, Result, Shortage};
+
+/// A stream can wait on something that the allocating thread would do next, so even the wait for
+/// pending copies has an end.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
+/// How often to try again only because other threads changed something. Busy threads always have.
+const MAX_RETRIES: usize = 64;
+
+impl Heap {
+    #[cold]
+    pub(super) fn allocate_by_growing(
+        self: &Arc<Self>,
+        size: usize,
+        capacity: usize,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Box<Block>> {
+        self.drain_caches();
+        let shelter = self.should_shelter(&self.fresh_ledger(), capacity);
+        if shelter && let Ok(block) = self.attempt(size, capacity, true) {
+            return Ok(block);
+        }
+        match self.attempt(size, capacity, false) {
+            Err(_) => self.climb(size, capacity, Pace::new(interrupt)),
+            Ok(block) => Ok(block),
+        }
+    }
+
+    fn attempt(
+        self: &Arc<Self>,
+        size: usize,
+        capacity: usize,
+        shelter: bool,
+    ) -> std::result::Result<Box<Block>, Shortage> {
+        if !self.within_limit(&self.ledger(), capacity) {
+            return Err(Shortage::Limit);
+        }
+        let goal = if shelter {
+            Goal::Shelter
+        } else {
+            Goal::Range(capacity)
+        };
+        self.grow(goal, |ledger| {
+            self.take(ledger, size, Search::Thorough, shelter)
+        })
+    }
+
+    fn climb(
+        self: &Arc<Self>,
+        size: usize,
+        capacity: usize,
+        mut pace: Pace<'_>,
+    ) -> Result<Box<Block>> {
+        let _suspension = self.suspend_caches();
+        sweep_orphans();
+        let mut retries = 0;
+        loop {
+            let before = self.fresh_ledger().progress;
+            let shortage = match self.attempt(size, capacity, false) {
+                Ok(block) => return Ok(block),
+                Err(shortage) => shortage,
+            };
+            if self.is_hopeless(capacity, &shortage) || pace.waited() > LONGEST_WAIT {
+                return Err(self.failure(size, shortage));
+            }
+            // A refused pin is a change too, but no reason to try again.
+            let refused = matches!(shortage, Shortage::Driver(_));
+            let since = if refused {
+                self.ledger().progress
+            } else {
+                before
+            };
+            if self.release_for(capacity, &shortage)? || self.await_progress(since, &mut pace)? {
+                continue;
+            }
+            retries += 1;
+            if self.ledger().progress == since || retries > MAX_RETRIES {
+                return Err(self.failure(size, shortage));
+            }
+        }
+    }
+
+    /// Whether neither releasing nor waiting could make room, so that the refusal can be quick.
+    fn is_hopeless(&self, capacity: usize, shortage: &Shortage) -> bool {
+        let ledger = self.ledger();
+        let needed = ledger.taken_for_good() + capacity;
+        match shortage {
+            Shortage::Limit => needed > self.bounds.limit(),
+            Shortage::Machine { available } => {
+                needed > ledger.committed().saturating_add(*available)
+            }
+            Shortage::Driver(error) => !error.out_of_memory,
+        }
+    }
+
+    /// Releases idle memory if that can help, even below the floor. Unpinning waits for running
+    /// kernels, so at the limit it is done only when it is sure to make room.
+    fn release_for(&self, capacity: usize, shortage: &Shortage) -> Result<bool> {
+        let mut target = 0;
+        if let Shortage::Limit = shortage {
+            target = self
+                .bounds
+                .limit()
+                .saturating_sub(capacity.next_multiple_of(page_size()));
+            let ledger = self.ledger();
+            if ledger.committed() - ledger.windows.releasable() > target {
+                return Ok(false);
+            }
+        }
+        Ok(self.shrink_below(target)? > 0)
+    }
+
+    /// Waits until a block is freed or another thread has pinned or unpinned. False if nothing is
+    /// on its way.
+    fn await_progress(&self, since: u64, pace: &mut Pace<'_>) -> Result<bool> {
+        let mut waited = false;
+        while pace.waited() <= LONGEST_WAIT {
+            let (ledger, polled) = self.reclaim();
+            if ledger.progress != since {
+                return Ok(waited || ledger.taken() > ledger.taken_for_good());
+            }
+            polled?;
+            if !ledger.will_wait_for_freed(&*self.driver)
+                && !ledger.holds.is_marking()
+                && ledger.in_flight.calls == 0
+            {
+                break;
+            }
+            drop(ledger);
+            pace.pause()?;
+            waited = true;
+        }
+        Ok(false)
+    }
+
+    pub(super) fn failure(&self, requested: usize, cause: Shortage) -> Error {
+        if let Shortage::Driver(error) = &cause
+            && !error.out_of_memory
+        {
+            return error.clone().into();
+        }
+        let stats = self.stats(|_| {});
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            requested,
+            owned: stats.requested_bytes,
+            held: stats.held_bytes(),
+            reserved: stats.reserved_bytes.current as usize,
+            limit: self.bounds.limit_if_set(),
+            cause,
+        }))
+    }
+}

@@ -1,0 +1,142 @@
+//! Splitting, coalescing, packing and caching.
+
+use std::collections::VecDeque;
+
+use pinhold_core::Covers;
+use pinhold_cpu::Call;
+use pinhold_suite::{CpuLane, KIB, Lane, MIB};
+
+use crate::{many, open, reserved};
+
+/// The peak pinned over the peak live, and the number of pins, with `alive` buffers in a queue.
+fn first_in_first_out(sizes: impl Iterator<Item = f64>, alive: usize) -> (f64, u64) {
+    let (_, host) = open(None);
+    let mut queue = VecDeque::new();
+    for size in sizes {
+        queue.truncate(alive - 1);
+        queue.push_front(host.allocate((size * MIB as f64) as usize).unwrap());
+    }
+    let stats = host.stats();
+    (
+        stats.reserved_bytes.peak as f64 / stats.active_bytes.peak as f64,
+        stats.driver_allocations,
+    )
+}
+
+#[test]
+fn freed_memory_splits_and_coalesces_with_no_new_pages() {
+    let (_, host) = open(None);
+    drop(many(&host, 256, 256 * KIB));
+    drop(many(&host, 1, 64 * MIB));
+    let pins = host.stats().driver_allocations;
+    drop(many(&host, 1024, 64 * KIB));
+    drop(many(&host, 1, 64 * MIB));
+    assert_eq!(
+        (reserved(&host), host.stats().driver_allocations),
+        (64 * MIB, pins)
+    );
+}
+
+#[test]
+fn ragged_buffers_pack_tightly_and_growth_dies_out() {
+    let mut ratios: Vec<f64> = (0..9)
+        .map(|seed| {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            let (ratio, pins) = first_in_first_out((0..4000).map(|_| 360f64.powf(rng.f64())), 8);
+            assert!(pins < 50, "{pins} pins");
+            ratio
+        })
+        .collect();
+    ratios.sort_by(f64::total_cmp);
+    assert!(ratios[4] <= 1.25, "{ratios:?}");
+}
+
+#[test]
+fn drifting_sizes_pack_tightly_at_any_depth() {
+    for alive in [1, 2, 4, 8] {
+        let (ratio, pins) =
+            first_in_first_out((0..2000).map(|i| 32.0 + f64::from(i) / 20.0), alive);
+        assert!(
+            ratio <= 1.25 && pins <= 30 * alive as u64,
+            "{alive} alive: {ratio}, {pins} pins"
+        );
+    }
+}
+
+#[test]
+fn any_interior_address_of_a_live_block_is_found() {
+    let (_, host) = open(None);
+    let block = host.allocate(3 * MIB).unwrap();
+    let start = block.as_ptr() as usize;
+    for address in [start, start + 1, start + 3 * MIB - 1] {
+        assert_eq!(host.find(address), Some(start..start + 3 * MIB));
+    }
+    let cached = host.allocate(1).unwrap().as_ptr() as usize;
+    for address in [0, start - 1, start + 3 * MIB, cached, usize::MAX] {
+        assert_eq!(host.find(address), None);
+    }
+}
+
+#[test]
+fn a_graph_that_cannot_be_watched_keeps_its_blocks() {
+    let (gpu, host) = open(None);
+    let lane = CpuLane::on(&gpu);
+    gpu.fail(Call::WatchGraph, 0, 1);
+    let _graph = lane.capture(|| lane.send(&host.allocate(MIB).unwrap()));
+    assert_eq!(host.stats().graph_held_bytes, MIB);
+}
+
+#[test]
+fn hits_call_no_driver_and_keep_exact_peaks() {
+    let (gpu, host) = open(None);
+    drop(many(&host, 3, 1000));
+    host.reset_peaks();
+    host.reset_totals();
+    for _ in 0..10 {
+        drop(many(&host, 2, 1000));
+    }
+    let active = host.stats().active_bytes;
+    assert_eq!(
+        (active.current, active.peak, active.added, active.removed),
+        (0, 2048, 20480, 20480)
+    );
+    assert_eq!(
+        (gpu.calls(Call::Register), gpu.calls(Call::QueryEvent)),
+        (1, 0)
+    );
+}
+
+#[test]
+fn a_buffer_used_for_ever_needs_few_events() {
+    let (gpu, host) = open(None);
+    let (lane, block) = (CpuLane::on(&gpu), host.allocate(1).unwrap());
+    for covers in [Covers::Queued, Covers::UntilFree].repeat(500) {
+        host.record_stream(block.as_ptr() as usize, lane.stream(), covers)
+            .unwrap();
+    }
+    assert_eq!(gpu.calls(Call::CreateEvent), 1);
+}
+
+#[test]
+fn small_blocks_on_a_lasting_stream_share_events() {
+    let (gpu, host) = open(None);
+    let lane = CpuLane::on(&gpu);
+    for _ in 0..3200 {
+        let block = host.allocate(4 * KIB).unwrap();
+        host.record_stream(
+            block.as_ptr() as usize,
+            lane.stream(),
+            Covers::UntilFreeOnLastingStream,
+        )
+        .unwrap();
+    }
+    let stats = host.stats();
+    assert_eq!(
+        (
+            gpu.calls(Call::RecordEvent),
+            stats.active_blocks.peak,
+            stats.active_blocks.current
+        ),
+        (100, 32, 0)
+    );
+}
