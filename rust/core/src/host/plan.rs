@@ -5,12 +5,13 @@ use std::cmp::Reverse;
 use pinhold_os::HUGE_PAGE;
 
 /// A window with blocks in it is joined only if this share of it is gained, since joining
-/// registers all of it again. Larger shares also pack worse: one long window lets first-in,
-/// first-out traffic chase its own tail.
+/// registers all of it again.
 const WORTHWHILE_SHARE: usize = 4;
 /// A joined window grows by at least this share, so that sizes which creep upward cause a
-/// logarithmic number of registrations.
-const HEADROOM_SHARE: usize = 16;
+/// logarithmic number of registrations. Each costs kernel memory until a trim.
+const HEADROOM_SHARE: usize = 12;
+/// What rounding to huge pages leaves over is joined only once there is this much of it.
+const MAX_SLACK: usize = 16 << 20;
 /// A new window may take this share of the heap, up to a cap, to serve several like requests. That
 /// spreads the rounding to huge pages, and the driver's cost per call.
 const BATCH_SHARE: usize = 32;
@@ -68,7 +69,18 @@ impl<W: Copy + Eq> Plan<W> {
 
     /// Makes a free range of `capacity`, joining what is worth it.
     pub fn thrifty(edges: &[Edges<W>], capacity: usize, reserved: usize) -> Self {
-        let plan = Self::joining(edges, capacity, |free, len| free * WORTHWHILE_SHARE >= len);
+        // Where idle windows serve half of a request, busy ones are left alone. Buffers of like
+        // sizes then keep a window each. In one long window, first-in, first-out traffic would
+        // waste a buffer's worth at the wrap.
+        let idle_only = Self::joining(edges, capacity, |_, _| false);
+        if idle_only.needed <= capacity / 2 {
+            return idle_only;
+        }
+        let slack: usize = edges.iter().map(|edges| edges.tail).sum();
+        let least = if slack > MAX_SLACK { 1 } else { HUGE_PAGE };
+        let plan = Self::joining(edges, capacity, |free, len| {
+            free >= least.max(len / WORTHWHILE_SHARE)
+        });
         if plan.before.is_empty() && plan.after.is_none() {
             return Self::alone(capacity, reserved);
         }
@@ -80,7 +92,11 @@ impl<W: Copy + Eq> Plan<W> {
         Self::joining(edges, capacity, |free, _| free > 0)
     }
 
-    fn joining(edges: &[Edges<W>], capacity: usize, worthwhile: fn(usize, usize) -> bool) -> Self {
+    fn joining(
+        edges: &[Edges<W>],
+        capacity: usize,
+        worthwhile: impl Fn(usize, usize) -> bool,
+    ) -> Self {
         let (mut idle, busy): (Vec<&Edges<W>>, Vec<_>) = edges.iter().partition(|e| e.is_idle());
         idle.sort_by_key(|edges| Reverse(edges.len));
         let (mut needed, mut joined) = (capacity, 0);

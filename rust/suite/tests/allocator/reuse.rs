@@ -8,18 +8,30 @@ use pinhold_suite::{CpuLane, KIB, Lane, MIB};
 
 use crate::{many, open, reserved};
 
-/// The peak pinned over the peak live, and the number of pins, with `alive` buffers in a queue.
-fn first_in_first_out(sizes: impl Iterator<Item = f64>, alive: usize) -> (f64, u64) {
-    let (_, host) = open(None);
-    let mut queue = VecDeque::new();
-    for size in sizes {
-        queue.truncate(alive - 1);
-        queue.push_front(host.allocate((size * MIB as f64) as usize).unwrap());
-    }
-    let stats = host.stats();
+/// The median over seeds of peak pinned over peak live, and the most pins of any seed, when 2,000
+/// buffers pass through a queue of `alive`. `mib` gets a buffer's index and a draw from 0 to 1.
+fn first_in_first_out(alive: usize, mib: impl Fn(f64, f64) -> f64) -> (f64, u64) {
+    let run = |seed| {
+        let (mut rng, (_, host)) = (fastrand::Rng::with_seed(seed), open(None));
+        let mut queue = VecDeque::new();
+        for index in 0..2000 {
+            queue.truncate(alive - 1);
+            queue.push_front(
+                host.allocate((mib(index.into(), rng.f64()) * MIB as f64) as usize)
+                    .unwrap(),
+            );
+        }
+        let stats = host.stats();
+        (
+            stats.reserved_bytes.peak as f64 / stats.active_bytes.peak as f64,
+            stats.driver_allocations,
+        )
+    };
+    let (mut ratios, pins): (Vec<f64>, Vec<u64>) = (0..20).map(run).unzip();
+    ratios.sort_by(f64::total_cmp);
     (
-        stats.reserved_bytes.peak as f64 / stats.active_bytes.peak as f64,
-        stats.driver_allocations,
+        ratios[9].midpoint(ratios[10]),
+        pins.into_iter().max().unwrap(),
     )
 }
 
@@ -39,27 +51,32 @@ fn freed_memory_splits_and_coalesces_with_no_new_pages() {
 
 #[test]
 fn ragged_buffers_pack_tightly_and_growth_dies_out() {
-    let mut ratios: Vec<f64> = (0..9)
-        .map(|seed| {
-            let mut rng = fastrand::Rng::with_seed(seed);
-            let (ratio, pins) = first_in_first_out((0..4000).map(|_| 360f64.powf(rng.f64())), 8);
-            assert!(pins < 50, "{pins} pins");
-            ratio
-        })
-        .collect();
-    ratios.sort_by(f64::total_cmp);
-    assert!(ratios[4] <= 1.25, "{ratios:?}");
+    let (ratio, pins) = first_in_first_out(8, |_, draw| 360f64.powf(draw));
+    assert!(ratio <= 1.25 && pins < 50, "{ratio}, {pins} pins");
 }
 
 #[test]
-fn drifting_sizes_pack_tightly_at_any_depth() {
-    for alive in [1, 2, 4, 8] {
-        let (ratio, pins) =
-            first_in_first_out((0..2000).map(|i| 32.0 + f64::from(i) / 20.0), alive);
-        assert!(
-            ratio <= 1.25 && pins <= 30 * alive as u64,
-            "{alive} alive: {ratio}, {pins} pins"
-        );
+fn drifting_sizes_pack_tightly_at_any_depth_scale_and_jitter() {
+    for (alive, start) in [
+        (1, 32.0),
+        (2, 4.0),
+        (2, 32.0),
+        (4, 32.0),
+        (8, 4.0),
+        (8, 32.0),
+    ] {
+        for jitter in [0.0, 0.1, 0.3] {
+            let mib = |index: f64, draw: f64| {
+                start * (1.0 + index / 640.0) * (1.0 + jitter * (2.0 * draw - 1.0))
+            };
+            let (ratio, pins) = first_in_first_out(alive, mib);
+            // Each buffer keeps a window that fits the largest, so wide jitter sets the waste.
+            let bound = f64::max(1.25, 1.0 + jitter);
+            assert!(
+                ratio <= bound && pins <= 30 * alive as u64,
+                "{alive} alive from {start} MiB, jitter {jitter}: {ratio}, {pins} pins"
+            );
+        }
     }
 }
 
