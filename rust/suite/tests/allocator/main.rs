@@ -1,5 +1,6 @@
 //! The host allocator's policy, on the `cpu` driver.
 
+mod marking;
 mod release;
 mod reuse;
 mod shortage;

@@ -1,0 +1,77 @@
+//! What other threads see while one is stuck recording an event, as on a stream whose queue is full.
+
+use std::sync::{Arc, Mutex, mpsc};
+
+use pinhold_core::driver::{Capture, CaptureMode, Context, DriverResult, Event, Stream, StreamRef};
+use pinhold_core::{Covers, Driver, HostAllocator};
+use pinhold_cpu::CpuDriver;
+use pinhold_os::Mapping;
+use pinhold_suite::{CpuLane, Lane, MIB, all_are, filled};
+
+/// Says when a thread starts to record an event, and keeps it there until the gate's sender is gone.
+struct Gated {
+    gpu: CpuDriver,
+    entered: mpsc::Sender<()>,
+    gate: Mutex<mpsc::Receiver<()>>,
+}
+
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $name(&self, $($argument: $type),*) -> $result { self.gpu.$name($($argument),*) })*
+    };
+}
+
+impl Driver for Gated {
+    fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
+        let _ = self.entered.send(());
+        let _ = self.gate.lock().unwrap().recv();
+        self.gpu.record_event(event, stream)
+    }
+
+    forward! {
+        name() -> &'static str;
+        register(mapping: &Mapping) -> DriverResult<()>;
+        unregister(mapping: &Mapping) -> DriverResult<()>;
+        allocate_pinned(len: usize) -> DriverResult<usize>;
+        free_pinned(address: usize) -> DriverResult<()>;
+        resolve(stream: StreamRef) -> DriverResult<Stream>;
+        capture(stream: Stream) -> DriverResult<Capture>;
+        on_graph_gone(stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()>;
+        swap_capture_mode(mode: CaptureMode) -> CaptureMode;
+        create_event(context: Context) -> DriverResult<Event>;
+        event_done(event: &Event) -> DriverResult<bool>;
+        will_wait_for(event: &Event) -> ();
+        destroy_event(event: Event) -> ();
+    }
+}
+
+#[test]
+fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
+    let gpu = CpuDriver::default();
+    let lane = CpuLane::on(&gpu);
+    let ((entered, recording), (shut, gate)) = (mpsc::channel(), mpsc::channel());
+    let host = HostAllocator::new(Arc::new(Gated {
+        gpu,
+        entered,
+        gate: Mutex::new(gate),
+    }));
+    host.set_limit(Some(2 * MIB)).unwrap();
+
+    let block = filled(host.allocate(2 * MIB).unwrap(), 1);
+    let address = block.as_ptr() as usize;
+    assert!(lane.upload(address, block.size()));
+    host.record_stream(address, lane.stream(), Covers::UntilFreeOnLastingStream)
+        .unwrap();
+    std::thread::scope(|scope| {
+        let mut shut = Some(shut);
+        scope.spawn(move || drop(block));
+        recording.recv().unwrap();
+        // The interrupt is asked only during a wait, so only a request that waits opens the gate.
+        let next = host.allocate_or_interrupt(2 * MIB, &mut || {
+            shut = None;
+            false
+        });
+        filled(next.unwrap(), 2);
+    });
+    assert!(all_are(&lane.finish(2 * MIB), 1));
+}
