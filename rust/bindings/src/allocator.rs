@@ -1,6 +1,5 @@
 //! The allocator behind `pinhold.HostAllocator`.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use pinhold_core::{Covers, HostAllocator};
@@ -10,8 +9,9 @@ use pyo3::prelude::*;
 use crate::backend::{Backend, DEFAULT_GPU};
 use crate::buffer::Buffer;
 use crate::errors::{detached, drop_detached, from_core, interruptible};
+use crate::pools::{self, Figures, Pool};
 use crate::simulated::Gpu;
-use crate::{stream, torch_abi};
+use crate::{captures, stream, torch_abi};
 
 #[pyclass(frozen, module = "pinhold._native")]
 pub(crate) struct Allocator(Option<Arc<HostAllocator>>);
@@ -25,7 +25,7 @@ impl Allocator {
 #[pymethods]
 impl Allocator {
     #[new]
-    fn new(backend: &Bound<'_, PyAny>, huge_pages: bool) -> PyResult<Self> {
+    fn new(backend: &Bound<'_, PyAny>, huge_pages: bool, check_hazards: bool) -> PyResult<Self> {
         let backend = match backend.cast::<Gpu>() {
             Ok(gpu) => Backend::Cpu(gpu.get().0.clone()),
             Err(_) => match backend.extract::<String>()?.as_str() {
@@ -35,7 +35,11 @@ impl Allocator {
                 other => return Err(PyValueError::new_err(format!("no backend {other:?}"))),
             },
         };
-        Ok(Self(Some(backend.allocator(huge_pages))))
+        let core = backend.allocator(huge_pages);
+        if check_hazards {
+            core.check_hazards(captures::python_site);
+        }
+        Ok(Self(Some(Arc::new(core))))
     }
 
     fn backend(&self, py: Python<'_>) -> PyResult<&'static str> {
@@ -85,17 +89,13 @@ impl Allocator {
         detached(py, || self.core().trim())
     }
 
-    fn stats(&self, py: Python<'_>) -> HashMap<&'static str, usize> {
-        let stats = py.detach(|| self.core().stats());
-        HashMap::from([
-            ("requested_bytes", stats.requested_bytes),
-            ("held_bytes", stats.held_bytes()),
-            ("stream_held_bytes", stats.stream_held_bytes),
-            ("graph_held_bytes", stats.graph_held_bytes),
-            ("reserved_bytes", stats.reserved_bytes.current as usize),
-            ("peak_reserved_bytes", stats.reserved_bytes.peak as usize),
-            ("driver_allocations", stats.driver_allocations as usize),
-        ])
+    fn stats(&self, py: Python<'_>) -> Figures {
+        pools::figures(&py.detach(|| self.core().stats()))
+    }
+
+    fn create_pool(&self, name: &str, limit: Option<usize>) -> PyResult<Pool> {
+        let pool = self.core().create_pool(name, limit);
+        pool.map(Pool::new).map_err(from_core)
     }
 
     /// The address of a table for the torch bridge. It and the allocator then live for ever.

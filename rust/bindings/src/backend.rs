@@ -1,12 +1,11 @@
-//! Choosing a driver, and finding which allocator owns an address.
+//! Choosing a driver.
 
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, LazyLock};
 
-use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
-use pinhold_core::{Covers, Driver, HostAllocator};
+use pinhold_core::driver::{DriverError, DriverResult};
+use pinhold_core::{Driver, HostAllocator};
 use pinhold_cpu::CpuDriver;
 use pinhold_cuda::CudaDriver;
-use pinhold_os::PerProcess;
 
 /// The simulated GPU of every allocator on the plain `cpu` backend.
 pub(crate) static DEFAULT_GPU: LazyLock<CpuDriver> = LazyLock::new(CpuDriver::default);
@@ -32,39 +31,8 @@ impl Backend {
         }
     }
 
-    /// An allocator that connects on first use, and that [`record_anywhere`] then knows of.
-    pub fn allocator(self, huge_pages: bool) -> Arc<HostAllocator> {
-        Arc::new_cyclic(|this: &Weak<HostAllocator>| {
-            let this = this.clone();
-            HostAllocator::lazy(move || {
-                let mut all = connected();
-                all.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&this));
-                all.push(this.clone());
-                drop(all);
-                self.connect(huge_pages)
-            })
-        })
+    /// An allocator that connects on first use.
+    pub fn allocator(self, huge_pages: bool) -> HostAllocator {
+        HostAllocator::lazy(move || self.connect(huge_pages))
     }
-}
-
-fn connected() -> MutexGuard<'static, Vec<Weak<HostAllocator>>> {
-    static ALL: PerProcess<Mutex<Vec<Weak<HostAllocator>>>> = PerProcess::new();
-    ALL.get_or_init(Mutex::default)
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Records `stream` in whichever allocator of this process owns `address`. False if none does.
-pub(crate) fn record_anywhere(
-    address: usize,
-    stream: StreamRef,
-    covers: Covers,
-) -> pinhold_core::Result<bool> {
-    let all: Vec<_> = connected().iter().filter_map(Weak::upgrade).collect();
-    for allocator in all {
-        if allocator.record_stream(address, stream, covers)? {
-            return Ok(true);
-        }
-    }
-    Ok(false)
 }

@@ -19,8 +19,8 @@ pub(crate) fn from_core(error: impl Into<Error>) -> PyErr {
         Error::OutOfMemory(_) => OutOfMemoryError::new_err(message),
         Error::Driver(_) => DriverError::new_err(message),
         Error::Capturing => CaptureError::new_err(message),
-        Error::Inherited => StaleHandleError::new_err(message),
-        Error::ReserveOverLimit { .. } => PyValueError::new_err(message),
+        Error::Inherited | Error::PoolClosed(_) => StaleHandleError::new_err(message),
+        Error::ReserveOverLimit { .. } | Error::PoolNameTaken(_) => PyValueError::new_err(message),
         _ => PinholdError::new_err(message),
     }
 }

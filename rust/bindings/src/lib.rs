@@ -3,7 +3,9 @@
 mod allocator;
 mod backend;
 mod buffer;
+mod captures;
 mod errors;
+mod pools;
 mod simulated;
 mod stream;
 mod system;
@@ -15,6 +17,10 @@ mod _native {
     use crate::allocator::Allocator;
     #[pymodule_export]
     use crate::buffer::Buffer;
+    #[pymodule_export]
+    use crate::captures::{after_capture_fails, before_capture_ends};
+    #[pymodule_export]
+    use crate::pools::{Pool, Scope, pools};
     #[pymodule_export]
     use crate::simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream};
     #[pymodule_export]

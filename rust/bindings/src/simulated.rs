@@ -1,12 +1,12 @@
 //! The simulated GPU behind `pinhold.testing`.
 
-use pinhold_core::Covers;
+use pinhold_core::{Covers, record_anywhere};
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::backend::{DEFAULT_GPU, record_anywhere};
+use crate::backend::DEFAULT_GPU;
 use crate::errors::{detached, from_simulation};
 
 #[pyclass(frozen, module = "pinhold._native")]

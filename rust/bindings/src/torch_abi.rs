@@ -1,6 +1,7 @@
 //! The table of C functions that the torch bridge calls. `bridge/host_table.h` mirrors it.
 //!
-//! No panic crosses the table, and nothing behind it takes the GIL.
+//! No panic crosses the table, and nothing behind it takes the GIL, except to name an allocation's
+//! place under `PINHOLD_CHECK=hazards`.
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -8,12 +9,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use pinhold_core::driver::StreamRef;
-use pinhold_core::{Allocation, Covers, Error, Gauge, HostAllocator, Timing};
-
-use crate::backend::record_anywhere;
+use pinhold_core::{
+    Allocation, Covers, Error, Filter, Gauge, HostAllocator, PoolId, Timing, record_anywhere,
+};
 
 /// Raised with every change to the table or its types.
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -22,6 +23,12 @@ enum Status {
     NotOurs,
     OutOfMemory,
     Failed,
+}
+
+impl Status {
+    fn found(ours: bool) -> Self {
+        if ours { Self::Ok } else { Self::NotOurs }
+    }
 }
 
 #[repr(C)]
@@ -34,6 +41,36 @@ struct HostStats {
     unpin_time: Timing,
 }
 
+/// torch's filter, and its current stream. The bridge vouches for each function, on any thread.
+#[repr(C)]
+struct TorchFilter {
+    context: *mut c_void,
+    current_stream: extern "C" fn(&mut usize, &mut c_int) -> bool,
+    accepts: extern "C" fn(*mut c_void) -> bool,
+    destroy: extern "C" fn(*mut c_void),
+}
+
+// SAFETY: torch calls its filters on every thread.
+unsafe impl Send for TorchFilter {}
+
+impl Filter for TorchFilter {
+    fn current_stream(&self) -> Option<StreamRef> {
+        let (mut handle, mut device) = (0, 0);
+        // SAFETY: a thread's current stream is live, and a capture's outlives the capture.
+        (self.current_stream)(&mut handle, &mut device).then(|| unsafe { stream(handle, device) })
+    }
+
+    fn accepts(&self) -> bool {
+        (self.accepts)(self.context)
+    }
+}
+
+impl Drop for TorchFilter {
+    fn drop(&mut self) {
+        (self.destroy)(self.context);
+    }
+}
+
 #[repr(C)]
 struct Table {
     version: u32,
@@ -41,6 +78,10 @@ struct Table {
     allocate: extern "C" fn(&HostAllocator, usize, &mut *mut c_void, &mut *mut c_void) -> Status,
     free: unsafe extern "C" fn(*mut c_void),
     record: unsafe extern "C" fn(&HostAllocator, usize, usize, c_int, Covers) -> Status,
+    is_capturing: unsafe extern "C" fn(&HostAllocator, usize, c_int) -> bool,
+    begin_pool: extern "C" fn(&HostAllocator, PoolId, TorchFilter) -> Status,
+    end_pool: extern "C" fn(&HostAllocator, PoolId) -> Status,
+    release_pool: extern "C" fn(&HostAllocator, PoolId) -> Status,
     trim: extern "C" fn(&HostAllocator) -> Status,
     stats: extern "C" fn(&HostAllocator, &mut HostStats) -> Status,
     reset_peaks: extern "C" fn(&HostAllocator) -> Status,
@@ -57,6 +98,10 @@ pub(crate) fn leak_table(host: Arc<HostAllocator>) -> usize {
         allocate,
         free,
         record,
+        is_capturing,
+        begin_pool,
+        end_pool,
+        release_pool,
         trim,
         stats,
         reset_peaks,
@@ -122,21 +167,52 @@ unsafe extern "C" fn free(token: *mut c_void) {
 }
 
 /// # Safety
-/// `stream` lives as long as `covers` says.
+/// As for [`StreamRef::new`].
+unsafe fn stream(handle: usize, device: c_int) -> StreamRef {
+    // SAFETY: by this function's contract.
+    unsafe { StreamRef::new(handle, device.try_into().ok()) }
+}
+
+/// # Safety
+/// The stream lives as long as `covers` says.
 unsafe extern "C" fn record(
     host: &HostAllocator,
     address: usize,
-    stream: usize,
+    handle: usize,
     device: c_int,
     covers: Covers,
 ) -> Status {
     // SAFETY: by this function's contract.
-    let stream = unsafe { StreamRef::new(stream, device.try_into().ok()) };
+    let stream = unsafe { stream(handle, device) };
+    // Nearly every address is `host`'s, and asking it first saves the registry's lock.
     guarded(|| {
         let found = host.record_stream(address, stream, covers)?
             || record_anywhere(address, stream, covers)?;
-        Ok(if found { Status::Ok } else { Status::NotOurs })
+        Ok(Status::found(found))
     })
+}
+
+/// False if that cannot be told.
+///
+/// # Safety
+/// The stream is live.
+unsafe extern "C" fn is_capturing(host: &HostAllocator, handle: usize, device: c_int) -> bool {
+    // SAFETY: by this function's contract.
+    let stream = unsafe { stream(handle, device) };
+    let status = guarded(|| host.is_capturing(stream).map(Status::found));
+    matches!(status, Status::Ok)
+}
+
+extern "C" fn begin_pool(host: &HostAllocator, id: PoolId, filter: TorchFilter) -> Status {
+    guarded(|| host.begin_pool(id, Box::new(filter)).map(|()| Status::Ok))
+}
+
+extern "C" fn end_pool(host: &HostAllocator, id: PoolId) -> Status {
+    guarded(|| Ok(Status::found(host.end_pool(id))))
+}
+
+extern "C" fn release_pool(host: &HostAllocator, id: PoolId) -> Status {
+    guarded(|| Ok(Status::found(host.release_pool(id))))
 }
 
 extern "C" fn trim(host: &HostAllocator) -> Status {

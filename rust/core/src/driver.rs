@@ -1,5 +1,8 @@
 //! What the policy needs from a GPU: pinning, events, capture state and graph lifetime.
 
+use std::collections::HashSet;
+use std::ops::Range;
+
 use pinhold_os::Mapping;
 
 /// The result of a driver call.
@@ -61,6 +64,11 @@ impl StreamRef {
         self.device
     }
 
+    /// False for the default stream that all threads share.
+    pub(crate) fn can_capture(self) -> bool {
+        self.handle >= Stream::PER_THREAD
+    }
+
     /// Fixes the stream's context, so that it means the same on every thread.
     pub fn in_context(self, context: Context) -> Stream {
         Stream {
@@ -118,6 +126,19 @@ pub enum Capture {
     Blocked,
 }
 
+impl Capture {
+    /// The id of an active capture.
+    pub fn id(self) -> Option<u64> {
+        match self {
+            Self::Active(id) => Some(id),
+            _ => None,
+        }
+    }
+}
+
+/// The nodes of a graph that have been looked at, by the driver's handles.
+pub type SeenNodes = HashSet<usize>;
+
 /// A thread's capture mode, in the driver's own encoding.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct CaptureMode(pub u32);
@@ -130,7 +151,8 @@ impl CaptureMode {
 /// A GPU, or a stand-in for one.
 ///
 /// Handles passed in must have come from the same driver. Only `unregister` and `free_pinned`
-/// may wait for GPU work.
+/// may wait for GPU work. Calls that reach into a capture's graph come only from threads that are
+/// in that capture, so it cannot end meanwhile.
 pub trait Driver: Send + Sync {
     /// `"cuda"` or `"cpu"`.
     fn name(&self) -> &'static str;
@@ -153,6 +175,19 @@ pub trait Driver: Send + Sync {
     /// executables are gone and idle. `done` must not call the driver or block. After an error
     /// it is never called.
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()>;
+    /// How many nodes the graph that `stream` is capturing has.
+    fn captured_nodes(&self, _stream: Stream) -> DriverResult<usize> {
+        Err(DriverError::new("the driver cannot look into a graph"))
+    }
+    /// The addresses that the copies of that graph read, for the nodes that it adds to `seen`.
+    /// Some may be of device memory.
+    fn captured_reads(
+        &self,
+        _stream: Stream,
+        _seen: &mut SeenNodes,
+    ) -> DriverResult<Vec<Range<usize>>> {
+        Err(DriverError::new("the driver cannot look into a graph"))
+    }
     /// Sets the calling thread's capture mode, and returns the previous one.
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
 

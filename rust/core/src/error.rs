@@ -3,6 +3,7 @@
 use std::fmt;
 
 use crate::driver::DriverError;
+use crate::{PoolId, Stats};
 
 /// The result of an allocator call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -35,9 +36,41 @@ pub enum Error {
         /// The limit, in bytes.
         limit: usize,
     },
+    /// A `begin` came for a pool that has had one and no `end`.
+    #[error(
+        "pool {0} is already recording: end its capture first, or give this capture another pool"
+    )]
+    AlreadyRecording(PoolId),
+    /// A `begin` came for the default pool.
+    #[error("pool (0, 0) is the default pool, which cannot record: give another id")]
+    DefaultPoolCannotRecord,
+    /// A request or a scope was for a pool that has been closed.
+    #[error("the pool {0:?} has been closed: leave its scope, or create another")]
+    PoolClosed(String),
+    /// The allocator has an open pool of this name.
+    #[error("the allocator already has a pool named {0:?}: close it, or choose another name")]
+    PoolNameTaken(String),
     /// The caller's [`Interrupt`](crate::Interrupt) ended a wait.
     #[error("the wait was interrupted")]
     Interrupted,
+}
+
+impl Error {
+    pub(crate) fn out_of_memory(
+        requested: usize,
+        stats: &Stats,
+        limit: Option<usize>,
+        cause: Shortage,
+    ) -> Self {
+        Self::OutOfMemory(Box::new(OutOfMemory {
+            requested,
+            owned: stats.requested_bytes,
+            held: stats.held_bytes(),
+            reserved: stats.reserved_bytes.current as usize,
+            limit,
+            cause,
+        }))
+    }
 }
 
 /// What stood in the way of a request.
@@ -46,6 +79,8 @@ pub enum Error {
 pub enum Shortage {
     /// The allocator's limit.
     Limit,
+    /// The limit of the pool that has this name. The error's figures are then the pool's.
+    PoolLimit(String),
     /// The memory of the machine or container.
     Machine {
         /// The bytes that it could still spare.
@@ -89,6 +124,10 @@ impl fmt::Display for OutOfMemory {
         )?;
         match &self.cause {
             Shortage::Limit => write!(f, "Raise the limit (PINHOLD_HOST_LIMIT), free"),
+            Shortage::PoolLimit(name) => write!(
+                f,
+                "These are the figures of the pool {name:?}. Raise its limit, free"
+            ),
             Shortage::Machine { available } => write!(
                 f,
                 "The machine or container has only {} of memory to spare. Free",

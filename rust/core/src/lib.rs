@@ -3,7 +3,8 @@
 //! One rule governs it: **bytes are reused only when nothing holds them, and as soon as nothing
 //! does.** [`HostAllocator`] applies the rule to pinned host memory, on any [`Driver`].
 //!
-//! Policy works on addresses and ids. It never reads or writes the memory that it manages.
+//! Policy works on addresses and ids. It never writes the memory that it manages, and reads it only
+//! when asked to look for hazards.
 
 #![deny(unsafe_code)]
 
@@ -11,13 +12,19 @@ mod address_map;
 mod arena;
 pub mod driver;
 mod error;
+mod hazards;
 mod holds;
 mod host;
+mod pools;
 mod stats;
 
 pub use driver::Driver;
 pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
+pub use hazards::Hazard;
+pub use holds::Hold;
 pub use host::{Allocation, Covers, HostAllocator, Interrupt};
+pub use pools::registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
+pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
 pub use stats::{Gauge, Stats, Timing};
 
 #[cfg(test)]

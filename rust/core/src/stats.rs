@@ -110,7 +110,7 @@ pub struct Stats {
     pub requested_bytes: usize,
     /// Bytes that were freed, and that only streams still hold.
     pub stream_held_bytes: usize,
-    /// Bytes that were freed, and that a graph still holds.
+    /// Bytes that were freed, and that a graph or its private pool still holds.
     pub graph_held_bytes: usize,
     /// How often the driver was asked to pin, and did. Never reset.
     pub driver_allocations: u64,

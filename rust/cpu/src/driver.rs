@@ -1,13 +1,15 @@
 //! The allocator's side of the simulated GPU.
 
+use std::ops::Range;
+
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Stream, StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::{Mapping, PageFile, page_size};
 
-use crate::gpu::{CpuDriver, FIRST_STREAM};
-use crate::machine::{Call, EventState, MODE, Machine};
+use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
+use crate::machine::{Call, EventState, GraphState, MODE, Machine};
 
 impl CpuDriver {
     fn pin(
@@ -40,6 +42,14 @@ impl CpuDriver {
 fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventState {
     let slot = machine.events.get_mut(event.0).and_then(Option::as_mut);
     slot.expect("an event was used after it was destroyed")
+}
+
+fn captured_graph(machine: &mut Machine, stream: Stream) -> DriverResult<&mut GraphState> {
+    let state = machine.streams.get(&stream.handle());
+    let graph = state.and_then(|state| machine.graphs.get_mut(&state.capture?));
+    graph
+        .filter(|graph| !graph.broken)
+        .ok_or_else(|| DriverError::new("the stream is not capturing"))
 }
 
 impl Driver for CpuDriver {
@@ -97,16 +107,33 @@ impl Driver for CpuDriver {
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
         let machine = &mut *self.machine();
         machine.enter(Call::WatchGraph)?;
-        let capture = machine
-            .streams
-            .get(&stream.handle())
-            .and_then(|stream| stream.capture);
-        let graph = capture.and_then(|id| machine.graphs.get_mut(&id));
-        graph
-            .ok_or_else(|| DriverError::new("the stream is not capturing"))?
-            .watchers
-            .push(done);
+        if machine.lies_about_graphs {
+            done();
+        } else {
+            captured_graph(machine, stream)?.life.watch(done);
+        }
         Ok(())
+    }
+
+    fn captured_nodes(&self, stream: Stream) -> DriverResult<usize> {
+        let machine = &mut *self.machine();
+        machine.enter(Call::WatchGraph)?;
+        Ok(captured_graph(machine, stream)?.copies.len())
+    }
+
+    fn captured_reads(
+        &self,
+        stream: Stream,
+        seen: &mut SeenNodes,
+    ) -> DriverResult<Vec<Range<usize>>> {
+        let machine = &mut *self.machine();
+        machine.enter(Call::WatchGraph)?;
+        let copies = captured_graph(machine, stream)?.copies.iter().enumerate();
+        let reads = copies.filter_map(|(node, copy)| match copy.from {
+            Place::Host(start) if seen.insert(node) => Some(start..start + copy.len),
+            _ => None,
+        });
+        Ok(reads.collect())
     }
 
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode {

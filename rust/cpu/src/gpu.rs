@@ -46,6 +46,12 @@ impl CpuDriver {
         self.machine().fail(call, after, times);
     }
 
+    /// From now on, says that a graph is gone as soon as it is watched. That takes the graph hold
+    /// away, to show that a test depends on it.
+    pub fn lie_about_graphs(&self) {
+        self.machine().lies_about_graphs = true;
+    }
+
     /// The number of registrations and of events that have not been given back.
     pub fn live_objects(&self) -> (usize, usize) {
         let machine = self.machine();
@@ -107,7 +113,7 @@ impl SimulatedStream {
         let stream = machine.streams.entry(self.handle).or_default();
         match stream.capture.and_then(|id| machine.graphs.get_mut(&id)) {
             Some(graph) => graph.copies.push(copy),
-            None => stream.queue.push_back(copy),
+            None => stream.queue.push_back((copy, None)),
         }
         Ok(())
     }
@@ -149,6 +155,39 @@ impl SimulatedStream {
         })
     }
 
+    /// Brings `branch` into this stream's capture, until it ends. It must be joined before then.
+    pub fn fork(&self, branch: &Self) -> Result<(), SimulationError> {
+        let mut machine = self.gpu.machine();
+        let capture = self.state(&mut machine).capture;
+        let capture = capture.ok_or(SimulationError::Capture("the stream is not capturing"))?;
+        if *branch.state(&mut machine).capture.get_or_insert(capture) != capture {
+            machine.break_capture(capture);
+            return Err(SimulationError::Capture("two captures cannot be merged"));
+        }
+        let graph = machine.graphs.entry(capture).or_default();
+        graph.branches.push(branch.handle);
+        Ok(())
+    }
+
+    /// Makes the capture wait for `branch`.
+    pub fn join(&self, branch: &Self) {
+        let machine = &mut *self.gpu.machine();
+        let capture = self.state(machine).capture;
+        if let Some(graph) = capture.and_then(|id| machine.graphs.get_mut(&id)) {
+            graph.branches.retain(|&open| open != branch.handle);
+        }
+    }
+
+    /// Queues a replay, which keeps the graph alive until it has run.
+    pub fn launch(&self, graph: &Graph) -> Result<(), SimulationError> {
+        let machine = &mut *self.gpu.machine();
+        let state = graph.finished(machine)?;
+        let copies = state.copies.iter().cloned();
+        let replay: Vec<_> = copies.map(|c| (c, Some(state.life.clone()))).collect();
+        self.state(machine).queue.extend(replay);
+        Ok(())
+    }
+
     fn state<'a>(&self, machine: &'a mut Machine) -> &'a mut StreamState {
         machine.streams.entry(self.handle).or_default()
     }
@@ -175,11 +214,17 @@ impl Graph {
     /// Ends the capture, and fails if something broke it.
     pub fn end_capture(&self) -> Result<(), SimulationError> {
         let mut machine = self.gpu.machine();
-        if let Some(stream) = machine.streams.get_mut(&self.stream) {
+        for stream in machine.streams.values_mut() {
             stream.capture.take_if(|id| *id == self.id);
         }
         let graph = machine.graphs.entry(self.id).or_default();
         graph.capturing = false;
+        if !graph.branches.is_empty() {
+            graph.broken = true;
+            return Err(SimulationError::Capture(
+                "a stream forked from the capture and did not join it",
+            ));
+        }
         if graph.broken {
             return Err(SimulationError::Capture(
                 "a call that CUDA forbids during a capture broke it",
@@ -191,30 +236,27 @@ impl Graph {
     /// Runs the stream's queued copies and then the graph's, to the end.
     pub fn replay(&self) -> Result<(), SimulationError> {
         let mut machine = self.gpu.machine();
-        if machine
-            .graphs
-            .get(&self.id)
-            .is_none_or(|graph| graph.capturing || graph.broken)
-        {
-            return Err(SimulationError::Capture(
-                "the graph's capture has not ended well",
-            ));
-        }
+        self.finished(&machine)?;
         machine.advance(self.stream, usize::MAX);
         machine.graphs[&self.id]
             .copies
             .iter()
             .try_for_each(|copy| machine.run(copy))
     }
+
+    fn finished<'a>(&self, machine: &'a Machine) -> Result<&'a GraphState, SimulationError> {
+        let graph = machine.graphs.get(&self.id);
+        graph
+            .filter(|graph| !graph.capturing && !graph.broken)
+            .ok_or(SimulationError::Capture(
+                "the graph's capture has not ended well",
+            ))
+    }
 }
 
 impl Drop for Graph {
     fn drop(&mut self) {
         let _ = self.end_capture();
-        let graph = self.gpu.machine().graphs.remove(&self.id);
-        graph
-            .into_iter()
-            .flat_map(|graph| graph.watchers)
-            .for_each(|done| done());
+        self.gpu.machine().graphs.remove(&self.id);
     }
 }

@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use pinhold_core::driver::{CaptureMode, DriverError, DriverResult};
 use pinhold_os::Mapping;
@@ -17,6 +18,7 @@ pub enum Call {
     Unregister,
     AllocatePinned,
     FreePinned,
+    /// Also looking into a graph.
     WatchGraph,
     CreateEvent,
     RecordEvent,
@@ -50,7 +52,8 @@ pub(crate) struct Copy {
 
 #[derive(Default)]
 pub(crate) struct StreamState {
-    pub queue: VecDeque<Copy>,
+    /// A replay's copies keep its graph alive.
+    pub queue: VecDeque<(Copy, Option<Arc<Life>>)>,
     /// The number of copies that have run.
     pub done: usize,
     pub capture: Option<u64>,
@@ -68,10 +71,30 @@ pub(crate) enum EventState {
     Captured(u64),
 }
 
+/// Tells a graph's watchers when the graph and its replays are over.
+#[derive(Default)]
+pub(crate) struct Life(Mutex<Vec<Box<dyn FnOnce() + Send>>>);
+
+impl Life {
+    pub fn watch(&self, done: Box<dyn FnOnce() + Send>) {
+        let mut watchers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        watchers.push(done);
+    }
+}
+
+impl Drop for Life {
+    fn drop(&mut self) {
+        let watchers = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
+        watchers.drain(..).for_each(|done| done());
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct GraphState {
     pub copies: Vec<Copy>,
-    pub watchers: Vec<Box<dyn FnOnce() + Send>>,
+    pub life: Arc<Life>,
+    /// The streams that have forked from the capture and not joined it again.
+    pub branches: Vec<usize>,
     pub capturing: bool,
     pub broken: bool,
 }
@@ -96,6 +119,7 @@ pub(crate) struct Machine {
     pub events: Vec<Option<EventState>>,
     pub graphs: HashMap<u64, GraphState>,
     pub last_graph: u64,
+    pub lies_about_graphs: bool,
     tallies: [Tally; Call::QueryEvent as usize + 1],
 }
 
@@ -181,7 +205,7 @@ impl Machine {
     pub fn advance(&mut self, stream: usize, copies: usize) {
         while let Some(state) = self.streams.get_mut(&stream)
             && state.done < copies
-            && let Some(copy) = state.queue.pop_front()
+            && let Some((copy, _life)) = state.queue.pop_front()
         {
             state.done += 1;
             if let Err(error) = self.run(&copy) {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
@@ -10,12 +11,13 @@ use cudarc::driver::sys::{
 };
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Stream, StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::{Mapping, Placement, page_size};
 
 use crate::context::{self, Gpus, inside};
 use crate::library::{self, call, check};
+use crate::nodes;
 
 type Watcher = Option<Box<dyn FnOnce() + Send>>;
 
@@ -87,6 +89,14 @@ fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => Capture::Broken,
         })
     })
+}
+
+fn captured_graph(stream: Stream) -> DriverResult<CUgraph> {
+    let mut graph = ptr::null_mut();
+    let capture = capture_info(stream, &mut graph)?.id();
+    capture
+        .map(|_| graph)
+        .ok_or_else(|| DriverError::new("the stream is not capturing"))
 }
 
 unsafe extern "C" fn run_watcher(watcher: *mut c_void) {
@@ -190,10 +200,7 @@ impl Driver for CudaDriver {
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
-        let mut graph = ptr::null_mut();
-        if !matches!(capture_info(stream, &mut graph)?, Capture::Active(_)) {
-            return Err(DriverError::new("the stream is not capturing"));
-        }
+        let graph = captured_graph(stream)?;
         inside(stream.context(), || {
             let watcher: *mut Watcher = Box::into_raw(Box::new(Some(done)));
             let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
@@ -217,6 +224,21 @@ impl Driver for CudaDriver {
                 retained
             }
         })
+    }
+
+    fn captured_nodes(&self, stream: Stream) -> DriverResult<usize> {
+        // SAFETY: the graph lives until its capture ends, which the caller rules out.
+        unsafe { nodes::count(captured_graph(stream)?) }
+    }
+
+    fn captured_reads(
+        &self,
+        stream: Stream,
+        seen: &mut SeenNodes,
+    ) -> DriverResult<Vec<Range<usize>>> {
+        let graph = captured_graph(stream)?;
+        // SAFETY: as above.
+        inside(stream.context(), || unsafe { nodes::reads(graph, seen) })
     }
 
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode {

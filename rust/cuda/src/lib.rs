@@ -5,6 +5,7 @@
 mod context;
 mod driver;
 mod library;
+mod nodes;
 
 pub use driver::CudaDriver;
 pub use library::{Device, Survey, survey};

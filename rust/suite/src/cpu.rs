@@ -6,12 +6,13 @@ use pinhold_core::Driver;
 use pinhold_core::driver::StreamRef;
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 
-use crate::{LANE_BYTES, Lane};
+use crate::{LANE_BYTES, Lane, SLOT_BYTES, SLOTS};
 
 /// A simulated stream and its device buffer.
 pub struct CpuLane {
     stream: SimulatedStream,
     buffer: DeviceBuffer,
+    slots: [DeviceBuffer; SLOTS],
 }
 
 impl CpuLane {
@@ -20,6 +21,7 @@ impl CpuLane {
         Self {
             stream: gpu.stream(),
             buffer: DeviceBuffer::new(vec![0; LANE_BYTES]),
+            slots: std::array::from_fn(|_| DeviceBuffer::new(vec![0; SLOT_BYTES])),
         }
     }
 }
@@ -57,6 +59,26 @@ impl Lane for CpuLane {
         self.buffer.bytes()[..len].to_vec()
     }
 
+    fn upload_to(&self, slot: usize, address: usize, len: usize) {
+        let to = Place::Device(self.slots[slot].clone());
+        self.stream.copy(to, Place::Host(address), len).unwrap();
+    }
+
+    fn slot(&self, slot: usize, len: usize) -> Vec<u8> {
+        self.stream.synchronize().unwrap();
+        self.slots[slot].bytes()[..len].to_vec()
+    }
+
+    fn fork(&self, branch: &Self, body: impl FnOnce()) {
+        self.stream.fork(&branch.stream).unwrap();
+        body();
+        self.stream.join(&branch.stream);
+    }
+
+    fn spoil(&self) {
+        self.stream.synchronize().unwrap_err();
+    }
+
     fn capture(&self, body: impl FnOnce()) -> Option<Graph> {
         let graph = self.stream.begin_capture().unwrap();
         body();
@@ -64,6 +86,6 @@ impl Lane for CpuLane {
     }
 
     fn replay(&self, graph: &Graph) {
-        graph.replay().unwrap();
+        self.stream.launch(graph).unwrap();
     }
 }

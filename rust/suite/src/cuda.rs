@@ -10,7 +10,7 @@ use pinhold_core::Driver;
 use pinhold_core::driver::StreamRef;
 use pinhold_cuda::CudaDriver;
 
-use crate::{LANE_BYTES, Lane};
+use crate::{LANE_BYTES, Lane, SLOT_BYTES, SLOTS};
 
 /// Calls the driver, and expects success.
 macro_rules! cuda {
@@ -48,7 +48,7 @@ impl CudaLane {
             &mut stream,
             sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
         ));
-        cuda!(cuMemAlloc_v2(&mut buffer, LANE_BYTES));
+        cuda!(cuMemAlloc_v2(&mut buffer, LANE_BYTES + SLOTS * SLOT_BYTES));
         cuda!(cuMemHostAlloc(&mut gate, 4, sys::CU_MEMHOSTALLOC_DEVICEMAP));
         // SAFETY: the word is aligned, and is never freed.
         let gate = unsafe { AtomicU32::from_ptr(gate.cast()) };
@@ -63,6 +63,33 @@ impl CudaLane {
     fn enter(&self) -> sys::CUstream {
         cuda!(cuCtxSetCurrent(self.context as sys::CUcontext));
         self.stream as sys::CUstream
+    }
+
+    /// The slots come after the buffer.
+    fn slot_address(&self, slot: usize) -> u64 {
+        self.buffer + (LANE_BYTES + slot * SLOT_BYTES) as u64
+    }
+
+    fn read(&self, from: u64, len: usize) -> Vec<u8> {
+        self.gate.store(1, Ordering::SeqCst);
+        let mut bytes = vec![0u8; len];
+        cuda!(cuStreamSynchronize(self.enter()));
+        cuda!(cuMemcpyDtoHAsync_v2(
+            bytes.as_mut_ptr().cast(),
+            from,
+            len,
+            self.enter()
+        ));
+        cuda!(cuStreamSynchronize(self.enter()));
+        bytes
+    }
+
+    fn wait_for(&self, other: &Self) {
+        let mut event = null_mut();
+        cuda!(cuEventCreate(&mut event, 0));
+        cuda!(cuEventRecord(event, other.enter()));
+        cuda!(cuStreamWaitEvent(self.enter(), event, 0));
+        cuda!(cuEventDestroy_v2(event));
     }
 }
 
@@ -100,17 +127,30 @@ impl Lane for CudaLane {
     }
 
     fn finish(&self, len: usize) -> Vec<u8> {
-        self.gate.store(1, Ordering::SeqCst);
-        let mut bytes = vec![0u8; len];
-        cuda!(cuStreamSynchronize(self.enter()));
-        cuda!(cuMemcpyDtoHAsync_v2(
-            bytes.as_mut_ptr().cast(),
-            self.buffer,
-            len,
-            self.enter()
-        ));
-        cuda!(cuStreamSynchronize(self.enter()));
-        bytes
+        self.read(self.buffer, len)
+    }
+
+    fn upload_to(&self, slot: usize, address: usize, len: usize) {
+        let (to, from) = (self.slot_address(slot), address as *const c_void);
+        cuda!(cuMemcpyHtoDAsync_v2(to, from, len, self.enter()));
+    }
+
+    fn slot(&self, slot: usize, len: usize) -> Vec<u8> {
+        self.read(self.slot_address(slot), len)
+    }
+
+    fn fork(&self, branch: &Self, body: impl FnOnce()) {
+        branch.wait_for(self);
+        body();
+        self.wait_for(branch);
+    }
+
+    fn spoil(&self) {
+        // SAFETY: the stream is the lane's own.
+        assert_ne!(
+            unsafe { sys::cuStreamSynchronize(self.enter()) },
+            CUDA_SUCCESS
+        );
     }
 
     fn capture(&self, body: impl FnOnce()) -> Option<CudaGraph> {
@@ -124,8 +164,12 @@ impl Lane for CudaLane {
         if unsafe { sys::cuStreamEndCapture(self.enter(), &mut graph) } != CUDA_SUCCESS {
             return None;
         }
+        // Another thread may still be capturing.
+        let mut mode = sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        cuda!(cuThreadExchangeStreamCaptureMode(&mut mode));
         cuda!(cuGraphInstantiateWithFlags(&mut executable, graph, 0));
         cuda!(cuGraphDestroy(graph));
+        cuda!(cuThreadExchangeStreamCaptureMode(&mut mode));
         Some(CudaGraph(executable))
     }
 

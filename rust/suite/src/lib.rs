@@ -1,5 +1,6 @@
 //! What tests need beside a driver: streams, copies and graphs, on either kind of GPU.
 
+mod announce;
 mod cpu;
 mod cuda;
 
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Driver};
 
+pub use crate::announce::{CurrentStream, PooledGraph, on_stream};
 pub use crate::cpu::CpuLane;
 pub use crate::cuda::CudaLane;
 
@@ -17,6 +19,11 @@ pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 /// The size of a lane's device buffer.
 pub const LANE_BYTES: usize = 16 * MIB;
+
+/// How many slots a lane has, for results that must not overwrite each other.
+pub const SLOTS: usize = 32;
+/// The size of a slot.
+pub const SLOT_BYTES: usize = 256 * KIB;
 
 /// A stream with a device buffer of its own.
 pub trait Lane: Sized {
@@ -33,8 +40,16 @@ pub trait Lane: Sized {
     fn upload(&self, address: usize, len: usize) -> bool;
     /// Lets all queued work run, and returns the first `len` bytes of the device buffer.
     fn finish(&self, len: usize) -> Vec<u8>;
+    /// Queues a copy of host memory to a slot.
+    fn upload_to(&self, slot: usize, address: usize, len: usize);
+    /// Lets all queued work run, and returns the first `len` bytes of a slot.
+    fn slot(&self, slot: usize, len: usize) -> Vec<u8>;
     /// Captures what `body` queues, in global mode. `None` if the capture broke.
     fn capture(&self, body: impl FnOnce()) -> Option<Self::Graph>;
+    /// Brings `branch` into this lane's capture for `body`, and joins it again.
+    fn fork(&self, branch: &Self, body: impl FnOnce());
+    /// Breaks this lane's capture.
+    fn spoil(&self);
     /// Queues a replay.
     fn replay(&self, graph: &Self::Graph);
 

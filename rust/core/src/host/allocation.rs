@@ -7,6 +7,7 @@ use std::sync::Arc;
 use pinhold_os::Process;
 
 use super::cache;
+use super::captures::Birth;
 use super::heap::{Covers, Heap};
 use super::ledger::BlockId;
 use super::tag::Tag;
@@ -24,6 +25,8 @@ pub(super) struct Block {
     pub address: usize,
     pub capacity: usize,
     pub size: usize,
+    /// Set for a block that was allocated in an announced capture.
+    pub birth: Option<Box<Birth>>,
     /// The next block in a cache's list.
     pub next: Option<Box<Block>>,
 }

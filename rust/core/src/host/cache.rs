@@ -13,8 +13,9 @@ use pinhold_os::{Owner, Process, Visitor};
 use super::allocation::Block;
 use super::batch::Batch;
 use super::heap::{Heap, lock};
-use super::ledger::{Ledger, Usage};
+use super::ledger::Ledger;
 use super::tag::State;
+use super::usage::Usage;
 use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
 use crate::driver::Stream;
 use crate::holds::Mark;
@@ -267,12 +268,12 @@ impl Heap {
 
     /// Tells the ledger of every thread's hits and batches.
     pub(super) fn report_caches(&self) {
-        self.each_cache(Cache::report);
+        self.visit(&lock(&self.caches), Cache::report);
     }
 
     /// Returns every thread's cached blocks to the arena.
     pub(super) fn drain_caches(&self) {
-        self.each_cache(Cache::drain);
+        self.visit(&lock(&self.caches), Cache::drain);
     }
 
     pub(super) fn suspend_caches(&self) -> Suspension<'_> {
@@ -283,15 +284,13 @@ impl Heap {
     fn change_suspensions(&self, change: isize) {
         let mut caches = lock(&self.caches);
         caches.suspensions = caches.suspensions.saturating_add_signed(change);
-        Visitor::visit_all(&caches.all, |cache| {
+        self.visit(&caches, |cache, ledger| {
             cache.max_bytes = caches.max_bytes();
-            cache.drain(&mut self.ledger());
+            cache.drain(ledger);
         });
     }
 
-    fn each_cache(&self, f: impl Fn(&mut Cache, &mut Ledger)) {
-        Visitor::visit_all(&lock(&self.caches).all, |cache| {
-            f(cache, &mut self.ledger())
-        });
+    fn visit(&self, caches: &Caches, f: impl Fn(&mut Cache, &mut Ledger)) {
+        Visitor::visit_all(&caches.all, |cache| f(cache, &mut self.ledger()));
     }
 }

@@ -49,9 +49,9 @@ impl Heap {
     /// floor keeps is not released anyway.
     pub(super) fn should_shelter(&self, ledger: &Ledger, capacity: usize) -> bool {
         capacity <= SMALL
-            && ledger.reserved().saturating_sub(self.bounds.floor()) > WIDE
+            && ledger.reserved().saturating_sub(self.settings.floor()) > WIDE
             && ledger.sheltering + HUGE_PAGE <= ledger.reserved() / SHELTER_SHARE
-            && ledger.committed() + HUGE_PAGE <= self.bounds.limit()
+            && ledger.committed() + HUGE_PAGE <= self.settings.pool.limit()
     }
 
     /// Pins up to the floor.
@@ -60,12 +60,12 @@ impl Heap {
         let filled = self.grow(Goal::Floor, |ledger| {
             (self.below_floor(ledger) == 0).then_some(())
         });
-        filled.map_err(|shortage| self.failure(self.bounds.floor(), shortage))
+        filled.map_err(|shortage| self.failure(self.settings.floor(), shortage))
     }
 
     fn below_floor(&self, ledger: &Ledger) -> usize {
-        let most = self.bounds.limit().min(MAX_CAPACITY) / page_size() * page_size();
-        let floor = self.bounds.floor().min(most);
+        let most = self.settings.pool.limit().min(MAX_CAPACITY) / page_size() * page_size();
+        let floor = self.settings.floor().min(most);
         floor.saturating_sub(ledger.committed() - ledger.in_flight.unpinning)
     }
 
@@ -142,7 +142,11 @@ impl Heap {
         spare: usize,
     ) -> Result<(Plan<WindowId>, usize), Shortage> {
         let spare = spare.saturating_sub(ledger.in_flight.pinning);
-        let room = self.bounds.limit().saturating_sub(ledger.committed());
+        let room = self
+            .settings
+            .pool
+            .limit()
+            .saturating_sub(ledger.committed());
         let mut shortage = Shortage::Limit;
         for plan in plans {
             let needed = plan.needed.next_multiple_of(page_size());
@@ -201,6 +205,7 @@ impl Heap {
         ledger.stats.driver_allocations += 1;
         ledger.stats.pin_time.add(started.elapsed());
         ledger.stats.reserved_bytes.add(len);
+        ledger.note_growth();
         ledger.stats.reserved_extents.add(usize::from(len > 0));
         let served = serve(&mut ledger);
         drop(ledger);

@@ -4,10 +4,11 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use pinhold_os::{PageFile, Process};
 
-use super::Bounds;
+use super::Settings;
 use super::allocation::Block;
 use super::cache::{self, Caches};
-use super::ledger::{BlockId, Ledger, Lifetime, ToMark};
+use super::captures::Captures;
+use super::ledger::{BlockId, Ledger, Lifetime, Taken, ToMark};
 use super::wait::{Interrupt, Pace};
 use crate::arena::{SMALL, Search, capacity_for};
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
@@ -31,10 +32,11 @@ pub enum Covers {
 
 pub(super) struct Heap {
     pub driver: Arc<dyn Driver>,
-    pub bounds: Arc<Bounds>,
+    pub settings: Arc<Settings>,
     pub process: Process,
     pub pages: OnceLock<PageFile>,
     pub caches: Mutex<Caches>,
+    pub captures: Mutex<Captures>,
     pub ledger: Mutex<Ledger>,
 }
 
@@ -46,13 +48,14 @@ pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 }
 
 impl Heap {
-    pub fn new(driver: Arc<dyn Driver>, bounds: Arc<Bounds>) -> Self {
+    pub fn new(driver: Arc<dyn Driver>, settings: Arc<Settings>) -> Self {
         Self {
             driver,
-            bounds,
+            settings,
             process: Process::current(),
             pages: OnceLock::new(),
             caches: Mutex::default(),
+            captures: Mutex::default(),
             ledger: Mutex::default(),
         }
     }
@@ -89,9 +92,21 @@ impl Heap {
         (ledger, polled)
     }
 
-    /// Serves a request that missed the thread's cache.
-    #[inline(never)]
+    /// Serves a request from the default pool.
+    #[inline(always)]
     pub fn allocate(self: &Arc<Self>, size: usize, interrupt: Interrupt<'_>) -> Result<Box<Block>> {
+        match cache::pop(self, size) {
+            Some(block) => Ok(block),
+            None => self.allocate_after_miss(size, interrupt),
+        }
+    }
+
+    #[inline(never)]
+    fn allocate_after_miss(
+        self: &Arc<Self>,
+        size: usize,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Box<Block>> {
         if size <= SMALL {
             self.tend_batches();
             if let Some(block) = cache::pop(self, size) {
@@ -113,7 +128,7 @@ impl Heap {
 
     /// More than the limit can be pinned already, if it was lowered under live blocks.
     pub fn within_limit(&self, ledger: &Ledger, capacity: usize) -> bool {
-        ledger.taken() + capacity <= self.bounds.limit()
+        ledger.taken() + capacity <= self.settings.pool.limit()
     }
 
     pub fn take(
@@ -123,19 +138,22 @@ impl Heap {
         search: Search,
         narrow_only: bool,
     ) -> Option<Box<Block>> {
-        let capacity = capacity_for(size);
-        let (id, address, tag) = ledger.take(size, capacity, search, narrow_only)?;
-        let (heap, process) = (self.clone(), self.process);
-        Some(Box::new(Block {
-            heap,
-            process,
+        let taken = ledger.take(size, capacity_for(size), search, narrow_only)?;
+        Some(self.block(taken, size))
+    }
+
+    pub fn block(self: &Arc<Self>, (id, address, tag): Taken, size: usize) -> Box<Block> {
+        Box::new(Block {
+            heap: self.clone(),
+            process: self.process,
             id,
             tag,
             address,
-            capacity,
+            capacity: capacity_for(size),
             size,
+            birth: None,
             next: None,
-        }))
+        })
     }
 
     /// Frees a block that the thread's cache did not take at once.
@@ -143,6 +161,9 @@ impl Heap {
     pub fn free(block: Box<Block>) {
         if let Err(block) = cache::push_with_room(block) {
             let heap = &block.heap;
+            if let Some(birth) = &block.birth {
+                heap.clear_if_untouched(block.id, birth);
+            }
             let to_mark = heap
                 .reported_ledger()
                 .free(&*heap.driver, block.id, block.size);
@@ -160,7 +181,12 @@ impl Heap {
         // To the thread that frees, a per-thread handle would mean another stream.
         let shared = stream.handle() != Stream::PER_THREAD;
         match (driver.capture(stream)?, covers) {
-            (Capture::Active(capture), _) => ledger.hold_for_graph(driver, id, stream, capture),
+            (Capture::Active(capture), _) => {
+                ledger.hold_for_capture(driver, id, stream, capture);
+                if self.settings.locate.get().is_some() {
+                    ledger.watch_reads(driver, stream, capture);
+                }
+            }
             (Capture::Broken, _) | (_, Covers::Captured) => {}
             (_, Covers::UntilFreeOnLastingStream) if shared => {
                 ledger.hold_at_free(id, stream, Lifetime::ForEver)
@@ -177,6 +203,11 @@ impl Heap {
             }
         }
         Ok(true)
+    }
+
+    /// The id of the capture that `stream` is in.
+    pub fn capture_of(&self, stream: StreamRef) -> DriverResult<Option<u64>> {
+        Ok(self.driver.capture(self.driver.resolve(stream)?)?.id())
     }
 
     fn mark(&self, holds: impl IntoIterator<Item = ToMark>) {

@@ -1,7 +1,6 @@
 //! Serving a request that the arena cannot: grow, release, wait, and only then give up.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use pinhold_os::page_size;
 
@@ -9,13 +8,10 @@ use super::allocation::Block;
 use super::grow::Goal;
 use super::heap::Heap;
 use super::release::sweep_orphans;
-use super::wait::{Interrupt, Pace};
+use super::wait::{Interrupt, LONGEST_WAIT, Pace};
 use crate::arena::Search;
-use crate::{Error, OutOfMemory, Result, Shortage};
+use crate::{Error, Result, Shortage};
 
-/// A stream can wait on something that the allocating thread would do next, so even the wait for
-/// pending copies has an end.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// How often to try again only because other threads changed something. Busy threads always have.
 const MAX_RETRIES: usize = 64;
 
@@ -67,7 +63,10 @@ impl Heap {
         sweep_orphans();
         let mut retries = 0;
         loop {
-            let before = self.fresh_ledger().progress;
+            let mut ledger = self.fresh_ledger();
+            ledger.trim_named_pools();
+            let before = ledger.progress;
+            drop(ledger);
             let shortage = match self.attempt(size, capacity, false) {
                 Ok(block) => return Ok(block),
                 Err(shortage) => shortage,
@@ -97,11 +96,12 @@ impl Heap {
         let ledger = self.ledger();
         let needed = ledger.taken_for_good() + capacity;
         match shortage {
-            Shortage::Limit => needed > self.bounds.limit(),
+            Shortage::Limit => needed > self.settings.pool.limit(),
             Shortage::Machine { available } => {
                 needed > ledger.committed().saturating_add(*available)
             }
             Shortage::Driver(error) => !error.out_of_memory,
+            Shortage::PoolLimit(_) => true,
         }
     }
 
@@ -111,7 +111,8 @@ impl Heap {
         let mut target = 0;
         if let Shortage::Limit = shortage {
             target = self
-                .bounds
+                .settings
+                .pool
                 .limit()
                 .saturating_sub(capacity.next_multiple_of(page_size()));
             let ledger = self.ledger();
@@ -132,7 +133,7 @@ impl Heap {
                 return Ok(waited || ledger.taken() > ledger.taken_for_good());
             }
             polled?;
-            if !ledger.will_wait_for_freed(&*self.driver)
+            if !ledger.will_wait_for_freed(&*self.driver, None)
                 && !ledger.holds.is_marking()
                 && ledger.in_flight.calls == 0
             {
@@ -151,14 +152,7 @@ impl Heap {
         {
             return error.clone().into();
         }
-        let stats = self.stats(|_| {});
-        Error::OutOfMemory(Box::new(OutOfMemory {
-            requested,
-            owned: stats.requested_bytes,
-            held: stats.held_bytes(),
-            reserved: stats.reserved_bytes.current as usize,
-            limit: self.bounds.limit_if_set(),
-            cause,
-        }))
+        let limit = self.settings.pool.limit_if_set();
+        Error::out_of_memory(requested, &self.stats(|_| {}), limit, cause)
     }
 }

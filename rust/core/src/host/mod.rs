@@ -2,23 +2,27 @@
 //!
 //! An allocation tries the thread's [`cache`], then the [`ledger`] under the [`heap`]'s one lock,
 //! and then [`grow`]s the [`windows`] by a [`plan`]. Where that fails it climbs the [`ladder`].
-//! [`release`] gives memory back.
+//! [`release`] gives memory back. While a pool is in use or recording, a request is [`routed`] first.
 
 mod allocation;
 mod batch;
+mod books;
 mod cache;
+mod captures;
 mod grow;
 mod heap;
 mod ladder;
 mod ledger;
 mod plan;
 mod release;
+mod routed;
 mod tag;
+mod usage;
 mod wait;
 mod windows;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use pinhold_os::PerProcess;
 
@@ -27,23 +31,22 @@ pub use self::heap::Covers;
 use self::heap::Heap;
 pub use self::wait::Interrupt;
 use crate::driver::{Driver, DriverResult, StreamRef};
-use crate::{Error, Result, Stats};
+use crate::pools::{Detour, Entry, Home, registry};
+use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats};
 
-/// Settings that exist before the heap does, and that a forked child keeps.
-struct Bounds {
-    limit: AtomicUsize,
+/// Says where the calling thread is in its program.
+type Locate = dyn Fn() -> Option<String> + Send + Sync;
+
+/// What exists before the heap does, and what a forked child keeps.
+struct Settings {
+    /// The default pool, whose limit is the allocator's.
+    pool: Arc<Entry>,
     floor: AtomicUsize,
+    /// Set while the allocator looks for hazards.
+    locate: OnceLock<(Box<Locate>, Detour)>,
 }
 
-impl Bounds {
-    fn limit(&self) -> usize {
-        self.limit.load(Ordering::Relaxed)
-    }
-
-    fn limit_if_set(&self) -> Option<usize> {
-        Some(self.limit()).filter(|&limit| limit != usize::MAX)
-    }
-
+impl Settings {
     fn floor(&self) -> usize {
         self.floor.load(Ordering::Relaxed)
     }
@@ -56,7 +59,8 @@ type Connect = dyn Fn() -> DriverResult<Arc<dyn Driver>> + Send + Sync;
 /// Allocations may outlive it. In a forked child it starts again, empty.
 pub struct HostAllocator {
     heap: PerProcess<Arc<Heap>>,
-    bounds: Arc<Bounds>,
+    home: Arc<Home>,
+    settings: Arc<Settings>,
     connect: Box<Connect>,
 }
 
@@ -70,13 +74,17 @@ impl HostAllocator {
     pub fn lazy(
         connect: impl Fn() -> DriverResult<Arc<dyn Driver>> + Send + Sync + 'static,
     ) -> Self {
-        let bounds = Bounds {
-            limit: usize::MAX.into(),
+        let home = Home::new("host");
+        let settings = Settings {
+            pool: Entry::default_of(&home),
             floor: 0.into(),
+            locate: OnceLock::new(),
         };
+        registry::add_pool(&settings.pool);
         Self {
+            home,
             heap: PerProcess::new(),
-            bounds: Arc::new(bounds),
+            settings: Arc::new(settings),
             connect: Box::new(connect),
         }
     }
@@ -107,10 +115,10 @@ impl HostAllocator {
         interrupt: Interrupt<'_>,
     ) -> Result<Allocation> {
         let heap = self.heap()?;
-        match cache::pop(heap, size) {
-            Some(block) => Ok(Allocation::new(block)),
-            None => heap.allocate(size, interrupt).map(Allocation::new),
+        if self.home.has_detours() {
+            return heap.allocate_routed(size, interrupt).map(Allocation::new);
         }
+        heap.allocate(size, interrupt).map(Allocation::new)
     }
 
     /// Holds the live allocation that contains `address` for `stream`'s work, or for the graph
@@ -130,14 +138,14 @@ impl HostAllocator {
 
     /// The most that may be pinned.
     pub fn limit(&self) -> Option<usize> {
-        self.bounds.limit_if_set()
+        self.settings.pool.limit_if_set()
     }
 
     /// Sets the limit and releases idle memory above it. Live allocations stay.
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
-        let limit = limit.unwrap_or(usize::MAX);
-        fits(self.bounds.floor(), limit)?;
-        self.bounds.limit.store(limit, Ordering::Relaxed);
+        fits(self.settings.floor(), limit.unwrap_or(usize::MAX))?;
+        self.settings.pool.set_limit(limit);
+        let limit = self.settings.pool.limit();
         match self.heap.get() {
             Some(heap) if heap.ledger().reserved() > limit => heap.shrink_below(limit).map(drop),
             _ => Ok(()),
@@ -146,13 +154,13 @@ impl HostAllocator {
 
     /// The size below which [`trim`](Self::trim) does not go.
     pub fn floor(&self) -> usize {
-        self.bounds.floor()
+        self.settings.floor()
     }
 
     /// Sets the floor with no driver call. The next growth pins up to it.
     pub fn set_floor(&self, floor: usize) -> Result<()> {
-        fits(floor, self.bounds.limit())?;
-        self.bounds.floor.store(floor, Ordering::Relaxed);
+        fits(floor, self.settings.pool.limit())?;
+        self.settings.floor.store(floor, Ordering::Relaxed);
         Ok(())
     }
 
@@ -162,12 +170,12 @@ impl HostAllocator {
         self.set_floor(floor)?;
         let filled = self.heap().and_then(|heap| heap.fill_floor());
         if filled.is_err() {
-            self.bounds.floor.store(previous, Ordering::Relaxed);
+            self.settings.floor.store(previous, Ordering::Relaxed);
         }
         filled
     }
 
-    /// Gives idle memory above the floor back to the OS, and returns how much.
+    /// Gives idle memory above the floor back to the OS, named pools' too, and returns how much.
     ///
     /// Where there is any, this waits for running kernels, because unpinning does.
     pub fn trim(&self) -> Result<usize> {
@@ -177,7 +185,53 @@ impl HostAllocator {
             .map_or(Ok(0), |heap| heap.trim(self.floor()))
     }
 
-    /// The figures now, with finished work reclaimed first.
+    /// A named pool, with no driver call. Its memory counts against this allocator's limit too.
+    pub fn create_pool(&self, name: &str, limit: Option<usize>) -> Result<Pool> {
+        Pool::create(&self.home, name, limit)
+    }
+
+    /// Adds a use to the pool, which is made if need be, and routes to it what `filter` accepts.
+    ///
+    /// On a thread whose stream can capture, this announces a capture that is about to start there.
+    /// The requests of every stream in that capture then go to the pool, and its graph holds each
+    /// block that it could touch. If the capture fails, `end_pool` and `release_pool` need not come.
+    pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
+        if id == PoolId::DEFAULT {
+            return Err(Error::DefaultPoolCannotRecord);
+        }
+        self.heap()?.begin_pool(id, filter)
+    }
+
+    /// Stops routing to the pool. False if it was not recording.
+    pub fn end_pool(&self, id: PoolId) -> bool {
+        self.heap.get().is_some_and(|heap| heap.end_pool(id))
+    }
+
+    /// Ends the use that a `begin_pool` added. False if there is none. With its last use and its
+    /// last graph gone, a pool's memory goes back to the default pool.
+    pub fn release_pool(&self, id: PoolId) -> bool {
+        let heap = self.heap.get();
+        heap.is_some_and(|heap| heap.ledger().release_begin(id))
+    }
+
+    /// This allocator's part of [`pools`](crate::pools()).
+    pub fn pools(&self, detail: Detail) -> Vec<PoolReport> {
+        registry::reports(|home| home.serial == self.home.serial, detail)
+    }
+
+    /// Whether `stream` is capturing a graph. Connects to the driver.
+    pub fn is_capturing(&self, stream: StreamRef) -> Result<bool> {
+        Ok(stream.can_capture() && self.heap()?.capture_of(stream)?.is_some())
+    }
+
+    /// From now on, finds the hazards that [`before_capture_ends`](crate::before_capture_ends)
+    /// returns. `locate` is asked at each allocation, with no lock held, for the place to name.
+    pub fn check_hazards(&self, locate: impl Fn() -> Option<String> + Send + Sync + 'static) {
+        let detour = Detour::new(&self.home, Detour::OTHER);
+        let _ = self.settings.locate.set((Box::new(locate), detour));
+    }
+
+    /// The figures of all pools together, now, with finished work reclaimed first.
     pub fn stats(&self) -> Stats {
         self.with_stats(|_| {})
     }
@@ -215,7 +269,7 @@ impl HostAllocator {
     #[cold]
     fn start(&self) -> Result<&Arc<Heap>> {
         self.heap
-            .get_or_try_init(|| Ok(Arc::new(Heap::new((self.connect)()?, self.bounds.clone()))))
+            .get_or_try_init(|| Ok(Heap::new((self.connect)()?, self.settings.clone()).enrol()))
     }
 }
 

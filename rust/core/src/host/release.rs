@@ -1,14 +1,15 @@
 //! Giving memory back: on request, at the limit, and when a heap's last user is gone.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Instant;
 
 use pinhold_os::{HUGE_PAGE, PerProcess};
 
 use super::heap::{Heap, lock};
-use super::windows::{Dismantled, Pinned};
-use crate::Result;
+use super::ledger::Ledger;
+use super::windows::{Dismantled, Pinned, WindowId};
 use crate::driver::{DriverError, DriverResult, Relaxed};
+use crate::{PoolId, Result};
 
 impl Heap {
     /// Releases what it can, down to `floor`, and returns how much.
@@ -32,14 +33,37 @@ impl Heap {
         self.release(|reserved, _| reserved > target)
     }
 
+    /// Takes a named pool's idle ranges back, releases the windows that this leaves idle, and
+    /// returns the bytes of the ranges.
+    pub(super) fn trim_pool(&self, pool: PoolId) -> Result<usize> {
+        self.drain_caches();
+        let mut ledger = self.fresh_ledger();
+        let (bytes, windows) = ledger.trim_pool(pool);
+        if bytes > 0 {
+            let above_floor = |reserved, bytes| reserved - bytes >= self.settings.floor();
+            self.release_among(ledger, |window| windows.contains(window), above_floor)?;
+        }
+        Ok(bytes)
+    }
+
     /// Releases the idle windows that `wanted` accepts, given the reserved bytes and the window's.
     fn release(&self, wanted: impl Fn(usize, usize) -> bool) -> Result<usize> {
         self.drain_caches();
         let mut ledger = self.fresh_ledger();
+        ledger.trim_named_pools();
+        self.release_among(ledger, |_| true, wanted)
+    }
+
+    fn release_among(
+        &self,
+        mut ledger: MutexGuard<'_, Ledger>,
+        among: impl Fn(&WindowId) -> bool,
+        wanted: impl Fn(usize, usize) -> bool,
+    ) -> Result<usize> {
         let reserved = ledger.reserved() - ledger.in_flight.unpinning;
         let gone = ledger
             .windows
-            .dismantle(|so_far, bytes| wanted(reserved - so_far, bytes));
+            .dismantle(among, |so_far, bytes| wanted(reserved - so_far, bytes));
         if gone.pinned.is_empty() {
             return Ok(0);
         }
@@ -94,7 +118,7 @@ impl Heap {
 }
 
 /// Heaps that no user can reach, with blocks that a stream or a graph still holds.
-static ORPHANS: PerProcess<Mutex<Vec<Heap>>> = PerProcess::new();
+static ORPHANS: PerProcess<Mutex<Vec<Arc<Heap>>>> = PerProcess::new();
 
 /// Releases what the orphans no longer need. Those that are still held come back by their `drop`.
 pub(super) fn sweep_orphans() {
@@ -110,13 +134,15 @@ impl Drop for Heap {
             std::mem::forget(std::mem::take(&mut self.ledger));
             return;
         }
+        // Nobody is left to release a pool.
+        self.fresh_ledger().release_all_begins();
         let _ = self.shrink_below(0);
         self.ledger().holds.trim(&*self.driver);
-        if !self.ledger().holds.is_empty() {
-            let mut orphan = Heap::new(self.driver.clone(), self.bounds.clone());
+        if self.ledger().has_holds() {
+            let mut orphan = Heap::new(self.driver.clone(), self.settings.clone());
             std::mem::swap(&mut orphan.ledger, &mut self.ledger);
             orphan.pages = std::mem::take(&mut self.pages);
-            lock(ORPHANS.get_or_init(Mutex::default)).push(orphan);
+            lock(ORPHANS.get_or_init(Mutex::default)).push(orphan.enrol());
         }
     }
 }

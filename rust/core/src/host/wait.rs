@@ -8,6 +8,10 @@ use crate::{Error, Result};
 /// Asked now and then during a wait. Returning true ends it with [`Error::Interrupted`].
 pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
 
+/// A stream can wait on something that the allocating thread would do next, so even the wait for
+/// pending copies has an end.
+pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(60);
+
 /// Short copies end within this, and a sleep would overshoot them.
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);

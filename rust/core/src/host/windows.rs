@@ -43,8 +43,8 @@ struct Window {
     parts: Vec<Part>,
     /// The window that this is a part of, and the offset in it.
     parent: Option<(WindowId, usize)>,
-    /// Blocks that were handed out at this window's addresses.
-    blocks: usize,
+    /// Bytes that were handed out at this window's addresses.
+    taken: usize,
     /// A growth in flight will make it a part.
     claimed: bool,
 }
@@ -122,12 +122,12 @@ impl Windows {
         let span = usable
             .iter_mut()
             .find_map(|arena| arena.take(capacity, search))?;
-        self.all[span.segment].blocks += 1;
+        self.all[span.segment].taken += span.len;
         Some(span)
     }
 
     pub fn give(&mut self, span: WindowSpan) {
-        self.all[span.segment].blocks -= 1;
+        self.all[span.segment].taken -= span.len;
         self.add_free(self.in_outer(span));
     }
 
@@ -199,7 +199,7 @@ impl Windows {
             pinned,
             parts: parts.clone(),
             parent: None,
-            blocks: 0,
+            taken: 0,
             claimed: false,
         };
         let id = self.all.insert(window);
@@ -243,7 +243,7 @@ impl Windows {
         let mut next: Vec<_> = self.outer().map(|(_, window)| window).collect();
         let mut bytes = 0;
         while let Some(window) = next.pop() {
-            if window.blocks == 0 {
+            if window.taken == 0 {
                 bytes += window.own_bytes();
                 next.extend(window.children().map(|id| &self.all[id]));
             }
@@ -251,21 +251,30 @@ impl Windows {
         bytes
     }
 
-    /// Takes apart each window that has no block and that `release` accepts. It is given the bytes
-    /// released so far and the bytes that the window would add.
-    pub fn dismantle(&mut self, release: impl Fn(usize, usize) -> bool) -> Dismantled {
+    /// The outer window that has the span's pages.
+    pub fn outer_of(&self, span: WindowSpan) -> WindowId {
+        self.in_outer(span).segment
+    }
+
+    /// Takes apart each window that has no block, lies in an outer one that `among` accepts, and
+    /// that `release` accepts. That is given the bytes released so far and the window's.
+    pub fn dismantle(
+        &mut self,
+        among: impl Fn(&WindowId) -> bool,
+        release: impl Fn(usize, usize) -> bool,
+    ) -> Dismantled {
         let mut free: FxHashMap<WindowId, Vec<WindowSpan>> = FxHashMap::default();
         for range in self
             .free_ranges()
-            .filter(|range| self.all[range.segment].blocks == 0)
+            .filter(|range| self.all[range.segment].taken == 0)
         {
             free.entry(range.segment).or_default().push(range);
         }
         let mut gone = Dismantled::default();
-        let mut next: Vec<_> = self.outer().map(|(id, _)| id).collect();
+        let mut next: Vec<_> = self.outer().map(|(id, _)| id).filter(among).collect();
         while let Some(id) = next.pop() {
             let window = &self.all[id];
-            if window.blocks > 0 || !release(gone.bytes, window.own_bytes()) {
+            if window.taken > 0 || !release(gone.bytes, window.own_bytes()) {
                 continue;
             }
             let ranges = free.remove(&id).unwrap_or_default();
@@ -295,7 +304,7 @@ impl Windows {
         let unused = self
             .all
             .iter()
-            .filter(|(_, w)| w.parent.is_some() && w.blocks == 0);
+            .filter(|(_, w)| w.parent.is_some() && w.taken == 0);
         for id in unused.map(|(id, _)| id).collect::<Vec<_>>() {
             gone.pinned.push(self.dissolve_into_parent(id));
         }
@@ -383,10 +392,8 @@ impl Windows {
     /// Panics unless `blocks` and the free ranges tile the outer windows exactly.
     pub fn check(&self, blocks: impl Iterator<Item = WindowSpan> + Clone, reserved: usize) {
         for (id, window) in &self.all {
-            assert_eq!(
-                window.blocks,
-                blocks.clone().filter(|block| block.segment == id).count()
-            );
+            let own = blocks.clone().filter(|block| block.segment == id);
+            assert_eq!(window.taken, own.map(|block| block.len).sum());
             let children: usize = window.children().map(|child| self.all[child].len()).sum();
             assert_eq!(window.len(), window.own_bytes() + children);
         }

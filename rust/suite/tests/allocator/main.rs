@@ -1,6 +1,8 @@
 //! The host allocator's policy, on the `cpu` driver.
 
 mod marking;
+mod named;
+mod recording;
 mod release;
 mod reuse;
 mod shortage;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use pinhold_core::driver::{Capture, Relaxed};
+use pinhold_core::driver::{Capture, Relaxed, SeenNodes};
 use pinhold_os::PageFile;
 use pinhold_suite::{Lane, MIB, all_are};
 
@@ -136,4 +136,42 @@ pub fn only_a_relaxed_thread_may_query_during_a_capture<L: Lane>() {
         lane.capture(|| assert!(driver.event_done(&event).is_err()))
             .is_none()
     );
+}
+
+pub fn a_capture_shows_its_nodes_and_what_they_read<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let (stream, file) = (
+        driver.resolve(lane.stream()).unwrap(),
+        PageFile::new().unwrap(),
+    );
+    let mapping = file.map(&[file.extend(MIB).unwrap()]).unwrap();
+    driver.register(&mapping).unwrap();
+    let reads = [(7, 1), (4100, 200_000)].map(|(at, len)| {
+        let start = mapping.address() + at;
+        start..start + len
+    });
+    assert!(driver.captured_nodes(stream).is_err());
+    let graph = lane.capture(|| {
+        let mut seen = SeenNodes::new();
+        for (count, read) in reads.into_iter().enumerate() {
+            assert_eq!(driver.captured_reads(stream, &mut seen).unwrap(), []);
+            assert_eq!(driver.captured_nodes(stream).unwrap(), count);
+            assert!(lane.upload(read.start, read.len()));
+            assert_eq!(driver.captured_reads(stream, &mut seen).unwrap(), [read]);
+        }
+    });
+    assert!(graph.is_some());
+    driver.unregister(&mapping).unwrap();
+}
+
+pub fn a_forked_stream_is_in_the_capture_until_it_ends<L: Lane>() {
+    let (driver, [lane, branch]) = L::open();
+    let state = |lane: &L| driver.capture(driver.resolve(lane.stream())?);
+    let graph = lane.capture(|| {
+        assert_eq!(state(&branch).unwrap(), Capture::None);
+        lane.fork(&branch, || {});
+        assert_eq!(state(&branch).unwrap(), state(&lane).unwrap());
+    });
+    assert!(graph.is_some());
+    assert_eq!(state(&branch).unwrap(), Capture::None);
 }

@@ -1,32 +1,13 @@
 //! The rule, checked on the bytes that the GPU reads.
 
-use pinhold_core::{Allocation, Covers, Error, HostAllocator};
+use pinhold_core::{Allocation, Covers, Error};
 use pinhold_suite::{KIB, Lane, MIB, all_are, filled, holds};
 
-use crate::eventually;
+use crate::{eventually, new, open, scribble};
 
 /// One size that thread caches serve, and one that they do not.
 const SIZES: [usize; 2] = [4 * KIB, 4 * MIB];
 const UNTIL_FREE: [Covers; 2] = [Covers::UntilFree, Covers::UntilFreeOnLastingStream];
-
-fn open<L: Lane, const N: usize>() -> (HostAllocator, [L; N]) {
-    let (driver, lanes) = L::open();
-    (HostAllocator::new(driver), lanes)
-}
-
-fn new(host: &HostAllocator, size: usize, value: u8) -> Allocation {
-    filled(host.allocate(size).unwrap(), value)
-}
-
-/// Overwrites every block of `size` that is free.
-fn scribble(host: &HostAllocator, size: usize) {
-    let count = host.stats().reserved_bytes.current as usize / size;
-    drop(
-        (0..count)
-            .map(|_| new(host, size, 0xEE))
-            .collect::<Vec<_>>(),
-    );
-}
 
 pub fn a_block_is_reused_only_after_its_copy<L: Lane>() {
     for size in SIZES {

@@ -2,10 +2,54 @@
 //! `--ignored --test-threads=1`.
 
 mod conformance;
+mod failures;
+mod hazards;
 mod holds;
+mod oracle;
+mod pools;
 mod stress;
 
 use std::time::{Duration, Instant};
+
+use pinhold_core::{Allocation, Detail, HostAllocator, PoolId, PoolReport};
+use pinhold_suite::{Lane, filled};
+
+fn open<L: Lane, const N: usize>() -> (HostAllocator, [L; N]) {
+    let (driver, lanes) = L::open();
+    (HostAllocator::new(driver), lanes)
+}
+
+fn new(host: &HostAllocator, size: usize, value: u8) -> Allocation {
+    filled(host.allocate(size).unwrap(), value)
+}
+
+/// Overwrites every block of `size` that is free.
+fn scribble(host: &HostAllocator, size: usize) {
+    let count = host.stats().reserved_bytes.current as usize / size;
+    drop(
+        (0..count)
+            .map(|_| new(host, size, 0xEE))
+            .collect::<Vec<_>>(),
+    );
+}
+
+fn pool(host: &HostAllocator, id: PoolId) -> Option<PoolReport> {
+    host.check_invariants();
+    let mut pools = host.pools(Detail::Blocks).into_iter();
+    pools.find(|pool| pool.id == id)
+}
+
+fn address(block: &Allocation) -> usize {
+    block.as_ptr() as usize
+}
+
+/// Checks that nothing is left once the driver has said that the graphs are gone.
+fn ends_empty(host: &HostAllocator) {
+    eventually(|| host.pools(Detail::Totals).len() == 1 && host.stats().held_bytes() == 0);
+    host.trim().unwrap();
+    host.check_invariants();
+    assert_eq!(host.stats().reserved_bytes.current, 0);
+}
 
 /// Waits for something that a driver thread does in its own time.
 fn eventually(mut condition: impl FnMut() -> bool) {
@@ -39,6 +83,8 @@ on_both_drivers![
     conformance::a_graph_is_gone_only_once_destroyed,
     conformance::querying_a_captured_event_breaks_the_capture,
     conformance::only_a_relaxed_thread_may_query_during_a_capture,
+    conformance::a_capture_shows_its_nodes_and_what_they_read,
+    conformance::a_forked_stream_is_in_the_capture_until_it_ends,
     holds::a_block_is_reused_only_after_its_copy,
     holds::a_block_waits_for_every_stream,
     holds::a_busy_stream_hides_no_finished_copy,
@@ -50,5 +96,23 @@ on_both_drivers![
     holds::another_thread_may_do_anything_during_a_capture,
     holds::joining_windows_keeps_live_and_held_blocks,
     holds::a_held_block_outlives_its_allocator,
+    pools::only_the_captures_streams_allocate_from_its_pool,
+    pools::an_untouched_block_is_reused_in_its_pool_alone,
+    pools::a_block_that_a_kernel_could_read_is_not_reused,
+    pools::a_graph_holds_the_live_blocks_of_its_pool,
+    pools::a_hold_outlasts_the_last_replay,
+    pools::a_thousand_cycles_leave_memory_flat,
+    pools::the_capturing_thread_may_grow_and_trim,
+    pools::a_branch_allocates_and_holds_like_its_origin,
+    pools::two_threads_capture_at_once,
+    pools::the_innermost_of_a_scope_and_a_capture_wins,
+    pools::a_resumed_capture_is_released_once,
+    failures::a_second_begin_is_refused,
+    failures::a_failed_capture_needs_no_end,
+    failures::a_failure_leaves_a_shared_pool_as_it_was,
+    failures::an_end_may_still_come_after_a_failure,
+    hazards::a_write_after_a_captured_read_is_named,
+    hazards::writes_that_no_copy_has_read_are_harmless,
+    oracle::replays_read_what_eager_code_would,
     stress::threads_never_see_each_others_bytes,
 ];

@@ -1,24 +1,11 @@
-//! Stream and graph holds: what the GPU may still do to a block, and when that ends.
-//!
-//! Each hold added here is reported as ended exactly once, by [`Holds::poll`]. Whatever goes
-//! wrong, a hold stays rather than ends early.
+//! Stream holds: blocks that queued work may touch.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
-use std::hash::Hash;
-use std::sync::mpsc::{Receiver, Sender, channel};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
-
-/// The kinds of hold that outlast an owner.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hold {
-    Stream,
-    Graph,
-}
 
 /// Blocks that share a mark, which was taken after each one's last use.
 pub(crate) type Blocks<K> = SmallVec<[K; 1]>;
@@ -30,7 +17,7 @@ pub(crate) struct Mark {
 }
 
 impl Mark {
-    /// A mark that a later poll takes. The stream must never be destroyed.
+    /// A mark that [`StreamHolds::unpark`] takes later. The stream must never be destroyed.
     pub fn postponed(stream: Stream) -> Self {
         Self {
             stream,
@@ -77,7 +64,7 @@ pub(crate) struct ToMark<K> {
 }
 
 impl<K> ToMark<K> {
-    /// What to give to [`Holds::finish_marking`].
+    /// What to give to [`StreamHolds::finish_marking`].
     pub fn record(self, driver: &dyn Driver) -> (Blocks<K>, Mark) {
         (self.blocks, Mark::record(driver, self.stream, self.spare))
     }
@@ -90,34 +77,30 @@ struct Queue<K> {
     events: VecDeque<(Event, Blocks<K>)>,
 }
 
-/// The holds on blocks that are named by `K`.
-pub(crate) struct Holds<K> {
+/// The stream holds on blocks that are named by `K`.
+pub(crate) struct StreamHolds<K> {
     queues: Vec<Queue<K>>,
     /// Blocks whose mark was postponed, or could not be taken because of a capture or a failure.
     parked: FxHashMap<Stream, Blocks<K>>,
     /// Holds that have left as a [`ToMark`] and are not back yet.
     marking: usize,
-    graphs: FxHashMap<u64, FxHashSet<K>>,
-    graphs_gone: (Sender<u64>, Receiver<u64>),
     spare_events: FxHashMap<Context, Vec<Event>>,
     spare_queue: VecDeque<(Event, Blocks<K>)>,
 }
 
-impl<K> Default for Holds<K> {
+impl<K> Default for StreamHolds<K> {
     fn default() -> Self {
         Self {
             queues: Vec::new(),
             parked: FxHashMap::default(),
             marking: 0,
-            graphs: FxHashMap::default(),
-            graphs_gone: channel(),
             spare_events: FxHashMap::default(),
             spare_queue: VecDeque::new(),
         }
     }
 }
 
-impl<K: Copy + Eq + Hash> Holds<K> {
+impl<K: Copy + Eq> StreamHolds<K> {
     /// A pooled event for [`Mark::record`].
     pub fn spare_event(&mut self, stream: Stream) -> Option<Event> {
         self.spare_events.get_mut(&stream.context())?.pop()
@@ -180,40 +163,8 @@ impl<K: Copy + Eq + Hash> Holds<K> {
         self.queues[index].events.push_back((event, blocks));
     }
 
-    /// Holds `block` for the life of the graph that `stream` is capturing. False if it already is.
-    pub fn add_graph(
-        &mut self,
-        driver: &dyn Driver,
-        block: K,
-        stream: Stream,
-        capture: u64,
-    ) -> bool {
-        let blocks = match self.graphs.entry(capture) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => {
-                let gone = self.graphs_gone.0.clone();
-                let _relaxed = Relaxed::enter(driver);
-                // If the graph cannot be watched, its holds never end, which is safe.
-                let _ = driver.on_graph_gone(stream, Box::new(move || _ = gone.send(capture)));
-                entry.insert(FxHashSet::default())
-            }
-        };
-        blocks.insert(block)
-    }
-
     /// Reports each hold that has ended, and never waits. An error hides no other stream's news.
-    pub fn poll(
-        &mut self,
-        driver: &dyn Driver,
-        mut ended: impl FnMut(K, Hold),
-    ) -> DriverResult<()> {
-        while !self.graphs.is_empty()
-            && let Ok(capture) = self.graphs_gone.1.try_recv()
-        {
-            for block in self.graphs.remove(&capture).unwrap_or_default() {
-                ended(block, Hold::Graph);
-            }
-        }
+    pub fn poll(&mut self, driver: &dyn Driver, mut ended: impl FnMut(K)) -> DriverResult<()> {
         if self.queues.is_empty() {
             return Ok(());
         }
@@ -234,9 +185,7 @@ impl<K: Copy + Eq + Hash> Holds<K> {
                     .entry(queue.stream.context())
                     .or_default()
                     .push(event);
-                blocks
-                    .into_iter()
-                    .for_each(|block| ended(block, Hold::Stream));
+                blocks.into_iter().for_each(&mut ended);
             }
             self.spare_queue = std::mem::take(&mut queue.events);
             false
@@ -275,6 +224,6 @@ impl<K: Copy + Eq + Hash> Holds<K> {
 
     /// Whether no block is held.
     pub fn is_empty(&self) -> bool {
-        self.queues.is_empty() && self.parked.is_empty() && self.graphs.is_empty()
+        self.queues.is_empty() && self.parked.is_empty()
     }
 }

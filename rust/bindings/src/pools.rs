@@ -1,0 +1,150 @@
+//! Named pools, and the registry.
+
+use std::collections::HashMap;
+use std::sync::{Mutex, PoisonError};
+
+use pinhold_core::{BlockReport, Detail, PoolReport, Stats};
+use pyo3::prelude::*;
+
+use crate::errors::{detached, drop_detached, from_core};
+
+/// The arguments of `pinhold.Stats`.
+pub(crate) type Figures = HashMap<&'static str, usize>;
+
+pub(crate) fn figures(stats: &Stats) -> Figures {
+    HashMap::from([
+        ("requested_bytes", stats.requested_bytes),
+        ("held_bytes", stats.held_bytes()),
+        ("stream_held_bytes", stats.stream_held_bytes),
+        ("graph_held_bytes", stats.graph_held_bytes),
+        ("reserved_bytes", stats.reserved_bytes.current as usize),
+        ("peak_reserved_bytes", stats.reserved_bytes.peak as usize),
+        ("driver_allocations", stats.driver_allocations as usize),
+    ])
+}
+
+#[pyclass(frozen, module = "pinhold._native")]
+pub(crate) struct Pool(Option<pinhold_core::Pool>);
+
+impl Pool {
+    pub fn new(pool: pinhold_core::Pool) -> Self {
+        Self(Some(pool))
+    }
+
+    fn core(&self) -> &pinhold_core::Pool {
+        self.0.as_ref().expect("a pool until drop")
+    }
+}
+
+#[pymethods]
+impl Pool {
+    fn id(&self) -> (u64, u64) {
+        (self.core().id().0, self.core().id().1)
+    }
+
+    fn name(&self) -> &str {
+        self.core().name()
+    }
+
+    fn enter(&self) -> PyResult<Scope> {
+        let scope = self.core().enter().map_err(from_core)?;
+        Ok(Scope(Mutex::new(Some(scope))))
+    }
+
+    fn limit(&self) -> Option<usize> {
+        self.core().limit()
+    }
+
+    fn set_limit(&self, py: Python<'_>, limit: Option<usize>) -> PyResult<()> {
+        detached(py, || self.core().set_limit(limit))
+    }
+
+    fn stats(&self, py: Python<'_>) -> Figures {
+        figures(&py.detach(|| self.core().stats()))
+    }
+
+    fn trim(&self, py: Python<'_>) -> PyResult<usize> {
+        detached(py, || self.core().trim())
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.core().close())
+    }
+
+    fn is_closed(&self) -> bool {
+        self.core().is_closed()
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        drop_detached(self.0.take());
+    }
+}
+
+#[pyclass(frozen, module = "pinhold._native")]
+pub(crate) struct Scope(Mutex<Option<pinhold_core::Scope>>);
+
+#[pymethods]
+impl Scope {
+    fn exit(&self) {
+        let scope = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        drop_detached(scope);
+    }
+}
+
+#[derive(IntoPyObject)]
+pub(crate) struct PoolRow {
+    allocator: u64,
+    kind: &'static str,
+    id: (u64, u64),
+    role: &'static str,
+    name: String,
+    use_count: usize,
+    recording: bool,
+    limit: Option<usize>,
+    stats: Figures,
+    blocks: Vec<BlockRow>,
+}
+
+#[derive(IntoPyObject)]
+struct BlockRow {
+    address: usize,
+    nbytes: usize,
+    holds: Vec<&'static str>,
+    allocated_at: Option<String>,
+}
+
+/// Every pool of the process, with its blocks if they are asked for.
+#[pyfunction]
+pub(crate) fn pools(py: Python<'_>, blocks: bool) -> Vec<PoolRow> {
+    let block_row = |block: BlockReport| BlockRow {
+        address: block.address,
+        nbytes: block.len,
+        holds: block.holds.into_iter().map(|hold| hold.name()).collect(),
+        allocated_at: block.site.as_deref().map(String::from),
+    };
+    let pool_row = |pool: PoolReport| PoolRow {
+        allocator: pool.allocator,
+        kind: pool.kind,
+        id: (pool.id.0, pool.id.1),
+        role: pool.role.name(),
+        name: pool.name,
+        use_count: pool.use_count,
+        recording: pool.recording,
+        limit: pool.limit,
+        stats: figures(&pool.stats),
+        blocks: pool.blocks.into_iter().map(block_row).collect(),
+    };
+    let detail = if blocks {
+        Detail::Blocks
+    } else {
+        Detail::Totals
+    };
+    py.detach(|| {
+        pinhold_core::pools(detail)
+            .into_iter()
+            .map(pool_row)
+            .collect()
+    })
+}

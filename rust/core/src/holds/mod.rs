@@ -1,0 +1,57 @@
+//! What keeps a block from reuse, and when that ends.
+//!
+//! Each hold is reported as ended exactly once. Whatever goes wrong, a hold stays rather than ends
+//! early.
+
+mod graphs;
+mod streams;
+
+pub(crate) use self::graphs::{Graph, GraphHolds};
+pub(crate) use self::streams::{Blocks, Mark, StreamHolds, ToMark};
+
+/// The kinds of hold. A block that has several counts under the first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Hold {
+    /// It has not been freed.
+    Owner,
+    /// A graph can still replay, or the private pool that it is in is still in use.
+    Graph,
+    /// Work on a stream is not known to be done.
+    Stream,
+}
+
+impl Hold {
+    /// Its name, in lower case.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Owner => "owner",
+            Self::Graph => "graph",
+            Self::Stream => "stream",
+        }
+    }
+}
+
+/// Bytes, by the hold that they count under.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Tally([usize; 3]);
+
+impl Tally {
+    pub fn of(&self, hold: Hold) -> usize {
+        self.0[hold as usize]
+    }
+
+    pub fn total(&self) -> usize {
+        self.0.iter().sum()
+    }
+
+    /// Moves `len` bytes from one hold to another. `None` is outside the tally.
+    pub fn shift(&mut self, len: usize, from: Option<Hold>, to: Option<Hold>) {
+        if let Some(from) = from {
+            self.0[from as usize] -= len;
+        }
+        if let Some(to) = to {
+            self.0[to as usize] += len;
+        }
+    }
+}

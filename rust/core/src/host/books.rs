@@ -1,0 +1,63 @@
+//! A heap, as the registry sees it.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::heap::Heap;
+use crate::driver::StreamRef;
+use crate::pools::registry::{self, Books};
+use crate::pools::{Figures, Home};
+use crate::{Covers, Detail, Hazard, PoolId, Result};
+
+impl Heap {
+    pub(super) fn enrol(self) -> Arc<Self> {
+        let heap = Arc::new(self);
+        registry::add_pool(&heap.settings.pool);
+        registry::add_books(Arc::<Self>::downgrade(&heap));
+        heap
+    }
+}
+
+impl Books for Heap {
+    fn home(&self) -> &Home {
+        &self.settings.pool.home
+    }
+
+    fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
+        self.report_caches();
+        let recording: Vec<_> = self.reviewed_captures().recording_pools().collect();
+        let mut all = self.fresh_ledger().figures(detail);
+        for (pool, figures) in &mut all {
+            figures.recording = recording.contains(pool);
+        }
+        all
+    }
+
+    fn settle(&self, pool: PoolId) {
+        self.ledger().settle(pool);
+    }
+
+    fn trim_pool(&self, pool: PoolId) -> Result<usize> {
+        self.trim_pool(pool)
+    }
+
+    fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
+        self.record(address, stream, covers)
+    }
+
+    fn after_capture_fails(&self) {
+        drop(self.reviewed_captures());
+    }
+
+    fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
+        self.watch_graphs_that_hold();
+        let mut ledger = self.ledger();
+        if ledger.hazards.is_empty() {
+            return Vec::new();
+        }
+        // A stream of another driver is an error here, and has none of this heap's copies.
+        let capture = self.capture_of(stream).ok().flatten();
+        capture.map_or_else(Vec::new, |capture| ledger.hazards.take(capture))
+    }
+}

@@ -1,0 +1,231 @@
+//! The books: every block that is out of the arena, and what holds it.
+
+mod blocks;
+mod graphs;
+mod pools;
+mod report;
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+pub(super) use self::blocks::{BlockId, Lifetime, Origin};
+use self::blocks::{Blocks, Promise, Record};
+use super::tag::{State, Tag};
+use super::usage::Usage;
+use super::windows::{WindowSpan, Windows};
+use crate::arena::Search;
+use crate::driver::{Capture, Driver, DriverResult, Stream};
+use crate::hazards::Hazards;
+use crate::holds::{self, GraphHolds, Mark, StreamHolds};
+use crate::{Hold, PoolId, Stats};
+
+/// A block that has just left an arena: its id, its address and its tag.
+pub(super) type Taken = (BlockId, usize, Arc<Tag>);
+
+pub(super) type ToMark = holds::ToMark<BlockId>;
+
+/// Driver calls that pin or unpin, which run with no lock held.
+#[derive(Default)]
+pub(super) struct InFlight {
+    pub calls: usize,
+    pub pinning: usize,
+    pub unpinning: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub windows: Windows,
+    pub holds: StreamHolds<BlockId>,
+    pub graphs: GraphHolds<BlockId>,
+    pub hazards: Hazards,
+    pub usage: Usage,
+    pub in_flight: InFlight,
+    /// The figures about pinning. [`Ledger::stats`] fills in the rest.
+    pub stats: Stats,
+    /// Bytes pinned since the last release only to keep small blocks out of wide windows.
+    pub sheltering: usize,
+    /// Counts the changes after which a request that failed may succeed.
+    pub progress: u64,
+    blocks: Blocks,
+}
+
+impl Ledger {
+    /// Takes an owned block out of the arena.
+    pub fn take(
+        &mut self,
+        size: usize,
+        capacity: usize,
+        search: Search,
+        narrow_only: bool,
+    ) -> Option<Taken> {
+        let span = self.windows.take(capacity, search, narrow_only)?;
+        Some(self.add_owned(span, size))
+    }
+
+    fn add_owned(&mut self, span: WindowSpan, size: usize) -> Taken {
+        let (id, tag) = self.blocks.insert(span);
+        self.usage.allocated(size, span.len);
+        (id, span.start, tag)
+    }
+
+    /// Ends the owner hold.
+    pub fn free(&mut self, driver: &dyn Driver, id: BlockId, size: usize) -> SmallVec<[ToMark; 1]> {
+        let to_mark = self.keep_promises(driver, id, true);
+        self.blocks.records[id].tag.set(State::Unowned);
+        self.usage.requested -= size as i64;
+        self.update(id, |record| record.freed = true);
+        to_mark
+    }
+
+    fn update(&mut self, id: BlockId, change: impl FnOnce(&mut Record)) {
+        if let Some(len) = self.blocks.update(id, &mut self.windows, change) {
+            self.usage.reusable(len);
+            self.progress += 1;
+        }
+    }
+
+    /// Returns a block whose free a cache has counted already.
+    pub fn take_back_cached(&mut self, id: BlockId) {
+        self.blocks
+            .update(id, &mut self.windows, |record| record.freed = true);
+    }
+
+    /// Holds blocks whose frees a cache has counted already.
+    pub fn hold_cached(&mut self, ids: holds::Blocks<BlockId>, mark: Mark) {
+        for &id in &ids {
+            self.blocks.update(id, &mut self.windows, |record| {
+                record.freed = true;
+                record.stream_holds += 1;
+            });
+        }
+        self.holds.add_stream(ids, mark);
+    }
+
+    /// The block that a user owns at `address`.
+    pub fn owned_at(&self, address: usize) -> Option<BlockId> {
+        self.blocks.by_address.at_or_below(address).filter(|&id| {
+            let record = &self.blocks.records[id];
+            address < record.span.end() && record.tag.get() != State::Unowned
+        })
+    }
+
+    pub fn span(&self, id: BlockId) -> WindowSpan {
+        self.blocks.records[id].span
+    }
+
+    /// Adds a stream hold on an owned block.
+    pub fn hold_now(&mut self, id: BlockId, stream: Stream) -> ToMark {
+        self.recorded(id).stream_holds += 1;
+        self.holds.start_marking([id].into(), stream)
+    }
+
+    /// Promises a stream hold from the moment that an owned block is freed.
+    pub fn hold_at_free(&mut self, id: BlockId, stream: Stream, lifetime: Lifetime) {
+        let tag = &self.blocks.records[id].tag;
+        if lifetime == Lifetime::ForEver
+            && [State::Unused, State::UsedOn(stream)].contains(&tag.get())
+        {
+            return tag.set(State::UsedOn(stream));
+        }
+        let promises = &mut self.recorded(id).promises;
+        promises.retain(|promise| promise.stream != stream);
+        promises.push(Promise {
+            stream,
+            lifetime,
+            marked: lifetime == Lifetime::Brief,
+        });
+    }
+
+    /// Adds holds for those promises: all of them at the free, and before it those that no mark
+    /// covers yet. A brief stream is marked whenever it is recorded. If it is capturing at the free
+    /// it may be gone before it can be marked again, so that mark has to do.
+    pub fn keep_promises(
+        &mut self,
+        driver: &dyn Driver,
+        id: BlockId,
+        at_free: bool,
+    ) -> SmallVec<[ToMark; 1]> {
+        if self.blocks.records[id].tag.get() == State::Unused {
+            return SmallVec::new();
+        }
+        let mut due = SmallVec::<[Stream; 1]>::new();
+        for promise in &mut self.recorded(id).promises {
+            let can_mark = || {
+                promise.lifetime == Lifetime::ForEver
+                    || matches!(driver.capture(promise.stream), Ok(Capture::None))
+            };
+            if (at_free || !promise.marked) && can_mark() {
+                due.push(promise.stream);
+                promise.marked = true;
+            }
+        }
+        due.into_iter()
+            .map(|stream| self.hold_now(id, stream))
+            .collect()
+    }
+
+    fn recorded(&mut self, id: BlockId) -> &mut Record {
+        let record = &mut self.blocks.records[id];
+        if let State::UsedOn(stream) = record.tag.get() {
+            record.promises.push(Promise {
+                stream,
+                lifetime: Lifetime::ForEver,
+                marked: false,
+            });
+        }
+        record.tag.set(State::InLedger);
+        record
+    }
+
+    pub fn has_stream_holds(&self, id: BlockId) -> bool {
+        self.blocks.records[id].stream_holds > 0
+    }
+
+    /// Ends the holds whose work is done. Never waits.
+    pub fn poll(&mut self, driver: &dyn Driver) -> DriverResult<()> {
+        while let Some((graph, blocks)) = self.graphs.next_ended() {
+            self.end_graph(graph, blocks);
+        }
+        self.holds.poll(driver, |id| {
+            let end = |record: &mut Record| record.stream_holds -= 1;
+            if let Some(len) = self.blocks.update(id, &mut self.windows, end) {
+                self.usage.reusable(len);
+                self.progress += 1;
+            }
+        })
+    }
+
+    /// Whether waiting for streams will free a block, of `pool` if one is given.
+    pub fn will_wait_for_freed(&self, driver: &dyn Driver, pool: Option<PoolId>) -> bool {
+        self.holds.will_wait_for(driver, |id| {
+            let record = &self.blocks.records[id];
+            record.keeper() == Some(Hold::Stream) && pool.is_none_or(|pool| pool == record.pool())
+        })
+    }
+
+    /// Whether a stream or a graph may still touch some memory.
+    pub fn has_holds(&self) -> bool {
+        !self.holds.is_empty() || !self.graphs.is_empty()
+    }
+
+    /// Bytes that are owned, cached or held.
+    pub fn taken(&self) -> usize {
+        self.blocks.tally.total() + self.blocks.accounts.private_idle()
+    }
+
+    /// The part of those that no wait for a stream can free.
+    pub fn taken_for_good(&self) -> usize {
+        self.taken() - self.blocks.tally.of(Hold::Stream)
+    }
+
+    /// Bytes that are pinned.
+    pub fn reserved(&self) -> usize {
+        self.stats.reserved_bytes.current as usize
+    }
+
+    /// Bytes that are pinned, or about to be.
+    pub fn committed(&self) -> usize {
+        self.reserved() + self.in_flight.pinning
+    }
+}

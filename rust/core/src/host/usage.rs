@@ -1,0 +1,33 @@
+//! Counting what users have allocated.
+
+use crate::stats::Change;
+
+/// What users have allocated. Each cache keeps one too, for its hits.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Usage {
+    /// Signed, since a thread may free what another allocated.
+    pub requested: i64,
+    pub bytes: Change,
+    pub blocks: Change,
+}
+
+impl Usage {
+    #[inline]
+    pub fn allocated(&mut self, size: usize, capacity: usize) {
+        self.requested += size as i64;
+        self.bytes.add(capacity);
+        self.blocks.add(1);
+    }
+
+    #[inline]
+    pub fn reusable(&mut self, capacity: usize) {
+        self.bytes.remove(capacity);
+        self.blocks.remove(1);
+    }
+
+    pub fn append(&mut self, later: Self) {
+        self.requested += later.requested;
+        self.bytes.append(later.bytes);
+        self.blocks.append(later.blocks);
+    }
+}

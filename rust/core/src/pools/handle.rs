@@ -1,0 +1,92 @@
+//! A named pool, as its user has it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::{Detail, Entry, Home, PoolId, Role, Scope, registry};
+use crate::{Result, Stats};
+
+/// A share of an allocator's memory with figures and a limit of its own. It keeps the blocks that
+/// are freed in it for its own requests.
+///
+/// Dropping it closes it, with no unpinning. Its allocations stay valid.
+pub struct Pool(Arc<Entry>);
+
+impl Pool {
+    pub(crate) fn create(home: &Arc<Home>, name: &str, limit: Option<usize>) -> Result<Self> {
+        let entry = Entry::new(home, PoolId::unused(), Role::Named, name.into());
+        entry.set_limit(limit);
+        registry::add_named_pool(&entry)?;
+        Ok(Self(entry))
+    }
+
+    /// Its id, which none of torch's equals.
+    pub fn id(&self) -> PoolId {
+        self.0.id
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Routes this thread's requests to the pool while the scope lives. The innermost wins.
+    pub fn enter(&self) -> Result<Scope> {
+        self.0.check_open()?;
+        Ok(Scope::enter(&self.0))
+    }
+
+    /// The most that the pool may have.
+    pub fn limit(&self) -> Option<usize> {
+        self.0.limit_if_set()
+    }
+
+    /// Sets the limit, and trims a pool that is above it. Live allocations stay.
+    pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
+        self.0.set_limit(limit);
+        if self.stats().reserved_bytes.current as usize > self.0.limit() {
+            self.trim()?;
+        }
+        Ok(())
+    }
+
+    /// Its share of the allocator's requested, held and reserved bytes and driver allocations.
+    pub fn stats(&self) -> Stats {
+        registry::books_of(&self.0.home)
+            .find_map(|books| books.figures(Detail::Totals).remove(&self.0.id))
+            .map(|figures| figures.stats)
+            .unwrap_or_default()
+    }
+
+    /// Gives up its idle memory, and returns how much. What that leaves wholly idle goes back to
+    /// the OS, which waits for running kernels. The rest goes to the default pool.
+    pub fn trim(&self) -> Result<usize> {
+        registry::books_of(&self.0.home)
+            .map(|books| books.trim_pool(self.0.id))
+            .sum()
+    }
+
+    /// Trims the pool, and makes it refuse requests. A second call does no harm.
+    pub fn close(&self) -> Result<()> {
+        let trimmed = self.trim();
+        self.retire();
+        trimmed.map(drop)
+    }
+
+    /// Whether it has been closed.
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+
+    fn retire(&self) {
+        if !self.0.closed.swap(true, SeqCst) {
+            self.0.end_use();
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.retire();
+    }
+}

@@ -1,0 +1,142 @@
+//! The process's one table of pools, and the calls that concern every allocator.
+//!
+//! The table owns nothing, and only a pool's first allocation takes its lock.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+
+use pinhold_os::PerProcess;
+use rustc_hash::FxHashMap;
+
+use super::{Detail, Entry, Figures, Home, PoolId, PoolReport};
+use crate::driver::StreamRef;
+use crate::{Covers, Error, Hazard, Result};
+
+/// An allocator that has started, whatever its kind of memory.
+pub(crate) trait Books: Send + Sync {
+    fn home(&self) -> &Home;
+    /// The figures of each pool that has an account.
+    fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures>;
+    /// Hears that the pool's last use has ended.
+    fn settle(&self, pool: PoolId);
+    /// Takes a named pool's idle memory back, and returns how much.
+    fn trim_pool(&self, pool: PoolId) -> Result<usize>;
+    fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool>;
+    fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard>;
+    fn after_capture_fails(&self);
+}
+
+#[derive(Default)]
+struct Table {
+    pools: Vec<Weak<Entry>>,
+    books: Vec<Weak<dyn Books>>,
+}
+
+impl Table {
+    fn pools(&self) -> impl Iterator<Item = Arc<Entry>> {
+        self.pools.iter().filter_map(Weak::upgrade)
+    }
+
+    fn add(&mut self, pool: &Arc<Entry>) {
+        let is_other = |row: &Weak<Entry>| row.as_ptr() != Arc::as_ptr(pool);
+        self.pools
+            .retain(|row| row.strong_count() > 0 && is_other(row));
+        self.pools.push(Arc::downgrade(pool));
+    }
+}
+
+fn table() -> MutexGuard<'static, Table> {
+    static TABLE: PerProcess<Mutex<Table>> = PerProcess::new();
+    TABLE
+        .get_or_init(Mutex::default)
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Lists a pool, once however often it is called. A forked child lists what it uses again.
+pub(crate) fn add_pool(pool: &Arc<Entry>) {
+    table().add(pool);
+}
+
+/// Lists a new pool, unless its allocator has an open one of that name.
+pub(super) fn add_named_pool(pool: &Arc<Entry>) -> Result<()> {
+    let mut table = table();
+    let is_namesake = |other: Arc<Entry>| {
+        other.home.serial == pool.home.serial && other.name == pool.name && !other.is_closed()
+    };
+    if table.pools().any(is_namesake) {
+        return Err(Error::PoolNameTaken(pool.name.clone()));
+    }
+    table.add(pool);
+    Ok(())
+}
+
+pub(crate) fn find_pool(home: &Home, id: PoolId) -> Option<Arc<Entry>> {
+    table()
+        .pools()
+        .find(|pool| pool.home.serial == home.serial && pool.id == id)
+}
+
+pub(crate) fn add_books(books: Weak<dyn Books>) {
+    let all = &mut table().books;
+    all.retain(|books| books.strong_count() > 0);
+    all.push(books);
+}
+
+/// The table's lock is let go first, since the last reference to some books unpins their memory.
+fn all_books() -> impl Iterator<Item = Arc<dyn Books>> {
+    let all: Vec<_> = table().books.iter().filter_map(Weak::upgrade).collect();
+    all.into_iter()
+}
+
+pub(super) fn books_of(home: &Home) -> impl Iterator<Item = Arc<dyn Books>> {
+    all_books().filter(|books| books.home().serial == home.serial)
+}
+
+/// Every pool of every allocator in this process, each allocator's default pool first.
+pub fn pools(detail: Detail) -> Vec<PoolReport> {
+    reports(|_| true, detail)
+}
+
+/// The pools of the allocators that `wanted` accepts.
+pub(crate) fn reports(wanted: impl Fn(&Home) -> bool, detail: Detail) -> Vec<PoolReport> {
+    // First, because reclaiming may end some pools.
+    let mut figures: FxHashMap<_, _> = all_books()
+        .filter(|books| wanted(books.home()))
+        .map(|books| (books.home().serial, books.figures(detail)))
+        .collect();
+    let mut pools: Vec<_> = table().pools().filter(|pool| wanted(&pool.home)).collect();
+    pools.sort_by_key(|pool| (pool.home.serial, pool.id.1, pool.id.0));
+    let report = |pool: Arc<Entry>| {
+        let figures = figures.get_mut(&pool.home.serial);
+        let figures = figures.and_then(|figures| figures.remove(&pool.id));
+        (figures.is_some() || pool.uses() > 0)
+            .then(|| PoolReport::new(&pool, figures.unwrap_or_default()))
+    };
+    pools.into_iter().filter_map(report).collect()
+}
+
+/// [`record_stream`](crate::HostAllocator::record_stream) in whichever allocator of this process
+/// owns `address`. False if none does.
+pub fn record_anywhere(address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
+    for books in all_books() {
+        if books.record(address, stream, covers)? {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// To be called just before `stream`'s capture is ended, on the thread that ends it. Returns the
+/// capture's hazards, in the allocators that [look for them](crate::HostAllocator::check_hazards).
+///
+/// It also lets an announced capture that never called its allocator be watched like any other.
+pub fn before_capture_ends(stream: StreamRef) -> Vec<Hazard> {
+    all_books()
+        .flat_map(|books| books.before_capture_ends(stream))
+        .collect()
+}
+
+/// To be called on the thread whose capture has failed. Otherwise the failure is noticed later.
+pub fn after_capture_fails() {
+    all_books().for_each(|books| books.after_capture_fails());
+}

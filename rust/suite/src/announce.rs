@@ -1,0 +1,75 @@
+//! Capturing as torch does: with a current stream, and with calls that announce each capture.
+
+use std::cell::Cell;
+
+use pinhold_core::driver::StreamRef;
+use pinhold_core::{Filter, Hazard, HostAllocator, PoolId, before_capture_ends};
+
+use crate::Lane;
+
+thread_local! {
+    static CURRENT: Cell<Option<StreamRef>> = const { Cell::new(None) };
+}
+
+/// Runs `body` with the lane's stream as the thread's current one.
+pub fn on_stream<T>(lane: &impl Lane, body: impl FnOnce() -> T) -> T {
+    let previous = CURRENT.replace(Some(lane.stream()));
+    let result = body();
+    CURRENT.set(previous);
+    result
+}
+
+/// The filter of a capture.
+pub struct CurrentStream;
+
+impl Filter for CurrentStream {
+    fn current_stream(&self) -> Option<StreamRef> {
+        CURRENT.get()
+    }
+
+    fn accepts(&self) -> bool {
+        panic!("a capture's filter was called, and torch's may outlive its graph")
+    }
+}
+
+/// A graph and its use of a pool.
+pub struct PooledGraph<'a, L: Lane> {
+    host: &'a HostAllocator,
+    pool: PoolId,
+    /// The graph.
+    pub graph: L::Graph,
+    /// What was found as the capture ended.
+    pub hazards: Vec<Hazard>,
+}
+
+impl<'a, L: Lane> PooledGraph<'a, L> {
+    /// Captures `body`. After a failure it calls neither `end` nor `release`, like torch 2.11.
+    pub fn capture(
+        host: &'a HostAllocator,
+        lane: &L,
+        pool: PoolId,
+        body: impl FnOnce(),
+    ) -> Option<Self> {
+        on_stream(lane, || {
+            host.begin_pool(pool, Box::new(CurrentStream)).unwrap();
+            let mut hazards = Vec::new();
+            let graph = lane.capture(|| {
+                body();
+                hazards = before_capture_ends(lane.stream());
+            })?;
+            assert!(host.end_pool(pool));
+            Some(Self {
+                host,
+                pool,
+                graph,
+                hazards,
+            })
+        })
+    }
+}
+
+impl<L: Lane> Drop for PooledGraph<'_, L> {
+    fn drop(&mut self) {
+        assert!(self.host.release_pool(self.pool) || std::thread::panicking());
+    }
+}
