@@ -1,5 +1,6 @@
 """Pinned host memory that is reused only when nothing holds it, and as soon as nothing does."""
 
+from pinhold._capture import ending_capture
 from pinhold._errors import (
     CaptureError,
     DriverError,
@@ -7,9 +8,12 @@ from pinhold._errors import (
     PinholdError,
     StaleHandleError,
 )
-from pinhold._host import HostAllocator, Stats, host
+from pinhold._host import HostAllocator, host
 from pinhold._native import VERSION as _VERSION
 from pinhold._native import Buffer
+from pinhold._pools import Pool
+from pinhold._registry import PoolInfo, pools, snapshot
+from pinhold._stats import Stats
 
 __version__ = _VERSION
 
@@ -20,7 +24,12 @@ __all__ = [
     "HostAllocator",
     "OutOfMemoryError",
     "PinholdError",
+    "Pool",
+    "PoolInfo",
     "StaleHandleError",
     "Stats",
+    "ending_capture",
     "host",
+    "pools",
+    "snapshot",
 ]

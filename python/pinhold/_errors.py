@@ -14,13 +14,13 @@ class OutOfMemoryError(PinholdError, MemoryError):
 
 
 class CaptureError(PinholdError):
-    """The call cannot be made during a graph capture, or the capture failed."""
+    """The call cannot be made during a graph capture, or the capture failed or has a hazard."""
 
     __module__ = "pinhold"
 
 
 class StaleHandleError(PinholdError, ValueError):
-    """The object has been freed, or belongs to the process that this one was forked from."""
+    """The object is freed or closed, or belongs to the process that this one was forked from."""
 
     __module__ = "pinhold"
 

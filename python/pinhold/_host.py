@@ -3,36 +3,17 @@
 import math
 import operator
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, SupportsIndex
 
 import numpy as np
 import numpy.typing as npt
 
 from pinhold import _native, _settings
+from pinhold._pools import Pool
 from pinhold._sizes import Size, parse_limit, parse_size
+from pinhold._stats import Stats
 from pinhold._views import locate
 from pinhold.testing import SimulatedGpu
-
-
-@dataclass(frozen=True, kw_only=True)
-class Stats:
-    """An allocator's figures at one moment."""
-
-    requested_bytes: int
-    """In live allocations, as they were asked for."""
-    held_bytes: int
-    """Freed, but still held: the sum of the next two."""
-    stream_held_bytes: int
-    """Freed, and waiting for work on a stream."""
-    graph_held_bytes: int
-    """Freed, and kept for a graph that can still replay."""
-    reserved_bytes: int
-    """Pinned in all, idle bytes included."""
-    peak_reserved_bytes: int
-    """The most that was pinned at once."""
-    driver_allocations: int
-    """How often the driver was asked to pin."""
 
 
 class HostAllocator:
@@ -53,7 +34,7 @@ class HostAllocator:
             chosen = backend._native
         else:
             raise TypeError(f"backend must be text or a SimulatedGpu, not {type(backend).__name__}")
-        self._native = _native.Allocator(chosen, _settings.huge_pages())
+        self._native = _native.Allocator(chosen, _settings.huge_pages(), _settings.check_hazards())
         self.limit = limit
         # Otherwise the driver starts on first use, because starting it rules CUDA out in children.
         if backend is not None and chosen == "cuda":
@@ -108,13 +89,21 @@ class HostAllocator:
     def trim(self) -> int:
         """Gives idle memory above the reserve back to the OS, and returns the bytes.
 
-        Where there is any, this waits for running kernels.
+        Named pools are trimmed too. Where there is any, this waits for running kernels.
         """
         return self._native.trim()
 
     def stats(self) -> Stats:
-        """The figures now, with finished work reclaimed first."""
+        """The figures of all its pools together, with finished work reclaimed first."""
         return Stats(**self._native.stats())
+
+    def create_pool(self, name: str, limit: Size | None = None) -> Pool:
+        """A named pool. Its memory counts against this allocator's limit as well as its own."""
+        if not isinstance(name, str):
+            raise TypeError(f"name must be text, not {type(name).__name__}")
+        if not name.strip():
+            raise ValueError("a pool's name cannot be empty")
+        return Pool(self._native.create_pool(name, parse_limit(limit, "limit")), self._native)
 
     def __repr__(self) -> str:
         limit = "no limit" if self.limit is None else f"limit {_native.format_bytes(self.limit)}"

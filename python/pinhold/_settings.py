@@ -11,6 +11,7 @@ HOST_RESERVE = "PINHOLD_HOST_RESERVE"
 HUGE_PAGES = "PINHOLD_HUGE_PAGES"
 REPORT = "PINHOLD_REPORT"
 CACHE_DIR = "PINHOLD_CACHE_DIR"
+CHECK = "PINHOLD_CHECK"
 
 BACKENDS = ("auto", "cuda", "cpu")
 
@@ -39,6 +40,13 @@ def huge_pages() -> bool:
 
 def report() -> bool:
     return _switch(REPORT, default=False)
+
+
+def check_hazards() -> bool:
+    checks = set(_read(CHECK).lower().replace(",", " ").split())
+    if checks - {"hazards", "none", "0"}:
+        raise ValueError(f"{CHECK} is {_read(CHECK)!r}, but must be hazards or none")
+    return "hazards" in checks
 
 
 def cache_dir() -> Path:

@@ -5,9 +5,10 @@ early always shows in the data.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from pinhold import _native
+from pinhold._capture import ending_capture
 from pinhold._errors import CaptureError
 from pinhold._sizes import Size, parse_size
 from pinhold._views import locate
@@ -79,12 +80,12 @@ class SimulatedStream:
     def capture(self) -> Iterator[SimulatedGraph]:
         """Puts the copies made inside into a graph. If the body raises, the graph is destroyed."""
         graph = SimulatedGraph(self._native.begin_capture())
-        try:
+        with ExitStack() as on_failure:
+            on_failure.callback(graph.destroy)
             yield graph
-            graph._alive().end_capture()
-        except BaseException:
-            graph.destroy()
-            raise
+            with ending_capture(self):
+                graph._alive().end_capture()
+                on_failure.pop_all()
 
 
 class SimulatedGpu:

@@ -12,6 +12,7 @@ from pinhold._errors import PinholdError
 from pinhold._host import host
 from pinhold._sizes import Size, parse_limit, parse_size
 from pinhold.torch._build import load_bridge
+from pinhold.torch._graphs import wrap_capture_ends
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +60,7 @@ def install(
         with _lock:
             if bridge is not None and _reason is not None:
                 _attach(bridge, allocator)
+                wrap_capture_ends()
                 _reason = None
                 if report:
                     atexit.register(_print_report)

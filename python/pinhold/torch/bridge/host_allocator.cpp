@@ -4,7 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
-#include <atomic>
+#include <optional>
 
 #include "host_table.h"
 
@@ -29,8 +29,56 @@ void add(at::DurationStat& sum, const Timing& timing) {
   sum.min = sum.min && timing.min ? std::min(sum.min, timing.min) : sum.min + timing.min;
 }
 
+// A stream of the CPU stands for the simulated stream whose handle is its id.
+uintptr_t handle_of(c10::Stream stream) {
+  return stream.device_type() == at::kCPU ? static_cast<uintptr_t>(stream.id())
+                                          : reinterpret_cast<uintptr_t>(stream.native_handle());
+}
+
+std::optional<c10::Stream> current_stream() {
+  auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
+  if (cuda->deviceCount() == 0) {
+    return std::nullopt;
+  }
+  return cuda->getStream(cuda->getDevice());
+}
+
+// For calls whose caller cannot take an exception. One counts as a no.
+bool quietly(auto call) noexcept {
+  try {
+    return call();
+  } catch (...) {
+    return false;
+  }
+}
+
+using TorchFilter = std::function<bool(c10::Stream)>;
+
+Filter wrap(TorchFilter filter) {
+  return {
+      new TorchFilter(std::move(filter)),
+      [](uintptr_t* handle, int* device) noexcept {
+        return quietly([&] {
+          const auto stream = current_stream();
+          if (stream) {
+            *handle = handle_of(*stream);
+            *device = stream->device_index();
+          }
+          return stream.has_value();
+        });
+      },
+      [](void* context) noexcept {
+        return quietly([&] {
+          const c10::Stream fallback(c10::Stream::DEFAULT, c10::Device(at::kCUDA, 0));
+          return (*static_cast<TorchFilter*>(context))(current_stream().value_or(fallback));
+        });
+      },
+      [](void* context) noexcept { delete static_cast<TorchFilter*>(context); },
+  };
+}
+
 // Tensors and graphs from before the install belong to the previous allocator, so it still hears
-// of everything but new allocations.
+// of whatever the core does not know.
 class HostAllocator final : public at::HostAllocator {
  public:
   HostAllocator(const HostTable& table, at::HostAllocator* previous)
@@ -41,15 +89,7 @@ class HostAllocator final : public at::HostAllocator {
     if (size != 0) {
       check(table_.allocate(table_.host, size, &data, &token));
     }
-    at::DataPtr block(data, token, table_.free, at::kCPU);
-    // A captured kernel may read a block that was made in its capture, and never say so.
-    if (C10_UNLIKELY(captures_.load(std::memory_order_relaxed) > 0) && data) {
-      auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
-      if (cuda->deviceCount() > 0) {
-        record(data, cuda->getStream(cuda->getDevice()), Covers::Captured);
-      }
-    }
-    return block;
+    return {data, token, table_.free, at::kCPU};
   }
 
   bool record_event(void* address, void* context, c10::Stream stream) override {
@@ -57,8 +97,19 @@ class HostAllocator final : public at::HostAllocator {
     // handle.
     const bool lasting = stream.id() == 0 || (stream.id() & 1);
     const auto covers = lasting ? Covers::UntilFreeOnLastingStream : Covers::UntilFree;
-    return record(address, stream, covers) ||
-        (stream.device_type() == at::kCUDA && previous_->record_event(address, context, stream));
+    const uintptr_t handle = handle_of(stream);
+    const int device = stream.device_index();
+    if (check(table_.record(table_.host, address, handle, device, covers)) == Status::Ok ||
+        (stream.device_type() == at::kCUDA && previous_->record_event(address, context, stream))) {
+      return true;
+    }
+    if (table_.is_capturing(table_.host, handle, device)) {
+      TORCH_WARN_ONCE(
+          "pinhold: a CUDA graph has captured a copy of host memory that is pageable, or that "
+          "another library pinned. Nothing keeps that memory for the graph's replays. Allocate it "
+          "with pin_memory=True, or keep it alive for as long as the graph.");
+    }
+    return false;
   }
 
   void empty_cache() override {
@@ -91,22 +142,24 @@ class HostAllocator final : public at::HostAllocator {
     previous_->reset_peak_stats();
   }
 
-  // The filter is never called here, since it can outlive its graph. The driver knows as much.
-  void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
-      override {
-    previous_->begin_allocate_to_pool(pool, std::move(filter));
-    ++captures_;
+  void begin_allocate_to_pool(c10::MempoolId_t pool, TorchFilter filter) override {
+    check(table_.begin_pool(table_.host, {pool.first, pool.second}, wrap(std::move(filter))));
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    previous_->end_allocate_to_pool(pool);
-    // A capture may have begun before the install.
-    for (int open = captures_; open > 0 && !captures_.compare_exchange_weak(open, open - 1);) {
+    if (check(table_.end_pool(table_.host, {pool.first, pool.second})) == Status::NotOurs) {
+      previous_->end_allocate_to_pool(pool);
     }
   }
 
-  void release_pool(c10::MempoolId_t pool) override {
-    previous_->release_pool(pool);
+  // A graph's destructor calls this, so an exception would end the process.
+  void release_pool(c10::MempoolId_t pool) noexcept override {
+    if (table_.release_pool(table_.host, {pool.first, pool.second}) == Status::NotOurs) {
+      quietly([&] {
+        previous_->release_pool(pool);
+        return true;
+      });
+    }
   }
 
   void copy_data(void* destination, const void* source, size_t count) const override {
@@ -114,15 +167,6 @@ class HostAllocator final : public at::HostAllocator {
   }
 
  private:
-  // A stream of the CPU stands for the simulated stream whose handle is its id.
-  bool record(const void* address, c10::Stream stream, Covers covers) {
-    const auto handle = stream.device_type() == at::kCPU
-        ? static_cast<uintptr_t>(stream.id())
-        : reinterpret_cast<uintptr_t>(stream.native_handle());
-    const int device = stream.device_index();
-    return check(table_.record(table_.host, address, handle, device, covers)) == Status::Ok;
-  }
-
   Status check(Status status) const {
     if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
       raise(status);
@@ -137,8 +181,6 @@ class HostAllocator final : public at::HostAllocator {
 
   const HostTable table_;
   at::HostAllocator* const previous_;
-  // Captures that torch has begun and not ended. A failed one may never end, which costs only time.
-  std::atomic<int> captures_{0};
 };
 
 } // namespace

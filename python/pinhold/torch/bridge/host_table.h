@@ -6,7 +6,7 @@
 
 namespace pinhold {
 
-constexpr uint32_t kTableVersion = 1;
+constexpr uint32_t kTableVersion = 2;
 
 enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
 
@@ -27,12 +27,28 @@ struct HostStats {
   Timing pin_time, unpin_time;
 };
 
+struct PoolId {
+  uint64_t first, second;
+};
+
+// The core owns `context`, and may call each function on any thread.
+struct Filter {
+  void* context;
+  bool (*current_stream)(uintptr_t* stream, int* device) noexcept;
+  bool (*accepts)(void* context) noexcept;
+  void (*destroy)(void* context) noexcept;
+};
+
 struct HostTable {
   uint32_t version;
   const Host* host;
   Status (*allocate)(const Host*, size_t size, void** data, void** token);
   void (*free)(void* token);
   Status (*record)(const Host*, const void* address, uintptr_t stream, int device, Covers);
+  bool (*is_capturing)(const Host*, uintptr_t stream, int device);
+  Status (*begin_pool)(const Host*, PoolId, Filter);
+  Status (*end_pool)(const Host*, PoolId);
+  Status (*release_pool)(const Host*, PoolId);
   Status (*trim)(const Host*);
   Status (*stats)(const Host*, HostStats* out);
   Status (*reset_peaks)(const Host*);

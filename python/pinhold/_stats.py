@@ -1,0 +1,23 @@
+"""The figures of an allocator or a pool."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    """An allocator's or a pool's figures at one moment."""
+
+    requested_bytes: int
+    """In live allocations, as they were asked for."""
+    held_bytes: int
+    """Freed, but still held: the sum of the next two."""
+    stream_held_bytes: int
+    """Freed, and waiting for work on a stream."""
+    graph_held_bytes: int
+    """Freed, and kept for a graph that can still replay."""
+    reserved_bytes: int
+    """Pinned in all, idle bytes included."""
+    peak_reserved_bytes: int
+    """The most that was pinned at once."""
+    driver_allocations: int
+    """How often the driver was asked to pin."""
