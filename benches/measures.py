@@ -178,7 +178,39 @@ def bandwidth_and_fork(_: int) -> Figures:
     return figures | {"fork_ms": 1000 * statistics.median(seconds(fork) for _ in range(25))}
 
 
-MEASURES = (hot_paths, bandwidth_and_fork, behind_a_busy_stream, stall, weights, packing)
+def capture(_: int) -> Figures:
+    """Graphs of 1,000 copies of 4 KiB, from buffers made before the capture and during it."""
+    outs = torch.empty(1000, 4096, dtype=torch.uint8, device="cuda").unbind()
+    early = [pinned(4096) for _ in outs]
+
+    def cycle(source: Callable[[int], torch.Tensor]) -> tuple[float, float]:
+        graph = torch.cuda.CUDAGraph()
+
+        def record() -> None:
+            with torch.cuda.graph(graph):
+                for index, out in enumerate(outs):
+                    out.copy_(source(index), non_blocking=True)
+
+        def replay() -> None:
+            graph.replay()
+            torch.cuda.synchronize()
+
+        return seconds(record), statistics.median(seconds(replay) for _ in range(11))
+
+    figures = {}
+    for name, source in {"early": early.__getitem__, "fresh": lambda _: pinned(4096)}.items():
+        captures, replays = zip(*(cycle(source) for _ in range(41)), strict=True)
+        figures[f"capture_{name}_ms"] = 1000 * statistics.median(captures)
+        figures[f"replay_{name}_ms"] = 1000 * statistics.median(replays)
+    early.clear()
+    time.sleep(0.1)
+    torch._C._host_emptyCache()
+    left = torch.cuda.host_memory_stats()["allocated_bytes.current"]
+    return figures | {"after_graphs_mib": left / MIB}
+
+
+# `capture` is last, because torch's allocator may keep what its graphs copied.
+MEASURES = (hot_paths, bandwidth_and_fork, behind_a_busy_stream, stall, weights, packing, capture)
 
 
 def main() -> None:

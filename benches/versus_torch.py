@@ -45,6 +45,11 @@ ROWS = {
     "to_device_gbs": "Copy to the GPU (GB/s)",
     "to_host_gbs": "Copy from the GPU (GB/s)",
     "fork_ms": "Fork and reap, with 1 GiB pinned (ms)",
+    "capture_early_ms": "Capturing 1,000 copies, from earlier buffers (ms)",
+    "capture_fresh_ms": "Capturing 1,000 copies, from new buffers (ms)",
+    "replay_early_ms": "Replaying the first (ms)",
+    "replay_fresh_ms": "Replaying the second (ms)",
+    "after_graphs_mib": "Still pinned once the graphs are gone (MiB)",
     "step_ms": "ResNet-50 training step (ms)",
     "training_mib": "ResNet-50 training: peak pinned (MiB)",
 }

@@ -4,7 +4,7 @@ import pinhold
 import pytest
 from pinhold.testing import SimulatedGpu
 
-for name in ("BACKEND", "HOST_LIMIT", "HOST_RESERVE", "HUGE_PAGES", "REPORT"):
+for name in ("BACKEND", "CHECK", "HOST_LIMIT", "HOST_RESERVE", "HUGE_PAGES", "REPORT"):
     os.environ.pop(f"PINHOLD_{name}", None)
 
 

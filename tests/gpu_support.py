@@ -1,7 +1,10 @@
-"""Pinned tensors and busy streams."""
+"""Pinned tensors, busy streams and captures."""
 
+import gc
 import time
+from contextlib import contextmanager
 
+import pinhold
 import torch
 
 
@@ -35,3 +38,39 @@ def eventually(condition):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.001)
     return condition()
+
+
+@contextmanager
+def capturing(graph, stream, **options):
+    """`torch.cuda.graph`, less its synchronizing and emptying of caches."""
+    with torch.cuda.stream(stream):
+        graph.capture_begin(**options)
+        try:
+            yield
+        finally:
+            graph.capture_end()
+
+
+def unrecorded_copy(out, source, stream=None):
+    """Reads pinned memory and tells no allocator, as a kernel would."""
+    from cupy.cuda import runtime
+
+    handle = torch.cuda.current_stream().cuda_stream if stream is None else stream.ptr
+    runtime.memcpyAsync(
+        out.data_ptr(), source.data_ptr(), len(source), runtime.memcpyDefault, handle
+    )
+
+
+def cupy_upload(host, stream, out, array):
+    unrecorded_copy(out, torch.from_numpy(array), stream)
+    host.record_stream(array, stream)
+
+
+def graph_pools():
+    return {pool.id: pool for pool in pinhold.pools() if pool.role == "graph"}
+
+
+def all_given_back(host):
+    gc.collect()
+    torch.cuda.synchronize()
+    return eventually(lambda: not graph_pools() and host.stats().held_bytes == 0)

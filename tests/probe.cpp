@@ -16,15 +16,22 @@ EXPORT const char* last_failure() {
   return failure.c_str();
 }
 
-EXPORT at::DataPtr* allocate(size_t size) {
+static bool succeeds(auto call) {
   try {
-    return new at::DataPtr(allocator().allocate(size));
+    call();
+    return true;
   } catch (const c10::OutOfMemoryError& error) {
     failure = std::string("OutOfMemoryError: ") + error.what_without_backtrace();
-  } catch (const c10::Error& error) {
-    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    failure = error.what();
   }
-  return nullptr;
+  return false;
+}
+
+EXPORT at::DataPtr* allocate(size_t size) {
+  at::DataPtr* block = nullptr;
+  succeeds([&] { block = new at::DataPtr(allocator().allocate(size)); });
+  return block;
 }
 
 EXPORT void* address(at::DataPtr* block) {
@@ -40,11 +47,17 @@ EXPORT bool record_event(void* address, int64_t stream) {
   return allocator().record_event(address, nullptr, c10::Stream(c10::Stream::UNSAFE, at::kCPU, stream));
 }
 
-EXPORT void begin_pool(uint64_t id) {
-  allocator().begin_allocate_to_pool({id, 0}, [](c10::Stream) { return true; });
+// Routes the requests that are made while `*accepting` is true.
+EXPORT bool begin_pool(uint64_t first, uint64_t second, const bool* accepting) {
+  return succeeds([&] {
+    allocator().begin_allocate_to_pool({first, second}, [=](c10::Stream) { return *accepting; });
+  });
 }
 
-EXPORT void end_and_release_pool(uint64_t id) {
-  allocator().end_allocate_to_pool({id, 0});
-  allocator().release_pool({id, 0});
+EXPORT bool end_pool(uint64_t first, uint64_t second) {
+  return succeeds([&] { allocator().end_allocate_to_pool({first, second}); });
+}
+
+EXPORT bool release_pool(uint64_t first, uint64_t second) {
+  return succeeds([&] { allocator().release_pool({first, second}); });
 }

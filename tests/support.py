@@ -1,14 +1,22 @@
-"""Running code in other processes."""
+"""What tests share: filled arrays, and running code in other processes."""
 
 import os
 import subprocess
 import sys
+import tempfile
 import traceback
+from contextlib import contextmanager
 from pathlib import Path
 
 KIB, MIB = 2**10, 2**20
 ROOT = Path(__file__).parent.parent
 PINHOLD = (sys.executable, "-m", "pinhold")
+
+
+def filled(host, size, value):
+    array = host.empty(size, "u1")
+    array[:] = value
+    return array
 
 
 def run(*command, **variables):
@@ -55,6 +63,19 @@ def in_a_fork(body):
         finally:
             os._exit(status)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@contextmanager
+def stderr_of_c():
+    """Yields a function that returns what has been written to descriptor 2."""
+    with tempfile.NamedTemporaryFile() as file:
+        usual = os.dup(2)
+        os.dup2(file.fileno(), 2)
+        try:
+            yield Path(file.name).read_text
+        finally:
+            os.dup2(usual, 2)
+            os.close(usual)
 
 
 def proc_bytes(file, field):

@@ -1,6 +1,7 @@
 """The bridge, driven through at::getHostAllocator on the cpu backend."""
 
 import ctypes
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pinhold
@@ -9,9 +10,10 @@ import pytest
 import torch
 from pinhold import _native
 from pinhold.torch._build import load_library
-from support import KIB, MIB, ROOT, in_a_fork, isolated
+from support import KIB, MIB, ROOT, in_a_fork, isolated, stderr_of_c
 
 on_cpu = isolated(PINHOLD_BACKEND="cpu")
+ALWAYS = ctypes.pointer(ctypes.c_bool(True))
 
 
 def installed_probe(**settings):
@@ -20,6 +22,9 @@ def installed_probe(**settings):
     probe.allocate.argtypes = probe.address.argtypes = probe.release.argtypes = [word]
     probe.allocate.restype = probe.address.restype = word
     probe.record_event.argtypes, probe.record_event.restype = [word, word], ctypes.c_bool
+    probe.begin_pool.argtypes = [word] * 3
+    probe.end_pool.argtypes = probe.release_pool.argtypes = [word] * 2
+    probe.begin_pool.restype = probe.end_pool.restype = probe.release_pool.restype = ctypes.c_bool
     probe.last_failure.restype = ctypes.c_char_p
     return probe
 
@@ -77,16 +82,71 @@ def test_record_event_holds_by_any_address_in_any_allocator():
 @on_cpu
 def test_a_captured_block_is_kept_past_its_pool_and_the_cache():
     probe, stream = installed_probe(), _native.Gpu.default().stream()
-    probe.begin_pool(1)
+    assert probe.begin_pool(1, 0, ALWAYS)
     graph, block = stream.begin_capture(), filled(probe, KIB, 1)
     out = queue_copy(probe, stream, probe.address(block), KIB)
     probe.release(block)
     graph.end_capture()
-    probe.end_and_release_pool(1)
+    assert probe.end_pool(1, 0)
+    assert probe.release_pool(1, 0)
     torch._C._host_emptyCache()
     filled(probe, KIB, 2)
     graph.replay()
     assert out.read() == b"\1" * KIB
+
+
+def rows():
+    return {p.id: (p.use_count, p.recording, p.stats.requested_bytes) for p in pinhold.pools()}
+
+
+@on_cpu
+def test_begin_end_and_release_route_by_the_filter_and_count_uses():
+    probe, accepting = installed_probe(), ctypes.c_bool(True)
+    assert probe.begin_pool(0, 7, ctypes.pointer(accepting))
+    inside = probe.allocate(1)
+    accepting.value = False
+    probe.allocate(10)
+    assert not probe.begin_pool(0, 7, ALWAYS)
+    assert b"(0, 7) is already recording" in probe.last_failure()
+    assert rows() == {(0, 0): (1, False, 10), (0, 7): (1, True, 1)}
+
+    assert probe.end_pool(0, 7)
+    assert probe.begin_pool(0, 7, ALWAYS)
+    assert probe.end_pool(0, 7)
+    probe.allocate(100)
+    assert rows() == {(0, 0): (1, False, 110), (0, 7): (2, False, 1)}
+    for pool in [(0, 7)] * 3 + [(5, 0), (0, 0)]:
+        assert probe.release_pool(*pool)
+    assert rows()[0, 7] == (0, False, 1)
+    probe.release(inside)
+    assert rows() == {(0, 0): (1, False, 110)}
+
+
+@on_cpu
+def test_torch_allocates_from_a_named_pool():
+    probe, pool = installed_probe(), pinhold.host().create_pool("loader", "1MiB")
+    with pool.use():
+        assert probe.allocate(MIB)
+        assert probe.allocate(1) is None
+    assert re.match(b'OutOfMemoryError: .*the pool "loader"', probe.last_failure())
+    assert probe.allocate(1)
+    assert pool.stats().requested_bytes == MIB
+
+
+@on_cpu
+def test_a_pageable_pointer_never_fails_and_warns_once_in_a_capture():
+    probe, stream, pageable = installed_probe(), _native.Gpu.default().stream(), torch.zeros(1)
+
+    def warnings():
+        with stderr_of_c() as read:
+            for _ in range(3):
+                assert not probe.record_event(pageable.data_ptr(), stream.handle())
+            return read().count("host memory that is pageable")
+
+    assert warnings() == 0
+    graph = stream.begin_capture()
+    assert warnings() == 1
+    graph.end_capture()
 
 
 @on_cpu

@@ -5,13 +5,7 @@ import pinhold
 import pytest
 import torch
 from pinhold.testing import SimulatedGpu
-from support import KIB, MIB
-
-
-def filled(host, size, value):
-    array = host.empty(size, np.uint8)
-    array[:] = value
-    return array
+from support import KIB, MIB, filled
 
 
 @pytest.mark.parametrize("size", [KIB, 4 * MIB])

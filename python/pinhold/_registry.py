@@ -37,7 +37,8 @@ def pools() -> list[PoolInfo]:
     infos = []
     for pool in _native.pools(blocks=False):
         del pool["blocks"]
-        infos.append(PoolInfo(**pool | {"stats": Stats(**pool["stats"])}))
+        pool["stats"] = Stats(**pool["stats"])
+        infos.append(PoolInfo(**pool))
     return infos
 
 
