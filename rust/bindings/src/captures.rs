@@ -22,7 +22,7 @@ pub(crate) fn after_capture_fails(py: Python<'_>) {
 }
 
 /// The calling thread's innermost line outside the go-betweens. This takes the GIL, but only on a
-/// thread that runs Python. It runs no Python code, which `torch.compile` would try to trace.
+/// thread that runs Python. It calls no Python function, which `torch.compile` would try to trace.
 pub(crate) fn python_site() -> Option<String> {
     // SAFETY: this may be called on any thread, with or without the GIL.
     if unsafe { ffi::PyGILState_GetThisThreadState() }.is_null() {
@@ -32,7 +32,8 @@ pub(crate) fn python_site() -> Option<String> {
 }
 
 fn callers_line(py: Python<'_>) -> PyResult<String> {
-    let mut frame = py.import("sys")?.call_method0(intern!(py, "_getframe"))?;
+    // SAFETY: the GIL is held, and the result is null or a borrowed frame.
+    let mut frame = unsafe { Bound::from_borrowed_ptr_or_err(py, ffi::PyEval_GetFrame().cast()) }?;
     while is_go_between(&frame) {
         match frame.getattr(intern!(py, "f_back"))? {
             caller if caller.is_none() => break,

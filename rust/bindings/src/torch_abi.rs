@@ -45,6 +45,7 @@ struct HostStats {
 #[repr(C)]
 struct TorchFilter {
     context: *mut c_void,
+    announces_capture: bool,
     current_stream: extern "C" fn(&mut usize, &mut c_int) -> bool,
     accepts: extern "C" fn(*mut c_void) -> bool,
     destroy: extern "C" fn(*mut c_void),
@@ -54,6 +55,10 @@ struct TorchFilter {
 unsafe impl Send for TorchFilter {}
 
 impl Filter for TorchFilter {
+    fn announces_capture(&self) -> bool {
+        self.announces_capture
+    }
+
     fn current_stream(&self) -> Option<StreamRef> {
         let (mut handle, mut device) = (0, 0);
         // SAFETY: a thread's current stream is live, and a capture's outlives the capture.

@@ -131,17 +131,7 @@ impl<S: Copy + Eq> Arena<S> {
     /// Small spans come from the range's end, so that one which lives long is not left between the
     /// large ones.
     pub fn take(&mut self, capacity: usize, search: Search) -> Option<Span<S>> {
-        let bin = bin_of(capacity);
-        let tries = if search == Search::Quick {
-            QUICK_TRIES
-        } else {
-            usize::MAX
-        };
-        let id = std::iter::successors(self.bins[bin], |&id| self.nodes[id].next)
-            .take(tries)
-            .find(|&id| self.nodes[id].span.room() >= capacity)
-            .or_else(|| self.first_above(bin))?;
-        let range = self.unlink(id);
+        let range = self.unlink(self.find(capacity, search)?);
         let align = if capacity < PAGE { GRAIN } else { PAGE };
         let start = match capacity {
             ..=SMALL => (range.end() - capacity) & !(align - 1),
@@ -156,6 +146,11 @@ impl<S: Copy + Eq> Arena<S> {
             }
         }
         Some(range.clip(start, start + capacity))
+    }
+
+    /// Whether a thorough [`take`](Self::take) would succeed.
+    pub fn fits(&self, capacity: usize) -> bool {
+        self.find(capacity, Search::Thorough).is_some()
     }
 
     /// The free range that starts at `address`.
@@ -176,6 +171,20 @@ impl<S: Copy + Eq> Arena<S> {
     /// Every free range, in no order.
     pub fn ranges(&self) -> impl Iterator<Item = Span<S>> {
         self.nodes.values().map(|node| node.span)
+    }
+
+    #[inline]
+    fn find(&self, capacity: usize, search: Search) -> Option<NodeId> {
+        let bin = bin_of(capacity);
+        let tries = if search == Search::Quick {
+            QUICK_TRIES
+        } else {
+            usize::MAX
+        };
+        std::iter::successors(self.bins[bin], |&id| self.nodes[id].next)
+            .take(tries)
+            .find(|&id| self.nodes[id].span.room() >= capacity)
+            .or_else(|| self.first_above(bin))
     }
 
     fn first_above(&self, bin: usize) -> Option<NodeId> {

@@ -9,7 +9,7 @@ use pinhold_core::driver::{
 use pinhold_os::{Mapping, PageFile, page_size};
 
 use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
-use crate::machine::{Call, EventState, GraphState, MODE, Machine};
+use crate::machine::{Call, EventState, GraphState, MODE, Machine, OWN_STREAM};
 
 impl CpuDriver {
     fn pin(
@@ -44,8 +44,15 @@ fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventStat
     slot.expect("an event was used after it was destroyed")
 }
 
+fn handle_of(stream: Stream) -> usize {
+    match stream.handle() {
+        Stream::PER_THREAD => OWN_STREAM.get(),
+        handle => handle,
+    }
+}
+
 fn captured_graph(machine: &mut Machine, stream: Stream) -> DriverResult<&mut GraphState> {
-    let state = machine.streams.get(&stream.handle());
+    let state = machine.streams.get(&handle_of(stream));
     let graph = state.and_then(|state| machine.graphs.get_mut(&state.capture?));
     graph
         .filter(|graph| !graph.broken)
@@ -94,7 +101,7 @@ impl Driver for CpuDriver {
         Ok(
             match machine
                 .streams
-                .get(&stream.handle())
+                .get(&handle_of(stream))
                 .and_then(|stream| stream.capture)
             {
                 None => Capture::None,
@@ -153,7 +160,7 @@ impl Driver for CpuDriver {
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
         let mut machine = self.machine();
         machine.enter(Call::RecordEvent)?;
-        let stream = stream.handle();
+        let stream = handle_of(stream);
         let state = machine.streams.get(&stream);
         *event_state(&mut machine, event) = match state.and_then(|state| state.capture) {
             Some(capture) => EventState::Captured(capture),

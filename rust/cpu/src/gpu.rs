@@ -3,10 +3,10 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use pinhold_core::driver::StreamRef;
+use pinhold_core::driver::{Stream, StreamRef};
 use pinhold_os::PerProcess;
 
-use crate::machine::{Call, Copy, GraphState, Machine, SimulationError, StreamState};
+use crate::machine::{Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState};
 
 /// Handles are unique in the process, and are no valid address, so any other driver refuses them.
 pub(crate) const FIRST_STREAM: usize = 1 << 60;
@@ -103,6 +103,13 @@ impl SimulatedStream {
     pub fn as_ref(&self) -> StreamRef {
         // SAFETY: a `cpu` driver accepts any handle, and the others refuse this one.
         unsafe { StreamRef::new(self.handle, None) }
+    }
+
+    /// Makes this the calling thread's own default stream, and returns the handle of that.
+    pub fn make_per_thread(&self) -> StreamRef {
+        OWN_STREAM.set(self.handle);
+        // SAFETY: it is a default handle.
+        unsafe { StreamRef::new(Stream::PER_THREAD, None) }
     }
 
     /// Queues a copy, or adds it to the graph being captured. Like CUDA, it tells no allocator.

@@ -108,6 +108,8 @@ struct Tally {
 
 thread_local! {
     pub(crate) static MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode(0)) };
+    /// The stream that the per-thread handle means. It starts as one with no work.
+    pub(crate) static OWN_STREAM: Cell<usize> = const { Cell::new(0) };
 }
 
 #[derive(Default)]

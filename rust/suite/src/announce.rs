@@ -23,6 +23,10 @@ pub fn on_stream<T>(lane: &impl Lane, body: impl FnOnce() -> T) -> T {
 pub struct CurrentStream;
 
 impl Filter for CurrentStream {
+    fn announces_capture(&self) -> bool {
+        true
+    }
+
     fn current_stream(&self) -> Option<StreamRef> {
         CURRENT.get()
     }

@@ -11,6 +11,7 @@ use crate::{LANE_BYTES, Lane, SLOT_BYTES, SLOTS};
 /// A simulated stream and its device buffer.
 pub struct CpuLane {
     stream: SimulatedStream,
+    name: StreamRef,
     buffer: DeviceBuffer,
     slots: [DeviceBuffer; SLOTS],
 }
@@ -18,8 +19,10 @@ pub struct CpuLane {
 impl CpuLane {
     /// A lane on `gpu`.
     pub fn on(gpu: &CpuDriver) -> Self {
+        let stream = gpu.stream();
         Self {
-            stream: gpu.stream(),
+            name: stream.as_ref(),
+            stream,
             buffer: DeviceBuffer::new(vec![0; LANE_BYTES]),
             slots: std::array::from_fn(|_| DeviceBuffer::new(vec![0; SLOT_BYTES])),
         }
@@ -37,8 +40,13 @@ impl Lane for CpuLane {
         )
     }
 
+    fn on_per_thread_stream(mut self) -> Self {
+        self.name = self.stream.make_per_thread();
+        self
+    }
+
     fn stream(&self) -> StreamRef {
-        self.stream.as_ref()
+        self.name
     }
 
     /// A simulated stream is always stalled.

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
 use pinhold_core::Driver;
-use pinhold_core::driver::StreamRef;
+use pinhold_core::driver::{Stream, StreamRef};
 use pinhold_cuda::CudaDriver;
 
 use crate::{LANE_BYTES, Lane, SLOT_BYTES, SLOTS};
@@ -103,6 +103,11 @@ impl Lane for CudaLane {
         (Arc::new(driver), std::array::from_fn(|_| Self::new()))
     }
 
+    fn on_per_thread_stream(mut self) -> Self {
+        self.stream = Stream::PER_THREAD;
+        self
+    }
+
     fn stream(&self) -> StreamRef {
         // SAFETY: the stream is never destroyed.
         unsafe { StreamRef::new(self.stream, None) }
@@ -147,10 +152,8 @@ impl Lane for CudaLane {
 
     fn spoil(&self) {
         // SAFETY: the stream is the lane's own.
-        assert_ne!(
-            unsafe { sys::cuStreamSynchronize(self.enter()) },
-            CUDA_SUCCESS
-        );
+        let result = unsafe { sys::cuStreamSynchronize(self.enter()) };
+        assert_ne!(result, CUDA_SUCCESS);
     }
 
     fn capture(&self, body: impl FnOnce()) -> Option<CudaGraph> {

@@ -32,6 +32,8 @@ pub trait Lane: Sized {
 
     /// A driver, and `N` lanes on its GPU.
     fn open<const N: usize>() -> (Arc<dyn Driver>, [Self; N]);
+    /// Moves the lane to the calling thread's own default stream. No other thread may then use it.
+    fn on_per_thread_stream(self) -> Self;
     /// The stream.
     fn stream(&self) -> StreamRef;
     /// Keeps work that is queued from now on from running until [`finish`](Self::finish).

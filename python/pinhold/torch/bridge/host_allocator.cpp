@@ -4,6 +4,7 @@
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
+#include <cstring>
 #include <optional>
 
 #include "host_table.h"
@@ -55,8 +56,11 @@ bool quietly(auto call) noexcept {
 using TorchFilter = std::function<bool(c10::Stream)>;
 
 Filter wrap(TorchFilter filter) {
+  // Nothing else tells a graph's `begin` from any other. Its filter is a lambda of that class.
+  const bool of_a_graph = std::strstr(filter.target_type().name(), "CUDAGraph") != nullptr;
   return {
       new TorchFilter(std::move(filter)),
+      of_a_graph,
       [](uintptr_t* handle, int* device) noexcept {
         return quietly([&] {
           const auto stream = current_stream();

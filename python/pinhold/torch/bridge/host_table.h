@@ -34,6 +34,7 @@ struct PoolId {
 // The core owns `context`, and may call each function on any thread.
 struct Filter {
   void* context;
+  bool announces_capture;
   bool (*current_stream)(uintptr_t* stream, int* device) noexcept;
   bool (*accepts)(void* context) noexcept;
   void (*destroy)(void* context) noexcept;

@@ -25,7 +25,7 @@ pub(super) struct Block {
     pub address: usize,
     pub capacity: usize,
     pub size: usize,
-    /// Set for a block that was allocated in an announced capture.
+    /// Set for a block that was allocated in a capture that records to a pool.
     pub birth: Option<Box<Birth>>,
     /// The next block in a cache's list.
     pub next: Option<Box<Block>>,

@@ -20,6 +20,8 @@ pub(super) struct Captures {
     /// Pools whose recording was found over, and was ended and released here. If `end` does come,
     /// so will `release`.
     abandoned: FxHashSet<PoolId>,
+    /// Pools whose last `end` may have come in the middle of a capture.
+    paused: FxHashSet<PoolId>,
 }
 
 impl Captures {
@@ -45,7 +47,10 @@ impl Heap {
         }
         let (mut ledger, pool) = (self.ledger(), &recording.route.pool);
         // A capture is released once, however often it was resumed.
-        if !(recording.is_resumed() && ledger.account(pool).is_begun()) {
+        if !(captures.paused.remove(&id)
+            && recording.is_resumed()
+            && ledger.account(pool).is_begun())
+        {
             ledger.account(pool).add_begin();
         }
         if let Some(graph) = recording.graph() {
@@ -61,14 +66,17 @@ impl Heap {
         let at = captures.recording_pools().position(|pool| pool == id);
         if let Some(at) = at {
             let mut recording = captures.recordings.remove(at);
-            // The capture may still be under way, to be resumed.
-            self.is_over(&mut recording);
+            if recording.current_capture(&*self.driver).is_some() {
+                self.is_over(&mut recording);
+                captures.paused.insert(id);
+            }
             if let Some(graph) = recording.unwatched_graph() {
                 self.ledger().leave_unwatched(&recording.route.pool, graph);
             }
         } else if captures.abandoned.remove(&id) {
             let pool = self.pool_for_begin(id);
             self.ledger().account(&pool).add_begin();
+            captures.paused.insert(id);
         } else {
             return false;
         }
@@ -93,28 +101,32 @@ impl Heap {
     }
 
     /// The recording that accepts the calling thread's request.
-    pub(super) fn find_recording(&self) -> Option<(Route, Option<Birth>)> {
-        let (captures, driver) = (self.reviewed_captures(), &*self.driver);
-        let fits = captures.recordings.iter();
+    pub(super) fn find_recording(&self, size: usize) -> Option<(Route, Option<Birth>)> {
+        let (mut captures, driver) = (self.reviewed_captures(), &*self.driver);
+        let fits = captures.recordings.iter_mut();
         let fits = fits.filter_map(|recording| Some((recording.fit(driver)?, recording)));
         // Of equals this takes the last, which is the innermost.
         let (_, recording) = fits.max_by_key(|&(fit, _)| fit)?;
-        let birth = recording.graph().map(|graph| Birth {
+        let graph = recording.graph().or_else(|| {
+            let (stream, capture) = recording.current_capture(driver)?;
+            Some(self.ledger().watch_capture(driver, stream, capture))
+        });
+        let birth = graph.map(|graph| Birth {
             graph,
-            nodes: recording.nodes(driver),
+            nodes: recording.nodes_at_birth(driver, size),
         });
         Some((recording.route.clone(), birth))
     }
 
     /// Ends the hold of the graph that a block was born in, if the graph has not grown since.
     pub(super) fn clear_if_untouched(&self, id: BlockId, birth: &Birth) {
-        if birth.nodes.is_none() || self.ledger().graph_holds(id) > 1 {
+        let Some(nodes) = birth.nodes.filter(|_| self.ledger().graph_holds(id) == 1) else {
             return;
-        }
-        let captures = lock(&self.captures);
-        let mut recordings = captures.recordings.iter();
+        };
+        let mut captures = lock(&self.captures);
+        let mut recordings = captures.recordings.iter_mut();
         let recording = recordings.find(|recording| recording.graph() == Some(birth.graph));
-        if recording.and_then(|recording| recording.nodes(&*self.driver)) == birth.nodes {
+        if recording.is_some_and(|recording| recording.is_unchanged(&*self.driver, nodes)) {
             self.ledger().clear_of_graph(id, birth.graph);
         }
     }

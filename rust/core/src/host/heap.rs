@@ -186,6 +186,8 @@ impl Heap {
                 if self.settings.locate.get().is_some() {
                     ledger.watch_reads(driver, stream, capture);
                 }
+                drop(ledger);
+                self.watch_graphs_that_hold();
             }
             (Capture::Broken, _) | (_, Covers::Captured) => {}
             (_, Covers::UntilFreeOnLastingStream) if shared => {

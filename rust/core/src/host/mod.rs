@@ -192,9 +192,9 @@ impl HostAllocator {
 
     /// Adds a use to the pool, which is made if need be, and routes to it what `filter` accepts.
     ///
-    /// On a thread whose stream can capture, this announces a capture that is about to start there.
-    /// The requests of every stream in that capture then go to the pool, and its graph holds each
-    /// block that it could touch. If the capture fails, `end_pool` and `release_pool` need not come.
+    /// If it [announces a capture](Filter::announces_capture), the requests of every stream in that
+    /// capture go to the pool, and the graph holds each block that it could touch. If the capture
+    /// fails, `end_pool` and `release_pool` need not come.
     pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
         if id == PoolId::DEFAULT {
             return Err(Error::DefaultPoolCannotRecord);

@@ -23,7 +23,7 @@ impl Heap {
     ) -> Result<Box<Block>> {
         let locate = self.settings.locate.get();
         let site = locate.and_then(|(locate, _)| locate()).map(Arc::from);
-        let (pool, birth) = self.route();
+        let (pool, birth) = self.route(size);
         let (mut block, mut ledger) = match &pool {
             Some(pool) => self.allocate_in(pool, size, interrupt)?,
             None if locate.is_some() => (self.allocate(size, interrupt)?, self.ledger()),
@@ -39,9 +39,9 @@ impl Heap {
     }
 
     /// The innermost pool. A capture's graph holds the block even where a named pool wins.
-    fn route(&self) -> (Option<Arc<Entry>>, Option<Birth>) {
+    fn route(&self, size: usize) -> (Option<Arc<Entry>>, Option<Birth>) {
         let home = &self.settings.pool.home;
-        let recording = home.has_recordings().then(|| self.find_recording());
+        let recording = home.has_recordings().then(|| self.find_recording(size));
         let (recorded, birth) = recording.flatten().unzip();
         let scoped = scope::innermost(home);
         let routes = recorded.iter().chain(scoped.as_deref());
@@ -58,6 +58,10 @@ impl Heap {
         pool.check_open()?;
         let capacity = capacity_for(size);
         let mut ledger = self.with_room_in(pool, size, &mut *interrupt)?;
+        if ledger.account(pool).is_splintered(capacity) {
+            self.widen(ledger, pool, 2 * capacity, &mut *interrupt)?;
+            ledger = self.with_room_in(pool, size, &mut *interrupt)?;
+        }
         if (ledger.account(pool).is_private() || self.within_limit(&ledger, capacity))
             && let Some(taken) = ledger.take_idle(pool.id, size)
         {
@@ -65,6 +69,39 @@ impl Heap {
         }
         // Ranges that are too small here can be joined in the default pool.
         ledger.trim_pool(pool.id);
+        self.borrow(ledger, pool, size, interrupt)
+    }
+
+    /// Gives the pool one more idle range, if there is memory for it.
+    fn widen(
+        self: &Arc<Self>,
+        ledger: MutexGuard<'_, Ledger>,
+        pool: &Arc<Entry>,
+        size: usize,
+        interrupt: Interrupt<'_>,
+    ) -> Result<()> {
+        match self.borrow(ledger, pool, size, interrupt) {
+            Ok((block, mut ledger)) => {
+                let (pool, site) = (pool.id, None);
+                ledger.set_origin(block.id, Origin { pool, size, site });
+                drop(ledger);
+                Self::free(block);
+                Ok(())
+            }
+            Err(Error::OutOfMemory(_)) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    /// Takes a block from the default pool.
+    fn borrow<'a>(
+        self: &'a Arc<Self>,
+        mut ledger: MutexGuard<'_, Ledger>,
+        pool: &Arc<Entry>,
+        size: usize,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Served<'a>> {
+        let capacity = capacity_for(size);
         ledger.account(pool).promised += capacity;
         let pins_before = ledger.stats.driver_allocations;
         drop(ledger);

@@ -61,6 +61,13 @@ impl<S: Copy + Eq, K> Account<S, K> {
         self.pool.role == Role::Graph
     }
 
+    /// Whether most of it is idle, in ranges that are too small for `capacity` and that it may not
+    /// give back. Exact ranges for sizes that keep rising would add up without bound.
+    pub fn is_splintered(&self, capacity: usize) -> bool {
+        self.private_idle() / 2 >= self.tally.total().saturating_add(capacity)
+            && self.idle.as_ref().is_some_and(|idle| !idle.fits(capacity))
+    }
+
     pub fn idle_ranges(&self) -> impl Iterator<Item = Span<S>> {
         self.idle.iter().flat_map(|arena| arena.ranges())
     }
@@ -175,8 +182,8 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
     pub fn drain_idle(&mut self, id: PoolId) -> Vec<Span<S>> {
         self.change(id, |account| {
             let ranges: Vec<_> = account.idle_ranges().collect();
-            for &range in &ranges {
-                account.idle.iter_mut().for_each(|idle| idle.remove(range));
+            account.idle = None;
+            for range in &ranges {
                 account.borrowed.remove(range.len);
             }
             ranges

@@ -1,7 +1,7 @@
 //! Routing by stream: the time between a pool's `begin` and its `end`.
 //!
 //! torch announces a capture with `begin`, just before it starts. If the capture fails, `end` may
-//! never come, and the filter then points into a graph that is gone. So a capture's filter is never
+//! never come, and the filter then points into a graph that is gone. So a graph's filter is never
 //! called. It would accept the streams that are in the capture, and the driver can tell those, and
 //! can tell when the capture is over.
 
@@ -13,15 +13,21 @@ use super::{Detour, Entry, next_serial};
 use crate::driver::{Capture, Driver, Relaxed, Stream, StreamRef};
 use crate::holds::Graph;
 
-/// Says which requests go to a pool. Neither method may call an allocator.
+/// The driver counts a graph's nodes one by one. It is asked to while there are this few, or while
+/// that costs less than pinning the block that it may save.
+const FEW_NODES: usize = 128;
+const BYTES_WORTH_A_NODE: usize = 128;
+
+/// Says which requests go to a pool. No method may call an allocator.
 pub trait Filter: Send {
+    /// Whether it stands for a capture that is about to start on the current stream.
+    fn announces_capture(&self) -> bool;
     /// The stream that the calling thread queues its work on, if it has one.
     ///
-    /// The stream that this returns during [`begin_pool`](crate::HostAllocator::begin_pool) must
-    /// live until the recording is over.
+    /// The stream that a capture is announced on must live until the recording is over.
     fn current_stream(&self) -> Option<StreamRef>;
-    /// Whether the calling thread's request goes to the pool. Asked only where the recording began
-    /// on a stream that cannot capture, or on none.
+    /// Whether the calling thread's request goes to the pool. Not asked of one that has announced
+    /// a capture.
     fn accepts(&self) -> bool;
 }
 
@@ -34,6 +40,16 @@ struct Announced {
     resumed: bool,
     /// Known once a thread in the capture has called the allocator.
     id: Option<u64>,
+    /// The last count of the graph's nodes.
+    nodes: usize,
+}
+
+impl Announced {
+    /// To any other thread, the handle of a per-thread stream means another stream.
+    fn origin_here(&self) -> Option<Stream> {
+        let is_shared = self.origin.handle() != Stream::PER_THREAD;
+        (is_shared || self.thread == thread::current().id()).then_some(self.origin)
+    }
 }
 
 /// What a look at a recording found.
@@ -49,7 +65,7 @@ pub(crate) enum News {
 /// How well a recording fits the calling thread's request.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fit {
-    /// The thread is in some capture, which may be the body of a conditional node.
+    /// The thread is in some capture, which may be this one or the body of a conditional node.
     Loose,
     Exact,
 }
@@ -70,11 +86,15 @@ fn capturable(driver: &dyn Driver, filter: &dyn Filter) -> Option<Stream> {
 
 impl Recording {
     pub fn new(driver: &dyn Driver, pool: Arc<Entry>, filter: Box<dyn Filter>) -> Self {
-        let announced = capturable(driver, &*filter).map(|origin| Announced {
+        let origin = filter
+            .announces_capture()
+            .then(|| capturable(driver, &*filter));
+        let announced = origin.flatten().map(|origin| Announced {
             origin,
             thread: thread::current().id(),
             resumed: matches!(driver.capture(origin), Ok(Capture::Active(_))),
             id: None,
+            nodes: 0,
         });
         Self {
             _detour: Detour::new(&pool.home, Detour::RECORDING),
@@ -105,7 +125,7 @@ impl Recording {
     /// Whether this was announced on the stream that `later` is about to capture on.
     pub fn is_displaced_by(&self, later: &Self) -> bool {
         matches!((&self.announced, &later.announced),
-            (Some(old), Some(new)) if old.origin == new.origin && !new.resumed)
+            (Some(old), Some(new)) if old.origin_here() == Some(new.origin) && !new.resumed)
     }
 
     /// Asks the driver how the capture is going.
@@ -113,7 +133,10 @@ impl Recording {
         let (Some(graph), Some(announced)) = (self.graph(), &self.announced) else {
             return News::None;
         };
-        match (driver.capture(announced.origin), announced.id) {
+        let Some(origin) = announced.origin_here() else {
+            return News::None;
+        };
+        match (driver.capture(origin), announced.id) {
             (Ok(Capture::Active(now)), Some(id)) if now != id => News::Over,
             (Ok(Capture::None), Some(_)) => News::Over,
             // The thread that announced it starts it before it does anything else.
@@ -136,24 +159,39 @@ impl Recording {
         };
         match self.current_capture(driver)? {
             (_, id) if Some(id) == announced.id => Some(Fit::Exact),
+            _ if announced.id.is_none() && announced.origin_here().is_none() => Some(Fit::Loose),
             _ => announced.resumed.then_some(Fit::Loose),
         }
     }
 
-    /// How many nodes the graph has, if the calling thread is in its capture. A block that sees no
-    /// change in this during its life is one that no replay can touch.
-    pub fn nodes(&self, driver: &dyn Driver) -> Option<usize> {
+    /// How many nodes the graph has as a block of `size` is born, if that is worth knowing.
+    pub fn nodes_at_birth(&mut self, driver: &dyn Driver, size: usize) -> Option<usize> {
+        let affordable = FEW_NODES.max(size / BYTES_WORTH_A_NODE);
+        (self.announced.as_ref()?.nodes <= affordable).then(|| self.count_nodes(driver))?
+    }
+
+    /// Whether the graph still has that many, so that no replay can touch the block.
+    pub fn is_unchanged(&mut self, driver: &dyn Driver, nodes: usize) -> bool {
+        self.announced.as_ref().is_some_and(|a| a.nodes == nodes)
+            && self.count_nodes(driver) == Some(nodes)
+    }
+
+    /// Only a thread in the capture may look into its graph.
+    fn count_nodes(&mut self, driver: &dyn Driver) -> Option<usize> {
         let id = self.capture_id()?;
         let (stream, _) = self.current_capture(driver).filter(|&(_, now)| now == id)?;
         let _relaxed = Relaxed::enter(driver);
-        driver.captured_nodes(stream).ok()
+        let nodes = driver.captured_nodes(stream).ok()?;
+        self.announced.as_mut()?.nodes = nodes;
+        Some(nodes)
     }
 
     fn capture_id(&self) -> Option<u64> {
         self.announced.as_ref()?.id
     }
 
-    fn current_capture(&self, driver: &dyn Driver) -> Option<(Stream, u64)> {
+    /// The calling thread's stream and the id of its capture, if it is in one.
+    pub fn current_capture(&self, driver: &dyn Driver) -> Option<(Stream, u64)> {
         let stream = capturable(driver, &*self.filter)?;
         Some((stream, driver.capture(stream).ok()?.id()?))
     }

@@ -4,9 +4,11 @@ use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
 use pinhold_core::driver::StreamRef;
-use pinhold_core::{Detail, Error, Filter, HostAllocator, PoolId};
+use pinhold_core::{Allocation, Detail, Error, Filter, HostAllocator, PoolId};
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, CurrentStream, KIB, Lane, MIB, all_are, filled, on_stream};
+use pinhold_suite::{
+    CpuLane, CurrentStream, KIB, Lane, MIB, PooledGraph, all_are, filled, on_stream,
+};
 
 use crate::open;
 
@@ -15,8 +17,12 @@ const POOL: PoolId = PoolId(0, 1);
 struct ByThread(ThreadId, #[allow(dead_code)] Arc<()>);
 
 impl Filter for ByThread {
+    fn announces_capture(&self) -> bool {
+        false
+    }
+
     fn current_stream(&self) -> Option<StreamRef> {
-        None
+        CurrentStream.current_stream()
     }
 
     fn accepts(&self) -> bool {
@@ -53,6 +59,43 @@ fn outside_a_capture_the_filter_decides_and_the_last_begun_wins() {
     let _after = host.allocate(1000).unwrap();
     assert_eq!(requested(&host), [1100, 1, 10]);
     assert_eq!(Arc::strong_count(&alive), 1, "a filter was kept");
+}
+
+#[test]
+fn a_plain_filter_outlasts_captures_and_their_graphs_hold_its_blocks() {
+    let ((gpu, host), alive) = (open(None), Arc::default());
+    let lane = CpuLane::on(&gpu);
+    let upload = |block: Allocation| assert!(lane.upload(block.as_ptr() as usize, KIB));
+    on_stream(&lane, || {
+        begin(&host, POOL, &alive).unwrap();
+        begin(&host, POOL, &alive).unwrap_err();
+        let graph = lane.capture(|| upload(filled(host.allocate(KIB).unwrap(), 1)));
+        let _next = filled(host.allocate(KIB).unwrap(), 2);
+        assert_eq!(requested(&host), [0, KIB]);
+        lane.replay(&graph.unwrap());
+    });
+    assert!(all_are(&lane.finish(KIB), 1));
+}
+
+#[test]
+fn a_large_graph_is_counted_only_for_blocks_that_are_worth_it() {
+    let (gpu, host) = open(None);
+    let lane = CpuLane::on(&gpu);
+    let source = host.allocate(1).unwrap();
+    let reuses = |size| {
+        let [first, second] = [(); 2].map(|()| host.allocate(size).unwrap().as_ptr());
+        first == second
+    };
+    PooledGraph::capture(&host, &lane, POOL, || {
+        let mut kept = Vec::new();
+        for _ in 0..2000 {
+            kept.push(host.allocate(KIB).unwrap());
+            assert!(lane.upload(source.as_ptr() as usize, 1));
+        }
+        drop(kept);
+        assert!(gpu.calls(Call::WatchGraph) < 140);
+        assert_eq!((reuses(KIB), reuses(MIB)), (false, true));
+    });
 }
 
 #[test]

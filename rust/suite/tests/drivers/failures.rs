@@ -39,6 +39,18 @@ pub fn a_second_begin_is_refused<L: Lane>() {
     ends_empty(&host);
 }
 
+pub fn a_begin_inside_another_capture_takes_no_graphs_use<L: Lane>() {
+    let (host, [lane]) = open::<L, 1>();
+    let good = works(&host, &lane, 1);
+    let other = PooledGraph::capture(&host, &lane, PoolId(0, 2), || {
+        host.begin_pool(POOL, Box::new(CurrentStream)).unwrap();
+    });
+    let report = pool(&host, POOL).unwrap();
+    assert_eq!((report.use_count, report.recording), (1, false));
+    drop((good, other));
+    ends_empty(&host);
+}
+
 pub fn a_failed_capture_needs_no_end<L: Lane + Sync>() {
     let (host, [lane]) = open::<L, 1>();
     let early = new(&host, KIB, 1);

@@ -142,6 +142,19 @@ pub fn a_graph_keeps_its_block_until_it_is_destroyed<L: Lane>() {
     }
 }
 
+pub fn a_hold_for_captures_alone_ignores_eager_work<L: Lane>() {
+    let (host, [lane]) = open::<L, 1>();
+    let record = || {
+        let block = new(&host, KIB, 1);
+        let found = host.record_stream(block.as_ptr() as usize, lane.stream(), Covers::Captured);
+        assert!(found.unwrap());
+    };
+    record();
+    let _graph = lane.capture(record).unwrap();
+    assert_eq!(host.stats().active_bytes.current as usize, KIB);
+    assert_eq!(host.stats().graph_held_bytes, KIB);
+}
+
 pub fn a_free_during_its_streams_capture_waits_for_the_end<L: Lane>() {
     UNTIL_FREE.into_iter().for_each(free_during_a_capture::<L>);
 }

@@ -218,6 +218,62 @@ pub fn two_threads_capture_at_once<L: Lane + Sync>() {
     ends_empty(&host);
 }
 
+pub fn a_capture_on_a_per_thread_stream_is_not_ended_by_other_threads<L: Lane + Sync>() {
+    let (host, [lane, branch]) = open::<L, 2>();
+    let lane = lane.on_per_thread_stream();
+    let elsewhere =
+        |work: &(dyn Fn() + Sync)| std::thread::scope(|s| s.spawn(work).join().unwrap());
+    let graph = capture(&host, &lane, || {
+        lane.fork(&branch, || {
+            elsewhere(&|| on_stream(&branch, || kernel(&branch, 0, &new(&host, SIZE, 1))));
+        });
+        kernel(&lane, 0, &new(&host, SIZE, 2));
+        elsewhere(&|| drop(new(&host, SIZE, 0xEE)));
+        kernel(&lane, 1, &new(&host, SIZE, 3));
+    });
+    scribble(&host, SIZE);
+    lane.replay(&graph.graph);
+    check_slots(&lane, &[2, 3]);
+    check_slots(&branch, &[1]);
+    drop(graph);
+    ends_empty(&host);
+}
+
+pub fn rising_sizes_do_not_add_up_in_a_shared_pool<L: Lane>() {
+    let (host, [lane]) = open::<L, 1>();
+    let keeps_the_pool = capture(&host, &lane, || {});
+    let largest = 200 * 32 * KIB;
+    for size in (32 * KIB..=largest).step_by(32 * KIB) {
+        drop(capture(&host, &lane, || lane.send(&new(&host, size, 1))));
+        eventually(|| host.stats().active_bytes.current == 0);
+        host.trim().unwrap();
+    }
+    // Exact ranges take 40 times the largest.
+    assert!(pool(&host, POOL).unwrap().stats.graph_held_bytes <= 4 * largest);
+    drop(keeps_the_pool);
+    ends_empty(&host);
+}
+
+/// As for a graph that is captured from C++, where nothing says that the capture is about to end.
+pub fn a_record_is_enough_for_a_graph_to_be_watched<L: Lane>() {
+    let (host, [lane]) = open::<L, 1>();
+    let (early, mut shared) = (new(&host, SIZE, 2), None);
+    drop(capture(&host, &lane, || shared = Some(new(&host, SIZE, 1))));
+    let graph = on_stream(&lane, || {
+        host.begin_pool(POOL, Box::new(CurrentStream)).unwrap();
+        lane.capture(|| {
+            kernel(&lane, 0, shared.as_ref().unwrap());
+            copy(&lane, 1, &early);
+        })
+    });
+    lane.stall();
+    lane.replay(&graph.unwrap());
+    drop(shared);
+    assert!(host.end_pool(POOL) && host.release_pool(POOL));
+    scribble(&host, SIZE);
+    check_slots(&lane, &[1, 2]);
+}
+
 pub fn the_innermost_of_a_scope_and_a_capture_wins<L: Lane>() {
     let (host, [lane]) = open::<L, 1>();
     let named = host.create_pool("named", None).unwrap();
