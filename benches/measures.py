@@ -42,6 +42,10 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
+def medians(runs: list[Figures]) -> Figures:
+    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+
+
 def hot_paths(_: int) -> Figures:
     loop = load_library(Path(__file__).with_name("hot_loop.cpp")).hot_loop
     loop.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_bool]
@@ -116,8 +120,7 @@ def packing(seeds: int) -> Figures:
     figures = {}
     for sizes in (ragged, drifting):
         runs = [first_in_first_out(sizes(random.Random(seed))) for seed in range(seeds)]
-        for key in runs[0]:
-            figures[f"{sizes.__name__}_{key}"] = statistics.median(run[key] for run in runs)
+        figures |= {f"{sizes.__name__}_{key}": value for key, value in medians(runs).items()}
     return figures
 
 
@@ -143,8 +146,7 @@ def stall_while_pinning() -> Figures:
 
 
 def stall(_: int) -> Figures:
-    runs = [stall_while_pinning() for _ in range(3)]
-    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    return medians([stall_while_pinning() for _ in range(3)])
 
 
 def behind_a_busy_stream(_: int) -> Figures:
@@ -195,11 +197,11 @@ def capture(_: int) -> Figures:
             graph.replay()
             torch.cuda.synchronize()
 
-        return seconds(record), statistics.median(seconds(replay) for _ in range(11))
+        return seconds(record), statistics.median(seconds(replay) for _ in range(3))
 
     figures = {}
     for name, source in {"early": early.__getitem__, "fresh": lambda _: pinned(4096)}.items():
-        captures, replays = zip(*(cycle(source) for _ in range(41)), strict=True)
+        captures, replays = zip(*(cycle(source) for _ in range(21)), strict=True)
         figures[f"capture_{name}_ms"] = 1000 * statistics.median(captures)
         figures[f"replay_{name}_ms"] = 1000 * statistics.median(replays)
     early.clear()

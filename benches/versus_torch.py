@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from measures import MEASURES, Figures
+from measures import MEASURES, Figures, medians
 
 HERE = Path(__file__).parent
 TUNED = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
@@ -62,6 +62,15 @@ def run(peer: str, script: Path, *arguments: str) -> Any:
     return json.loads(output)
 
 
+def measured(names: list[str], seeds: int, repeats: int) -> dict[str, Figures]:
+    """The medians over `repeats` processes, with the peers in turn."""
+    runs: dict[str, list[Figures]] = {peer: [] for peer in PEERS}
+    for peer in [*PEERS] * repeats:
+        runs[peer].append(run(peer, HERE / "measures.py", str(seeds), *names))
+        print(peer, runs[peer][-1], file=sys.stderr, flush=True)
+    return {peer: medians(runs[peer]) for peer in PEERS}
+
+
 def training(rounds: int) -> dict[str, Figures]:
     """Takes the peers in turn, so that drift in the machine's speed falls on all."""
     script = HERE.parent / "examples" / "train.py"
@@ -83,12 +92,10 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--seeds", type=int, default=20, help="for the packing workloads")
     parser.add_argument("--rounds", type=int, default=2, help="of training")
+    parser.add_argument("--repeats", type=int, default=1, help="of the other measures")
     options = parser.parse_args()
 
-    figures = {}
-    for peer in PEERS:
-        figures[peer] = run(peer, HERE / "measures.py", str(options.seeds), *options.only)
-        print(peer, figures[peer], file=sys.stderr, flush=True)
+    figures = measured(options.only, options.seeds, options.repeats)
     if "training" in options.only:
         for peer, more in training(options.rounds).items():
             figures[peer] |= more

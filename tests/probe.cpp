@@ -1,4 +1,4 @@
-// Calls torch's pinned allocator as torch's own operators do, on a machine with no GPU.
+// Calls torch's pinned allocator as torch's own operators do, even with no GPU.
 
 #include <ATen/core/CachingHostAllocator.h>
 

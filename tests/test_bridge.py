@@ -9,24 +9,10 @@ import pinhold.torch
 import pytest
 import torch
 from pinhold import _native
-from pinhold.torch._build import load_library
-from support import KIB, MIB, ROOT, in_a_fork, isolated, stderr_of_c
+from probe import ALWAYS, installed_probe
+from support import KIB, MIB, in_a_fork, isolated, stderr_of_c
 
 on_cpu = isolated(PINHOLD_BACKEND="cpu")
-ALWAYS = ctypes.pointer(ctypes.c_bool(True))
-
-
-def installed_probe(**settings):
-    assert pinhold.torch.install(**settings)
-    probe, word = load_library(ROOT / "tests/probe.cpp"), ctypes.c_void_p
-    probe.allocate.argtypes = probe.address.argtypes = probe.release.argtypes = [word]
-    probe.allocate.restype = probe.address.restype = word
-    probe.record_event.argtypes, probe.record_event.restype = [word, word], ctypes.c_bool
-    probe.begin_pool.argtypes = [word] * 3
-    probe.end_pool.argtypes = probe.release_pool.argtypes = [word] * 2
-    probe.begin_pool.restype = probe.end_pool.restype = probe.release_pool.restype = ctypes.c_bool
-    probe.last_failure.restype = ctypes.c_char_p
-    return probe
 
 
 def filled(probe, size, value):

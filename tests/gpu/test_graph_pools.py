@@ -18,6 +18,7 @@ from gpu_support import (
     unrecorded_copy,
     values,
 )
+from probe import ALWAYS, installed_probe
 from support import KIB, MIB, isolated
 
 
@@ -120,6 +121,19 @@ def test_two_threads_capture_at_once(host):
     assert all_given_back(host)
 
 
+def test_a_begin_that_is_no_graphs_follows_its_filter_on_any_stream(host):
+    probe = installed_probe()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        assert probe.begin_pool(0, 2**40, ALWAYS)
+        assert not probe.begin_pool(0, 2**40, ALWAYS)
+        kept = pinned(KIB, 1)
+        assert graph_pools()[0, 2**40].stats.requested_bytes == len(kept)
+    assert probe.end_pool(0, 2**40)
+    assert probe.release_pool(0, 2**40)
+    del kept
+    assert all_given_back(host)
+
+
 def test_a_named_pool_serves_torch_in_and_out_of_a_capture(host):
     pool, out, graph = host.create_pool("staging"), on_gpu(MIB), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph), pool.use():
@@ -132,6 +146,17 @@ def test_a_named_pool_serves_torch_in_and_out_of_a_capture(host):
     assert values(out) == {1}
     del graph, others
     assert all_given_back(host)
+
+
+def test_a_loader_does_not_end_a_capture_on_the_per_thread_stream(host):
+    out, graph = on_gpu(MIB), torch.cuda.CUDAGraph()
+    with ThreadPoolExecutor(1) as loader, capturing(graph, torch.cuda.ExternalStream(2)):
+        pinned(KIB, 0)
+        loader.submit(pinned, MIB, 0xEE).result()
+        unrecorded_copy(out, pinned(MIB, 1))
+    scribble(MIB)
+    graph.replay()
+    assert values(out) == {1}
 
 
 class Staged(torch.autograd.Function):

@@ -173,7 +173,7 @@ impl<S: Copy + Eq> Arena<S> {
         self.nodes.values().map(|node| node.span)
     }
 
-    #[inline]
+    #[inline(always)]
     fn find(&self, capacity: usize, search: Search) -> Option<NodeId> {
         let bin = bin_of(capacity);
         let tries = if search == Search::Quick {

@@ -181,14 +181,7 @@ impl Heap {
         // To the thread that frees, a per-thread handle would mean another stream.
         let shared = stream.handle() != Stream::PER_THREAD;
         match (driver.capture(stream)?, covers) {
-            (Capture::Active(capture), _) => {
-                ledger.hold_for_capture(driver, id, stream, capture);
-                if self.settings.locate.get().is_some() {
-                    ledger.watch_reads(driver, stream, capture);
-                }
-                drop(ledger);
-                self.watch_graphs_that_hold();
-            }
+            (Capture::Active(capture), _) => self.record_captured(ledger, id, stream, capture),
             (Capture::Broken, _) | (_, Covers::Captured) => {}
             (_, Covers::UntilFreeOnLastingStream) if shared => {
                 ledger.hold_at_free(id, stream, Lifetime::ForEver)
@@ -205,6 +198,22 @@ impl Heap {
             }
         }
         Ok(true)
+    }
+
+    #[cold]
+    fn record_captured(
+        &self,
+        mut ledger: MutexGuard<'_, Ledger>,
+        id: BlockId,
+        stream: Stream,
+        capture: u64,
+    ) {
+        ledger.hold_for_capture(&*self.driver, id, stream, capture);
+        if self.settings.locate.get().is_some() {
+            ledger.watch_reads(&*self.driver, stream, capture);
+        }
+        drop(ledger);
+        self.watch_graphs_that_hold();
     }
 
     /// The id of the capture that `stream` is in.
