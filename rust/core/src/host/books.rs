@@ -14,7 +14,7 @@ impl Heap {
     pub(super) fn enrol(self) -> Arc<Self> {
         let heap = Arc::new(self);
         registry::add_pool(&heap.settings.pool);
-        registry::add_books(Arc::<Self>::downgrade(&heap));
+        registry::add_books(heap.home(), Arc::<Self>::downgrade(&heap));
         heap
     }
 }

@@ -216,7 +216,7 @@ impl HostAllocator {
 
     /// This allocator's part of [`pools`](crate::pools()).
     pub fn pools(&self, detail: Detail) -> Vec<PoolReport> {
-        registry::reports(|home| home.serial == self.home.serial, detail)
+        registry::reports(Some(&self.home), detail)
     }
 
     /// Whether `stream` is capturing a graph. Connects to the driver.

@@ -28,7 +28,8 @@ pub(crate) trait Books: Send + Sync {
 #[derive(Default)]
 struct Table {
     pools: Vec<Weak<Entry>>,
-    books: Vec<Weak<dyn Books>>,
+    /// With the serial number of their home.
+    books: Vec<(u64, Weak<dyn Books>)>,
 }
 
 impl Table {
@@ -76,35 +77,41 @@ pub(crate) fn find_pool(home: &Home, id: PoolId) -> Option<Arc<Entry>> {
         .find(|pool| pool.home.serial == home.serial && pool.id == id)
 }
 
-pub(crate) fn add_books(books: Weak<dyn Books>) {
+pub(crate) fn add_books(home: &Home, books: Weak<dyn Books>) {
     let all = &mut table().books;
-    all.retain(|books| books.strong_count() > 0);
-    all.push(books);
+    all.retain(|(_, books)| books.strong_count() > 0);
+    all.push((home.serial, books));
 }
 
-/// The table's lock is let go first, since the last reference to some books unpins their memory.
+/// The books of one allocator, or of all. The last reference to some books unpins their memory, so
+/// each is taken only at its turn, with the table's lock let go.
+fn books(home: Option<&Home>) -> impl Iterator<Item = Arc<dyn Books>> {
+    let mut rows = table().books.clone();
+    rows.retain(|(serial, _)| home.is_none_or(|home| home.serial == *serial));
+    rows.into_iter().filter_map(|(_, books)| books.upgrade())
+}
+
 fn all_books() -> impl Iterator<Item = Arc<dyn Books>> {
-    let all: Vec<_> = table().books.iter().filter_map(Weak::upgrade).collect();
-    all.into_iter()
+    books(None)
 }
 
 pub(super) fn books_of(home: &Home) -> impl Iterator<Item = Arc<dyn Books>> {
-    all_books().filter(|books| books.home().serial == home.serial)
+    books(Some(home))
 }
 
 /// Every pool of every allocator in this process, each allocator's default pool first.
 pub fn pools(detail: Detail) -> Vec<PoolReport> {
-    reports(|_| true, detail)
+    reports(None, detail)
 }
 
-/// The pools of the allocators that `wanted` accepts.
-pub(crate) fn reports(wanted: impl Fn(&Home) -> bool, detail: Detail) -> Vec<PoolReport> {
+/// The pools of one allocator, or of all.
+pub(crate) fn reports(home: Option<&Home>, detail: Detail) -> Vec<PoolReport> {
     // First, because reclaiming may end some pools.
-    let mut figures: FxHashMap<_, _> = all_books()
-        .filter(|books| wanted(books.home()))
+    let mut figures: FxHashMap<_, _> = books(home)
         .map(|books| (books.home().serial, books.figures(detail)))
         .collect();
-    let mut pools: Vec<_> = table().pools().filter(|pool| wanted(&pool.home)).collect();
+    let is_wanted = |pool: &Arc<Entry>| home.is_none_or(|home| home.serial == pool.home.serial);
+    let mut pools: Vec<_> = table().pools().filter(is_wanted).collect();
     pools.sort_by_key(|pool| (pool.home.serial, pool.id.1, pool.id.0));
     let report = |pool: Arc<Entry>| {
         let figures = figures.get_mut(&pool.home.serial);

@@ -6,9 +6,7 @@ use std::thread::{self, ThreadId};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Detail, Error, Filter, HostAllocator, PoolId};
 use pinhold_cpu::Call;
-use pinhold_suite::{
-    CpuLane, CurrentStream, KIB, Lane, MIB, PooledGraph, all_are, filled, on_stream,
-};
+use pinhold_suite::{CpuLane, CurrentStream, KIB, Lane, MIB, all_are, filled, on_stream};
 
 use crate::open;
 
@@ -86,7 +84,7 @@ fn a_large_graph_is_counted_only_for_blocks_that_are_worth_it() {
         let [first, second] = [(); 2].map(|()| host.allocate(size).unwrap().as_ptr());
         first == second
     };
-    PooledGraph::capture(&host, &lane, POOL, || {
+    let body = || {
         let mut kept = Vec::new();
         for _ in 0..2000 {
             kept.push(host.allocate(KIB).unwrap());
@@ -95,6 +93,10 @@ fn a_large_graph_is_counted_only_for_blocks_that_are_worth_it() {
         drop(kept);
         assert!(gpu.calls(Call::WatchGraph) < 140);
         assert_eq!((reuses(KIB), reuses(MIB)), (false, true));
+    };
+    on_stream(&lane, || {
+        host.begin_pool(POOL, Box::new(CurrentStream)).unwrap();
+        lane.capture(body).unwrap();
     });
 }
 
