@@ -117,7 +117,7 @@ def footprint() -> tuple[int, int, int]:
 
 
 def packing(seeds: int) -> Figures:
-    figures = {}
+    figures: Figures = {}
     for sizes in (ragged, drifting):
         runs = [first_in_first_out(sizes(random.Random(seed))) for seed in range(seeds)]
         figures |= {f"{sizes.__name__}_{key}": value for key, value in medians(runs).items()}
