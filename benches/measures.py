@@ -181,8 +181,14 @@ def bandwidth_and_fork(_: int) -> Figures:
 
 
 def capture(_: int) -> Figures:
-    """Graphs of 1,000 copies of 4 KiB, from buffers made before the capture and during it."""
-    outs = torch.empty(1000, 4096, dtype=torch.uint8, device="cuda").unbind()
+    """Graphs of 1,000 copies of 4 KiB, from buffers made before the capture and during it.
+
+    A machine's speed drifts by more than the allocators differ, so each capture is also compared
+    with one just before it that copies within the GPU.
+    """
+    outs, controls = (
+        torch.empty(1000, 4096, dtype=torch.uint8, device="cuda").unbind() for _ in range(2)
+    )
     early = [pinned(4096) for _ in outs]
 
     def cycle(source: Callable[[int], torch.Tensor]) -> tuple[float, float]:
@@ -199,11 +205,16 @@ def capture(_: int) -> Figures:
 
         return seconds(record), statistics.median(seconds(replay) for _ in range(3))
 
-    figures = {}
-    for name, source in {"early": early.__getitem__, "fresh": lambda _: pinned(4096)}.items():
-        captures, replays = zip(*(cycle(source) for _ in range(21)), strict=True)
-        figures[f"capture_{name}_ms"] = 1000 * statistics.median(captures)
-        figures[f"replay_{name}_ms"] = 1000 * statistics.median(replays)
+    def pair(name: str, source: Callable[[int], torch.Tensor]) -> Figures:
+        (control, _), (spent, replay) = cycle(controls.__getitem__), cycle(source)
+        return {
+            f"capture_{name}_ms": 1000 * spent,
+            f"capture_{name}_ratio": spent / control,
+            f"replay_{name}_ms": 1000 * replay,
+        }
+
+    figures = medians([pair("early", early.__getitem__) for _ in range(61)])
+    figures |= medians([pair("fresh", lambda _: pinned(4096)) for _ in range(21)])
     early.clear()
     time.sleep(0.1)
     torch._C._host_emptyCache()

@@ -128,15 +128,13 @@ def test_a_graph_from_cupy_holds_its_blocks(host):
     import cupy
 
     stream, outs = cupy.cuda.Stream(non_blocking=True), [on_gpu(MIB) for _ in range(2)]
-    early, device_array = filled(host, MIB, 1), cupy.from_dlpack(outs[1])
+    early = filled(host, MIB, 1)
     stream.begin_capture()
     cupy_upload(host, stream, outs[0], early)
-    array = filled(host, MIB, 2)
-    device_array.set(array, stream)
-    host.record_stream(array, stream)
+    cupy_upload(host, stream, outs[1], filled(host, MIB, 2))
     with pinhold.ending_capture(stream):
         graph = stream.end_capture()
-    del early, array
+    del early
     host.trim()
     scribble(MIB)
     graph.launch(stream)
