@@ -10,7 +10,7 @@ import numpy.typing as npt
 
 from pinhold import _native, _settings
 from pinhold._pools import Pool
-from pinhold._sizes import Size, parse_limit, parse_size
+from pinhold._sizes import Size, describe_limit, parse_limit, parse_size
 from pinhold._stats import Stats
 from pinhold._views import locate
 from pinhold.testing import SimulatedGpu
@@ -106,9 +106,8 @@ class HostAllocator:
         return Pool(self._native.create_pool(name, parse_limit(limit, "limit")), self._native)
 
     def __repr__(self) -> str:
-        limit = "no limit" if self.limit is None else f"limit {_native.format_bytes(self.limit)}"
         backend = self._native.connected_backend() or "not started"
-        return f"<pinhold.HostAllocator: {backend}, {limit}>"
+        return f"<pinhold.HostAllocator: {backend}, {describe_limit(self.limit)}>"
 
 
 _process_wide: dict[None, HostAllocator] = {}

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Self
 
 from pinhold import _native
-from pinhold._sizes import Size, parse_limit
+from pinhold._sizes import Size, describe_limit, parse_limit
 from pinhold._stats import Stats
 
 
@@ -17,6 +17,7 @@ class Pool:
 
     def __init__(self, native: _native.Pool, allocator: _native.Allocator) -> None:
         self._native = native
+        # The native pool does not keep its allocator, and so its memory, alive.
         self._allocator = allocator
 
     @property
@@ -64,5 +65,5 @@ class Pool:
         self._native.close()
 
     def __repr__(self) -> str:
-        limit = "no limit" if self.limit is None else f"limit {_native.format_bytes(self.limit)}"
-        return f"<pinhold.Pool {self.name!r}: {'closed' if self._native.is_closed() else limit}>"
+        state = "closed" if self._native.is_closed() else describe_limit(self.limit)
+        return f"<pinhold.Pool {self.name!r}: {state}>"

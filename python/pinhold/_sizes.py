@@ -61,3 +61,7 @@ def _parse_text(text: str, name: str) -> int:
     if _UNITS[match[3]] == 1 and number.denominator != 1:
         raise ValueError(f"{name} is {text!r}, a fraction of a byte. Add a unit, like GiB or %")
     return int(number * _UNITS[match[3]])
+
+
+def describe_limit(limit: int | None) -> str:
+    return "no limit" if limit is None else f"limit {_native.format_bytes(limit)}"

@@ -67,7 +67,7 @@ impl Heap {
         if let Some(at) = at {
             let mut recording = captures.recordings.remove(at);
             if recording.current_capture(&*self.driver).is_some() {
-                self.is_over(&mut recording);
+                self.review(&mut recording);
                 captures.paused.insert(id);
             }
             if let Some(graph) = recording.unwatched_graph() {
@@ -86,7 +86,9 @@ impl Heap {
     /// The recordings, less those that are over.
     pub(super) fn reviewed_captures(&self) -> MutexGuard<'_, Captures> {
         let mut captures = lock(&self.captures);
-        self.abandon_if(&mut captures, |recording| self.is_over(recording));
+        self.abandon_if(&mut captures, |recording| {
+            self.review(recording) == News::Over
+        });
         captures
     }
 
@@ -95,7 +97,7 @@ impl Heap {
         for recording in &mut lock(&self.captures).recordings {
             let graph = recording.unwatched_graph();
             if graph.is_some_and(|graph| self.ledger().graphs.holds_any(graph)) {
-                self.is_over(recording);
+                self.review(recording);
             }
         }
     }
@@ -136,13 +138,13 @@ impl Heap {
         registry::find_pool(home, id).unwrap_or_else(|| Entry::for_graphs(home, id))
     }
 
-    /// Also starts to watch the graph, if this is the first chance.
-    fn is_over(&self, recording: &mut Recording) -> bool {
+    /// Asks how the capture is going, and starts to watch its graph at the first chance.
+    fn review(&self, recording: &mut Recording) -> News {
         let news = recording.review(&*self.driver);
         if let News::Started(graph, stream) = news {
             self.ledger().graphs.watch(&*self.driver, graph, stream);
         }
-        news == News::Over
+        news
     }
 
     fn abandon_if(&self, captures: &mut Captures, over: impl FnMut(&mut Recording) -> bool) {

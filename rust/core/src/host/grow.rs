@@ -51,7 +51,7 @@ impl Heap {
         capacity <= SMALL
             && ledger.reserved().saturating_sub(self.settings.floor()) > WIDE
             && ledger.sheltering + HUGE_PAGE <= ledger.reserved() / SHELTER_SHARE
-            && ledger.committed() + HUGE_PAGE <= self.settings.pool.limit()
+            && ledger.committed() + HUGE_PAGE <= self.settings.limit()
     }
 
     /// Pins up to the floor.
@@ -64,7 +64,7 @@ impl Heap {
     }
 
     fn below_floor(&self, ledger: &Ledger) -> usize {
-        let most = self.settings.pool.limit().min(MAX_CAPACITY) / page_size() * page_size();
+        let most = self.settings.limit().min(MAX_CAPACITY) / page_size() * page_size();
         let floor = self.settings.floor().min(most);
         floor.saturating_sub(ledger.committed() - ledger.in_flight.unpinning)
     }
@@ -142,11 +142,7 @@ impl Heap {
         spare: usize,
     ) -> Result<(Plan<WindowId>, usize), Shortage> {
         let spare = spare.saturating_sub(ledger.in_flight.pinning);
-        let room = self
-            .settings
-            .pool
-            .limit()
-            .saturating_sub(ledger.committed());
+        let room = self.settings.limit().saturating_sub(ledger.committed());
         let mut shortage = Shortage::Limit;
         for plan in plans {
             let needed = plan.needed.next_multiple_of(page_size());

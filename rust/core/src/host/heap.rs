@@ -128,7 +128,7 @@ impl Heap {
 
     /// More than the limit can be pinned already, if it was lowered under live blocks.
     pub fn within_limit(&self, ledger: &Ledger, capacity: usize) -> bool {
-        ledger.taken() + capacity <= self.settings.pool.limit()
+        ledger.taken() + capacity <= self.settings.limit()
     }
 
     pub fn take(

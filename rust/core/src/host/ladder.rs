@@ -96,7 +96,7 @@ impl Heap {
         let ledger = self.ledger();
         let needed = ledger.taken_for_good() + capacity;
         match shortage {
-            Shortage::Limit => needed > self.settings.pool.limit(),
+            Shortage::Limit => needed > self.settings.limit(),
             Shortage::Machine { available } => {
                 needed > ledger.committed().saturating_add(*available)
             }
@@ -112,7 +112,6 @@ impl Heap {
         if let Shortage::Limit = shortage {
             target = self
                 .settings
-                .pool
                 .limit()
                 .saturating_sub(capacity.next_multiple_of(page_size()));
             let ledger = self.ledger();

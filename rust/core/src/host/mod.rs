@@ -47,6 +47,10 @@ struct Settings {
 }
 
 impl Settings {
+    fn limit(&self) -> usize {
+        self.pool.limit()
+    }
+
     fn floor(&self) -> usize {
         self.floor.load(Ordering::Relaxed)
     }
@@ -145,7 +149,7 @@ impl HostAllocator {
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         fits(self.settings.floor(), limit.unwrap_or(usize::MAX))?;
         self.settings.pool.set_limit(limit);
-        let limit = self.settings.pool.limit();
+        let limit = self.settings.limit();
         match self.heap.get() {
             Some(heap) if heap.ledger().reserved() > limit => heap.shrink_below(limit).map(drop),
             _ => Ok(()),
@@ -159,7 +163,7 @@ impl HostAllocator {
 
     /// Sets the floor with no driver call. The next growth pins up to it.
     pub fn set_floor(&self, floor: usize) -> Result<()> {
-        fits(floor, self.settings.pool.limit())?;
+        fits(floor, self.settings.limit())?;
         self.settings.floor.store(floor, Ordering::Relaxed);
         Ok(())
     }
