@@ -52,10 +52,11 @@ impl<S: Copy> Span<S> {
 
     /// The greatest capacity that fits at its alignment. Every smaller capacity fits too, so
     /// binning by this makes alignment free.
-    fn room(&self) -> usize {
-        match (self.end() / PAGE).saturating_sub(self.start.div_ceil(PAGE)) {
-            0 => self.len.min(PAGE - GRAIN),
-            pages => pages * PAGE,
+    #[inline]
+    fn room(&self, align: usize) -> usize {
+        match (self.end() / align).saturating_sub(self.start.div_ceil(align)) {
+            0 => self.len.min(align - GRAIN),
+            units => units * align,
         }
     }
 }
@@ -77,7 +78,8 @@ struct Node<S> {
     next: Option<NodeId>,
 }
 
-pub(crate) struct Arena<S> {
+/// Spans of `ALIGN` bytes and more are multiples of it, and aligned to it.
+pub(crate) struct Arena<S, const ALIGN: usize = PAGE> {
     nodes: SlotMap<NodeId, Node<S>>,
     by_start: FxHashMap<usize, NodeId>,
     by_end: FxHashMap<usize, NodeId>,
@@ -93,7 +95,7 @@ fn bin_of(room: usize) -> usize {
     ((power as usize) << STEP_BITS) + step
 }
 
-impl<S> Default for Arena<S> {
+impl<S, const ALIGN: usize> Default for Arena<S, ALIGN> {
     fn default() -> Self {
         Self {
             nodes: SlotMap::default(),
@@ -106,7 +108,7 @@ impl<S> Default for Arena<S> {
     }
 }
 
-impl<S: Copy + Eq> Arena<S> {
+impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// Makes `span` free, merged with its free neighbours. An empty span is ignored.
     pub fn give(&mut self, mut span: Span<S>) {
         if span.len == 0 {
@@ -132,7 +134,7 @@ impl<S: Copy + Eq> Arena<S> {
     /// large ones.
     pub fn take(&mut self, capacity: usize, search: Search) -> Option<Span<S>> {
         let range = self.unlink(self.find(capacity, search)?);
-        let align = if capacity < PAGE { GRAIN } else { PAGE };
+        let align = if capacity < ALIGN { GRAIN } else { ALIGN };
         let start = match capacity {
             ..=SMALL => (range.end() - capacity) & !(align - 1),
             _ => range.start.next_multiple_of(align),
@@ -183,7 +185,7 @@ impl<S: Copy + Eq> Arena<S> {
         };
         std::iter::successors(self.bins[bin], |&id| self.nodes[id].next)
             .take(tries)
-            .find(|&id| self.nodes[id].span.room() >= capacity)
+            .find(|&id| self.nodes[id].span.room(ALIGN) >= capacity)
             .or_else(|| self.first_above(bin))
     }
 
@@ -199,7 +201,7 @@ impl<S: Copy + Eq> Arena<S> {
     }
 
     fn link(&mut self, span: Span<S>) {
-        let bin = bin_of(span.room());
+        let bin = bin_of(span.room(ALIGN));
         let next = self.bins[bin];
         let id = self.nodes.insert(Node {
             span,
@@ -222,7 +224,7 @@ impl<S: Copy + Eq> Arena<S> {
             previous,
             next,
         } = self.nodes.remove(id).expect("a linked node");
-        let bin = bin_of(span.room());
+        let bin = bin_of(span.room(ALIGN));
         match previous {
             Some(previous) => self.nodes[previous].next = next,
             None => self.bins[bin] = next,
@@ -274,7 +276,7 @@ mod tests {
             steps in prop::collection::vec((prop_oneof![0..2 * PAGE, 0..SEGMENT], any::<prop::sample::Index>(), 0..5), 1..150),
         ) {
             let mut free = vec![true; 2 * SEGMENT / GRAIN];
-            let (mut arena, mut taken) = (Arena::default(), Vec::<Span<usize>>::new());
+            let (mut arena, mut taken) = (Arena::<_>::default(), Vec::<Span<usize>>::new());
             runs(&free).into_iter().for_each(|run| arena.give(run));
             for (size, pick, action) in steps {
                 let capacity = capacity_for(size);
@@ -302,7 +304,7 @@ mod tests {
 
     #[test]
     fn sizes_are_not_limited_to_32_bits() {
-        let mut arena = Arena::default();
+        let mut arena = Arena::<_>::default();
         arena.give(Span {
             segment: (),
             start: PAGE,

@@ -27,6 +27,14 @@ pub use pools::registry::{after_capture_fails, before_capture_ends, pools, recor
 pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
 pub use stats::{Gauge, Stats, Timing};
 
+/// After a panic the books cannot be trusted, and refusing to go on is safer than reuse.
+#[inline]
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .expect("the allocator stopped after an internal error")
+}
+
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {
     proptest::test_runner::Config {

@@ -8,7 +8,7 @@ use super::heap::Heap;
 use crate::driver::StreamRef;
 use crate::pools::registry::{self, Books};
 use crate::pools::{Figures, Home};
-use crate::{Covers, Detail, Hazard, PoolId, Result};
+use crate::{Covers, Detail, Hazard, PoolId, Result, lock};
 
 impl Heap {
     pub(super) fn enrol(self) -> Arc<Self> {
@@ -51,7 +51,7 @@ impl Books for Heap {
     }
 
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
-        self.watch_graphs_that_hold();
+        lock(&self.captures).watch_graphs_that_hold(self);
         let mut ledger = self.ledger();
         if ledger.hazards.is_empty() {
             return Vec::new();

@@ -12,13 +12,14 @@ use pinhold_os::{Owner, Process, Visitor};
 
 use super::allocation::Block;
 use super::batch::Batch;
-use super::heap::{Heap, lock};
+use super::heap::Heap;
 use super::ledger::Ledger;
 use super::tag::State;
 use super::usage::Usage;
 use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
 use crate::driver::Stream;
 use crate::holds::Mark;
+use crate::lock;
 
 const MAX_BYTES: usize = 1 << 20;
 const CLASSES: usize = class_of(SMALL) + 1;

@@ -7,11 +7,12 @@ use pinhold_os::{PageFile, Process};
 use super::Settings;
 use super::allocation::Block;
 use super::cache::{self, Caches};
-use super::captures::Captures;
 use super::ledger::{BlockId, Ledger, Lifetime, Taken, ToMark};
 use super::wait::{Interrupt, Pace};
 use crate::arena::{SMALL, Search, capacity_for};
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
+use crate::lock;
+use crate::pools::captures::Captures;
 use crate::{Error, Result, Stats};
 
 /// Which of a stream's work a hold is for. On a capturing stream each means the whole graph.
@@ -38,13 +39,6 @@ pub(super) struct Heap {
     pub caches: Mutex<Caches>,
     pub captures: Mutex<Captures>,
     pub ledger: Mutex<Ledger>,
-}
-
-/// After a panic the books cannot be trusted, and refusing to go on is safer than reuse.
-pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .expect("the allocator stopped after an internal error")
 }
 
 impl Heap {
@@ -213,7 +207,7 @@ impl Heap {
             ledger.watch_reads(&*self.driver, stream, capture);
         }
         drop(ledger);
-        self.watch_graphs_that_hold();
+        lock(&self.captures).watch_graphs_that_hold(self);
     }
 
     /// The id of the capture that `stream` is in.

@@ -32,7 +32,7 @@ use self::heap::Heap;
 pub use self::wait::Interrupt;
 use crate::driver::{Driver, DriverResult, StreamRef};
 use crate::pools::{Detour, Entry, Home, registry};
-use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats};
+use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats, lock};
 
 /// Says where the calling thread is in its program.
 type Locate = dyn Fn() -> Option<String> + Send + Sync;
@@ -200,15 +200,14 @@ impl HostAllocator {
     /// capture go to the pool, and the graph holds each block that it could touch. If the capture
     /// fails, `end_pool` and `release_pool` need not come.
     pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
-        if id == PoolId::DEFAULT {
-            return Err(Error::DefaultPoolCannotRecord);
-        }
-        self.heap()?.begin_pool(id, filter)
+        let heap = &**self.heap()?;
+        lock(&heap.captures).begin(heap, id, filter)
     }
 
     /// Stops routing to the pool. False if it was not recording.
     pub fn end_pool(&self, id: PoolId) -> bool {
-        self.heap.get().is_some_and(|heap| heap.end_pool(id))
+        let heap = self.heap.get();
+        heap.is_some_and(|heap| lock(&heap.captures).end(&**heap, id))
     }
 
     /// Ends the use that a `begin_pool` added. False if there is none. With its last use and its

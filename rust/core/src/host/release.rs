@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use pinhold_os::{HUGE_PAGE, PerProcess};
 
-use super::heap::{Heap, lock};
+use super::heap::Heap;
 use super::ledger::Ledger;
 use super::windows::{Dismantled, Pinned, WindowId};
 use crate::driver::{DriverError, DriverResult, Relaxed};
+use crate::lock;
 use crate::{PoolId, Result};
 
 impl Heap {

@@ -5,29 +5,23 @@
 
 use std::hash::Hash;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::tenure::Tenure;
 use super::{Entry, PoolId, Role, registry};
 use crate::arena::{Arena, Search, Span};
-use crate::holds::{Graph, Tally};
+use crate::holds::Tally;
 use crate::{Gauge, Hold, Stats};
 
 /// One pool's memory, in segments named by `S`, and its blocks, named by `K`.
 pub(crate) struct Account<S, K> {
-    pub pool: Arc<Entry>,
+    pub tenure: Tenure,
     pub tally: Tally,
     pub requested: usize,
     /// Bytes that requests in flight are about to borrow.
     pub promised: usize,
     pub owned: FxHashSet<K>,
-    /// The graphs that were announced for the pool and have not ended.
-    pub graphs: usize,
-    /// Those that could not be watched. They are taken to end with the pool's last use.
-    pub unwatched: Vec<Graph>,
-    /// How many of the pool's uses are a `begin`'s.
-    begun: usize,
     /// Made on first need, since most graphs' pools stay empty.
     idle: Option<Box<Arena<S>>>,
     borrowed: Gauge,
@@ -35,30 +29,9 @@ pub(crate) struct Account<S, K> {
 }
 
 impl<S: Copy + Eq, K> Account<S, K> {
-    pub fn add_begin(&mut self) {
-        self.begun += 1;
-        self.pool.uses.fetch_add(1, SeqCst);
-    }
-
-    /// False if there was no `begin` to release.
-    pub fn release_begin(&mut self) -> bool {
-        let any = self.is_begun();
-        self.begun -= usize::from(any);
-        self.pool.uses.fetch_sub(usize::from(any), SeqCst);
-        any
-    }
-
-    pub fn is_begun(&self) -> bool {
-        self.begun > 0
-    }
-
-    pub fn is_in_use(&self) -> bool {
-        self.pool.uses() > 0
-    }
-
     /// Whether its idle ranges are off limits to other pools, however short memory is.
     pub fn is_private(&self) -> bool {
-        self.pool.role == Role::Graph
+        self.tenure.pool.role == Role::Graph
     }
 
     /// Whether most of it is idle, in ranges that are too small for `capacity` and that it may not
@@ -114,14 +87,11 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
         self.all.entry(pool.id).or_insert_with(|| {
             registry::add_pool(pool);
             Account {
-                pool: pool.clone(),
+                tenure: Tenure::new(pool),
                 tally: Tally::default(),
                 requested: 0,
                 promised: 0,
                 owned: FxHashSet::default(),
-                graphs: 0,
-                unwatched: Vec::new(),
-                begun: 0,
                 idle: None,
                 borrowed: Gauge::default(),
                 driver_allocations: 0,
@@ -194,8 +164,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
     /// with its last block. Returns ranges for the default pool to have.
     #[must_use]
     pub fn settle(&mut self, id: PoolId) -> Vec<Span<S>> {
-        let is_over = |account: &Account<S, K>| account.graphs == 0 && !account.is_in_use();
-        if !self.all.get(&id).is_some_and(is_over) {
+        if !self.all.get(&id).is_some_and(|a| a.tenure.is_over()) {
             return Vec::new();
         }
         let ranges = self.drain_idle(id);
@@ -251,7 +220,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
                 account.borrowed.current as usize,
                 idle + account.tally.total()
             );
-            assert!(account.is_in_use() || account.graphs > 0 || idle == 0);
+            assert!(!account.tenure.is_over() || idle == 0);
         }
         assert_eq!(
             self.private_idle,

@@ -5,11 +5,13 @@
 //! memory the pools have.
 
 pub(crate) mod accounts;
+pub(crate) mod captures;
 mod handle;
 pub(crate) mod recording;
 pub(crate) mod registry;
 mod report;
 pub(crate) mod scope;
+pub(crate) mod tenure;
 
 use std::fmt;
 use std::sync::Arc;

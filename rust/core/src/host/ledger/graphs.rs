@@ -53,7 +53,7 @@ impl Ledger {
         match graph {
             Graph::Capture(capture) => self.hazards.forget(capture),
             Graph::Announced(pool, _) => {
-                self.blocks.accounts.of(pool).graphs -= 1;
+                self.blocks.accounts.of(pool).tenure.graphs -= 1;
                 self.settle(pool);
             }
         }

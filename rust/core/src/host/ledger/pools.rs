@@ -43,7 +43,7 @@ impl Ledger {
     pub fn announce(&mut self, pool: &Arc<Entry>, graph: Graph) {
         self.graphs.open(graph);
         let account = self.account(pool);
-        account.graphs += 1;
+        account.tenure.graphs += 1;
         for id in account.owned.iter().copied().collect::<Vec<_>>() {
             self.hold_for_graph(id, graph);
         }
@@ -52,7 +52,7 @@ impl Ledger {
     /// Lets a graph that could not be watched last as long as its pool is in use.
     pub fn leave_unwatched(&mut self, pool: &Arc<Entry>, graph: Graph) {
         if self.graphs.holds_any(graph) {
-            self.account(pool).unwatched.push(graph);
+            self.account(pool).tenure.unwatched.push(graph);
             self.settle(pool.id);
         } else {
             self.graphs.end(graph);
@@ -62,7 +62,7 @@ impl Ledger {
     /// Ends a `begin`'s use of the pool. False if there is none.
     pub fn release_begin(&mut self, pool: PoolId) -> bool {
         let account = self.blocks.accounts.get(pool);
-        let released = account.is_some_and(Account::release_begin);
+        let released = account.is_some_and(|account| account.tenure.release_begin());
         self.settle(pool);
         released
     }
@@ -75,10 +75,8 @@ impl Ledger {
 
     /// To be called when a pool loses a use, a graph or a promise.
     pub fn settle(&mut self, pool: PoolId) {
-        if let Some(account) = self.blocks.accounts.get(pool)
-            && !account.is_in_use()
-        {
-            for graph in account.unwatched.drain(..) {
+        if let Some(account) = self.blocks.accounts.get(pool) {
+            for graph in account.tenure.take_lapsed() {
                 self.graphs.end(graph);
             }
         }
@@ -112,6 +110,6 @@ impl Ledger {
 
     fn pool_ids(&self, wanted: impl Fn(&&Account<WindowId, BlockId>) -> bool) -> Vec<PoolId> {
         let accounts = self.blocks.accounts.iter().filter(wanted);
-        accounts.map(|account| account.pool.id).collect()
+        accounts.map(|account| account.tenure.pool.id).collect()
     }
 }

@@ -31,7 +31,7 @@ impl Ledger {
         let mut all = FxHashMap::<_, Figures>::default();
         all.entry(PoolId::DEFAULT).or_default().stats = self.blocks.accounts.remainder(&whole);
         for account in self.blocks.accounts.iter() {
-            all.entry(account.pool.id).or_default().stats = account.stats();
+            all.entry(account.tenure.pool.id).or_default().stats = account.stats();
         }
         if detail == Detail::Blocks {
             for (pool, block) in self.held_blocks().chain(self.private_ranges()) {
@@ -65,7 +65,7 @@ impl Ledger {
                     holds: vec![Hold::Graph],
                     site: None,
                 };
-                (account.pool.id, block)
+                (account.tenure.pool.id, block)
             })
         })
     }
@@ -84,7 +84,7 @@ impl Ledger {
         };
         assert_eq!(blocks.tally, tally(None));
         for account in blocks.accounts.iter() {
-            assert_eq!(account.tally, tally(Some(account.pool.id)));
+            assert_eq!(account.tally, tally(Some(account.tenure.pool.id)));
         }
         blocks.accounts.check();
         for (id, record) in &blocks.records {
