@@ -170,6 +170,32 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         self.unlink(self.by_start[&range.start]);
     }
 
+    /// Takes `parts`, which do not overlap, in time that grows with the number of ranges. False,
+    /// with nothing taken, unless all are free.
+    #[must_use]
+    pub fn cut(&mut self, parts: &[Span<S>]) -> bool {
+        let mut parts = parts.to_vec();
+        parts.sort_unstable_by_key(|part| part.start);
+        let within = |range: Span<S>| {
+            let from = parts.partition_point(|part| part.start < range.start);
+            let count = parts[from..].partition_point(|part| part.end() <= range.end());
+            (count > 0).then(|| (range, &parts[from..from + count]))
+        };
+        let cuts: Vec<_> = self.ranges().filter_map(within).collect();
+        if cuts.iter().map(|(_, parts)| parts.len()).sum::<usize>() < parts.len() {
+            return false;
+        }
+        for (mut rest, parts) in cuts {
+            self.remove(rest);
+            for part in parts {
+                self.give(rest.clip(0, part.start));
+                rest = rest.clip(part.end(), usize::MAX);
+            }
+            self.give(rest);
+        }
+        true
+    }
+
     /// Every free range, in no order.
     pub fn ranges(&self) -> impl Iterator<Item = Span<S>> {
         self.nodes.values().map(|node| node.span)
@@ -300,6 +326,23 @@ mod tests {
                 prop_assert_eq!(ranges, runs(&free));
             }
         }
+    }
+
+    #[test]
+    fn a_cut_takes_all_of_its_parts_or_none() {
+        let pages = |start: usize, end: usize| Span {
+            segment: (),
+            start: start * PAGE,
+            len: (end - start) * PAGE,
+        };
+        let mut arena = Arena::<_>::default();
+        arena.give(pages(0, 8));
+        arena.give(pages(10, 12));
+        assert!(!arena.cut(&[pages(0, 1), pages(7, 9)]));
+        assert!(arena.cut(&[pages(10, 12), pages(4, 5), pages(0, 1), pages(5, 6)]));
+        let mut ranges: Vec<_> = arena.ranges().collect();
+        ranges.sort_by_key(|range| range.start);
+        assert_eq!(ranges, [pages(1, 4), pages(6, 8)]);
     }
 
     #[test]

@@ -15,6 +15,14 @@ pub enum Error {
     /// No memory could be found, after reclaiming, releasing and waiting.
     #[error(transparent)]
     OutOfMemory(#[from] Box<OutOfMemory>),
+    /// The same for device memory. The text has the figures.
+    #[error("{0}")]
+    DeviceOutOfMemory(String),
+    /// A device pool cannot be put back as a checkpoint has it.
+    #[error(
+        "pool {0} cannot be restored: it has been released, or a graph still holds blocks that the checkpoint needs. Keep a graph of the pool alive, and restore it outside any capture"
+    )]
+    StaleCheckpoint(PoolId),
     /// The driver failed.
     #[error(transparent)]
     Driver(#[from] DriverError),

@@ -10,6 +10,8 @@
 
 mod address_map;
 mod arena;
+#[doc(hidden)]
+pub mod device;
 pub mod driver;
 mod error;
 mod hazards;

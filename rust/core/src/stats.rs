@@ -17,6 +17,7 @@ pub struct Gauge {
 }
 
 impl Gauge {
+    #[inline]
     pub(crate) fn add(&mut self, amount: usize) {
         self.apply(Change {
             added: amount as i64,
@@ -25,14 +26,27 @@ impl Gauge {
         });
     }
 
+    #[inline]
     pub(crate) fn remove(&mut self, amount: usize) {
-        self.apply(Change {
-            added: 0,
-            removed: amount as i64,
-            peak: 0,
-        });
+        self.current -= amount as i64;
+        self.removed = self.removed.wrapping_add(amount as i64);
     }
 
+    pub(crate) fn set(&mut self, value: usize) {
+        let current = self.current as usize;
+        self.add(value.saturating_sub(current));
+        self.remove(current.saturating_sub(value));
+    }
+
+    pub(crate) fn reset_peak(&mut self) {
+        self.peak = self.current;
+    }
+
+    pub(crate) fn reset_totals(&mut self) {
+        (self.added, self.removed) = (0, 0);
+    }
+
+    #[inline]
     pub(crate) fn apply(&mut self, change: Change) {
         self.peak = self.peak.max(self.current + change.peak);
         self.current += change.net();
@@ -136,18 +150,14 @@ impl Stats {
     }
 
     pub(crate) fn reset_peaks(&mut self) {
-        for gauge in self.gauges() {
-            gauge.peak = gauge.current;
-        }
+        self.gauges().into_iter().for_each(Gauge::reset_peak);
         for timing in [&mut self.pin_time, &mut self.unpin_time] {
             (timing.min, timing.max) = (0, 0);
         }
     }
 
     pub(crate) fn reset_totals(&mut self) {
-        for gauge in self.gauges() {
-            (gauge.added, gauge.removed) = (0, 0);
-        }
+        self.gauges().into_iter().for_each(Gauge::reset_totals);
         for timing in [&mut self.pin_time, &mut self.unpin_time] {
             (timing.total, timing.count) = (0, 0);
         }

@@ -44,7 +44,7 @@ fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventStat
     slot.expect("an event was used after it was destroyed")
 }
 
-fn handle_of(stream: Stream) -> usize {
+pub(crate) fn handle_of(stream: Stream) -> usize {
     match stream.handle() {
         Stream::PER_THREAD => OWN_STREAM.get(),
         handle => handle,

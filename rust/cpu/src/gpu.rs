@@ -86,7 +86,7 @@ impl DeviceBuffer {
 /// One end of a copy.
 #[derive(Clone)]
 pub enum Place {
-    /// Pinned memory at this address.
+    /// Pinned memory, or a device allocator's, at this address.
     Host(usize),
     /// The start of a device buffer.
     Device(DeviceBuffer),

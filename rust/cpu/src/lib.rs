@@ -7,6 +7,9 @@
 mod driver;
 mod gpu;
 mod machine;
+mod memory;
 
 pub use gpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 pub use machine::{Call, SimulationError};
+#[doc(hidden)]
+pub use memory::DeviceCall;

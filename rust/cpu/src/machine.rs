@@ -3,12 +3,14 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pinhold_core::driver::{CaptureMode, DriverError, DriverResult};
 use pinhold_os::Mapping;
 
 use crate::gpu::Place;
+use crate::memory::Cards;
 
 /// The driver calls that can be counted and made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -99,11 +101,30 @@ pub(crate) struct GraphState {
     pub broken: bool,
 }
 
-#[derive(Clone, Copy, Default)]
-struct Tally {
-    calls: usize,
-    /// The range of call numbers that fail.
-    failing: (usize, usize),
+/// The count of one kind of call, and the injected faults.
+#[derive(Default)]
+pub(crate) struct Faults {
+    pub calls: usize,
+    /// The numbers of the calls that fail.
+    failing: Range<usize>,
+}
+
+impl Faults {
+    pub fn arm(&mut self, after: usize, times: usize) {
+        let first = self.calls + after;
+        self.failing = first..first.saturating_add(times);
+    }
+
+    pub fn count(&mut self, call: impl fmt::Debug, out_of_memory: bool) -> DriverResult<()> {
+        self.calls += 1;
+        if self.failing.contains(&(self.calls - 1)) {
+            return Err(DriverError {
+                out_of_memory,
+                message: format!("{call:?} failed by an injected fault"),
+            });
+        }
+        Ok(())
+    }
 }
 
 thread_local! {
@@ -122,41 +143,45 @@ pub(crate) struct Machine {
     pub graphs: HashMap<u64, GraphState>,
     pub last_graph: u64,
     pub lies_about_graphs: bool,
-    tallies: [Tally; Call::QueryEvent as usize + 1],
+    pub cards: Cards,
+    faults: [Faults; Call::QueryEvent as usize + 1],
 }
 
 impl Machine {
     pub fn calls(&self, call: Call) -> usize {
-        self.tallies[call as usize].calls
+        self.faults[call as usize].calls
     }
 
     pub fn fail(&mut self, call: Call, after: usize, times: usize) {
-        let tally = &mut self.tallies[call as usize];
-        let first = tally.calls + after;
-        tally.failing = (first, first.saturating_add(times));
+        self.faults[call as usize].arm(after, times);
     }
 
     /// Counts a call, and fails it if CUDA would or a fault is due.
     pub fn enter(&mut self, call: Call) -> DriverResult<()> {
-        let harmless = matches!(
+        if !matches!(
             call,
             Call::WatchGraph | Call::CreateEvent | Call::RecordEvent
-        );
-        if !harmless && MODE.get() != CaptureMode::RELAXED {
-            let capturing = self.graphs.values_mut().filter(|graph| graph.capturing);
-            if capturing.map(|graph| graph.broken = true).count() > 0 {
-                return Err(DriverError::new(format!(
-                    "{call:?} is not permitted during a capture"
-                )));
-            }
+        ) {
+            self.forbid_unless_relaxed(format_args!("{call:?}"))?;
         }
-        let tally = &mut self.tallies[call as usize];
-        tally.calls += 1;
-        if (tally.failing.0..tally.failing.1).contains(&(tally.calls - 1)) {
-            return Err(DriverError {
-                out_of_memory: matches!(call, Call::Register | Call::AllocatePinned),
-                message: format!("{call:?} failed by an injected fault"),
-            });
+        let out_of_memory = matches!(call, Call::Register | Call::AllocatePinned);
+        self.faults[call as usize].count(call, out_of_memory)
+    }
+
+    pub fn forbid_unless_relaxed(&mut self, call: impl fmt::Display) -> DriverResult<()> {
+        match MODE.get() {
+            CaptureMode::RELAXED => Ok(()),
+            _ => self.forbid_in_a_capture(call),
+        }
+    }
+
+    /// Breaks every capture, and fails if there is one.
+    pub fn forbid_in_a_capture(&mut self, call: impl fmt::Display) -> DriverResult<()> {
+        let capturing = self.graphs.values_mut().filter(|graph| graph.capturing);
+        if capturing.map(|graph| graph.broken = true).count() > 0 {
+            return Err(DriverError::new(format!(
+                "{call} is not permitted during a capture"
+            )));
         }
         Ok(())
     }
@@ -169,7 +194,7 @@ impl Machine {
                         "the copy is larger than its device buffer",
                     ));
                 }
-                Place::Host(address) if !self.is_pinned(*address, copy.len) => {
+                Place::Host(address) if !self.is_usable(*address, copy.len) => {
                     return Err(SimulationError::Copy(
                         "the copy's host memory is not pinned in one piece on this simulated GPU",
                     ));
@@ -180,9 +205,10 @@ impl Machine {
         Ok(())
     }
 
-    fn is_pinned(&self, address: usize, len: usize) -> bool {
+    fn is_usable(&self, address: usize, len: usize) -> bool {
         let nearest = self.pinned.range(..=address).next_back();
         nearest.is_some_and(|(start, (pinned, _))| address + len <= start + pinned)
+            || len > 0 && self.cards.covers(address, len)
     }
 
     pub fn run(&self, copy: &Copy) -> Result<(), SimulationError> {
@@ -190,7 +216,7 @@ impl Machine {
         let mut bytes = vec![0; copy.len];
         match &copy.from {
             Place::Device(buffer) => bytes.copy_from_slice(&buffer.bytes()[..copy.len]),
-            // SAFETY: the range is pinned, so it is mapped, and the machine's lock keeps it so.
+            // SAFETY: the range is usable, so it is mapped, and the machine's lock keeps it so.
             Place::Host(from) => unsafe {
                 bytes.as_mut_ptr().copy_from(*from as *const u8, copy.len)
             },

@@ -7,14 +7,16 @@ use cudarc::driver::sys::{CUcontext, CUdevice};
 use pinhold_core::driver::{Context, DriverError, DriverResult};
 
 use crate::library::{self, Device, call};
+use crate::memory::PageKind;
 
 /// A visible GPU.
 pub(crate) struct Gpu {
-    handle: CUdevice,
+    pub handle: CUdevice,
     pub device: Device,
     /// Retained on first use and never released, so that registrations and events outlive
     /// whoever else uses the context.
     primary: OnceLock<Context>,
+    pub page_kind: OnceLock<PageKind>,
 }
 
 impl Gpu {
@@ -52,6 +54,7 @@ impl Gpus {
                 handle,
                 device: Device::read(handle)?,
                 primary: OnceLock::new(),
+                page_kind: OnceLock::new(),
             })
         };
         library::devices()?
@@ -59,6 +62,10 @@ impl Gpus {
             .map(gpu)
             .collect::<Result<_, _>>()
             .map(Self)
+    }
+
+    pub fn count(&self) -> u32 {
+        self.0.len() as u32
     }
 
     pub fn can_register(&self) -> bool {

@@ -23,7 +23,7 @@ type Watcher = Option<Box<dyn FnOnce() + Send>>;
 
 /// The machine's NVIDIA GPUs.
 pub struct CudaDriver {
-    gpus: Gpus,
+    pub(crate) gpus: Gpus,
     huge_pages: bool,
     /// The driver's own address for each aligned one that `allocate_pinned` returned.
     bases: Mutex<HashMap<usize, usize>>,
@@ -55,7 +55,10 @@ impl CudaDriver {
 }
 
 /// A default handle means a stream of the thread's context. Any other carries its own.
-fn with_stream<T>(stream: Stream, f: impl FnOnce(CUstream) -> DriverResult<T>) -> DriverResult<T> {
+pub(crate) fn with_stream<T>(
+    stream: Stream,
+    f: impl FnOnce(CUstream) -> DriverResult<T>,
+) -> DriverResult<T> {
     let handle = stream.handle() as CUstream;
     if stream.handle() <= Stream::PER_THREAD {
         inside(stream.context(), || f(handle))

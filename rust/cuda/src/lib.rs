@@ -5,6 +5,7 @@
 mod context;
 mod driver;
 mod library;
+mod memory;
 mod nodes;
 
 pub use driver::CudaDriver;

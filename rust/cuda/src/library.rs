@@ -115,7 +115,7 @@ pub(crate) fn devices() -> DriverResult<Vec<CUdevice>> {
 }
 
 /// `None` where the driver is too old to know the attribute.
-fn attribute(device: CUdevice, attribute: CUdevice_attribute) -> Option<c_int> {
+pub(crate) fn attribute(device: CUdevice, attribute: CUdevice_attribute) -> Option<c_int> {
     let mut value = 0;
     // SAFETY: the pointer is to a live local.
     unsafe { call!(cuDeviceGetAttribute(&mut value, attribute, device)) }.ok()?;

@@ -74,20 +74,26 @@ impl PageFile {
         let mapping = Mapping::reserve(extents.iter().map(|extent| extent.len).sum())?;
         let mut address = mapping.address();
         for extent in extents {
-            // SAFETY: the target lies inside the reservation that `mapping` owns.
-            unsafe {
-                mm::mmap(
-                    address as *mut c_void,
-                    extent.len,
-                    ProtFlags::READ | ProtFlags::WRITE,
-                    MapFlags::SHARED | MapFlags::FIXED,
-                    &self.file,
-                    extent.offset,
-                )?;
-            }
+            self.map_into(&mapping, address, *extent)?;
             address += extent.len;
         }
         Ok(mapping)
+    }
+
+    /// Maps `extent` at `address`, in place of whatever `mapping` had there.
+    pub fn map_into(&self, mapping: &Mapping, address: usize, extent: Extent) -> io::Result<()> {
+        // SAFETY: the target lies inside the reservation that `mapping` owns.
+        unsafe {
+            mm::mmap(
+                mapping.part(address, extent.len)?,
+                extent.len,
+                ProtFlags::READ | ProtFlags::WRITE,
+                MapFlags::SHARED | MapFlags::FIXED,
+                &self.file,
+                extent.offset,
+            )?;
+        }
+        Ok(())
     }
 }
 
@@ -99,8 +105,9 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    /// The slack aligns the start, and leaves an inaccessible gap between any two mappings.
-    fn reserve(len: usize) -> io::Result<Self> {
+    /// Inaccessible addresses.
+    pub fn reserve(len: usize) -> io::Result<Self> {
+        // The slack aligns the start, and leaves an inaccessible gap between any two mappings.
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let start = unsafe {
@@ -110,6 +117,22 @@ impl Mapping {
             reservation: start as usize,
             len,
         })
+    }
+
+    /// Makes some of its addresses inaccessible again.
+    pub fn clear(&self, address: usize, len: usize) -> io::Result<()> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the target lies inside the reservation that `self` owns.
+        unsafe { mm::mmap_anonymous(self.part(address, len)?, len, ProtFlags::empty(), flags)? };
+        Ok(())
+    }
+
+    fn part(&self, address: usize, len: usize) -> io::Result<*mut c_void> {
+        let offset = address.checked_sub(self.address());
+        match offset.and_then(|offset| offset.checked_add(len)) {
+            Some(end) if end <= self.len => Ok(address as *mut c_void),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
     }
 
     /// The first address.

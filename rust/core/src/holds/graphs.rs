@@ -51,6 +51,15 @@ impl<K: Copy + Eq + Hash> GraphHolds<K> {
         let _ = driver.on_graph_gone(stream, Box::new(move || _ = gone.send(graph)));
     }
 
+    /// Lets the graph that `stream` is capturing hold blocks, for as long as it lasts.
+    pub fn open_capture(&mut self, driver: &dyn Driver, stream: Stream, capture: u64) -> Graph {
+        let graph = Graph::Capture(capture);
+        if self.open(graph) {
+            self.watch(driver, graph, stream);
+        }
+        graph
+    }
+
     /// Ends a graph that is not watched.
     pub fn end(&self, graph: Graph) {
         let _ = self.gone.0.send(graph);

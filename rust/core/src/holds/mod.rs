@@ -19,6 +19,8 @@ pub enum Hold {
     Graph,
     /// Work on a stream is not known to be done.
     Stream,
+    /// Its pool is registered with a communicator.
+    Registration,
 }
 
 impl Hold {
@@ -28,13 +30,14 @@ impl Hold {
             Self::Owner => "owner",
             Self::Graph => "graph",
             Self::Stream => "stream",
+            Self::Registration => "registration",
         }
     }
 }
 
 /// Bytes, by the hold that they count under.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Tally([usize; 3]);
+pub(crate) struct Tally([usize; Hold::Registration as usize + 1]);
 
 impl Tally {
     pub fn of(&self, hold: Hold) -> usize {

@@ -72,7 +72,7 @@ impl Heap {
         let recording = captures.best_fit(driver, |_| true)?;
         let graph = recording.graph().or_else(|| {
             let (stream, capture) = recording.current_capture(driver)?;
-            Some(self.ledger().watch_capture(driver, stream, capture))
+            Some(self.ledger().graphs.open_capture(driver, stream, capture))
         });
         let birth = graph.map(|graph| Birth {
             graph,

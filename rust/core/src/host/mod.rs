@@ -78,7 +78,7 @@ impl HostAllocator {
     pub fn lazy(
         connect: impl Fn() -> DriverResult<Arc<dyn Driver>> + Send + Sync + 'static,
     ) -> Self {
-        let home = Home::new("host");
+        let home = Home::new("host", None);
         let settings = Settings {
             pool: Entry::default_of(&home),
             floor: 0.into(),
@@ -191,7 +191,7 @@ impl HostAllocator {
 
     /// A named pool, with no driver call. Its memory counts against this allocator's limit too.
     pub fn create_pool(&self, name: &str, limit: Option<usize>) -> Result<Pool> {
-        Pool::create(&self.home, name, limit)
+        Pool::create(&self.home, PoolId::unused(), name, limit)
     }
 
     /// Adds a use to the pool, which is made if need be, and routes to it what `filter` accepts.

@@ -13,14 +13,23 @@ use crate::{Result, Stats};
 pub struct Pool(Arc<Entry>);
 
 impl Pool {
-    pub(crate) fn create(home: &Arc<Home>, name: &str, limit: Option<usize>) -> Result<Self> {
-        let entry = Entry::new(home, PoolId::unused(), Role::Named, name.into());
+    pub(crate) fn create(
+        home: &Arc<Home>,
+        id: PoolId,
+        name: &str,
+        limit: Option<usize>,
+    ) -> Result<Self> {
+        let entry = Entry::new(home, id, Role::Named, name.into());
         entry.set_limit(limit);
         registry::add_named_pool(&entry)?;
         Ok(Self(entry))
     }
 
-    /// Its id, which none of torch's equals.
+    pub(crate) fn entry(&self) -> &Arc<Entry> {
+        &self.0
+    }
+
+    /// Its id. A host pool's equals none of torch's.
     pub fn id(&self) -> PoolId {
         self.0.id
     }

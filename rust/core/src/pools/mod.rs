@@ -34,7 +34,7 @@ impl PoolId {
     pub const DEFAULT: Self = Self(0, 0);
 
     /// In the form of torch's user-made ids, which count up from 1, and out of their reach.
-    fn unused() -> Self {
+    pub(crate) fn unused() -> Self {
         Self(0, 1 << 62 | next_serial())
     }
 }
@@ -51,7 +51,7 @@ impl fmt::Display for PoolId {
 pub enum Role {
     /// With its allocator.
     Default,
-    /// By [`create_pool`](crate::HostAllocator::create_pool).
+    /// By [`create_pool`](crate::HostAllocator::create_pool), or as a `MemPool` of torch.
     Named,
     /// By [`begin_pool`](crate::HostAllocator::begin_pool), as the private pool of some graphs.
     Graph,
@@ -78,15 +78,18 @@ pub(crate) fn next_serial() -> u64 {
 pub(crate) struct Home {
     /// The kind of memory.
     pub kind: &'static str,
+    /// Whose memory it is, unless it is the host's.
+    pub device: Option<u32>,
     pub serial: u64,
     /// The sum of the live [`Detour`]s, so that one load clears the hot path.
     detours: AtomicU64,
 }
 
 impl Home {
-    pub fn new(kind: &'static str) -> Arc<Self> {
+    pub fn new(kind: &'static str, device: Option<u32>) -> Arc<Self> {
         Arc::new(Self {
             kind,
+            device,
             serial: next_serial(),
             detours: 0.into(),
         })
@@ -143,6 +146,13 @@ impl Entry {
         Self::new(home, id, Role::Graph, format!("graph {id}"))
     }
 
+    /// A pool that torch's user has made. torch counts its uses.
+    pub fn for_torch(home: &Arc<Home>, id: PoolId) -> Arc<Self> {
+        let entry = Self::new(home, id, Role::Named, format!("MemPool {id}"));
+        entry.uses.store(0, SeqCst);
+        entry
+    }
+
     fn new(home: &Arc<Home>, id: PoolId, role: Role, name: String) -> Arc<Self> {
         Arc::new(Self {
             home: home.clone(),
@@ -179,7 +189,7 @@ impl Entry {
         self.closed.load(SeqCst)
     }
 
-    fn uses(&self) -> usize {
+    pub fn uses(&self) -> usize {
         self.uses.load(SeqCst)
     }
 

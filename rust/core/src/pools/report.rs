@@ -43,8 +43,10 @@ pub(crate) struct Figures {
 pub struct PoolReport {
     /// The same for the pools of one allocator, and for no other.
     pub allocator: u64,
-    /// The kind of memory: `"host"`.
+    /// The kind of memory: `"host"` or `"device"`.
     pub kind: &'static str,
+    /// The ordinal of the device whose memory it is.
+    pub device: Option<u32>,
     /// Unique within the allocator.
     pub id: PoolId,
     /// How it came to be.
@@ -69,6 +71,7 @@ impl PoolReport {
         Self {
             allocator: pool.home.serial,
             kind: pool.home.kind,
+            device: pool.home.device,
             id: pool.id,
             role: pool.role,
             name: pool.name.clone(),

@@ -14,17 +14,8 @@ impl Ledger {
         stream: Stream,
         capture: u64,
     ) {
-        let graph = self.watch_capture(driver, stream, capture);
+        let graph = self.graphs.open_capture(driver, stream, capture);
         self.hold_for_graph(id, graph);
-    }
-
-    /// Lets the graph that `stream` is capturing hold blocks.
-    pub fn watch_capture(&mut self, driver: &dyn Driver, stream: Stream, capture: u64) -> Graph {
-        let graph = Graph::Capture(capture);
-        if self.graphs.open(graph) {
-            self.graphs.watch(driver, graph, stream);
-        }
-        graph
     }
 
     /// Holds an owned block, unless the graph has ended.

@@ -1,0 +1,50 @@
+//! What the policy needs from a GPU's virtual memory.
+
+use crate::Driver;
+use crate::driver::{DriverResult, Stream};
+
+/// Pages and addresses come in multiples of this.
+pub const GRANULE: usize = 2 << 20;
+
+/// A driver's handle of some device memory. It is mapped whole, or not at all.
+#[derive(Debug, PartialEq, Eq)]
+pub struct PageHandle(pub u64);
+
+/// A device's memory, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Memory {
+    /// What no process has taken.
+    pub free: usize,
+    /// All of it.
+    pub total: usize,
+}
+
+/// A driver with device memory. Only `drain` waits for GPU work.
+pub trait DeviceDriver: Driver {
+    /// The number of devices.
+    fn device_count(&self) -> u32;
+    /// The device's memory now.
+    fn memory(&self, device: u32) -> DriverResult<Memory>;
+    /// The other devices that can be granted this one's pages.
+    fn peers(&self, device: u32) -> Vec<u32>;
+
+    /// Addresses with no memory behind them, aligned to [`GRANULE`].
+    fn reserve_addresses(&self, len: usize) -> DriverResult<usize>;
+    /// Undoes [`reserve_addresses`](Self::reserve_addresses), once nothing is mapped there.
+    fn free_addresses(&self, address: usize, len: usize) -> DriverResult<()>;
+    /// Memory with no address, of a kind that NCCL can register.
+    fn create_page(&self, device: u32, len: usize) -> DriverResult<PageHandle>;
+    /// Gives the memory back, once it is mapped nowhere.
+    fn release_page(&self, page: PageHandle) -> DriverResult<()>;
+    /// Puts a page of `len` bytes at reserved addresses. It may be mapped elsewhere too.
+    fn map(&self, page: &PageHandle, address: usize, len: usize) -> DriverResult<()>;
+    /// Lets `device` read and write a mapping.
+    fn grant(&self, device: u32, address: usize, len: usize) -> DriverResult<()>;
+    /// Undoes one [`map`](Self::map), at once. Work that still uses the addresses faults.
+    fn unmap(&self, address: usize, len: usize) -> DriverResult<()>;
+
+    /// Whether all of the stream's work is done. Asking breaks a capture on it.
+    fn is_idle(&self, stream: Stream) -> DriverResult<bool>;
+    /// Waits for all work on the device. It breaks every capture there, in whatever mode.
+    fn drain(&self, device: u32) -> DriverResult<()>;
+}

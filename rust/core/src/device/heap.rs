@@ -1,0 +1,292 @@
+//! One device's allocator: its locks, and the way of a request through them.
+//!
+//! The locks are taken in the order of their fields. No wait for the GPU, no event record and no
+//! hook runs under the ledger's.
+
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use super::ledger::{Layout, Ledger, Need, Segment, Share, rounded};
+use super::shortage::Refusal;
+use super::{DeviceDriver, DeviceStats, Memory};
+use crate::arena::Search;
+use crate::driver::{Capture, Relaxed, Stream, StreamRef};
+use crate::holds::{StreamHolds, ToMark};
+use crate::pools::captures::Captures;
+use crate::pools::{Entry, Home, registry};
+use crate::{PoolId, Result, lock};
+
+/// The stream that a block is for.
+#[derive(Clone, Copy, Debug)]
+pub struct Queue {
+    /// The stream.
+    pub stream: StreamRef,
+    /// Whether it is never destroyed. Memory leaves any other stream only after a drain.
+    pub lasting: bool,
+}
+
+impl Queue {
+    /// The same for two requests only if one stream orders them.
+    #[inline]
+    pub(super) fn identity(self) -> usize {
+        #[cold]
+        fn of_this_thread() -> usize {
+            // Odd, so that it is no stream's handle.
+            thread_local!(static OWN: usize = 2 * crate::pools::next_serial() as usize + 1);
+            OWN.with(|own| *own)
+        }
+        match self.stream.handle() {
+            Stream::PER_THREAD => of_this_thread(),
+            handle => handle,
+        }
+    }
+}
+
+/// The memory of one device.
+pub struct Heap {
+    pub(super) driver: Arc<dyn DeviceDriver>,
+    pub(super) device: u32,
+    pub(super) home: Arc<Home>,
+    /// The default pool, whose limit is the device's.
+    pub(super) default: Arc<Entry>,
+    /// Held across a drain, which would break a capture, and while a capture is announced.
+    pub(super) gate: Mutex<()>,
+    pub(super) captures: Mutex<Captures>,
+    ledger: Mutex<Ledger>,
+}
+
+/// A new block's address, and its stream.
+pub(super) type Served = (usize, Stream);
+
+impl Heap {
+    pub(super) fn new(driver: Arc<dyn DeviceDriver>, device: u32) -> Arc<Self> {
+        let home = Home::new("device", Some(device));
+        let default = Entry::default_of(&home);
+        let share = Share::new(&default, Layout::Pages, None);
+        let heap = Arc::new(Self {
+            ledger: Mutex::new(Ledger::new(driver.clone(), device, share)),
+            driver,
+            device,
+            home,
+            default,
+            gate: Mutex::default(),
+            captures: Mutex::default(),
+        });
+        registry::add_books(&heap.home, Arc::<Self>::downgrade(&heap));
+        heap
+    }
+
+    /// The device's ordinal.
+    pub fn ordinal(&self) -> u32 {
+        self.device
+    }
+
+    /// The address of `size` bytes with arbitrary contents, aligned to 512, for work on `queue`.
+    ///
+    /// It waits for the GPU only when it would otherwise run out of memory.
+    #[inline]
+    pub fn allocate(&self, size: usize, queue: Queue) -> Result<usize> {
+        if self.home.has_detours() {
+            return self.allocate_routed(size, queue);
+        }
+        self.allocate_in(PoolId::DEFAULT, size, queue)
+    }
+
+    /// [`allocate`](Self::allocate), from a given pool.
+    #[inline(always)]
+    pub fn allocate_in(&self, pool: PoolId, size: usize, queue: Queue) -> Result<usize> {
+        let (address, stream) = self.serve(pool, size, queue)?;
+        // A capture that nobody announced has no pool, so its graph holds each of its blocks.
+        if queue.stream.can_capture()
+            && let Ok(Capture::Active(capture)) = self.driver.capture(stream)
+        {
+            self.ledger().hold_for_capture(address, stream, capture);
+        }
+        Ok(address)
+    }
+
+    #[inline(always)]
+    pub(super) fn serve(&self, pool: PoolId, size: usize, queue: Queue) -> Result<Served> {
+        let mut ledger = self.ledger();
+        if !ledger.holds.is_empty() {
+            ledger = self.poll_streams(ledger);
+        }
+        let capacity = ledger.capacity(pool, size);
+        if let Some(lane) = ledger.find_lane(pool, size, queue)
+            && let Some(address) = ledger.take(lane, size, capacity, Search::Quick)
+        {
+            return Ok((address, ledger.lanes[lane].stream));
+        }
+        drop(ledger);
+        self.serve_miss(pool, size, queue)
+    }
+
+    /// Reclaims, and then grows if that is not enough.
+    pub(super) fn attempt(
+        &self,
+        pool: PoolId,
+        size: usize,
+        queue: Queue,
+        need: Need,
+    ) -> std::result::Result<Served, Refusal> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        let mut ledger = self.reclaimed();
+        let layout = ledger.find_share(pool).ok_or(Refusal::NoPool)?.layout;
+        let lane = ledger.open_lane(pool, size, queue)?;
+        let stream = ledger.lanes[lane].stream;
+        let capacity = match need {
+            Need::Ordinary => ledger.capacity(pool, size),
+            Need::Urgent => rounded(size),
+        };
+        if let Some(address) = ledger.take(lane, size, capacity, Search::Thorough) {
+            return Ok((address, stream));
+        }
+        if layout != Layout::Pages {
+            return Ok((self.add_segment(ledger, pool, size, queue)?, stream));
+        }
+        let address = ledger.grow(lane, size, capacity, need).map(|()| {
+            let taken = ledger.take(lane, size, capacity, Search::Thorough);
+            taken.expect("the lane has grown to fit")
+        });
+        let marks = ledger.fences.raise(&*self.driver);
+        drop(self.mark(ledger, marks, |ledger| &mut ledger.fences.holds));
+        Ok((address?, stream))
+    }
+
+    /// Ends the owner's hold. False if no live block starts at `address`.
+    #[inline]
+    pub fn free(&self, address: usize) -> bool {
+        if self.home.has_recordings() {
+            self.hold_if_capturing(address);
+        }
+        let mut ledger = self.ledger();
+        let Some(marks) = ledger.free(address) else {
+            return false;
+        };
+        if !marks.is_empty() {
+            drop(self.mark(ledger, marks, |ledger| &mut ledger.holds));
+        }
+        true
+    }
+
+    /// Holds a live block for what `queue` has been given by the time of the free, or for the graph
+    /// that it is capturing. False if no live block starts at `address`.
+    pub fn record_stream(&self, address: usize, queue: Queue) -> Result<bool> {
+        Ok(self.ledger().record(address, queue)?)
+    }
+
+    /// Lets another device read and write all of this one's blocks, now and later.
+    pub fn grant_peer(&self, peer: u32) -> Result<()> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        Ok(self.ledger().grant_peer(peer)?)
+    }
+
+    /// [`grant_peer`](Self::grant_peer) for each device that can be one.
+    pub fn grant_all_peers(&self) -> Result<()> {
+        let mut peers = self.driver.peers(self.device).into_iter();
+        peers.try_for_each(|peer| self.grant_peer(peer))
+    }
+
+    /// The device's memory, as the driver sees it.
+    pub fn memory(&self) -> Result<Memory> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        Ok(self.driver.memory(self.device)?)
+    }
+
+    /// The most that all pools together may have.
+    pub fn limit(&self) -> Option<usize> {
+        self.default.limit_if_set()
+    }
+
+    /// Sets the limit. What is above it stays until a request is short.
+    pub fn set_limit(&self, limit: Option<usize>) {
+        self.default.set_limit(limit);
+    }
+
+    /// The most that a request to the default pool could get.
+    pub fn headroom(&self) -> Result<usize> {
+        let (free, all) = (self.memory()?.free, self.ledger().stats.all);
+        let most = (free + all.reserved_bytes.current as usize).min(self.default.limit());
+        Ok(most.saturating_sub(all.active_bytes.current as usize))
+    }
+
+    /// The figures now, with finished work reclaimed first.
+    pub fn stats(&self) -> DeviceStats {
+        *self.reclaimed().fresh_stats()
+    }
+
+    /// The size of a live block, and the device's allocated and reserved bytes.
+    pub fn usage(&self, address: usize) -> Option<[usize; 3]> {
+        let ledger = self.ledger();
+        let all = &ledger.stats.all;
+        let [allocated, reserved] = [all.allocated_bytes, all.reserved_bytes].map(|g| g.current);
+        Some([
+            ledger.size_of(address)?,
+            allocated as usize,
+            reserved as usize,
+        ])
+    }
+
+    /// Sets each peak to the current value.
+    pub fn reset_peaks(&self) {
+        self.ledger().fresh_stats().reset_peaks();
+    }
+
+    /// Sets the running totals to zero.
+    pub fn reset_totals(&self) {
+        self.ledger().fresh_stats().reset_totals();
+    }
+
+    /// The segments of one pool or of all, in the order of their addresses.
+    pub fn segments(&self, pool: Option<PoolId>) -> Vec<Segment> {
+        self.reclaimed().segments(pool)
+    }
+
+    /// Panics unless the books agree with each other. For tests, while no other thread is inside.
+    pub fn check_invariants(&self) {
+        self.ledger().check();
+    }
+
+    #[inline]
+    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        lock(&self.ledger)
+    }
+
+    /// The ledger, with every hold ended that can be. Never waits.
+    pub(super) fn reclaimed(&self) -> MutexGuard<'_, Ledger> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        let mut ledger = self.poll_streams(self.ledger());
+        let marks = ledger.fences.raise(&*self.driver);
+        let mut ledger = self.mark(ledger, marks, |ledger| &mut ledger.fences.holds);
+        ledger.poll_graphs();
+        ledger.poll_fences();
+        ledger
+    }
+
+    #[inline(never)]
+    fn poll_streams<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
+        let marks = ledger.holds.unpark(&*self.driver);
+        let mut ledger = self.mark(ledger, marks, |ledger| &mut ledger.holds);
+        ledger.poll_streams();
+        ledger
+    }
+
+    /// Takes the marks, if there are any, with the ledger let go.
+    #[inline(never)]
+    fn mark<'a, K: Copy + Eq>(
+        &'a self,
+        ledger: MutexGuard<'a, Ledger>,
+        marks: Vec<ToMark<K>>,
+        holds: fn(&mut Ledger) -> &mut StreamHolds<K>,
+    ) -> MutexGuard<'a, Ledger> {
+        if marks.is_empty() {
+            return ledger;
+        }
+        drop(ledger);
+        let taken: Vec<_> = marks.into_iter().map(|m| m.record(&*self.driver)).collect();
+        let mut ledger = self.ledger();
+        for mark in taken {
+            holds(&mut ledger).finish_marking(mark);
+        }
+        ledger
+    }
+}

@@ -1,0 +1,277 @@
+//! Making room in a lane. The thread must be relaxed.
+
+use std::cmp::Reverse;
+
+use super::{Layout, Ledger, Retired, rounded};
+use crate::PoolId;
+use crate::device::driver::GRANULE;
+use crate::device::lane::{Extent, LaneId, Page, SMALL, Site};
+use crate::device::shortage::Refusal;
+use crate::device::thrift::page_size;
+use crate::driver::DriverResult;
+
+/// Addresses are not endless, and a program may have thousands of graphs. So a pool other than the
+/// default one reserves this many times what it needs so far.
+const REGION_GROWTH: usize = 16;
+const LEAST_REGION: usize = 1 << 30;
+
+/// Asking what is free costs more than this much memory does to create and give back.
+const WORTH_ASKING: usize = 128 * GRANULE;
+
+/// torch's sizes, so that a pool which was filled for a registration holds what it would there.
+const MEDIUM_REQUEST: usize = 10 << 20;
+const MEDIUM_SEGMENT: usize = 20 << 20;
+
+/// How short memory is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Need {
+    Ordinary,
+    /// A first try was refused, so nothing is padded and whatever can move does.
+    Urgent,
+}
+
+/// An idle page that may move.
+struct Donor {
+    lane: LaneId,
+    extent: Extent,
+}
+
+impl Ledger {
+    /// Gives a lane of pages a free range of `capacity`, for a request of `size`.
+    pub(in crate::device) fn grow(
+        &mut self,
+        lane: LaneId,
+        size: usize,
+        capacity: usize,
+        need: Need,
+    ) -> Result<(), Refusal> {
+        let (key, size) = (self.lanes[lane].key, rounded(size));
+        let moves_in = key.pool == PoolId::DEFAULT;
+        let page = if key.small {
+            GRANULE
+        } else if moves_in {
+            page_size(self.thrift.peak_with(size))
+        } else {
+            page_size(self.stats.all.reserved_bytes.current as usize + capacity)
+        };
+        let mut site = self.lanes[lane].site(capacity, 0);
+        let mut slack = 0;
+        let mut donors = Vec::new();
+        if moves_in {
+            slack = (self.thrift.allowance(size)).saturating_sub(self.movable_bytes());
+            if need == Need::Urgent || need_of(site, capacity) > slack {
+                donors = self.donors(lane);
+            }
+            if !donors.is_empty() && (need == Need::Urgent || self.thrift.permits_move(size)) {
+                site = self.lanes[lane].site(capacity, donors[0].extent.len);
+                choose(&mut donors, site, capacity);
+            } else {
+                donors.clear();
+            }
+        }
+        let moving: usize = donors.iter().map(|donor| donor.extent.len).sum();
+        let mut fresh = need_of(site, capacity).saturating_sub(moving);
+        self.check_room(key.pool, fresh)?;
+
+        let mut hole = match site {
+            Some(site) => site.hole,
+            None => self.reserve_region(lane, moving + fresh)?,
+        };
+        // A whole last page is cheaper to move than the many small ones that would follow it.
+        let whole = fresh.next_multiple_of(page).min(hole.len - moving);
+        if need == Need::Ordinary && whole <= slack && self.check_room(key.pool, whole).is_ok() {
+            fresh = whole;
+        }
+        let grown = self.move_pages(lane, &donors, &mut hole).and_then(|()| {
+            let end = hole.start + fresh;
+            let mut starts = (hole.start..end).step_by(page);
+            starts.try_for_each(|start| {
+                self.create_page(lane, hole.clip(start, end.min(start + page)))
+            })
+        });
+        Ok(grown.inspect_err(|_| self.vacate(lane, hole.clip(0, 0)))?)
+    }
+
+    /// The size of the segment for a request to a pool of segments, if the pool may have it.
+    pub(in crate::device) fn plan_segment(
+        &mut self,
+        pool: PoolId,
+        capacity: usize,
+    ) -> Result<usize, Refusal> {
+        let len = match self.share(pool).layout {
+            Layout::Segments if capacity > SMALL && capacity < MEDIUM_REQUEST => MEDIUM_SEGMENT,
+            _ => capacity.next_multiple_of(GRANULE),
+        };
+        self.check_room(pool, len).map(|()| len)
+    }
+
+    /// Gives the lane a segment, and returns an owned block in it. The segment is at `foreign`, or
+    /// else is made here.
+    pub(in crate::device) fn add_segment(
+        &mut self,
+        lane: LaneId,
+        len: usize,
+        foreign: Option<usize>,
+        size: usize,
+    ) -> DriverResult<usize> {
+        let start = foreign.map_or_else(|| self.driver.reserve_addresses(len), Ok)?;
+        let segment = Extent {
+            segment: start,
+            start,
+            len,
+        };
+        if foreign.is_some() {
+            self.add_page(lane, segment, None);
+        } else {
+            self.lanes[lane].add_region(start, len);
+            let created = self.create_page(lane, segment);
+            created.inspect_err(|_| self.vacate(lane, segment.clip(0, 0)))?;
+        }
+        let block = match self.share(self.lanes[lane].key.pool).layout {
+            Layout::Segments => segment.clip(start, start + rounded(size)),
+            _ => segment,
+        };
+        let free = self.lanes[lane].free();
+        free.remove(segment);
+        free.give(segment.clip(block.end(), usize::MAX));
+        Ok(self.own(lane, block, size))
+    }
+
+    /// Refuses `len` new bytes that a limit forbids, or that the device surely lacks.
+    fn check_room(&self, pool: PoolId, len: usize) -> Result<(), Refusal> {
+        if len == 0 {
+            return Ok(());
+        }
+        let share = &self.shares[&pool];
+        let reserved = self.stats.all.reserved_bytes.current as usize;
+        if share.fixed > 0 {
+            Err(Refusal::Fixed)
+        } else if reserved + share.promised + len > self.default_pool().limit() {
+            Err(Refusal::Limit)
+        } else if share.reserved.current as usize + len > share.tenure.pool.limit() {
+            Err(Refusal::PoolLimit)
+        } else if len >= WORTH_ASKING
+            && !share.hooks.as_ref().is_some_and(|hooks| hooks.supplies())
+            && len > self.driver.memory(self.device)?.free
+        {
+            Err(Refusal::Full)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The bytes of the default pool, and of the pools whose pages it may take.
+    fn movable_bytes(&self) -> usize {
+        let shares = self.shares.values();
+        let giving = shares.filter(|share| share.layout == Layout::Pages && share.gives_up_pages());
+        giving.map(|share| share.reserved.current as usize).sum()
+    }
+
+    /// The idle pages that `to` may use at once, largest first. A lane that may still be using its
+    /// own gets a fence, so that a later request can have them.
+    fn donors(&mut self, to: LaneId) -> Vec<Donor> {
+        let (stream, key) = (self.lanes[to].stream, self.lanes[to].key);
+        let mut all_idle = self.is_recording().then_some(false);
+        let mut donors = Vec::new();
+        for (id, lane) in &mut self.lanes {
+            let share = &self.shares[&lane.key.pool];
+            if !(lane.lasting && share.layout == Layout::Pages && share.gives_up_pages()) {
+                continue;
+            }
+            let is_in_no_graph = |page: &&Page| {
+                let captures = page.captures.clone();
+                captures.is_none_or(|captures| self.announced.range(captures).next().is_none())
+            };
+            let extents = lane.idle_pages().filter(is_in_no_graph).map(|p| p.extent);
+            let idle: Vec<_> = extents.filter(|e| !key.small || e.len == GRANULE).collect();
+            if idle.is_empty() {
+                continue;
+            }
+            if lane.key.stream == key.stream
+                || lane.fence.is_some_and(|f| self.fences.has_passed(f))
+                || *all_idle.get_or_insert_with(|| self.fences.all_idle_but(&*self.driver, stream))
+            {
+                donors.extend(idle.into_iter().map(|extent| Donor { lane: id, extent }));
+            } else {
+                lane.fence.get_or_insert_with(|| self.fences.next());
+            }
+        }
+        donors.sort_unstable_by_key(|donor| (Reverse(donor.extent.len), donor.extent.start));
+        donors
+    }
+
+    /// Maps the donors end to end at the start of `hole`, which shrinks. After an error, those that
+    /// were mapped have moved.
+    fn move_pages(&mut self, to: LaneId, donors: &[Donor], hole: &mut Extent) -> DriverResult<()> {
+        let mut mapped = Vec::new();
+        let result = donors.iter().try_for_each(|donor| {
+            let at = hole.clip(hole.start, hole.start + donor.extent.len);
+            let page = &self.lanes[donor.lane].pages[&donor.extent.start];
+            self.map(page.handle.as_ref().expect("a page of our own"), at)?;
+            *hole = hole.clip(at.end(), usize::MAX);
+            mapped.push((donor, at));
+            Ok(())
+        });
+        // One cut for each lane, since a cut reads all of its free ranges.
+        mapped.sort_by_key(|(donor, _)| donor.lane);
+        let mut arrivals = Vec::new();
+        for group in mapped.chunk_by(|a, b| a.0.lane == b.0.lane) {
+            let from = &mut self.lanes[group[0].0.lane];
+            let old: Vec<_> = group.iter().map(|(donor, _)| donor.extent).collect();
+            let (key, pages) = (from.key, from.remove_pages(&old));
+            arrivals.extend(
+                pages
+                    .into_iter()
+                    .zip(group)
+                    .map(|(page, &(_, at))| (key, page, at)),
+            );
+        }
+        arrivals.sort_by_key(|(.., at)| at.start);
+        for (key, mut page, at) in arrivals {
+            let old = Retired {
+                key,
+                extent: std::mem::replace(&mut page.extent, at),
+                page: None,
+                hooks: None,
+            };
+            self.moved.push_back((self.fences.next(), old));
+            page.captures = None;
+            self.lanes[to].add_page(page);
+            self.stats.maps += 1;
+            if key != self.lanes[to].key {
+                self.count_out(key, at.len);
+                self.count_in(self.lanes[to].key, at.len);
+            }
+        }
+        result
+    }
+
+    fn reserve_region(&mut self, lane: LaneId, need: usize) -> DriverResult<Extent> {
+        let key = self.lanes[lane].key;
+        let ample = if key.pool == PoolId::DEFAULT && !key.small {
+            (2 * self.driver.memory(self.device)?.total).next_multiple_of(GRANULE)
+        } else {
+            let mapped: usize = self.lanes[lane].pages.values().map(|p| p.extent.len).sum();
+            LEAST_REGION.max(REGION_GROWTH * (mapped + need))
+        };
+        let reserve = |len| self.driver.reserve_addresses(len).map(|start| (start, len));
+        let (start, len) = reserve(ample.max(need)).or_else(|_| reserve(need))?;
+        Ok(self.lanes[lane].add_region(start, len))
+    }
+}
+
+/// How much must be mapped at the site, or in a new region if there is none.
+fn need_of(site: Option<Site>, capacity: usize) -> usize {
+    site.map_or(capacity.next_multiple_of(GRANULE), |site| site.need)
+}
+
+/// Keeps the first donors that meet the need, less those that are of use where they are.
+fn choose(donors: &mut Vec<Donor>, site: Option<Site>, capacity: usize) {
+    let lead = site.map_or(0..0, |site| site.hole.start - site.lead..site.hole.start);
+    let mut missing = need_of(site, capacity);
+    donors.retain(|donor| {
+        let is_wanted = missing > 0 && !lead.contains(&donor.extent.start);
+        missing = missing.saturating_sub(usize::from(is_wanted) * donor.extent.len);
+        is_wanted
+    });
+}

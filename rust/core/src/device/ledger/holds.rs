@@ -1,0 +1,149 @@
+//! The ledger's stream and graph holds.
+
+use smallvec::smallvec;
+
+use super::{Block, Ledger};
+use crate::PoolId;
+use crate::device::Queue;
+use crate::driver::{Capture, DriverResult, Stream};
+use crate::holds::{Graph, ToMark};
+
+/// What a graph can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Held {
+    /// The block at this address is not reused.
+    Block(usize),
+    /// The pool's pages stay where they are. Its blocks are reused in stream order.
+    Pool(PoolId),
+}
+
+impl Ledger {
+    /// Notes that another stream uses an owned block. False if there is no such block.
+    pub fn record(&mut self, address: usize, queue: Queue) -> DriverResult<bool> {
+        let Some(block) = self.owned(address) else {
+            return Ok(false);
+        };
+        let (lane, stream) = (&self.lanes[block.lane], self.driver.resolve(queue.stream)?);
+        let is_its_own = stream == lane.stream && queue.identity() == lane.key.stream;
+        if queue.lasting && stream.context() == lane.stream.context() {
+            self.fences.include(stream);
+        }
+        if let Capture::Active(capture) = self.driver.capture(stream)? {
+            self.hold_used_in_capture(address, stream, capture);
+        }
+        let streams = &mut self.block(address).streams;
+        if !is_its_own && !streams.contains(&stream) {
+            streams.push(stream);
+        }
+        Ok(true)
+    }
+
+    /// Holds an owned block of the default pool for a capture that may have used it. Other pools
+    /// are there to share their blocks between graphs.
+    pub fn hold_used_in_capture(&mut self, address: usize, stream: Stream, capture: u64) {
+        let pool = self.owned(address).map(|b| self.lanes[b.lane].key.pool);
+        if pool == Some(PoolId::DEFAULT) {
+            self.hold_for_capture(address, stream, capture);
+        }
+    }
+
+    /// Holds an owned block for the graph that `stream` is capturing.
+    pub fn hold_for_capture(&mut self, address: usize, stream: Stream, capture: u64) {
+        let graph = self.graphs.open_capture(&*self.driver, stream, capture);
+        if self.graphs.add(graph, Held::Block(address)) {
+            self.block(address).graph_holds += 1;
+        }
+    }
+
+    pub fn hold_pool(&mut self, pool: PoolId, graph: Graph) {
+        if self.graphs.add(graph, Held::Pool(pool)) {
+            self.share(pool).tenure.graphs += 1;
+        }
+    }
+
+    /// Lets a graph that is about to be captured hold its pool. Its kernels may also use any live
+    /// block of the default pool, so those pages do not move while it lasts.
+    pub fn announce(&mut self, pool: PoolId, graph: Graph) {
+        self.graphs.open(graph);
+        self.hold_pool(pool, graph);
+        let Graph::Announced(_, serial) = graph else {
+            return;
+        };
+        self.announced.insert(serial);
+        for &id in &self.shares[&PoolId::DEFAULT].lanes {
+            let lane = &mut self.lanes[id];
+            let mut idle: Vec<_> = lane.idle_pages().map(|page| page.extent.start).collect();
+            idle.sort_unstable();
+            for (start, page) in &mut lane.pages {
+                if idle.binary_search(start).is_err() {
+                    let first = page.captures.as_ref().map_or(serial, |c| *c.start());
+                    page.captures = Some(first.min(serial)..=serial);
+                }
+            }
+        }
+    }
+
+    /// Starts the holds of a block that has just lost its owner.
+    #[cold]
+    pub(super) fn keep_for_holders(&mut self, address: usize) -> Vec<ToMark<usize>> {
+        let block = self.block(address);
+        let streams = std::mem::take(&mut block.streams);
+        block.stream_holds = streams.len() as u32;
+        if block.graph_holds > 0 {
+            self.kept_for_graphs += 1;
+            self.expects_graph_to_end |= !self.is_recording();
+        }
+        let start = |stream| self.holds.start_marking(smallvec![address], stream);
+        streams.into_iter().map(start).collect()
+    }
+
+    /// Ends the stream holds whose work is done. One whose event cannot be queried stays.
+    pub fn poll_streams(&mut self) {
+        let mut ended = Vec::new();
+        let _ = self.holds.poll(&*self.driver, |block| ended.push(block));
+        for address in ended {
+            self.block(address).stream_holds -= 1;
+            self.recycle_if_unheld(address);
+        }
+    }
+
+    pub fn poll_graphs(&mut self) {
+        while let Some((graph, all_held)) = self.graphs.next_ended() {
+            if let Graph::Announced(_, serial) = graph {
+                self.announced.remove(&serial);
+            }
+            for held in all_held {
+                match held {
+                    Held::Block(address) => {
+                        let block = self.block(address);
+                        block.graph_holds -= 1;
+                        self.kept_for_graphs -= usize::from(!block.owned && block.graph_holds == 0);
+                        self.recycle_if_unheld(address);
+                    }
+                    Held::Pool(pool) => {
+                        self.share(pool).tenure.graphs -= 1;
+                        self.settle(pool);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether nothing but a graph keeps some memory from being released.
+    pub fn waits_for_a_graph(&self) -> bool {
+        let mut tenures = self.shares.values().map(|share| &share.tenure);
+        self.kept_for_graphs > 0 || tenures.any(|t| t.graphs > 0 && !t.is_in_use())
+    }
+
+    fn recycle_if_unheld(&mut self, address: usize) {
+        let block = self.block(address);
+        if !block.owned && block.graph_holds + block.stream_holds == 0 {
+            let block = self.blocks.remove(&address).expect("it was just read");
+            self.recycle(&block);
+        }
+    }
+
+    fn block(&mut self, address: usize) -> &mut Block {
+        self.blocks.get_mut(&address).expect("a held block")
+    }
+}

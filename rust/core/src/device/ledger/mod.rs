@@ -1,0 +1,242 @@
+//! A device's books, behind its heap's one lock: blocks, and the lanes that they are in.
+
+mod checkpoint;
+mod grow;
+mod holds;
+mod pages;
+mod report;
+mod shares;
+
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+pub use self::checkpoint::{Checkpoint, Restored};
+pub(super) use self::grow::Need;
+pub(super) use self::holds::Held;
+pub(super) use self::pages::Retired;
+pub use self::report::{BlockState, Piece, Segment};
+pub(super) use self::shares::{Layout, Share};
+use super::fences::{Fence, Fences};
+use super::lane::{Extent, Lane, LaneId, LaneKey, SMALL, UNIT};
+use super::thrift::Thrift;
+use super::{DeviceDriver, DeviceStats, Queue};
+use crate::PoolId;
+use crate::arena::{MAX_CAPACITY, Search};
+use crate::driver::{DriverResult, Stream};
+use crate::holds::{GraphHolds, StreamHolds, ToMark};
+
+/// A size as the stats count it.
+#[inline]
+pub(super) fn rounded(size: usize) -> usize {
+    size.clamp(1, MAX_CAPACITY).next_multiple_of(UNIT)
+}
+
+/// A block that something holds.
+struct Block {
+    lane: LaneId,
+    extent: Extent,
+    size: usize,
+    owned: bool,
+    graph_holds: u32,
+    stream_holds: u32,
+    /// The other streams that have used it, while it is owned.
+    streams: Vec<Stream>,
+}
+
+pub(super) struct Ledger {
+    driver: Arc<dyn DeviceDriver>,
+    device: u32,
+    blocks: FxHashMap<usize, Block>,
+    pub lanes: SlotMap<LaneId, Lane>,
+    lane_ids: FxHashMap<LaneKey, LaneId>,
+    shares: FxHashMap<PoolId, Share>,
+    pub stats: DeviceStats,
+    pub thrift: Thrift,
+
+    pub holds: StreamHolds<usize>,
+    pub graphs: GraphHolds<Held>,
+    /// The serial numbers of the announced graphs that have not ended.
+    announced: BTreeSet<u64>,
+    /// How many blocks are freed and held by a graph.
+    kept_for_graphs: usize,
+    /// Whether a graph may just have been destroyed, with memory waiting for it.
+    pub expects_graph_to_end: bool,
+
+    pub fences: Fences,
+    /// The old addresses of pages that were moved, oldest first.
+    moved: VecDeque<(Fence, Retired)>,
+    /// What is to be unmapped after the next drain.
+    doomed: Vec<Retired>,
+    /// The other devices that are granted every page.
+    peers: Vec<u32>,
+    last_page: u64,
+}
+
+impl Ledger {
+    pub fn new(driver: Arc<dyn DeviceDriver>, device: u32, default: Share) -> Self {
+        Self {
+            driver,
+            device,
+            blocks: FxHashMap::default(),
+            lanes: SlotMap::default(),
+            lane_ids: FxHashMap::default(),
+            shares: [(PoolId::DEFAULT, default)].into_iter().collect(),
+            stats: DeviceStats::default(),
+            thrift: Thrift::default(),
+            holds: StreamHolds::default(),
+            graphs: GraphHolds::default(),
+            announced: BTreeSet::new(),
+            kept_for_graphs: 0,
+            expects_graph_to_end: false,
+            fences: Fences::default(),
+            moved: VecDeque::new(),
+            doomed: Vec::new(),
+            peers: Vec::new(),
+            last_page: 0,
+        }
+    }
+
+    /// The lane for a request, if it has been made.
+    #[inline]
+    pub fn find_lane(&self, pool: PoolId, size: usize, queue: Queue) -> Option<LaneId> {
+        self.lane_ids.get(&key(pool, size, queue)).copied()
+    }
+
+    /// The lane for a request to a pool that has a share.
+    pub fn open_lane(&mut self, pool: PoolId, size: usize, queue: Queue) -> DriverResult<LaneId> {
+        let key = key(pool, size, queue);
+        let id = match self.lane_ids.entry(key) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                let lane = Lane::new(key, self.driver.resolve(queue.stream)?);
+                let id = *new.insert(self.lanes.insert(lane));
+                self.share(pool).lanes.push(id);
+                id
+            }
+        };
+        if queue.lasting {
+            self.lanes[id].lasting = true;
+            self.fences.include(self.lanes[id].stream);
+        }
+        Ok(id)
+    }
+
+    /// The room that a request gets when memory is not short.
+    #[inline]
+    pub fn capacity(&self, pool: PoolId, size: usize) -> usize {
+        match pool {
+            PoolId::DEFAULT if size > SMALL => self.thrift.padded(rounded(size)),
+            _ => rounded(size),
+        }
+    }
+
+    /// Takes an owned block from the lane's free ranges.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        id: LaneId,
+        size: usize,
+        capacity: usize,
+        search: Search,
+    ) -> Option<usize> {
+        let lane = &mut self.lanes[id];
+        let layout = match lane.key.pool {
+            PoolId::DEFAULT => Layout::Pages,
+            pool => self.shares[&pool].layout,
+        };
+        let extent = match layout {
+            Layout::Pages | Layout::Segments => lane.take(capacity, search),
+            Layout::WholeSegments => lane.take_whole(capacity),
+            Layout::FreshSegments => None,
+        };
+        Some(self.own(id, extent?, size))
+    }
+
+    /// Enters an owned block, which is in no free range, and returns its address.
+    #[inline(always)]
+    fn own(&mut self, lane: LaneId, extent: Extent, size: usize) -> usize {
+        let key = self.lanes[lane].key;
+        if key.pool == PoolId::DEFAULT {
+            self.thrift.note_taken(rounded(size));
+        }
+        self.stats.count(key.small, |gauges| {
+            gauges.allocated_blocks.add(1);
+            gauges.allocated_bytes.add(rounded(size));
+            gauges.requested_bytes.add(size);
+            gauges.active_blocks.add(1);
+            gauges.active_bytes.add(rounded(size));
+        });
+        let block = Block {
+            lane,
+            extent,
+            size,
+            owned: true,
+            graph_holds: 0,
+            stream_holds: 0,
+            streams: Vec::new(),
+        };
+        self.blocks.insert(extent.start, block);
+        extent.start
+    }
+
+    /// Ends the owner's hold. Returns the stream holds that start now, or `None` if there is no
+    /// such owned block.
+    #[inline(always)]
+    pub fn free(&mut self, address: usize) -> Option<Vec<ToMark<usize>>> {
+        let Entry::Occupied(mut entry) = self.blocks.entry(address) else {
+            return None;
+        };
+        let block = entry.get_mut();
+        if !std::mem::take(&mut block.owned) {
+            return None;
+        }
+        let size = block.size;
+        self.stats.count(size <= SMALL, |gauges| {
+            gauges.allocated_blocks.remove(1);
+            gauges.allocated_bytes.remove(rounded(size));
+            gauges.requested_bytes.remove(size);
+        });
+        if block.graph_holds > 0 || !block.streams.is_empty() {
+            return Some(self.keep_for_holders(address));
+        }
+        let block = entry.remove();
+        self.recycle(&block);
+        Some(Vec::new())
+    }
+
+    /// Frees the range of a block that nothing holds.
+    #[inline(always)]
+    fn recycle(&mut self, block: &Block) {
+        let (lane, size) = (&mut self.lanes[block.lane], rounded(block.size));
+        lane.give(block.extent);
+        if lane.key.pool == PoolId::DEFAULT {
+            self.thrift.note_freed(size);
+        }
+        self.stats.count(lane.key.small, |gauges| {
+            gauges.active_blocks.remove(1);
+            gauges.active_bytes.remove(size);
+        });
+    }
+
+    /// The size of an owned block, as the stats count it.
+    pub fn size_of(&self, address: usize) -> Option<usize> {
+        self.owned(address).map(|block| rounded(block.size))
+    }
+
+    fn owned(&self, address: usize) -> Option<&Block> {
+        self.blocks.get(&address).filter(|block| block.owned)
+    }
+}
+
+#[inline]
+fn key(pool: PoolId, size: usize, queue: Queue) -> LaneKey {
+    LaneKey {
+        pool,
+        stream: queue.identity(),
+        small: size <= SMALL,
+    }
+}

@@ -1,0 +1,130 @@
+//! Each pool's share of a device.
+
+use std::sync::Arc;
+
+use super::Ledger;
+use crate::device::SegmentHooks;
+use crate::device::lane::LaneId;
+use crate::pools::tenure::Tenure;
+use crate::pools::{Entry, registry};
+use crate::{Gauge, PoolId};
+
+/// How a pool's memory is made up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Layout {
+    /// Pages end to end, which blocks may cross.
+    Pages,
+    /// Separate segments of one page each, which is what NCCL can register.
+    Segments,
+    /// The same, with one block to a segment.
+    WholeSegments,
+    /// A new segment for each request, for a caller that does its own caching.
+    FreshSegments,
+}
+
+pub(crate) struct Share {
+    pub tenure: Tenure,
+    pub layout: Layout,
+    pub hooks: Option<Arc<dyn SegmentHooks>>,
+    /// Whether its free ranges serve the default pool as a last resort.
+    pub lends: bool,
+    pub registrations: usize,
+    /// How many of those forbid growth.
+    pub fixed: usize,
+    /// Bytes that another allocator is being asked for.
+    pub promised: usize,
+    pub reserved: Gauge,
+    pub driver_allocations: u64,
+    pub(in crate::device) lanes: Vec<LaneId>,
+}
+
+impl Share {
+    /// Lists the pool in the registry, unless its memory is another allocator's to report.
+    pub fn new(pool: &Arc<Entry>, layout: Layout, hooks: Option<Arc<dyn SegmentHooks>>) -> Self {
+        if !hooks.as_ref().is_some_and(|hooks| hooks.supplies()) {
+            registry::add_pool(pool);
+        }
+        Self {
+            tenure: Tenure::new(pool),
+            layout,
+            hooks,
+            lends: false,
+            registrations: 0,
+            fixed: 0,
+            promised: 0,
+            reserved: Gauge::default(),
+            driver_allocations: 0,
+            lanes: Vec::new(),
+        }
+    }
+
+    /// Whether its idle pages may be moved or released.
+    pub fn gives_up_pages(&self) -> bool {
+        let caches_nothing = self.layout == Layout::FreshSegments;
+        let is_default = self.tenure.pool.id == PoolId::DEFAULT;
+        self.registrations == 0 && (is_default || caches_nothing || self.tenure.is_over())
+    }
+}
+
+impl Ledger {
+    /// The pool's share, made by `make` if need be. It lasts until a [`settle`](Self::settle) finds
+    /// no reason for it.
+    pub fn open_share(&mut self, pool: PoolId, make: impl FnOnce() -> Share) -> &mut Share {
+        self.shares.entry(pool).or_insert_with(make)
+    }
+
+    pub fn find_share(&mut self, pool: PoolId) -> Option<&mut Share> {
+        self.shares.get_mut(&pool)
+    }
+
+    /// The share of a pool that has a lane, a promise or a graph.
+    pub fn share(&mut self, pool: PoolId) -> &mut Share {
+        self.find_share(pool).expect("a share outlasts its lanes")
+    }
+
+    pub fn lending_pools(&self) -> Vec<PoolId> {
+        let lending = self.shares.iter().filter(|(_, share)| share.lends);
+        lending.map(|(&pool, _)| pool).collect()
+    }
+
+    /// Ends a `begin`'s use of the pool. False if there is none.
+    pub fn release_begin(&mut self, pool: PoolId) -> bool {
+        let share = self.find_share(pool);
+        let released = share.is_some_and(|share| share.tenure.release_begin());
+        self.expects_graph_to_end |= released;
+        self.settle(pool);
+        released
+    }
+
+    /// To be called when a pool loses a use, a graph, a promise or some pages.
+    pub fn settle(&mut self, pool: PoolId) {
+        let Some(share) = self.shares.get_mut(&pool) else {
+            return;
+        };
+        for graph in share.tenure.take_lapsed() {
+            self.graphs.end(graph);
+        }
+        share.lanes.retain(|&id| {
+            let is_empty = self.lanes[id].is_empty();
+            if is_empty {
+                self.lane_ids.remove(&self.lanes[id].key);
+                self.lanes.remove(id);
+            }
+            !is_empty
+        });
+        let is_bare = share.lanes.is_empty() && share.reserved.current == 0;
+        if is_bare && share.tenure.is_over() && share.promised + share.registrations == 0 {
+            self.shares.remove(&pool);
+        }
+    }
+
+    /// Whether some pool is between a `begin` and an `end`. While this is false and the lock is
+    /// held, no announced capture can start.
+    pub(super) fn is_recording(&self) -> bool {
+        self.default_pool().home.has_recordings()
+    }
+
+    pub(super) fn default_pool(&self) -> &Entry {
+        &self.shares[&PoolId::DEFAULT].tenure.pool
+    }
+}

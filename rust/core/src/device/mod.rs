@@ -1,0 +1,106 @@
+//! The device allocator. It serves the bindings, and is not part of the crate's stable API.
+//!
+//! Each device has a [`Heap`], whose [`ledger`] keeps a [`lane`] of free ranges for each pool and
+//! stream. A request that misses makes its lane [`grow`], by new pages or, where [`thrift`] says
+//! so, by idle ones that it moves. Their old addresses last until one of the [`fences`] passes.
+
+mod driver;
+mod fences;
+mod heap;
+mod lane;
+mod ledger;
+mod pools;
+mod release;
+mod routing;
+mod shortage;
+mod stats;
+mod thrift;
+
+use std::sync::{Arc, OnceLock};
+
+use pinhold_os::PerProcess;
+
+pub use self::driver::{DeviceDriver, GRANULE, Memory, PageHandle};
+pub use self::heap::{Heap, Queue};
+pub use self::ledger::{BlockState, Checkpoint, Piece, Restored, Segment};
+pub use self::pools::{Registration, SegmentHooks};
+pub use self::stats::{DeviceStats, Gauges};
+use crate::Result;
+use crate::driver::{DriverError, DriverResult};
+
+type Connect = dyn Fn() -> DriverResult<Arc<dyn DeviceDriver>> + Send + Sync;
+
+struct Devices {
+    driver: Arc<dyn DeviceDriver>,
+    heaps: Box<[OnceLock<Arc<Heap>>]>,
+}
+
+/// A caching allocator of the memory of every device, safe to share between threads.
+///
+/// Blocks are named by address, as torch names them. Those that outlive it stay valid for ever.
+pub struct DeviceAllocator {
+    devices: PerProcess<Devices>,
+    connect: Box<Connect>,
+}
+
+impl DeviceAllocator {
+    /// An allocator on `driver`.
+    pub fn new(driver: Arc<dyn DeviceDriver>) -> Self {
+        Self::lazy(move || Ok(driver.clone()))
+    }
+
+    /// An allocator that calls `connect` for its driver when a process first needs one.
+    pub fn lazy(
+        connect: impl Fn() -> DriverResult<Arc<dyn DeviceDriver>> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            devices: PerProcess::new(),
+            connect: Box::new(connect),
+        }
+    }
+
+    /// The device's heap. It makes no context until it is asked for memory.
+    #[inline]
+    pub fn device(&self, ordinal: i64) -> Result<&Heap> {
+        let devices = self.devices.get();
+        let heap = devices.and_then(|devices| devices.heaps.get(ordinal as usize)?.get());
+        heap.map_or_else(|| self.start(ordinal), |heap| Ok(&**heap))
+    }
+
+    /// The heaps that this process has asked for.
+    #[inline]
+    pub fn heaps(&self) -> impl Iterator<Item = &Heap> {
+        let heaps = self.devices.get().map_or(&[][..], |d| &d.heaps);
+        heaps.iter().filter_map(|heap| Some(&**heap.get()?))
+    }
+
+    /// Ends the owner's hold on a block of any device, and returns its heap. `None` if no live
+    /// block starts at `address`.
+    #[inline]
+    pub fn free(&self, address: usize) -> Option<&Heap> {
+        self.heaps().find(|heap| heap.free(address))
+    }
+
+    #[cold]
+    fn start(&self, ordinal: i64) -> Result<&Heap> {
+        let Devices { driver, heaps } = self.devices.get_or_try_init(|| {
+            let driver = (self.connect)()?;
+            let heaps = (0..driver.device_count()).map(|_| OnceLock::new());
+            let heaps = heaps.collect();
+            DriverResult::Ok(Devices { driver, heaps })
+        })?;
+        let heap = heaps.get(ordinal as usize).ok_or_else(|| {
+            let count = heaps.len();
+            DriverError::new(format!("there is no GPU {ordinal}: {count} are visible"))
+        })?;
+        Ok(heap.get_or_init(|| Heap::new(driver.clone(), ordinal as u32)))
+    }
+}
+
+impl Drop for DeviceAllocator {
+    fn drop(&mut self) {
+        for heap in self.heaps() {
+            let _ = heap.trim();
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! Pools that users make: their segments, registrations and checkpoints.
+
+use std::sync::{Arc, MutexGuard};
+
+use super::heap::{Heap, Queue};
+use super::ledger::{Checkpoint, Layout, Ledger, Restored, Share, rounded};
+use super::shortage::Refusal;
+use crate::driver::{DriverResult, Relaxed};
+use crate::pools::Entry;
+use crate::{Error, Pool, PoolId, Result, lock};
+
+/// Hears of a pool's segments, and may supply them. It is called with the books unlocked.
+pub trait SegmentHooks: Send + Sync {
+    /// Whether the segments come from [`supply`](Self::supply).
+    fn supplies(&self) -> bool;
+    /// The address of a new segment, aligned to 256, or `None` for lack of memory.
+    fn supply(&self, len: usize) -> DriverResult<Option<usize>>;
+    /// The pool has a new segment. After an error, the request that caused it fails.
+    fn added(&self, address: usize, len: usize) -> DriverResult<()>;
+    /// No work uses the segment any more. One that was supplied is now the supplier's to free.
+    fn removing(&self, address: usize, len: usize);
+}
+
+/// How a communicator has registered a pool. Its memory stays mapped where it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Registration {
+    /// Each rank registers its own segments, so the pool may grow.
+    Local,
+    /// All ranks register each segment together, so it may not.
+    Symmetric,
+}
+
+impl Heap {
+    /// Adds a use to a pool of segments that requests are routed to, as torch's `MemPool` does.
+    pub fn open_pool(&self, id: PoolId, hooks: Arc<dyn SegmentHooks>) {
+        let make = || {
+            Share::new(
+                &Entry::for_torch(&self.home, id),
+                Layout::Segments,
+                Some(hooks),
+            )
+        };
+        self.ledger().open_share(id, make).tenure.add_begin();
+    }
+
+    /// A named pool that gives each request to [`allocate_in`](Self::allocate_in) a segment of its
+    /// own. A trim releases those that are freed.
+    pub fn create_pool(&self, id: PoolId, name: &str, limit: Option<usize>) -> Result<Pool> {
+        let pool = Pool::create(&self.home, id, name, limit)?;
+        let make = || Share::new(pool.entry(), Layout::FreshSegments, None);
+        self.ledger().open_share(id, make);
+        Ok(pool)
+    }
+
+    /// The pool's uses: 0 if there is no such pool.
+    pub fn use_count(&self, id: PoolId) -> usize {
+        self.ledger()
+            .find_share(id)
+            .map_or(0, |s| s.tenure.pool.uses())
+    }
+
+    /// Says whether the pool's free ranges serve the default pool as a last resort.
+    pub fn set_lending(&self, id: PoolId, lends: bool) {
+        if let Some(share) = self.ledger().find_share(id) {
+            share.lends = lends;
+        }
+    }
+
+    /// Makes a pool from [`open_pool`](Self::open_pool), which is still empty, give each block a
+    /// whole segment.
+    pub fn forbid_splitting(&self, id: PoolId) {
+        if let Some(share) = self.ledger().find_share(id)
+            && share.layout == Layout::Segments
+            && share.reserved.current == 0
+        {
+            share.layout = Layout::WholeSegments;
+        }
+    }
+
+    /// Starts a registration's hold on the pool. False if there is no such pool.
+    pub fn register(&self, id: PoolId, how: Registration) -> bool {
+        let change = |share: &mut Share| {
+            share.registrations += 1;
+            share.fixed += usize::from(how == Registration::Symmetric);
+        };
+        self.ledger().find_share(id).map(change).is_some()
+    }
+
+    /// Ends a hold that [`register`](Self::register) started.
+    pub fn deregister(&self, id: PoolId, how: Registration) {
+        let mut ledger = self.ledger();
+        if let Some(share) = ledger.find_share(id).filter(|s| s.registrations > 0) {
+            share.registrations -= 1;
+            share.fixed = share
+                .fixed
+                .saturating_sub(usize::from(how == Registration::Symmetric));
+            ledger.settle(id);
+        }
+    }
+
+    /// The pool's owned blocks now.
+    pub fn checkpoint(&self, id: PoolId) -> Checkpoint {
+        self.ledger().checkpoint(id)
+    }
+
+    /// Frees the pool's owned blocks, and makes the checkpoint's owned. If other streams still hold
+    /// some of the pool, it waits for them.
+    pub fn restore(&self, checkpoint: &Checkpoint) -> Result<Restored> {
+        let pool = checkpoint.pool;
+        if pool == PoolId::DEFAULT || self.use_count(pool) == 0 {
+            return Err(Error::StaleCheckpoint(pool));
+        }
+        let mut freed: Vec<_> = self.checkpoint(pool).addresses().collect();
+        freed.retain(|&address| self.free(address));
+        if self.reclaimed().has_held_blocks(pool) {
+            let (_relaxed, _gate) = (Relaxed::enter(&*self.driver), lock(&self.gate));
+            if !self.is_capturing() {
+                self.outwait_holds()?;
+            }
+        }
+        self.reclaimed().reinstate(checkpoint)?;
+        let allocated = checkpoint.addresses().collect();
+        Ok(Restored { freed, allocated })
+    }
+
+    /// Serves a request from a new segment.
+    pub(super) fn add_segment<'a>(
+        &'a self,
+        mut ledger: MutexGuard<'a, Ledger>,
+        pool: PoolId,
+        size: usize,
+        queue: Queue,
+    ) -> std::result::Result<usize, Refusal> {
+        let len = ledger.plan_segment(pool, rounded(size))?;
+        let hooks = ledger.share(pool).hooks.clone();
+        let supplier = hooks.as_ref().filter(|hooks| hooks.supplies());
+        let mut foreign = None;
+        if let Some(supplier) = supplier {
+            ledger.share(pool).promised += len;
+            drop(ledger);
+            let supplied = supplier.supply(len);
+            ledger = self.ledger();
+            ledger.share(pool).promised -= len;
+            foreign = Some(supplied?.ok_or(Refusal::Supplier)?);
+        }
+        let lane = ledger.open_lane(pool, size, queue)?;
+        let address = ledger.add_segment(lane, len, foreign, size)?;
+        drop(ledger);
+        if let Some(hooks) = hooks {
+            hooks
+                .added(address, len)
+                .inspect_err(|_| _ = self.free(address))?;
+        }
+        Ok(address)
+    }
+}

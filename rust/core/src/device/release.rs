@@ -1,0 +1,80 @@
+//! Giving memory back. The driver unmaps under running kernels, so the device is drained first.
+
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::heap::Heap;
+use super::ledger::Retired;
+use crate::driver::Relaxed;
+use crate::{PoolId, Result, lock};
+
+/// The driver says that a graph is gone some time after it is destroyed and idle.
+const GRAPH_LAG: Duration = Duration::from_millis(20);
+const GRAPH_POLL: Duration = Duration::from_micros(100);
+
+impl Heap {
+    /// Releases the idle pages of the default pool and of the pools that are over, and returns how
+    /// many bytes. Where there are any, it waits for the device. In a capture it does nothing.
+    pub fn trim(&self) -> Result<usize> {
+        let released = self.trim_where(|_| true)?;
+        self.ledger().thrift.start_over();
+        Ok(released)
+    }
+
+    /// [`trim`](Self::trim), for the `wanted` pools alone.
+    pub fn trim_where(&self, wanted: impl Fn(PoolId) -> bool) -> Result<usize> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        let gate = lock(&self.gate);
+        if self.is_capturing() {
+            return Ok(0);
+        }
+        self.outwait_holds()?;
+        let retired = self.reclaimed().retire_idle(wanted);
+        if retired.is_empty() {
+            return Ok(0);
+        }
+        if let Err(error) = self.drain() {
+            self.ledger().postpone(retired);
+            return Err(error);
+        }
+        let pages = retired.iter().filter(|retired| retired.page.is_some());
+        let released = pages.map(|page| page.extent.len).sum();
+        let (foreign, own): (Vec<_>, Vec<_>) = retired.into_iter().partition(Retired::is_foreign);
+        own.into_iter().for_each(|retired| self.dispose(retired));
+        // Another allocator may take the GIL, whose holder may be waiting at the gate.
+        drop(gate);
+        foreign
+            .into_iter()
+            .for_each(|retired| self.dispose(retired));
+        Ok(released)
+    }
+
+    /// Waits for the holds that will end by themselves. The gate must be held, with no capture.
+    pub(super) fn outwait_holds(&self) -> Result<()> {
+        let mut ledger = self.reclaimed();
+        let for_graphs =
+            std::mem::take(&mut ledger.expects_graph_to_end) && ledger.waits_for_a_graph();
+        if !for_graphs && ledger.holds.is_empty() {
+            return Ok(());
+        }
+        drop(ledger);
+        self.drain()?;
+        let started = Instant::now();
+        while for_graphs && self.reclaimed().waits_for_a_graph() && started.elapsed() < GRAPH_LAG {
+            thread::sleep(GRAPH_POLL);
+        }
+        Ok(())
+    }
+
+    fn drain(&self) -> Result<()> {
+        self.ledger().stats.drains += 1;
+        Ok(self.driver.drain(self.device)?)
+    }
+
+    fn dispose(&self, retired: Retired) {
+        if let Some(hooks) = &retired.hooks {
+            hooks.removing(retired.extent.start, retired.extent.len);
+        }
+        self.ledger().dispose(retired);
+    }
+}

@@ -1,0 +1,97 @@
+//! A device's counters, in the form of torch's.
+
+use crate::Gauge;
+
+/// The figures of some of a device's lanes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Gauges {
+    /// Blocks that have an owner.
+    pub allocated_blocks: Gauge,
+    /// Their sizes, each rounded up to 512 bytes.
+    pub allocated_bytes: Gauge,
+    /// Their sizes, as asked for.
+    pub requested_bytes: Gauge,
+    /// Blocks that anything holds.
+    pub active_blocks: Gauge,
+    /// Their rounded sizes.
+    pub active_bytes: Gauge,
+    /// Pages and segments.
+    pub reserved_pages: Gauge,
+    /// Their bytes.
+    pub reserved_bytes: Gauge,
+    /// Free ranges that share a page with a block. They are counted only when stats are read.
+    pub stranded_ranges: Gauge,
+    /// Their bytes in such pages.
+    pub stranded_bytes: Gauge,
+}
+
+impl Gauges {
+    fn each(&mut self) -> [&mut Gauge; 9] {
+        [
+            &mut self.allocated_blocks,
+            &mut self.allocated_bytes,
+            &mut self.requested_bytes,
+            &mut self.active_blocks,
+            &mut self.active_bytes,
+            &mut self.reserved_pages,
+            &mut self.reserved_bytes,
+            &mut self.stranded_ranges,
+            &mut self.stranded_bytes,
+        ]
+    }
+}
+
+/// A device's figures at one moment.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct DeviceStats {
+    /// Of all lanes.
+    pub all: Gauges,
+    /// Of the lanes for requests of up to 1 MiB.
+    pub small: Gauges,
+    /// Of the others.
+    pub large: Gauges,
+    /// Requests that were tried again after a trim.
+    pub retries: i64,
+    /// Requests that failed for lack of memory.
+    pub refusals: i64,
+    /// Waits for the whole device.
+    pub drains: i64,
+    /// Pages and segments that were created or moved.
+    pub maps: i64,
+    /// Those that were released, and old addresses that were unmapped.
+    pub unmaps: i64,
+}
+
+impl DeviceStats {
+    #[inline(always)]
+    pub(super) fn count(&mut self, small: bool, change: impl Fn(&mut Gauges)) {
+        change(&mut self.all);
+        change(self.class(small));
+    }
+
+    #[inline(always)]
+    pub(super) fn class(&mut self, small: bool) -> &mut Gauges {
+        if small {
+            &mut self.small
+        } else {
+            &mut self.large
+        }
+    }
+
+    pub(super) fn reset_peaks(&mut self) {
+        self.gauges().for_each(Gauge::reset_peak);
+    }
+
+    pub(super) fn reset_totals(&mut self) {
+        self.gauges().for_each(Gauge::reset_totals);
+        (self.retries, self.refusals, self.drains) = (0, 0, 0);
+        (self.maps, self.unmaps) = (0, 0);
+    }
+
+    fn gauges(&mut self) -> impl Iterator<Item = &mut Gauge> {
+        let classes = [&mut self.all, &mut self.small, &mut self.large];
+        classes.into_iter().flat_map(Gauges::each)
+    }
+}
