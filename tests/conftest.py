@@ -4,12 +4,17 @@ import pinhold
 import pytest
 from pinhold.testing import SimulatedGpu
 
-for name in ("BACKEND", "CHECK", "HOST_LIMIT", "HOST_RESERVE", "HUGE_PAGES", "REPORT"):
+for name in ("BACKEND", "CHECK", "DEVICE", "HOST_LIMIT", "HOST_RESERVE", "HUGE_PAGES", "REPORT"):
     os.environ.pop(f"PINHOLD_{name}", None)
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="count a skipped test as failed")
+    parser.addoption("--allocator", choices=["stock", "pinhold"], help="for tests/device")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (collection_path.name == "device" and not config.getoption("--allocator")) or None
 
 
 @pytest.hookimpl(wrapper=True)

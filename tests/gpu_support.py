@@ -16,6 +16,13 @@ def on_gpu(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
+def pool_of(tensor):
+    """The id of the pool that torch says a CUDA tensor is in."""
+    for segment in torch.cuda.memory_snapshot():
+        if 0 <= tensor.data_ptr() - segment["address"] < segment["total_size"]:
+            return segment["segment_pool_id"]
+
+
 def values(tensor):
     """The distinct values, once all work is done."""
     torch.cuda.synchronize()

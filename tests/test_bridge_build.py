@@ -78,10 +78,13 @@ def test_another_torch_gets_another_bridge():
     assert len({_build._fingerprint(_build.BRIDGE, build) for build in builds}) == 3
 
 
-def test_the_bridge_compiles_against_the_newest_torch():
+@pytest.mark.parametrize("source", [_build.BRIDGE, _build.DEVICE_BRIDGE])
+def test_the_bridges_compile_against_the_newest_torch(source):
     if not (folder := os.environ.get("PINHOLD_TEST_NEWEST_TORCH")):
         pytest.skip("`make test` fetches the headers")
     flags = replace(_build.find_torch(), folder=Path(folder)).compile_flags()
     strict = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
-    done = run(*_build.find_compiler(), *flags, *strict, _build.BRIDGE)
+    done = run(
+        *_build.find_compiler(), *flags, *strict, "-idirafter", _build.find_cuda_headers(), source
+    )
     assert (done.returncode, done.stderr) == (0, "")

@@ -1,9 +1,10 @@
-"""Pinned host memory that is reused only when nothing holds it, and as soon as nothing does."""
+"""Memory for GPU programs, reused only when nothing holds it and as soon as nothing does."""
 
 from pinhold._capture import ending_capture
 from pinhold._errors import (
     CaptureError,
     DriverError,
+    NotInitializedError,
     OutOfMemoryError,
     PinholdError,
     StaleHandleError,
@@ -22,6 +23,7 @@ __all__ = [
     "CaptureError",
     "DriverError",
     "HostAllocator",
+    "NotInitializedError",
     "OutOfMemoryError",
     "PinholdError",
     "Pool",

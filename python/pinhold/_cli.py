@@ -15,13 +15,14 @@ _TAKES_A_VALUE = ("--limit", "--reserve", "--backend")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="pinhold", description="Pinned memory for GPU programs.")
+    parser = argparse.ArgumentParser(prog="pinhold", description="Memory for GPU programs.")
     parser.add_argument("--version", action="version", version=f"pinhold {_native.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
-    about = "run an unmodified program, and its children, with pinhold as torch's pinned allocator"
+    about = "run an unmodified program, and its children, with pinhold as torch's allocator"
     run = commands.add_parser(
         "run", usage=_RUN_USAGE, help=about, description=about, allow_abbrev=False
     )
+    run.add_argument("--device", action="store_true", help="serve device memory too")
     run.add_argument("--limit", metavar="SIZE", help="the most that each process may pin")
     run.add_argument("--reserve", metavar="SIZE", help="pin this much on first use, and keep it")
     run.add_argument("--backend", choices=_settings.BACKENDS, help="default: auto")
@@ -36,6 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _settings.HOST_LIMIT: options.limit,
         _settings.HOST_RESERVE: options.reserve,
         _settings.BACKEND: options.backend,
+        _settings.DEVICE: "1" if options.device else None,
         _settings.REPORT: "1" if options.report else None,
     }
     try:

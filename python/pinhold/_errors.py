@@ -19,6 +19,12 @@ class CaptureError(PinholdError):
     __module__ = "pinhold"
 
 
+class NotInitializedError(PinholdError):
+    """The call needs something that has not been set up, and pinhold sets up nothing implicitly."""
+
+    __module__ = "pinhold"
+
+
 class StaleHandleError(PinholdError, ValueError):
     """The object is freed or closed, or belongs to the process that this one was forked from."""
 

@@ -9,7 +9,7 @@ import numpy as np
 import numpy.typing as npt
 
 from pinhold import _native, _settings
-from pinhold._pools import Pool
+from pinhold._pools import Pool, check_name
 from pinhold._sizes import Size, describe_limit, parse_limit, parse_size
 from pinhold._stats import Stats
 from pinhold._views import locate
@@ -99,10 +99,7 @@ class HostAllocator:
 
     def create_pool(self, name: str, limit: Size | None = None) -> Pool:
         """A named pool. Its memory counts against this allocator's limit as well as its own."""
-        if not isinstance(name, str):
-            raise TypeError(f"name must be text, not {type(name).__name__}")
-        if not name.strip():
-            raise ValueError("a pool's name cannot be empty")
+        check_name(name)
         return Pool(self._native.create_pool(name, parse_limit(limit, "limit")), self._native)
 
     def __repr__(self) -> str:

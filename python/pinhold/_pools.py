@@ -9,6 +9,13 @@ from pinhold._sizes import Size, describe_limit, parse_limit
 from pinhold._stats import Stats
 
 
+def check_name(name: str) -> None:
+    if not isinstance(name, str):
+        raise TypeError(f"name must be text, not {type(name).__name__}")
+    if not name.strip():
+        raise ValueError("a pool's name cannot be empty")
+
+
 class Pool:
     """A share of an allocator's memory with its own figures and limit, from `create_pool`.
 

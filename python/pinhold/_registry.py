@@ -19,7 +19,9 @@ class PoolInfo:
     role: str
     """'default', 'named' or 'graph'."""
     kind: str
-    """The kind of memory: 'host'."""
+    """The kind of memory: 'host' or 'device'."""
+    device: int | None = None
+    """The GPU whose memory it is."""
     allocator: int
     """The same number for the pools of one allocator, and for no other."""
     use_count: int
@@ -46,11 +48,14 @@ def snapshot() -> list[dict[str, Any]]:
     """`pools()` as plain data that `json` can write, with two more keys in each pool.
 
     `blocks` has the `address`, `nbytes`, `holds` and `allocated_at` of each block that something
-    holds. `bytes_by_hold` parts the reserved bytes into `owner`, `graph`, `stream` and `idle`.
+    holds. `bytes_by_hold` parts the reserved bytes into `owner`, `graph`, `stream` and `idle`,
+    and for a device pool `registration` too.
     """
     everything = _native.pools(blocks=True)
     for pool in everything:
         held = Counter(owner=0, graph=0, stream=0)
+        if pool["kind"] == "device":
+            held["registration"] = 0
         for block in pool["blocks"]:
             held[block["holds"][0]] += block["nbytes"]
         pool["bytes_by_hold"] = {**held, "idle": pool["stats"]["reserved_bytes"] - held.total()}

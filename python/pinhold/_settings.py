@@ -6,6 +6,7 @@ from pathlib import Path
 from pinhold._sizes import parse_limit, parse_size
 
 BACKEND = "PINHOLD_BACKEND"
+DEVICE = "PINHOLD_DEVICE"
 HOST_LIMIT = "PINHOLD_HOST_LIMIT"
 HOST_RESERVE = "PINHOLD_HOST_RESERVE"
 HUGE_PAGES = "PINHOLD_HUGE_PAGES"
@@ -24,6 +25,10 @@ def check_backend(backend: str, name: str) -> str:
 
 def backend() -> str:
     return check_backend(_read(BACKEND) or "auto", BACKEND)
+
+
+def device() -> bool:
+    return _switch(DEVICE, default=False)
 
 
 def host_limit() -> int | None:

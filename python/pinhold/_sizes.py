@@ -18,10 +18,10 @@ _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
 }
 
 
-def parse_size(size: Size, name: str) -> int:
-    """The bytes in `size`. Errors call it `name`."""
+def parse_size(size: Size, name: str, whole: int | None = None) -> int:
+    """The bytes in `size`. Errors call it `name`. A percentage is of `whole`, or of host memory."""
     if isinstance(size, str):
-        count = _parse_text(size, name)
+        count = _parse_text(size, name, whole)
     elif isinstance(size, float):
         if not size.is_integer():
             raise ValueError(f"{name} must be a whole number of bytes, not {size!r}")
@@ -36,16 +36,16 @@ def parse_size(size: Size, name: str) -> int:
     return min(count, _LARGEST)
 
 
-def parse_limit(limit: Size | None, name: str) -> int | None:
+def parse_limit(limit: Size | None, name: str, whole: int | None = None) -> int | None:
     """Like `parse_size`, where None or 'none' is no limit."""
     if limit is None or (isinstance(limit, str) and limit.strip().lower() == "none"):
         return None
-    if count := parse_size(limit, name):
+    if count := parse_size(limit, name, whole):
         return count
     raise ValueError(f"{name} is 0, which would refuse every request. For no limit, give None")
 
 
-def _parse_text(text: str, name: str) -> int:
+def _parse_text(text: str, name: str, whole: int | None) -> int:
     match = _TEXT.fullmatch(text.strip().lower().replace("_", ""))
     if not match or (match[3] != "%" and match[3] not in _UNITS):
         raise ValueError(
@@ -56,8 +56,7 @@ def _parse_text(text: str, name: str) -> int:
     if match[3] == "%":
         if number > 100:
             raise ValueError(f"{name} is {text!r}, which is more than all of the memory")
-        total, _ = _native.memory()
-        return int(number * total / 100)
+        return int(number * (whole or _native.memory()[0]) / 100)
     if _UNITS[match[3]] == 1 and number.denominator != 1:
         raise ValueError(f"{name} is {text!r}, a fraction of a byte. Add a unit, like GiB or %")
     return int(number * _UNITS[match[3]])

@@ -16,8 +16,8 @@ class Stats:
     graph_held_bytes: int
     """Freed, and kept for a graph that can still replay."""
     reserved_bytes: int
-    """Pinned in all, idle bytes included."""
+    """Taken from the driver, idle bytes included."""
     peak_reserved_bytes: int
-    """The most that was pinned at once."""
+    """The most that was reserved at once."""
     driver_allocations: int
-    """How often the driver was asked to pin."""
+    """How often the driver was asked for memory."""

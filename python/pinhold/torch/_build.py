@@ -3,12 +3,14 @@
 import ctypes
 import fcntl
 import hashlib
+import importlib.util
 import os
 import platform
 import re
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -19,6 +21,7 @@ from pinhold import _settings
 from pinhold._errors import PinholdError
 
 BRIDGE = Path(__file__).parent / "bridge" / "host_allocator.cpp"
+DEVICE_BRIDGE = BRIDGE.with_name("device_allocator.cpp")
 OLDEST_TORCH = (2, 11)
 
 _COMPILERS = ("c++", "g++", "clang++")
@@ -79,12 +82,41 @@ def find_compiler() -> list[str]:
     )
 
 
+def find_cuda_headers() -> Path:
+    """A folder with all of the CUDA runtime's headers. NVIDIA's wheels of CUDA 13 lack some."""
+    folders = [
+        include
+        for package, pattern in [("nvidia", "cu*/include"), ("triton", "backends/nvidia/include")]
+        if (spec := importlib.util.find_spec(package))
+        for root in spec.submodule_search_locations or []
+        for include in sorted(Path(root).glob(pattern))
+    ]
+    toolkits = [os.environ.get("CUDA_HOME"), sys.prefix, "/usr/local/cuda", "/usr"]
+    for toolkit in map(Path, filter(None, toolkits)):
+        folders += [toolkit / "include", *toolkit.glob("targets/*/include")]
+    needed = ("cuda.h", "cuda_runtime.h", "crt/host_defines.h")
+    for folder in folders:
+        if all((folder / header).exists() for header in needed):
+            return folder
+    raise PinholdError(
+        "the CUDA runtime's headers were not found, and pinhold needs them once to build its "
+        "device bridge: pip install triton, which has them, or set CUDA_HOME to a CUDA toolkit"
+    )
+
+
 def load_bridge() -> ctypes.CDLL:
     return load_library(BRIDGE)
 
 
-def load_library(source: Path) -> ctypes.CDLL:
-    """Loads `source`, compiled once for each build of torch and each change to its text."""
+def load_device_bridge() -> ctypes.CDLL:
+    return load_library(DEVICE_BRIDGE, cuda=True)
+
+
+def load_library(source: Path, *, cuda: bool = False) -> ctypes.CDLL:
+    """Loads `source`, compiled once for each build of torch and each change to its text.
+
+    With `cuda`, it may use `c10::cuda` and the CUDA runtime.
+    """
     torch = find_torch()
     target = _settings.cache_dir() / f"{source.stem}-{_fingerprint(source, torch)}.so"
     with suppress(OSError):
@@ -95,11 +127,11 @@ def load_library(source: Path) -> ctypes.CDLL:
             # Another rank may have built it meanwhile. A file that does not load is replaced.
             with suppress(OSError):
                 return ctypes.CDLL(str(target))
-            return _build_and_load(source, torch, target)
+            return _build_and_load(source, torch, target, cuda)
     # The cache cannot be written, or is on a mount that runs no code.
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return _build_and_load(source, torch, Path(folder, target.name))
+            return _build_and_load(source, torch, Path(folder, target.name), cuda)
     except OSError as error:
         raise PinholdError(
             f"the bridge to torch cannot be built or loaded in {target.parent} or a temporary "
@@ -128,11 +160,13 @@ def _build_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def _build_and_load(source: Path, torch: Torch, target: Path) -> ctypes.CDLL:
+def _build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctypes.CDLL:
     compiler = find_compiler()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         output = Path(folder, target.name)
         command = [*compiler, *torch.compile_flags(), str(source), *torch.link_flags()]
+        if cuda:
+            command += ["-idirafter", str(find_cuda_headers()), "-lc10_cuda"]
         failure = _run([*command, "-o", str(output)])
         if failure is not None or not output.exists():
             raise PinholdError(

@@ -6,13 +6,20 @@ import os
 import sys
 import threading
 from dataclasses import dataclass
+from typing import Any
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
 from pinhold._host import host
 from pinhold._sizes import Size, parse_limit, parse_size
-from pinhold.torch._build import load_bridge
+from pinhold.torch._build import load_bridge, load_device_bridge
 from pinhold.torch._graphs import wrap_capture_ends
+from pinhold.torch._mem_pool import check_backend
+
+_REGISTER_EVERYTHING = (
+    "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+    "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,10 +32,13 @@ class Status:
     """'cuda' or 'cpu', once the allocator has been used."""
     reason: str | None = None
     """Why pinhold is not installed."""
+    device: bool = False
+    """Whether torch takes its device memory from pinhold too."""
 
 
 _lock = threading.Lock()
 _reason: str | None = "install() has not been called"
+_has_device = False
 
 
 def _renew_lock() -> None:
@@ -40,32 +50,46 @@ os.register_at_fork(after_in_child=_renew_lock)
 
 
 def install(
-    *, limit: Size | None = None, reserve: Size | None = None, required: bool = True
+    *,
+    limit: Size | None = None,
+    reserve: Size | None = None,
+    required: bool = True,
+    device: bool | None = None,
 ) -> bool:
     """Makes `pinhold.host()` torch's pinned allocator, without starting CUDA.
 
-    `reserve` is pinned on first use. A setting that is not given stays as it is, so a second call
-    is harmless. Where pinhold cannot apply, torch is left untouched, and this raises PinholdError
+    With `device`, pinhold serves device memory too, and CUDA must not have started. `limit` and
+    `reserve` are for host memory, and `reserve` is pinned on first use. A setting that is not
+    given stays as it is, so a second call is harmless.
+
+    Where pinhold cannot apply, torch is left untouched, and this raises PinholdError
     or, with `required=False`, returns False.
     """
-    global _reason
+    global _reason, _has_device
     allocator = host()._native
     new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
     floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
     _check_fits(floor, new_limit)
     report = _settings.report()
+    device = _settings.device() if device is None else device
     try:
         # Not under the lock: under `pinhold run`, importing torch calls this function.
         bridge = None if _reason is None else load_bridge()
+        device_bridge = _load_device_bridge() if device and not _has_device else None
         with _lock:
+            # First, because it is the one that can come too late.
+            if device_bridge is not None and not _has_device:
+                _attach(device_bridge.pinhold_install_device, _native.device_table())
+                _has_device = True
             if bridge is not None and _reason is not None:
-                _attach(bridge, allocator)
+                _attach(bridge.pinhold_install_host, allocator.bridge_table())
                 wrap_capture_ends()
                 _reason = None
                 if report:
                     atexit.register(_print_report)
     except PinholdError as error:
-        _reason = str(error)
+        if _reason is not None:
+            _reason = str(error)
         if required:
             raise
         return False
@@ -79,8 +103,8 @@ def install(
 def status() -> Status:
     """What is installed in this process. Starts neither torch nor CUDA."""
     if _reason is not None:
-        return Status(installed=False, reason=_reason)
-    return Status(installed=True, backend=host()._native.connected_backend())
+        return Status(installed=False, reason=_reason, device=_has_device)
+    return Status(installed=True, backend=host()._native.connected_backend(), device=_has_device)
 
 
 def _check_fits(floor: int, limit: int | None) -> None:
@@ -93,10 +117,20 @@ def _check_fits(floor: int, limit: int | None) -> None:
             )
 
 
-def _attach(bridge: ctypes.CDLL, allocator: _native.Allocator) -> None:
-    attach = bridge.pinhold_install_host
+def _load_device_bridge() -> ctypes.CDLL:
+    check_backend()
+    for name in _REGISTER_EVERYTHING:
+        if os.environ.get(name, "").strip().lower() not in ("", "0", "n", "no", "f", "false"):
+            raise PinholdError(
+                f"{name} makes NCCL register all device memory, and pinhold moves idle pages: "
+                "unset it, and use pinhold.torch.register_pool"
+            )
+    return load_device_bridge()
+
+
+def _attach(attach: Any, table: int) -> None:
     attach.argtypes, attach.restype = [ctypes.c_void_p], ctypes.c_char_p
-    if failure := attach(allocator.bridge_table()):
+    if failure := attach(table):
         raise PinholdError(f"cannot install pinhold: {failure.decode()}")
 
 

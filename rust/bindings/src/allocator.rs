@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use pinhold_core::{Covers, HostAllocator};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::backend::{Backend, DEFAULT_GPU};
+use crate::backend::Backend;
 use crate::buffer::Buffer;
 use crate::errors::{detached, drop_detached, from_core, interruptible};
 use crate::pools::{self, Figures, Pool};
@@ -28,12 +27,7 @@ impl Allocator {
     fn new(backend: &Bound<'_, PyAny>, huge_pages: bool, check_hazards: bool) -> PyResult<Self> {
         let backend = match backend.cast::<Gpu>() {
             Ok(gpu) => Backend::Cpu(gpu.get().0.clone()),
-            Err(_) => match backend.extract::<String>()?.as_str() {
-                "auto" => Backend::Auto,
-                "cuda" => Backend::Cuda,
-                "cpu" => Backend::Cpu(DEFAULT_GPU.clone()),
-                other => return Err(PyValueError::new_err(format!("no backend {other:?}"))),
-            },
+            Err(_) => Backend::named(&backend.extract::<String>()?).map_err(from_core)?,
         };
         let core = backend.allocator(huge_pages);
         if check_hazards {
@@ -100,7 +94,7 @@ impl Allocator {
 
     /// The address of a table for the torch bridge. It and the allocator then live for ever.
     fn bridge_table(&self) -> usize {
-        torch_abi::leak_table(self.core().clone())
+        torch_abi::host::leak_table(self.core().clone())
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, LazyLock};
 
+use pinhold_core::HostAllocator;
+use pinhold_core::device::{DeviceAllocator, DeviceDriver};
 use pinhold_core::driver::{DriverError, DriverResult};
-use pinhold_core::{Driver, HostAllocator};
 use pinhold_cpu::CpuDriver;
 use pinhold_cuda::CudaDriver;
 
@@ -17,7 +18,18 @@ pub(crate) enum Backend {
 }
 
 impl Backend {
-    fn connect(&self, huge_pages: bool) -> DriverResult<Arc<dyn Driver>> {
+    pub fn named(name: &str) -> DriverResult<Self> {
+        match name.trim().to_lowercase().as_str() {
+            "" | "auto" => Ok(Self::Auto),
+            "cuda" => Ok(Self::Cuda),
+            "cpu" => Ok(Self::Cpu(DEFAULT_GPU.clone())),
+            _ => Err(DriverError::new(format!(
+                "the backend is {name:?}, but must be one of auto, cuda, cpu"
+            ))),
+        }
+    }
+
+    fn connect(&self, huge_pages: bool) -> DriverResult<Arc<dyn DeviceDriver>> {
         if let Self::Cpu(gpu) = self {
             return Ok(Arc::new(gpu.clone()));
         }
@@ -33,6 +45,15 @@ impl Backend {
 
     /// An allocator that connects on first use.
     pub fn allocator(self, huge_pages: bool) -> HostAllocator {
-        HostAllocator::lazy(move || self.connect(huge_pages))
+        HostAllocator::lazy(move || Ok(self.connect(huge_pages)?))
     }
+}
+
+/// A device allocator that connects on first use. It reads the variable itself, because the C entry
+/// points can be used without importing pinhold.
+pub(crate) fn device_allocator() -> DeviceAllocator {
+    DeviceAllocator::lazy(|| {
+        let name = std::env::var_os("PINHOLD_BACKEND").unwrap_or_default();
+        Backend::named(&name.to_string_lossy())?.connect(false)
+    })
 }

@@ -16,7 +16,7 @@ pub(crate) fn from_core(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let message = error.to_string();
     match error {
-        Error::OutOfMemory(_) => OutOfMemoryError::new_err(message),
+        Error::OutOfMemory(_) | Error::DeviceOutOfMemory(_) => OutOfMemoryError::new_err(message),
         Error::Driver(_) => DriverError::new_err(message),
         Error::Capturing => CaptureError::new_err(message),
         Error::Inherited | Error::PoolClosed(_) => StaleHandleError::new_err(message),

@@ -4,8 +4,10 @@ mod allocator;
 mod backend;
 mod buffer;
 mod captures;
+mod device_pool;
 mod errors;
 mod pools;
+mod shim;
 mod simulated;
 mod stream;
 mod system;
@@ -20,11 +22,15 @@ mod _native {
     #[pymodule_export]
     use crate::captures::{after_capture_fails, before_capture_ends};
     #[pymodule_export]
+    use crate::device_pool::DevicePool;
+    #[pymodule_export]
     use crate::pools::{Pool, Scope, pools};
     #[pymodule_export]
     use crate::simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream};
     #[pymodule_export]
     use crate::system::{format_bytes, huge_pages_work, memory, survey};
+    #[pymodule_export]
+    use crate::torch_abi::device::device_table;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -97,6 +97,7 @@ impl Scope {
 pub(crate) struct PoolRow {
     allocator: u64,
     kind: &'static str,
+    device: Option<u32>,
     id: (u64, u64),
     role: &'static str,
     name: String,
@@ -127,6 +128,7 @@ pub(crate) fn pools(py: Python<'_>, blocks: bool) -> Vec<PoolRow> {
     let pool_row = |pool: PoolReport| PoolRow {
         allocator: pool.allocator,
         kind: pool.kind,
+        device: pool.device,
         id: (pool.id.0, pool.id.1),
         role: pool.role.name(),
         name: pool.name,

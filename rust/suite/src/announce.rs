@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 
+use pinhold_core::device::Heap;
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Filter, Hazard, HostAllocator, PoolId, before_capture_ends};
 
@@ -36,9 +37,38 @@ impl Filter for CurrentStream {
     }
 }
 
+/// An allocator that hears of captures.
+pub trait Listener {
+    /// Announces a capture on the current stream.
+    fn begin(&self, pool: PoolId);
+    /// False if the pool was not recording.
+    fn end(&self, pool: PoolId) -> bool;
+    /// False if there was no use to release.
+    fn release(&self, pool: PoolId) -> bool;
+}
+
+macro_rules! listeners {
+    ($($allocator:ty),*) => {$(
+        impl Listener for $allocator {
+            fn begin(&self, pool: PoolId) {
+                self.begin_pool(pool, Box::new(CurrentStream)).unwrap();
+            }
+
+            fn end(&self, pool: PoolId) -> bool {
+                self.end_pool(pool)
+            }
+
+            fn release(&self, pool: PoolId) -> bool {
+                self.release_pool(pool)
+            }
+        }
+    )*};
+}
+listeners!(HostAllocator, Heap);
+
 /// A graph and its use of a pool.
 pub struct PooledGraph<'a, L: Lane> {
-    host: &'a HostAllocator,
+    allocator: &'a (dyn Listener + Sync),
     pool: PoolId,
     /// The graph.
     pub graph: L::Graph,
@@ -49,21 +79,21 @@ pub struct PooledGraph<'a, L: Lane> {
 impl<'a, L: Lane> PooledGraph<'a, L> {
     /// Captures `body`. After a failure it calls neither `end` nor `release`, like torch 2.11.
     pub fn capture(
-        host: &'a HostAllocator,
+        allocator: &'a (dyn Listener + Sync),
         lane: &L,
         pool: PoolId,
         body: impl FnOnce(),
     ) -> Option<Self> {
         on_stream(lane, || {
-            host.begin_pool(pool, Box::new(CurrentStream)).unwrap();
+            allocator.begin(pool);
             let mut hazards = Vec::new();
             let graph = lane.capture(|| {
                 body();
                 hazards = before_capture_ends(lane.stream());
             })?;
-            assert!(host.end_pool(pool));
+            assert!(allocator.end(pool));
             Some(Self {
-                host,
+                allocator,
                 pool,
                 graph,
                 hazards,
@@ -74,6 +104,6 @@ impl<'a, L: Lane> PooledGraph<'a, L> {
 
 impl<L: Lane> Drop for PooledGraph<'_, L> {
     fn drop(&mut self) {
-        assert!(self.host.release_pool(self.pool) || std::thread::panicking());
+        assert!(self.allocator.release(self.pool) || std::thread::panicking());
     }
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinhold_core::Driver;
+use pinhold_core::device::DeviceDriver;
 use pinhold_core::driver::StreamRef;
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 
@@ -32,7 +32,7 @@ impl CpuLane {
 impl Lane for CpuLane {
     type Graph = Graph;
 
-    fn open<const N: usize>() -> (Arc<dyn Driver>, [Self; N]) {
+    fn open<const N: usize>() -> (Arc<dyn DeviceDriver>, [Self; N]) {
         let gpu = CpuDriver::default();
         (
             Arc::new(gpu.clone()),
@@ -60,6 +60,12 @@ impl Lane for CpuLane {
                 len,
             )
             .is_ok()
+    }
+
+    fn copy(&self, to: usize, from: usize, len: usize) {
+        self.stream
+            .copy(Place::Host(to), Place::Host(from), len)
+            .unwrap();
     }
 
     fn finish(&self, len: usize) -> Vec<u8> {

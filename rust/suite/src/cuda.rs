@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
-use pinhold_core::Driver;
+use pinhold_core::device::DeviceDriver;
 use pinhold_core::driver::{Stream, StreamRef};
 use pinhold_cuda::CudaDriver;
 
@@ -96,7 +96,7 @@ impl CudaLane {
 impl Lane for CudaLane {
     type Graph = CudaGraph;
 
-    fn open<const N: usize>() -> (Arc<dyn Driver>, [Self; N]) {
+    fn open<const N: usize>() -> (Arc<dyn DeviceDriver>, [Self; N]) {
         let driver = CudaDriver::open(true)
             .unwrap()
             .expect("these tests need a GPU");
@@ -129,6 +129,10 @@ impl Lane for CudaLane {
             sys::cuMemcpyHtoDAsync_v2(self.buffer, address as *const c_void, len, self.enter())
         };
         result == CUDA_SUCCESS
+    }
+
+    fn copy(&self, to: usize, from: usize, len: usize) {
+        cuda!(cuMemcpyAsync(to as u64, from as u64, len, self.enter()));
     }
 
     fn finish(&self, len: usize) -> Vec<u8> {

@@ -6,10 +6,11 @@ mod cuda;
 
 use std::sync::Arc;
 
+use pinhold_core::Allocation;
+use pinhold_core::device::DeviceDriver;
 use pinhold_core::driver::StreamRef;
-use pinhold_core::{Allocation, Driver};
 
-pub use crate::announce::{CurrentStream, PooledGraph, on_stream};
+pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream};
 pub use crate::cpu::CpuLane;
 pub use crate::cuda::CudaLane;
 
@@ -31,7 +32,7 @@ pub trait Lane: Sized {
     type Graph;
 
     /// A driver, and `N` lanes on its GPU.
-    fn open<const N: usize>() -> (Arc<dyn Driver>, [Self; N]);
+    fn open<const N: usize>() -> (Arc<dyn DeviceDriver>, [Self; N]);
     /// Moves the lane to the calling thread's own default stream. No other thread may then use it.
     fn on_per_thread_stream(self) -> Self;
     /// The stream.
@@ -40,6 +41,8 @@ pub trait Lane: Sized {
     fn stall(&self);
     /// Queues a copy of host memory to the device buffer. False if it is refused.
     fn upload(&self, address: usize, len: usize) -> bool;
+    /// Queues a copy between any two of pinned memory and a device allocator's.
+    fn copy(&self, to: usize, from: usize, len: usize);
     /// Lets all queued work run, and returns the first `len` bytes of the device buffer.
     fn finish(&self, len: usize) -> Vec<u8>;
     /// Queues a copy of host memory to a slot.

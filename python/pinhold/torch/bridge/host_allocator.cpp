@@ -1,12 +1,10 @@
 // Forwards torch's at::HostAllocator calls to the Rust core. It holds no policy.
 
 #include <ATen/core/CachingHostAllocator.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
-#include <cstring>
-#include <optional>
 
+#include "common.h"
 #include "host_table.h"
 
 namespace pinhold {
@@ -30,57 +28,6 @@ void add(at::DurationStat& sum, const Timing& timing) {
   sum.min = sum.min && timing.min ? std::min(sum.min, timing.min) : sum.min + timing.min;
 }
 
-// A stream of the CPU stands for the simulated stream whose handle is its id.
-uintptr_t handle_of(c10::Stream stream) {
-  return stream.device_type() == at::kCPU ? static_cast<uintptr_t>(stream.id())
-                                          : reinterpret_cast<uintptr_t>(stream.native_handle());
-}
-
-std::optional<c10::Stream> current_stream() {
-  auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
-  if (cuda->deviceCount() == 0) {
-    return std::nullopt;
-  }
-  return cuda->getStream(cuda->getDevice());
-}
-
-// For calls whose caller cannot take an exception. One counts as a no.
-bool quietly(auto call) noexcept {
-  try {
-    return call();
-  } catch (...) {
-    return false;
-  }
-}
-
-using TorchFilter = std::function<bool(c10::Stream)>;
-
-Filter wrap(TorchFilter filter) {
-  // Nothing else tells a graph's `begin` from any other. Its filter is a lambda of that class.
-  const bool of_a_graph = std::strstr(filter.target_type().name(), "CUDAGraph") != nullptr;
-  return {
-      new TorchFilter(std::move(filter)),
-      of_a_graph,
-      [](uintptr_t* handle, int* device) noexcept {
-        return quietly([&] {
-          const auto stream = current_stream();
-          if (stream) {
-            *handle = handle_of(*stream);
-            *device = stream->device_index();
-          }
-          return stream.has_value();
-        });
-      },
-      [](void* context) noexcept {
-        return quietly([&] {
-          const c10::Stream fallback(c10::Stream::DEFAULT, c10::Device(at::kCUDA, 0));
-          return (*static_cast<TorchFilter*>(context))(current_stream().value_or(fallback));
-        });
-      },
-      [](void* context) noexcept { delete static_cast<TorchFilter*>(context); },
-  };
-}
-
 // Tensors and graphs from before the install belong to the previous allocator, so it still hears
 // of whatever the core does not know.
 class HostAllocator final : public at::HostAllocator {
@@ -97,10 +44,7 @@ class HostAllocator final : public at::HostAllocator {
   }
 
   bool record_event(void* address, void* context, c10::Stream stream) override {
-    // torch never destroys its own streams. Their ids are 0 or odd, and an external one's is its
-    // handle.
-    const bool lasting = stream.id() == 0 || (stream.id() & 1);
-    const auto covers = lasting ? Covers::UntilFreeOnLastingStream : Covers::UntilFree;
+    const auto covers = is_lasting(stream) ? Covers::UntilFreeOnLastingStream : Covers::UntilFree;
     const uintptr_t handle = handle_of(stream);
     const int device = stream.device_index();
     if (check(table_.record(table_.host, address, handle, device, covers)) == Status::Ok ||
@@ -146,19 +90,20 @@ class HostAllocator final : public at::HostAllocator {
     previous_->reset_peak_stats();
   }
 
-  void begin_allocate_to_pool(c10::MempoolId_t pool, TorchFilter filter) override {
-    check(table_.begin_pool(table_.host, {pool.first, pool.second}, wrap(std::move(filter))));
+  void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
+      override {
+    check(table_.begin_pool(table_.host, id_of(pool), wrap(std::move(filter))));
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    if (check(table_.end_pool(table_.host, {pool.first, pool.second})) == Status::NotOurs) {
+    if (check(table_.end_pool(table_.host, id_of(pool))) == Status::NotOurs) {
       previous_->end_allocate_to_pool(pool);
     }
   }
 
   // A graph's destructor calls this, so an exception would end the process.
   void release_pool(c10::MempoolId_t pool) noexcept override {
-    if (table_.release_pool(table_.host, {pool.first, pool.second}) == Status::NotOurs) {
+    if (table_.release_pool(table_.host, id_of(pool)) == Status::NotOurs) {
       quietly([&] {
         previous_->release_pool(pool);
         return true;
@@ -172,15 +117,7 @@ class HostAllocator final : public at::HostAllocator {
 
  private:
   Status check(Status status) const {
-    if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
-      raise(status);
-    }
-    return status;
-  }
-
-  [[noreturn]] C10_NOINLINE void raise(Status status) const {
-    TORCH_CHECK_WITH(OutOfMemoryError, status != Status::OutOfMemory, table_.last_error());
-    TORCH_CHECK(false, table_.last_error());
+    return checked(status, table_.last_error);
   }
 
   const HostTable table_;
@@ -194,7 +131,7 @@ class HostAllocator final : public at::HostAllocator {
 extern "C" __attribute__((visibility("default"))) const char* pinhold_install_host(
     const pinhold::HostTable* table) noexcept {
   if (table->version != pinhold::kTableVersion) {
-    return "the bridge and the extension module are from different versions; reinstall pinhold";
+    return pinhold::kOtherVersion;
   }
   at::HostAllocator* previous = at::getHostAllocator(at::kCUDA);
   if (previous == nullptr) {

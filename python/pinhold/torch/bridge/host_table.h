@@ -1,22 +1,13 @@
-// The C functions through which the bridge reaches the Rust core. Mirrors torch_abi.rs.
+// The table for pinned host memory. Mirrors torch_abi/host.rs.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "abi.h"
 
 namespace pinhold {
-
-constexpr uint32_t kTableVersion = 2;
-
-enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
 
 enum class Covers : int { Queued, UntilFree, UntilFreeOnLastingStream, Captured };
 
 struct Host;
-
-struct Gauge {
-  int64_t current, peak, added, removed;
-};
 
 struct Timing {
   int64_t total, max, min, count;
@@ -25,19 +16,6 @@ struct Timing {
 struct HostStats {
   Gauge active_blocks, active_bytes, reserved_extents, reserved_bytes;
   Timing pin_time, unpin_time;
-};
-
-struct PoolId {
-  uint64_t first, second;
-};
-
-// The core owns `context`, and may call each function on any thread.
-struct Filter {
-  void* context;
-  bool announces_capture;
-  bool (*current_stream)(uintptr_t* stream, int* device) noexcept;
-  bool (*accepts)(void* context) noexcept;
-  void (*destroy)(void* context) noexcept;
 };
 
 struct HostTable {

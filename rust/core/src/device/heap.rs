@@ -3,7 +3,7 @@
 //! The locks are taken in the order of their fields. No wait for the GPU, no event record and no
 //! hook runs under the ledger's.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, Once};
 
 use super::ledger::{Layout, Ledger, Need, Segment, Share, rounded};
 use super::shortage::Refusal;
@@ -48,6 +48,7 @@ pub struct Heap {
     pub(super) home: Arc<Home>,
     /// The default pool, whose limit is the device's.
     pub(super) default: Arc<Entry>,
+    all_peers: Once,
     /// Held across a drain, which would break a capture, and while a capture is announced.
     pub(super) gate: Mutex<()>,
     pub(super) captures: Mutex<Captures>,
@@ -68,6 +69,7 @@ impl Heap {
             device,
             home,
             default,
+            all_peers: Once::new(),
             gate: Mutex::default(),
             captures: Mutex::default(),
         });
@@ -180,10 +182,13 @@ impl Heap {
         Ok(self.ledger().grant_peer(peer)?)
     }
 
-    /// [`grant_peer`](Self::grant_peer) for each device that can be one.
-    pub fn grant_all_peers(&self) -> Result<()> {
-        let mut peers = self.driver.peers(self.device).into_iter();
-        peers.try_for_each(|peer| self.grant_peer(peer))
+    /// [`grant_peer`](Self::grant_peer) for each device that can be one. Only the first call acts.
+    pub fn grant_all_peers(&self) {
+        self.all_peers.call_once(|| {
+            for peer in self.driver.peers(self.device) {
+                let _ = self.grant_peer(peer);
+            }
+        });
     }
 
     /// The device's memory, as the driver sees it.
@@ -192,14 +197,17 @@ impl Heap {
         Ok(self.driver.memory(self.device)?)
     }
 
-    /// The most that all pools together may have.
-    pub fn limit(&self) -> Option<usize> {
-        self.default.limit_if_set()
+    /// The share of the device that all pools together may have.
+    pub fn fraction(&self) -> Result<f64> {
+        let share = |limit| Ok(limit as f64 / self.memory()?.total as f64);
+        self.default.limit_if_set().map_or(Ok(1.0), share)
     }
 
-    /// Sets the limit. What is above it stays until a request is short.
-    pub fn set_limit(&self, limit: Option<usize>) {
-        self.default.set_limit(limit);
+    /// Sets that share. What is above it stays until a request is short.
+    pub fn set_fraction(&self, fraction: f64) -> Result<()> {
+        let limit = (fraction * self.memory()?.total as f64) as usize;
+        self.default.set_limit((fraction < 1.0).then_some(limit));
+        Ok(())
     }
 
     /// The most that a request to the default pool could get.
@@ -224,6 +232,11 @@ impl Heap {
             allocated as usize,
             reserved as usize,
         ])
+    }
+
+    /// The pool of a live block.
+    pub fn pool_of(&self, address: usize) -> Option<PoolId> {
+        self.ledger().pool_of(address)
     }
 
     /// Sets each peak to the current value.

@@ -5,7 +5,8 @@ use std::sync::{Arc, MutexGuard};
 use super::heap::{Heap, Queue};
 use super::ledger::{Checkpoint, Layout, Ledger, Restored, Share, rounded};
 use super::shortage::Refusal;
-use crate::driver::{DriverResult, Relaxed};
+use crate::arena::GRAIN;
+use crate::driver::{DriverError, DriverResult, Relaxed};
 use crate::pools::Entry;
 use crate::{Error, Pool, PoolId, Result, lock};
 
@@ -77,13 +78,12 @@ impl Heap {
         }
     }
 
-    /// Starts a registration's hold on the pool. False if there is no such pool.
-    pub fn register(&self, id: PoolId, how: Registration) -> bool {
-        let change = |share: &mut Share| {
+    /// Starts a registration's hold on the pool.
+    pub fn register(&self, id: PoolId, how: Registration) {
+        if let Some(share) = self.ledger().find_share(id) {
             share.registrations += 1;
             share.fixed += usize::from(how == Registration::Symmetric);
-        };
-        self.ledger().find_share(id).map(change).is_some()
+        }
     }
 
     /// Ends a hold that [`register`](Self::register) started.
@@ -138,7 +138,7 @@ impl Heap {
         if let Some(supplier) = supplier {
             ledger.share(pool).promised += len;
             drop(ledger);
-            let supplied = supplier.supply(len);
+            let supplied = supply_aligned(&**supplier, len);
             ledger = self.ledger();
             ledger.share(pool).promised -= len;
             foreign = Some(supplied?.ok_or(Refusal::Supplier)?);
@@ -152,5 +152,17 @@ impl Heap {
                 .inspect_err(|_| _ = self.free(address))?;
         }
         Ok(address)
+    }
+}
+
+fn supply_aligned(supplier: &dyn SegmentHooks, len: usize) -> DriverResult<Option<usize>> {
+    match supplier.supply(len)? {
+        Some(address) if !address.is_multiple_of(GRAIN) => {
+            supplier.removing(address, len);
+            Err(DriverError::new(format!(
+                "a pool's allocator returned {address:#x}, which is not aligned to {GRAIN} bytes"
+            )))
+        }
+        address => Ok(address),
     }
 }

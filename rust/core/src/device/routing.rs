@@ -10,10 +10,10 @@ use crate::driver::{Driver, Stream, StreamRef};
 use crate::holds::Graph;
 use crate::pools::captures::{Captures, Keeper};
 use crate::pools::recording::Recording;
-use crate::pools::registry::Books;
+use crate::pools::registry::{self, Books};
 use crate::pools::tenure::Tenure;
 use crate::pools::{Entry, Figures, Home};
-use crate::{Covers, Detail, Filter, Hazard, PoolId, Result, lock};
+use crate::{Covers, Detail, Filter, Hazard, PoolId, PoolReport, Result, lock};
 
 impl Heap {
     /// As [`HostAllocator::begin_pool`](crate::HostAllocator::begin_pool), except that a graph holds
@@ -34,6 +34,11 @@ impl Heap {
     /// Ends the use that a `begin_pool` or an `open_pool` added. False if there is none.
     pub fn release_pool(&self, id: PoolId) -> bool {
         self.ledger().release_begin(id)
+    }
+
+    /// This heap's part of [`pools`](crate::pools()).
+    pub fn pools(&self, detail: Detail) -> Vec<PoolReport> {
+        registry::reports(Some(&self.home), detail)
     }
 
     #[inline(never)]

@@ -2,6 +2,7 @@
 //! `--ignored --test-threads=1`.
 
 mod conformance;
+mod device;
 mod failures;
 mod hazards;
 mod holds;
@@ -85,6 +86,19 @@ on_both_drivers![
     conformance::only_a_relaxed_thread_may_query_during_a_capture,
     conformance::a_capture_shows_its_nodes_and_what_they_read,
     conformance::a_forked_stream_is_in_the_capture_until_it_ends,
+    device::a_page_can_be_mapped_twice_and_a_copy_can_cross_two,
+    device::a_drain_breaks_a_capture_even_from_a_relaxed_thread,
+    device::a_block_is_reused_at_once_on_its_stream_alone,
+    device::a_recorded_block_is_reused_only_after_the_other_stream,
+    device::a_page_moves_at_once_and_its_old_address_outlasts_every_stream,
+    device::a_page_goes_to_another_stream_only_after_a_fence,
+    device::a_trim_waits_for_work_on_any_stream,
+    device::a_graph_holds_its_pool_until_its_last_replay,
+    device::a_page_that_a_graph_may_use_does_not_move,
+    device::a_block_that_is_freed_or_recorded_in_a_capture_is_held,
+    device::a_capture_that_nobody_announced_holds_its_blocks,
+    device::another_thread_may_grow_move_and_trim_during_a_capture,
+    device::a_failed_capture_gives_its_pool_back,
     holds::a_block_is_reused_only_after_its_copy,
     holds::a_block_waits_for_every_stream,
     holds::a_busy_stream_hides_no_finished_copy,

@@ -299,7 +299,7 @@ fn explore<L: Lane>(
 
 pub fn replays_read_what_eager_code_would<L: Lane>() {
     let (driver, [lane]) = L::open();
-    explore(&driver, &lane).unwrap();
+    explore(&(driver as _), &lane).unwrap();
 }
 
 #[test]

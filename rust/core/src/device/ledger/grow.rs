@@ -15,6 +15,9 @@ use crate::driver::DriverResult;
 const REGION_GROWTH: usize = 16;
 const LEAST_REGION: usize = 1 << 30;
 
+/// A lane of small blocks would want its last idle pages back at once.
+const SMALL_PAGES_KEPT: usize = 2;
+
 /// Asking what is free costs more than this much memory does to create and give back.
 const WORTH_ASKING: usize = 128 * GRANULE;
 
@@ -178,11 +181,16 @@ impl Ledger {
             if !(lane.lasting && share.layout == Layout::Pages && share.gives_up_pages()) {
                 continue;
             }
+            let kept = usize::from(lane.key.small && lane.key.pool == key.pool) * SMALL_PAGES_KEPT;
             let is_in_no_graph = |page: &&Page| {
                 let captures = page.captures.clone();
                 captures.is_none_or(|captures| self.announced.range(captures).next().is_none())
             };
-            let extents = lane.idle_pages().filter(is_in_no_graph).map(|p| p.extent);
+            let extents = lane
+                .idle_pages()
+                .filter(is_in_no_graph)
+                .skip(kept)
+                .map(|p| p.extent);
             let idle: Vec<_> = extents.filter(|e| !key.small || e.len == GRANULE).collect();
             if idle.is_empty() {
                 continue;

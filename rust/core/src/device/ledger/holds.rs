@@ -41,8 +41,7 @@ impl Ledger {
     /// Holds an owned block of the default pool for a capture that may have used it. Other pools
     /// are there to share their blocks between graphs.
     pub fn hold_used_in_capture(&mut self, address: usize, stream: Stream, capture: u64) {
-        let pool = self.owned(address).map(|b| self.lanes[b.lane].key.pool);
-        if pool == Some(PoolId::DEFAULT) {
+        if self.pool_of(address) == Some(PoolId::DEFAULT) {
             self.hold_for_capture(address, stream, capture);
         }
     }

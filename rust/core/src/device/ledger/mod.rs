@@ -227,6 +227,11 @@ impl Ledger {
         self.owned(address).map(|block| rounded(block.size))
     }
 
+    /// The pool of an owned block.
+    pub fn pool_of(&self, address: usize) -> Option<PoolId> {
+        self.owned(address).map(|b| self.lanes[b.lane].key.pool)
+    }
+
     fn owned(&self, address: usize) -> Option<&Block> {
         self.blocks.get(&address).filter(|block| block.owned)
     }

@@ -1,35 +1,12 @@
-//! The table of C functions that the torch bridge calls. `bridge/host_table.h` mirrors it.
-//!
-//! No panic crosses the table, and nothing behind it takes the GIL, except to name an allocation's
-//! place under `PINHOLD_CHECK=hazards`.
+//! The table for pinned host memory. `bridge/host_table.h` mirrors it.
 
-use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ffi::{c_char, c_int, c_void};
+use std::panic::catch_unwind;
 use std::sync::Arc;
 
-use pinhold_core::driver::StreamRef;
-use pinhold_core::{
-    Allocation, Covers, Error, Filter, Gauge, HostAllocator, PoolId, Timing, record_anywhere,
-};
+use pinhold_core::{Allocation, Covers, Gauge, HostAllocator, PoolId, Timing, record_anywhere};
 
-/// Raised with every change to the table or its types.
-const VERSION: u32 = 2;
-
-#[repr(C)]
-#[derive(Clone, Copy)]
-enum Status {
-    Ok,
-    NotOurs,
-    OutOfMemory,
-    Failed,
-}
-
-impl Status {
-    fn found(ours: bool) -> Self {
-        if ours { Self::Ok } else { Self::NotOurs }
-    }
-}
+use super::{Status, TorchFilter, VERSION, guarded, last_error, stream};
 
 #[repr(C)]
 struct HostStats {
@@ -39,41 +16,6 @@ struct HostStats {
     reserved_bytes: Gauge,
     pin_time: Timing,
     unpin_time: Timing,
-}
-
-/// torch's filter, and its current stream. The bridge vouches for each function, on any thread.
-#[repr(C)]
-struct TorchFilter {
-    context: *mut c_void,
-    announces_capture: bool,
-    current_stream: extern "C" fn(&mut usize, &mut c_int) -> bool,
-    accepts: extern "C" fn(*mut c_void) -> bool,
-    destroy: extern "C" fn(*mut c_void),
-}
-
-// SAFETY: torch calls its filters on every thread.
-unsafe impl Send for TorchFilter {}
-
-impl Filter for TorchFilter {
-    fn announces_capture(&self) -> bool {
-        self.announces_capture
-    }
-
-    fn current_stream(&self) -> Option<StreamRef> {
-        let (mut handle, mut device) = (0, 0);
-        // SAFETY: a thread's current stream is live, and a capture's outlives the capture.
-        (self.current_stream)(&mut handle, &mut device).then(|| unsafe { stream(handle, device) })
-    }
-
-    fn accepts(&self) -> bool {
-        (self.accepts)(self.context)
-    }
-}
-
-impl Drop for TorchFilter {
-    fn drop(&mut self) {
-        (self.destroy)(self.context);
-    }
 }
 
 #[repr(C)]
@@ -116,39 +58,6 @@ pub(crate) fn leak_table(host: Arc<HostAllocator>) -> usize {
     Box::into_raw(Box::new(table)) as usize
 }
 
-thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
-}
-
-#[inline(always)]
-fn guarded(f: impl FnOnce() -> Result<Status, Error>) -> Status {
-    match catch_unwind(AssertUnwindSafe(f)) {
-        Ok(Ok(status)) => status,
-        Ok(Err(error)) => fail(Some(error)),
-        Err(_) => fail(None),
-    }
-}
-
-#[cold]
-fn fail(error: Option<Error>) -> Status {
-    let (status, message) = match error {
-        Some(error @ Error::OutOfMemory(_)) => (Status::OutOfMemory, error.to_string()),
-        Some(error) => (Status::Failed, format!("pinhold: {error}")),
-        None => (
-            Status::Failed,
-            "pinhold hit an internal error: see standard error".into(),
-        ),
-    };
-    let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(message).unwrap_or_default()));
-    status
-}
-
-extern "C" fn last_error() -> *const c_char {
-    LAST_ERROR
-        .try_with(|last| last.borrow().as_ptr())
-        .unwrap_or(c"pinhold failed".as_ptr())
-}
-
 extern "C" fn allocate(
     host: &HostAllocator,
     size: usize,
@@ -169,13 +78,6 @@ unsafe extern "C" fn free(token: *mut c_void) {
         // SAFETY: by this function's contract.
         let _ = catch_unwind(|| drop(unsafe { Allocation::from_raw(token) }));
     }
-}
-
-/// # Safety
-/// As for [`StreamRef::new`].
-unsafe fn stream(handle: usize, device: c_int) -> StreamRef {
-    // SAFETY: by this function's contract.
-    unsafe { StreamRef::new(handle, device.try_into().ok()) }
 }
 
 /// # Safety

@@ -1,0 +1,64 @@
+"""Device memory through torch's `CUDAPluggableAllocator`, with no compiler."""
+
+import gc
+from typing import TYPE_CHECKING
+
+from pinhold import _native, _settings
+from pinhold._errors import DriverError, PinholdError
+from pinhold._pools import check_name
+from pinhold._registry import pools
+from pinhold._sizes import Size, parse_limit
+from pinhold.torch._build import find_torch
+
+if TYPE_CHECKING:
+    import torch
+
+_OURS = "_pinhold_pool"
+
+
+def library_path() -> str:
+    """The shared library that exports `pinhold_malloc` and `pinhold_free`."""
+    return str(_native.__file__)
+
+
+def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
+    """A `MemPool` on the current device, whose segments come from pinhold. Starts CUDA.
+
+    `limit` bounds its segments, and a percentage is of the device. It needs no `install()`.
+    """
+    check_name(name)
+    parse_limit(limit, "limit")
+    find_torch()
+    import torch
+
+    check_backend()
+    if not torch.cuda.is_available():
+        raise DriverError("mem_pool() needs a GPU, and torch finds none: check nvidia-smi")
+    device = torch.cuda.current_device()
+    most = parse_limit(limit, "limit", whole=_native.DevicePool.device_bytes(device))
+    # Now, because torch can abort if a MemPool is dropped while another is in use.
+    if any((p.device, p.name) == (device, name) and p.use_count for p in pools()):
+        raise ValueError(f"GPU {device} already has a pool named {name!r}: choose another name")
+
+    try:
+        native = _native.DevicePool()
+    except PinholdError:
+        gc.collect()
+        native = _native.DevicePool()
+    pool = torch.cuda.MemPool(torch._C._cuda_customAllocator(*native.entry_points()))
+    native.open(device, pool.id, name, most)
+    setattr(pool, _OURS, native)
+    return pool
+
+
+def native_pool(pool: "torch.cuda.MemPool") -> _native.DevicePool | None:
+    """What is behind a pool from `mem_pool`."""
+    return getattr(pool, _OURS, None)
+
+
+def check_backend() -> None:
+    if _settings.backend() == "cpu" and _native.survey() is not None:
+        raise PinholdError(
+            f"{_settings.BACKEND} is cpu, and a real GPU's kernels cannot use simulated device "
+            "memory: unset it"
+        )

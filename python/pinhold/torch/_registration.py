@@ -1,0 +1,201 @@
+"""Registering pools with NCCL communicators.
+
+torch does the registering, of later segments too. This keeps the memory for as long as that lasts,
+and gives each misuse a defined result.
+"""
+
+import functools
+import threading
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from pinhold._errors import CaptureError, NotInitializedError, StaleHandleError
+from pinhold.torch._mem_pool import native_pool
+
+if TYPE_CHECKING:
+    from torch.cuda import MemPool
+    from torch.distributed import ProcessGroup
+
+_NO_COMMUNICATOR = (
+    "the group has no NCCL communicator on the pool's GPU yet, and registering never creates one. "
+    "Pass device_id= to init_process_group, or register after the group's first collective"
+)
+
+
+@dataclass(frozen=True)
+class _Registration:
+    pool: "MemPool"
+    """Kept, because torch releases a pool's segments only once it is dropped."""
+    group: "ProcessGroup"
+    backend: Any
+    symmetric: bool
+
+    def hold(self, registered: bool) -> None:
+        if native := native_pool(self.pool):
+            native.set_registered(self.symmetric, registered)
+
+
+_registrations: dict[tuple[tuple[int, int], "ProcessGroup"], _Registration] = {}
+_lock = threading.Lock()
+
+
+def register_pool(
+    pool: "MemPool", group: "ProcessGroup | None" = None, *, symmetric: bool = False
+) -> None:
+    """Registers the pool's segments, present and future, with the group's NCCL communicator.
+
+    The pool and its memory then stay until `deregister_pool`, or until the group is destroyed. A
+    second call does nothing. With `symmetric`, every rank must call this with a pool from
+    `mem_pool` that it has filled alike, and the pool can no longer grow.
+    """
+    import torch.distributed as dist
+
+    _check_arguments(pool, group)
+    group = dist.group.WORLD if group is None else group
+    if group is None:
+        raise NotInitializedError(
+            "there is no process group: call init_process_group first, and pass device_id= to it"
+        )
+    key = (pool.id, group)
+    if known := _registrations.get(key):
+        if known.symmetric != symmetric:
+            raise ValueError(
+                f"the pool is already registered with this group, with symmetric={known.symmetric}"
+                ": deregister it first"
+            )
+        return
+    registration = _Registration(pool, group, _nccl_backend(group), symmetric)
+    _refuse_in_a_capture()
+    if symmetric:
+        _check_filled_alike(pool, group)
+    with _lock:
+        _hear_of_groups_ending()
+        if _registrations.setdefault(key, registration) is not registration:
+            return
+    registration.hold(True)
+    try:
+        registration.backend.register_mem_pool(pool, symm=symmetric)
+    except dist.DistBackendError as error:
+        if "not been initialized" in str(error):
+            _end(key, tell_nccl=False)
+            raise NotInitializedError(_NO_COMMUNICATOR) from None
+        # Some segments may be registered, so the memory stays until `deregister_pool`.
+        raise
+
+
+def deregister_pool(pool: "MemPool", group: "ProcessGroup | None" = None) -> bool:
+    """Undoes `register_pool`, after waiting for the GPU's queued work.
+
+    False if the pool is not registered with the group, as after the group is destroyed.
+    """
+    import torch.distributed as dist
+
+    _check_arguments(pool, group)
+    group = dist.group.WORLD if group is None else group
+    return group is not None and _end((pool.id, group), tell_nccl=True)
+
+
+def _end(key: tuple[tuple[int, int], "ProcessGroup"], *, tell_nccl: bool) -> bool:
+    import torch
+
+    if tell_nccl and (known := _registrations.get(key)):
+        _refuse_in_a_capture()
+        # A queued collective may be using the registration.
+        for device in {segment["device"] for segment in _segments(known.pool)}:
+            torch.cuda.synchronize(device)
+    registration = _registrations.pop(key, None)
+    if registration is None:
+        return False
+    try:
+        if tell_nccl:
+            registration.backend.deregister_mem_pool(registration.pool)
+    finally:
+        registration.hold(False)
+    return True
+
+
+def _check_arguments(pool: object, group: object) -> None:
+    import torch
+    import torch.distributed as dist
+
+    if not isinstance(pool, torch.cuda.MemPool):
+        raise TypeError(f"pool must be a torch.cuda.MemPool, not {type(pool).__name__}")
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a process group that this rank is in, not {type(group).__name__}"
+        )
+
+
+def _nccl_backend(group: "ProcessGroup") -> Any:
+    import torch
+    import torch.distributed as dist
+
+    if group not in dist.distributed_c10d._world.pg_map:
+        raise StaleHandleError("the process group has been destroyed")
+    cuda = torch.device("cuda")
+    backend: Any = group._get_backend(cuda) if cuda in group._device_types else None
+    if not hasattr(backend, "register_mem_pool"):
+        raise ValueError(f"the group's backend is {dist.get_backend(group)}, but must be nccl")
+    # A group that is bound to a device has a communicator, which may still be connecting.
+    if not backend._is_initialized() and group.bound_device_id is None:
+        raise NotInitializedError(_NO_COMMUNICATOR)
+    return backend
+
+
+def _refuse_in_a_capture() -> None:
+    import torch
+
+    if torch.cuda.is_current_stream_capturing():
+        raise CaptureError("a registration cannot change during a capture: do it before or after")
+
+
+def _segments(pool: "MemPool") -> list[dict[str, Any]]:
+    import torch
+
+    # In torch 2.11, `pool.snapshot()` corrupts Python's heap once the pool's id is above 256.
+    segments = torch.cuda.memory_snapshot(include_traces=False)  # type: ignore[no-untyped-call]
+    return [segment for segment in segments if segment["segment_pool_id"] == pool.id]
+
+
+def _check_filled_alike(pool: "MemPool", group: "ProcessGroup") -> None:
+    """Fails on every rank where NCCL would wait for a segment that some rank lacks."""
+    import torch.distributed as dist
+
+    sizes = sorted(segment["total_size"] for segment in _segments(pool))
+    ranks: list[Any] = [None] * group.size()
+    dist.all_gather_object(ranks, sizes if native_pool(pool) else None, group)
+    if None in ranks:
+        raise ValueError("a symmetric registration needs a pool from mem_pool() on every rank")
+    if not sizes or any(other != sizes for other in ranks):
+        raise ValueError(
+            "a pool cannot grow after a symmetric registration, so every rank must first allocate "
+            f"the same tensors in it. The sizes of its segments, by rank, are {ranks}"
+        )
+
+
+@functools.cache
+def _hear_of_groups_ending() -> None:
+    """torch would go on registering a pool's segments with a communicator that is gone."""
+    from torch.distributed import ProcessGroup
+
+    shut_down, abort = ProcessGroup.shutdown, ProcessGroup.abort
+
+    def end_all(group: ProcessGroup, *, tell_nccl: bool) -> None:
+        for key in [key for key in _registrations.copy() if key[1] is group]:
+            _end(key, tell_nccl=tell_nccl)
+
+    @functools.wraps(shut_down)
+    def deregister_and_shut_down(self: ProcessGroup) -> None:
+        try:
+            end_all(self, tell_nccl=True)
+        finally:
+            shut_down(self)
+
+    # An abort must not wait, and makes torch forget the communicator.
+    @functools.wraps(abort)
+    def abort_and_forget(self: ProcessGroup) -> None:
+        abort(self)
+        end_all(self, tell_nccl=False)
+
+    ProcessGroup.shutdown = deregister_and_shut_down  # type: ignore[method-assign]
+    ProcessGroup.abort = abort_and_forget  # type: ignore[method-assign]

@@ -1,0 +1,416 @@
+// Forwards torch's CUDAAllocator calls to the Rust core. It holds no policy.
+
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+
+#include "common.h"
+#include "device_hooks.h"
+#include "device_reports.h"
+
+namespace pinhold {
+namespace {
+
+using c10::DeviceIndex;
+using c10::MempoolId_t;
+using c10::cuda::CUDAStream;
+
+// Above torch's own allocator, which has 0.
+constexpr uint8_t kPriority = 1;
+
+// A deleter has no context but the address, which torch also needs to be all of it.
+DeviceTable table;
+
+Status check(Status status) {
+  return checked(status, table.last_error);
+}
+
+Device at(DeviceIndex device) {
+  return {table.all, device};
+}
+
+Queue queue_of(CUDAStream stream) {
+  return {reinterpret_cast<uintptr_t>(stream.stream()), stream.device_index(), is_lasting(stream)};
+}
+
+// A block that is about to be freed still counts in the core's figures.
+C10_NOINLINE void tell_profiler(void* address, bool freeing) {
+  int device = 0;
+  Usage usage{};
+  if (table.usage(table.all, address, &device, &usage) == Status::Ok) {
+    const auto size = static_cast<int64_t>(usage.block);
+    c10::reportMemoryUsageToProfiler(
+        address,
+        freeing ? -size : size,
+        usage.allocated - (freeing ? usage.block : 0),
+        usage.reserved,
+        c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
+  }
+}
+
+Status free_block(void* address) {
+  if (address == nullptr) {
+    return Status::Ok;
+  }
+  if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
+    tell_profiler(address, true);
+  }
+  return table.free(table.all, address);
+}
+
+// Destructors call this, so it cannot throw.
+void deleter(void* address) {
+  if (C10_UNLIKELY(free_block(address) == Status::NotOurs)) {
+    TORCH_WARN_ONCE("pinhold: a tensor's memory at ", address, " had already been freed");
+  }
+}
+
+c10::DataPtr owner_of(void* address, DeviceIndex device) {
+  return {address, address, &deleter, c10::Device(c10::kCUDA, device)};
+}
+
+struct PoolState final : caching::AllocatorState {
+  ~PoolState() override {
+    table.drop_checkpoint(checkpoint);
+  }
+
+  Checkpoint* checkpoint = nullptr;
+  DeviceIndex device = 0;
+};
+
+class DeviceAllocator final : public caching::CUDAAllocator {
+ public:
+  explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {}
+
+  std::string name() override {
+    return "pinhold";
+  }
+
+  void init(int device_count) override {
+    device_count_ = device_count;
+  }
+
+  bool initialized() override {
+    return device_count_ > 0;
+  }
+
+  c10::DataPtr allocate(size_t size) override {
+    const DeviceIndex device = current_device();
+    return owner_of(allocate_on(device, size), device);
+  }
+
+  void* raw_alloc(size_t size) override {
+    return allocate_on(current_device(), size);
+  }
+
+  // Requests are routed by the current stream.
+  void* raw_alloc_with_stream(size_t size, cudaStream_t handle) override {
+    const DeviceIndex device = current_device();
+    const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+    const c10::cuda::CUDAStreamGuard guard(
+        handle == current.stream() ? current : c10::cuda::getStreamFromExternal(handle, device));
+    return allocate_on(device, size);
+  }
+
+  void raw_delete(void* address) override {
+    TORCH_CHECK(check(free_block(address)) == Status::Ok, "invalid device pointer: ", address);
+  }
+
+  c10::DeleterFnPtr raw_deleter() const override {
+    return &deleter;
+  }
+
+  void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
+    if (data.get() != nullptr && data.get_deleter() == &deleter) {
+      check(table.record(at(data.device().index()), data.get_context(), queue_of(stream)));
+    }
+  }
+
+  // A MemPool's destructor names its pool, and an exception there would end the process.
+  void emptyCache(MempoolId_t pool) override {
+    const Status status = table.trim(table.all, id_of(pool));
+    if (pool == MempoolId_t{0, 0}) {
+      check(status);
+    }
+  }
+
+  void enable(bool value) override {
+    TORCH_CHECK(value, "pinhold's caching cannot be turned off: install it without device=True");
+  }
+
+  bool isEnabled() const override {
+    return true;
+  }
+
+  double getMemoryFraction(DeviceIndex device) override {
+    return ask<double>(table.fraction, at(device));
+  }
+
+  void setMemoryFraction(double fraction, DeviceIndex device) override {
+    TORCH_CHECK(0 <= fraction && fraction <= 1, "the fraction ", fraction, " is not from 0 to 1");
+    check(table.set_fraction(at(device), fraction));
+  }
+
+  void cacheInfo(DeviceIndex device, size_t* largest) override {
+    *largest = ask<size_t>(table.headroom, at(device));
+  }
+
+  caching::DeviceStats getDeviceStats(DeviceIndex device) override {
+    return to_torch(ask<DeviceFigures>(table.stats, at(device)));
+  }
+
+  void resetAccumulatedStats(DeviceIndex device) override {
+    check(table.reset_totals(at(device)));
+  }
+
+  void resetPeakStats(DeviceIndex device) override {
+    check(table.reset_peaks(at(device)));
+  }
+
+  caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
+    caching::SnapshotInfo info{};
+    auto take = [&](const SegmentRow& row) { info.segments.push_back(to_torch(row)); };
+    check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
+    info.device_traces.resize(device_count_);
+    info.config_metadata.max_split_size = SIZE_MAX;
+    return info;
+  }
+
+  void* getBaseAllocation(void* pointer, size_t* size) override {
+    for (const auto& segment : snapshot({0, 0}, false).segments) {
+      if (reinterpret_cast<size_t>(pointer) - segment.address < segment.total_size) {
+        if (size != nullptr) {
+          *size = segment.total_size;
+        }
+        return reinterpret_cast<void*>(segment.address);
+      }
+    }
+    TORCH_CHECK(false, "invalid device pointer: ", pointer);
+  }
+
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    std::vector<caching::StreamSegmentSize> sizes;
+    for (const auto& segment : snapshot({0, 0}, false).segments) {
+      if (segment.device == device && segment.is_expandable) {
+        const auto stream = static_cast<cudaStream_t>(segment.stream);
+        sizes.emplace_back(stream, !segment.is_large, segment.total_size);
+      }
+    }
+    return sizes;
+  }
+
+  void beginAllocateToPool(
+      DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
+    check(table.begin_pool(at(device), id_of(pool), wrap(std::move(filter))));
+  }
+
+  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
+    TORCH_CHECK(
+        ask<bool>(table.end_pool, at(device), id_of(pool)),
+        "pinhold: pool (", pool.first, ", ", pool.second, ") is not recording");
+  }
+
+  // Destructors call this and `setUseOnOOM`.
+  void releasePool(DeviceIndex device, MempoolId_t pool) noexcept override {
+    table.release_pool(at(device), id_of(pool));
+  }
+
+  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) noexcept override {
+    table.set_lending(at(device), id_of(pool), use);
+  }
+
+  void createOrIncrefPool(
+      DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> supplier) override {
+    const PoolHooks hooks{device, pool, std::move(supplier), trackers_};
+    check(table.open_pool(at(device), id_of(pool), hooks.for_core()));
+  }
+
+  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
+    check(table.forbid_splitting(at(device), id_of(pool)));
+  }
+
+  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
+    return static_cast<int>(ask<size_t>(table.use_count, at(device), id_of(pool)));
+  }
+
+  bool checkPoolLiveAllocations(
+      DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
+    std::unordered_set<void*> live;
+    auto take = [&](void* address) { live.insert(address); };
+    check(table.owned_blocks(at(device), id_of(pool), sink<void*>(take)));
+    return live == expected;
+  }
+
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool)
+      override {
+    auto state = std::make_shared<PoolState>();
+    state->device = device;
+    check(table.checkpoint(at(device), id_of(pool), &state->checkpoint));
+    return state;
+  }
+
+  caching::CheckpointDelta setCheckpointPoolState(
+      DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
+    const auto* ours = dynamic_cast<const PoolState*>(state.get());
+    TORCH_CHECK(ours && ours->device == device, "pinhold: the checkpoint is not of this device");
+    caching::CheckpointDelta delta;
+    auto freed = [&](void* address) { delta.ptrs_freed.push_back(address); };
+    auto owned = [&](void* address) { delta.dataptrs_allocd.push_back(owner_of(address, device)); };
+    check(table.restore(at(device), ours->checkpoint, sink<void*>(freed), sink<void*>(owned)));
+    return delta;
+  }
+
+  caching::ShareableHandle shareIpcHandle(void*) override {
+    TORCH_CHECK(
+        false,
+        "pinhold: this CUDA tensor cannot be sent to another process, because legacy CUDA IPC "
+        "cannot export virtual memory. Send a CPU tensor, or use host-only mode: install() without "
+        "device=True. There, pinhold.torch.mem_pool still serves the tensors that are not sent.");
+  }
+
+  // What another process sends is not this allocator's memory.
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    return previous_->getIpcDevPtr(std::move(handle));
+  }
+
+  bool isHistoryEnabled() override {
+    return false;
+  }
+
+  void recordHistory(
+      bool enabled,
+      caching::CreateContextFn,
+      size_t,
+      caching::RecordContext,
+      bool,
+      const std::vector<std::string>&) override {
+    if (enabled) {
+      TORCH_WARN_ONCE("pinhold records no memory history: snapshots have segments and blocks only");
+    }
+  }
+
+  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
+    observers_.add(std::move(observer));
+  }
+
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    trackers_.add(std::move(tracker));
+  }
+
+  // Newer releases of torch require this. It is for an option of their own allocator.
+  void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
+
+  void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
+    const c10::cuda::CUDAGuard guard(device);
+    // For what the runtime has allocated, such as the segments of a MemPool's allocator.
+    const cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
+    if (error == cudaErrorPeerAccessAlreadyEnabled) {
+      static_cast<void>(cudaGetLastError());
+    } else {
+      C10_CUDA_CHECK(error);
+    }
+    check(table.grant_peer(at(owner), device));
+  }
+
+  // With no peer access, only the peer form can copy virtual memory between devices.
+  cudaError_t memcpyAsync(
+      void* to,
+      int to_device,
+      const void* from,
+      int from_device,
+      size_t count,
+      cudaStream_t stream,
+      bool peer_access) override {
+    return peer_access || to_device == from_device
+        ? cudaMemcpyAsync(to, from, count, cudaMemcpyDeviceToDevice, stream)
+        : cudaMemcpyPeerAsync(to, to_device, from, from_device, count, stream);
+  }
+
+  void copy_data(void* to, const void* from, size_t count) const override {
+    C10_CUDA_CHECK(cudaMemcpy(to, from, count, cudaMemcpyDeviceToDevice));
+  }
+
+ private:
+  template <typename T>
+  static T ask(auto function, auto... arguments) {
+    T answer{};
+    check(function(arguments..., &answer));
+    return answer;
+  }
+
+  // Asking the runtime costs as much as all the rest of a cached request.
+  DeviceIndex current_device() const {
+    return device_count_ == 1 ? 0 : c10::cuda::current_device();
+  }
+
+  void* allocate_on(DeviceIndex device, size_t size) {
+    if (size == 0) {
+      return nullptr;
+    }
+    // Programs that call the driver count on a first tensor to make a context current.
+    thread_local bool has_context = false;
+    if (C10_UNLIKELY(!has_context)) {
+      c10::cuda::set_device(device, /*force=*/true);
+      has_context = true;
+    }
+    void* address = nullptr;
+    const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
+    const Status status = table.allocate(at(device), size, queue, &address);
+    if (C10_UNLIKELY(status != Status::Ok)) {
+      fail(status, device, size);
+    }
+    if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
+      tell_profiler(address, false);
+    }
+    return address;
+  }
+
+  [[noreturn]] C10_NOINLINE void fail(Status status, DeviceIndex device, size_t size) {
+    // An observer may call the core again.
+    const std::string message = table.last_error();
+    if (status == Status::OutOfMemory) {
+      const Gauges all = ask<DeviceFigures>(table.stats, at(device)).sizes[0];
+      c10::reportOutOfMemoryToProfiler(
+          static_cast<int64_t>(size),
+          all.allocated_bytes.current,
+          all.reserved_bytes.current,
+          c10::Device(c10::kCUDA, device));
+      const auto [free, total] = getMemoryInfo(device);
+      observers_.call(device, size, total, free);
+    }
+    raise(status, message.c_str());
+  }
+
+  CUDAAllocator* const previous_;
+  std::atomic<int> device_count_ = 0;
+  Listeners<caching::OutOfMemoryObserver> observers_;
+  Listeners<caching::AllocatorTraceTracker> trackers_;
+};
+
+} // namespace
+} // namespace pinhold
+
+// Returns null, or why torch was left as it was.
+extern "C" __attribute__((visibility("default"))) const char* pinhold_install_device(
+    const pinhold::DeviceTable* table) noexcept {
+  if (table->version != pinhold::kTableVersion) {
+    return pinhold::kOtherVersion;
+  }
+  auto* previous = pinhold::caching::get();
+  if (previous->initialized()) {
+    return "CUDA has already started, and torch cannot change its device allocator after that. "
+           "Call install(device=True) before the first use of CUDA, or use pinhold run --device";
+  }
+  if (previous->name() == "pluggable") {
+    return "another allocator has been plugged into torch; give it to a MemPool instead";
+  }
+  pinhold::table = *table;
+  // Never deleted: tensors are freed until the process ends.
+  auto* allocator = new pinhold::DeviceAllocator(previous);
+  // torch.accelerator asks the first, and torch.cuda the second.
+  c10::SetAllocator(c10::kCUDA, allocator, pinhold::kPriority);
+  if (c10::GetAllocator(c10::kCUDA) != allocator) {
+    return "another library has replaced torch's device allocator at a higher priority";
+  }
+  pinhold::caching::allocator.store(allocator);
+  return nullptr;
+}

@@ -1,0 +1,158 @@
+//! The C entry points for torch's `CUDAPluggableAllocator`.
+//!
+//! They have an allocator of their own, so that torch's figures count a segment once when the bridge
+//! is what asks them for it. They can only return null, so they print why.
+
+use std::collections::VecDeque;
+use std::ffi::{c_int, c_void};
+use std::io::Write;
+use std::panic::catch_unwind;
+use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+
+use pinhold_core::device::{DeviceAllocator, Heap, Queue};
+use pinhold_core::driver::StreamRef;
+use pinhold_core::{PoolId, Result};
+use pinhold_os::PerProcess;
+
+use crate::backend::device_allocator;
+
+static ALLOCATOR: LazyLock<DeviceAllocator> = LazyLock::new(device_allocator);
+
+type Malloc = unsafe extern "C" fn(isize, c_int, *mut c_void) -> *mut c_void;
+
+/// torch passes no pool id, so each pool needs a function of its own.
+macro_rules! mallocs {
+    ($($row:literal)*) => { [$(mallocs!($row: 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)),*] };
+    ($row:literal: $($column:literal)*) => { [$(malloc_in::<$row, $column> as Malloc),*] };
+}
+static MALLOCS: [[Malloc; 16]; 16] = mallocs!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
+pub(crate) const SLOTS: usize = 16 * 16;
+
+struct Slots {
+    /// A slot keeps its pool until it is taken again, since a graph may keep torch's going.
+    pools: [PoolId; SLOTS],
+    /// Longest unused first.
+    vacant: VecDeque<usize>,
+    last_complaint: String,
+}
+
+fn slots() -> MutexGuard<'static, Slots> {
+    static SLOTS_HERE: PerProcess<Mutex<Slots>> = PerProcess::new();
+    let make = || {
+        Mutex::new(Slots {
+            pools: [PoolId::DEFAULT; SLOTS],
+            vacant: (0..SLOTS).collect(),
+            last_complaint: String::new(),
+        })
+    };
+    let slots = SLOTS_HERE.get_or_init(make).lock();
+    slots.unwrap_or_else(PoisonError::into_inner)
+}
+
+/// One pool's use of a pair of entry points.
+pub(crate) struct Slot(usize);
+
+impl Slot {
+    pub fn take() -> Option<Self> {
+        slots().vacant.pop_front().map(Self)
+    }
+
+    /// The addresses of the two functions.
+    pub fn entry_points(&self) -> (usize, usize) {
+        let malloc = MALLOCS.as_flattened()[self.0];
+        (malloc as usize, pinhold_free as *const () as usize)
+    }
+
+    pub fn serve(&self, pool: PoolId) {
+        slots().pools[self.0] = pool;
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        slots().vacant.push_back(self.0);
+    }
+}
+
+/// Nothing says which devices torch lets read each other, so all that can may.
+pub(crate) fn heap(device: c_int) -> Result<&'static Heap> {
+    let heap = ALLOCATOR.device(device.into())?;
+    heap.grant_all_peers();
+    Ok(heap)
+}
+
+/// torch tries a failed request again, and once is enough to say why.
+fn complain(message: String) {
+    let mut slots = slots();
+    if slots.last_complaint != message {
+        let _ = writeln!(std::io::stderr(), "pinhold: {message}");
+        slots.last_complaint = message;
+    }
+}
+
+/// # Safety
+/// `stream` is a default handle or a live stream.
+unsafe fn malloc(pool: PoolId, size: isize, device: c_int, stream: *mut c_void) -> *mut c_void {
+    // SAFETY: a stream that is not lasting is used only during the call.
+    let stream = unsafe { StreamRef::new(stream as usize, device.try_into().ok()) };
+    let lasting = false;
+    let allocate = || match usize::try_from(size) {
+        Ok(0) => Ok(0),
+        Ok(size) => heap(device)
+            .and_then(|heap| heap.allocate_in(pool, size, Queue { stream, lasting }))
+            .map_err(|error| complain(error.to_string())),
+        Err(_) => {
+            complain(format!("a size cannot be negative, but is {size}"));
+            Err(())
+        }
+    };
+    catch_unwind(allocate).map_or(0, |address| address.unwrap_or(0)) as *mut c_void
+}
+
+/// # Safety
+/// As for [`malloc`].
+unsafe extern "C" fn malloc_in<const ROW: usize, const COLUMN: usize>(
+    size: isize,
+    device: c_int,
+    stream: *mut c_void,
+) -> *mut c_void {
+    let pool = slots().pools[16 * ROW + COLUMN];
+    // SAFETY: by this function's contract.
+    unsafe { malloc(pool, size, device, stream) }
+}
+
+/// Device memory for work on `stream`. Null for size 0, and after an error.
+///
+/// # Safety
+/// As for [`malloc`].
+#[unsafe(no_mangle)]
+unsafe extern "C" fn pinhold_malloc(
+    size: isize,
+    device: c_int,
+    stream: *mut c_void,
+) -> *mut c_void {
+    // SAFETY: by this function's contract.
+    unsafe { malloc(PoolId::DEFAULT, size, device, stream) }
+}
+
+/// Frees a block for later requests on the stream that it was allocated for. A named pool's goes
+/// back to the driver, because torch frees one only when it wants the memory for something else.
+#[unsafe(no_mangle)]
+extern "C" fn pinhold_free(address: *mut c_void, _size: isize, _device: c_int, _: *mut c_void) {
+    let address = address as usize;
+    let _ = catch_unwind(|| {
+        let owner = ALLOCATOR
+            .heaps()
+            .find_map(|heap| Some((heap, heap.pool_of(address)?)));
+        match owner.filter(|(heap, _)| heap.free(address)) {
+            Some((_, PoolId::DEFAULT)) => {}
+            // It fails only once the context is lost, or the process is ending.
+            Some((heap, _)) => drop(heap.trim_where(|pool| pool != PoolId::DEFAULT)),
+            // A forked child has no heap, and its parent's blocks are none of its business.
+            None if address == 0 || ALLOCATOR.heaps().count() == 0 => {}
+            None => complain(format!(
+                "pinhold_free ignores {address:#x}: it is not a live block of pinhold_malloc"
+            )),
+        }
+    });
+}

@@ -1,0 +1,109 @@
+//! The tables of C functions that the torch bridge calls. `bridge/abi.h` mirrors what they share.
+//!
+//! No panic crosses a table, and nothing behind one takes the GIL, except to name an allocation's
+//! place under `PINHOLD_CHECK=hazards`.
+
+pub(crate) mod device;
+pub(crate) mod host;
+
+use std::cell::RefCell;
+use std::ffi::{CString, c_char, c_int, c_void};
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pinhold_core::driver::StreamRef;
+use pinhold_core::{Error, Filter};
+
+/// Raised with every change to a table or its types.
+const VERSION: u32 = 3;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+enum Status {
+    Ok,
+    NotOurs,
+    OutOfMemory,
+    Failed,
+}
+
+impl Status {
+    fn found(ours: bool) -> Self {
+        if ours { Self::Ok } else { Self::NotOurs }
+    }
+}
+
+/// torch's filter, and its current stream. The bridge vouches for each function, on any thread.
+#[repr(C)]
+struct TorchFilter {
+    context: *mut c_void,
+    announces_capture: bool,
+    current_stream: extern "C" fn(&mut usize, &mut c_int) -> bool,
+    accepts: extern "C" fn(*mut c_void) -> bool,
+    destroy: extern "C" fn(*mut c_void),
+}
+
+// SAFETY: torch calls its filters on every thread.
+unsafe impl Send for TorchFilter {}
+
+impl Filter for TorchFilter {
+    fn announces_capture(&self) -> bool {
+        self.announces_capture
+    }
+
+    fn current_stream(&self) -> Option<StreamRef> {
+        let (mut handle, mut device) = (0, 0);
+        // SAFETY: a thread's current stream is live, and a capture's outlives the capture.
+        (self.current_stream)(&mut handle, &mut device).then(|| unsafe { stream(handle, device) })
+    }
+
+    fn accepts(&self) -> bool {
+        (self.accepts)(self.context)
+    }
+}
+
+impl Drop for TorchFilter {
+    fn drop(&mut self) {
+        (self.destroy)(self.context);
+    }
+}
+
+thread_local! {
+    static LAST_ERROR: RefCell<CString> = RefCell::default();
+}
+
+#[inline(always)]
+fn guarded(f: impl FnOnce() -> Result<Status, Error>) -> Status {
+    match catch_unwind(AssertUnwindSafe(f)) {
+        Ok(Ok(status)) => status,
+        Ok(Err(error)) => fail(Some(error)),
+        Err(_) => fail(None),
+    }
+}
+
+#[cold]
+fn fail(error: Option<Error>) -> Status {
+    let (status, message) = match error {
+        Some(error @ (Error::OutOfMemory(_) | Error::DeviceOutOfMemory(_))) => {
+            (Status::OutOfMemory, error.to_string())
+        }
+        Some(error) => (Status::Failed, format!("pinhold: {error}")),
+        None => (
+            Status::Failed,
+            "pinhold hit an internal error: see standard error".into(),
+        ),
+    };
+    let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(message).unwrap_or_default()));
+    status
+}
+
+extern "C" fn last_error() -> *const c_char {
+    LAST_ERROR
+        .try_with(|last| last.borrow().as_ptr())
+        .unwrap_or(c"pinhold failed".as_ptr())
+}
+
+/// # Safety
+/// As for [`StreamRef::new`].
+unsafe fn stream(handle: usize, device: c_int) -> StreamRef {
+    // SAFETY: by this function's contract.
+    unsafe { StreamRef::new(handle, device.try_into().ok()) }
+}

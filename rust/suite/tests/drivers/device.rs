@@ -1,0 +1,310 @@
+//! Device memory, checked by the bytes that queued copies deliver.
+
+use std::sync::Arc;
+
+use pinhold_core::device::{DeviceAllocator, DeviceDriver, GRANULE, Heap, Queue};
+use pinhold_core::driver::Relaxed;
+use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
+use pinhold_suite::{KIB, Lane, MIB, PooledGraph, all_are};
+
+use crate::{address, eventually, new};
+
+const SIZE: usize = 8 * MIB;
+/// Only the start of a block is written and read.
+const SAMPLE: usize = 4 * KIB;
+const POOL: PoolId = PoolId(1, 0);
+
+struct Rig {
+    driver: Arc<dyn DeviceDriver>,
+    all: DeviceAllocator,
+    /// Sample `n` is full of the value `n`. The last is for results.
+    samples: Vec<Allocation>,
+}
+
+fn open<L: Lane, const N: usize>() -> (Rig, [L; N]) {
+    let (driver, lanes) = L::open();
+    let host = HostAllocator::new(driver.clone());
+    let samples = (0..11).map(|value| new(&host, SAMPLE, value)).collect();
+    let all = DeviceAllocator::new(driver.clone());
+    (
+        Rig {
+            driver,
+            all,
+            samples,
+        },
+        lanes,
+    )
+}
+
+fn queue(lane: &impl Lane) -> Queue {
+    Queue {
+        stream: lane.stream(),
+        lasting: true,
+    }
+}
+
+impl Rig {
+    fn heap(&self) -> &Heap {
+        self.all.device(0).unwrap()
+    }
+
+    fn fill(&self, lane: &impl Lane, block: usize, value: u8) -> usize {
+        lane.copy(block, address(&self.samples[value as usize]), SAMPLE);
+        block
+    }
+
+    fn filled(&self, lane: &impl Lane, size: usize, value: u8) -> usize {
+        self.fill(
+            lane,
+            self.heap().allocate(size, queue(lane)).unwrap(),
+            value,
+        )
+    }
+
+    fn free(&self, block: usize) {
+        assert!(self.heap().free(block));
+    }
+
+    fn free_all(&self, blocks: [usize; 2]) {
+        blocks.into_iter().for_each(|block| self.free(block));
+    }
+
+    /// Queues a read of the block, for `delivers` to check.
+    fn read(&self, lane: &impl Lane, block: usize) {
+        lane.copy(address(&self.samples[10]), block, SAMPLE);
+    }
+
+    fn delivers(&self, lane: &impl Lane, value: u8) -> bool {
+        lane.finish(1);
+        pinhold_suite::holds(&self.samples[10], value)
+    }
+
+    fn reserved(&self) -> usize {
+        self.heap().check_invariants();
+        self.heap().stats().all.reserved_bytes.current as usize
+    }
+
+    /// Two idle blocks with a live one after each, so that twice their size fits nowhere.
+    fn fragmented(&self, lane: &impl Lane) -> [usize; 2] {
+        let [first, _, second, _] = [1, 2, 3, 4].map(|value| self.filled(lane, SIZE, value));
+        lane.finish(1);
+        [first, second]
+    }
+}
+
+pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let driver = &*rig.driver;
+    let base = driver.reserve_addresses(3 * GRANULE).unwrap();
+    let pages = [(); 2].map(|()| driver.create_page(0, GRANULE).unwrap());
+    assert!(driver.map(&pages[0], base, 2 * GRANULE).is_err());
+    for (at, page) in [0, 1, 1].into_iter().enumerate() {
+        driver
+            .map(&pages[page], base + at * GRANULE, GRANULE)
+            .unwrap();
+        driver.grant(0, base + at * GRANULE, GRANULE).unwrap();
+    }
+    rig.fill(&lane, base + GRANULE - SAMPLE / 2, 7);
+    lane.copy(address(&rig.samples[0]), base + 2 * GRANULE, SAMPLE / 2);
+    assert!(lane.upload(address(&rig.samples[0]), SAMPLE / 2));
+    assert!(all_are(&lane.finish(SAMPLE / 2), 7));
+
+    for at in 0..3 {
+        driver.unmap(base + at * GRANULE, GRANULE).unwrap();
+    }
+    pages
+        .into_iter()
+        .for_each(|page| driver.release_page(page).unwrap());
+    driver.free_addresses(base, 3 * GRANULE).unwrap();
+}
+
+pub fn a_drain_breaks_a_capture_even_from_a_relaxed_thread<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let graph = lane.capture(|| {
+        let _relaxed = Relaxed::enter(&*rig.driver);
+        assert!(rig.driver.drain(0).is_err());
+    });
+    assert!(graph.is_none());
+}
+
+pub fn a_block_is_reused_at_once_on_its_stream_alone<L: Lane>() {
+    let (rig, [own, other]) = open::<L, 2>();
+    let block = rig.filled(&own, SIZE, 7);
+    own.stall();
+    rig.read(&own, block);
+    rig.free(block);
+    rig.filled(&other, SIZE, 9);
+    other.finish(1);
+    assert_eq!(rig.filled(&own, SIZE, 8), block);
+    assert!(rig.delivers(&own, 7));
+}
+
+pub fn a_recorded_block_is_reused_only_after_the_other_stream<L: Lane>() {
+    let (rig, [own, other]) = open::<L, 2>();
+    let block = rig.filled(&own, SIZE, 7);
+    own.finish(1);
+    assert!(rig.heap().record_stream(block, queue(&other)).unwrap());
+    other.stall();
+    rig.read(&other, block);
+    rig.free(block);
+    assert!(!rig.heap().free(block));
+    rig.filled(&own, SIZE, 9);
+    own.finish(1);
+    assert!(rig.delivers(&other, 7));
+    assert_eq!(rig.filled(&own, SIZE, 9), block);
+    own.finish(1);
+}
+
+pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<L: Lane>() {
+    let (rig, [own, other]) = open::<L, 2>();
+    rig.filled(&other, SAMPLE, 0);
+    let (idle, reserved) = (rig.fragmented(&own), rig.reserved());
+    // No record, as when the block's own stream is made to wait only before it next writes.
+    other.stall();
+    rig.read(&other, idle[1]);
+    rig.free_all(idle);
+    let joined = rig.heap().allocate(2 * SIZE, queue(&own)).unwrap();
+    own.finish(1);
+    assert_eq!((rig.reserved(), rig.heap().stats().unmaps), (reserved, 0));
+    assert!(rig.delivers(&other, 3));
+    assert_eq!(rig.heap().stats().unmaps as usize, 2 * SIZE / GRANULE);
+    rig.read(&own, rig.fill(&own, joined + 2 * SIZE - SAMPLE, 5));
+    assert!(rig.delivers(&own, 5));
+}
+
+pub fn a_page_goes_to_another_stream_only_after_a_fence<L: Lane>() {
+    let (rig, [own, other]) = open::<L, 2>();
+    let block = rig.filled(&own, 3 * SIZE, 7);
+    own.stall();
+    rig.read(&own, block);
+    rig.free(block);
+    rig.filled(&other, SIZE, 9);
+    other.finish(1);
+    assert_eq!(rig.reserved(), 4 * SIZE);
+    assert!(rig.delivers(&own, 7));
+
+    // Later work on the first stream cannot touch what was idle at the fence.
+    own.stall();
+    rig.read(&own, address(&rig.samples[1]));
+    rig.filled(&other, 3 * SIZE, 9);
+    assert_eq!(rig.reserved(), 4 * SIZE);
+    other.finish(1);
+    own.finish(1);
+}
+
+pub fn a_trim_waits_for_work_on_any_stream<L: Lane>() {
+    let (rig, [own, unknown]) = open::<L, 2>();
+    let block = rig.filled(&own, SIZE, 7);
+    own.finish(1);
+    rig.read(&unknown, block);
+    rig.free(block);
+    assert_eq!((rig.heap().trim().unwrap(), rig.reserved()), (SIZE, 0));
+    assert!(rig.delivers(&unknown, 7));
+}
+
+pub fn a_graph_holds_its_pool_until_its_last_replay<L: Lane>() {
+    let (rig, [lane, replayer]) = open::<L, 2>();
+    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
+        rig.free(rig.filled(&lane, 2 * SIZE, 6));
+        let block = rig.filled(&lane, 2 * SIZE, 7);
+        rig.read(&lane, block);
+        rig.free(block);
+    });
+    assert_eq!((rig.heap().trim().unwrap(), rig.reserved()), (0, 2 * SIZE));
+    replayer.stall();
+    replayer.replay(&graph.as_ref().unwrap().graph);
+    drop(graph);
+    let later = rig.filled(&lane, 2 * SIZE, 9);
+    lane.finish(1);
+    assert_eq!(rig.reserved(), 4 * SIZE);
+    assert!(rig.delivers(&replayer, 7));
+    rig.free(later);
+    eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
+    assert_eq!(rig.heap().use_count(POOL), 0);
+}
+
+pub fn a_page_that_a_graph_may_use_does_not_move<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let idle = rig.fragmented(&lane);
+    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || rig.read(&lane, idle[0]));
+    rig.free_all(idle);
+    rig.filled(&lane, 2 * SIZE, 9);
+    lane.finish(1);
+    assert_eq!(rig.reserved(), 6 * SIZE);
+    lane.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&lane, 1));
+
+    drop(graph);
+    eventually(|| rig.heap().pools(Detail::Totals).len() == 1);
+    rig.filled(&lane, 2 * SIZE, 9);
+    lane.finish(1);
+    assert_eq!(rig.reserved(), 6 * SIZE);
+}
+
+pub fn a_block_that_is_freed_or_recorded_in_a_capture_is_held<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let [freed, recorded] = [7, 7].map(|value| rig.filled(&lane, SIZE, value));
+    lane.finish(1);
+    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
+        lane.copy(freed, recorded, SAMPLE / 2);
+        rig.read(&lane, freed);
+        rig.heap().record_stream(recorded, queue(&lane)).unwrap();
+        rig.free(freed);
+    });
+    rig.free(recorded);
+    let later = [9, 9].map(|value| rig.filled(&lane, SIZE, value));
+    lane.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&lane, 7));
+    drop(graph);
+    rig.free_all(later);
+    eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
+}
+
+pub fn a_capture_that_nobody_announced_holds_its_blocks<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let graph = lane.capture(|| rig.free(rig.filled(&lane, SIZE, 7)));
+    let later = rig.filled(&lane, SIZE, 9);
+    lane.replay(graph.as_ref().unwrap());
+    rig.read(&lane, later);
+    assert!(rig.delivers(&lane, 9));
+    drop(graph);
+    rig.free(later);
+    eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
+}
+
+pub fn another_thread_may_grow_move_and_trim_during_a_capture<L: Lane + Sync>() {
+    let (rig, [lane, other]) = open::<L, 2>();
+    let source = rig.filled(&lane, SAMPLE, 7);
+    lane.finish(1);
+    let busy = || {
+        // A thread that has never had a context.
+        let take = |size| rig.heap().allocate(size, queue(&other)).unwrap();
+        let [first, _, second, _] = [SIZE; 4].map(take);
+        rig.free_all([first, second]);
+        rig.free(take(2 * SIZE));
+        assert_eq!(rig.heap().trim().unwrap(), 0);
+        assert!(rig.heap().allocate(1 << 50, queue(&other)).is_err());
+        assert_eq!(
+            (rig.reserved(), rig.heap().stats().unmaps),
+            (4 * SIZE + GRANULE, 0)
+        );
+    };
+    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
+        rig.read(&lane, source);
+        std::thread::scope(|scope| drop(scope.spawn(busy)));
+    });
+    lane.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&lane, 7));
+    eventually(|| rig.heap().stats().unmaps > 0);
+}
+
+pub fn a_failed_capture_gives_its_pool_back<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
+        rig.free(rig.filled(&lane, SIZE, 7));
+        lane.spoil();
+    });
+    assert!(graph.is_none());
+    eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
+    assert!(PooledGraph::capture(rig.heap(), &lane, POOL, || ()).is_some());
+}

@@ -1,0 +1,36 @@
+"""These tests need a process of their own, so they run only with `--allocator`.
+
+Those that hold for torch's own allocator run on it too, which shows that they ask for nothing else.
+"""
+
+import gc
+
+import pinhold.torch
+import pytest
+import torch
+from pinhold import _native
+
+
+def pytest_collection_modifyitems(config, items):
+    unmet = {
+        "kernels": _native.survey() is None,
+        "bridge": config.getoption("--allocator") == "stock",
+    }
+    unmet["simulated"] = not unmet["kernels"]
+    items[:] = [i for i in items if not any(unmet.get(mark.name) for mark in i.iter_markers())]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _allocator(pytestconfig):
+    if pytestconfig.getoption("--allocator") == "pinhold":
+        pinhold.torch.install(device=True)
+    torch.cuda.init()
+
+
+@pytest.fixture(autouse=True)
+def _empty():
+    gc.collect()
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()

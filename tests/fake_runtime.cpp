@@ -1,0 +1,60 @@
+// Preloaded, it lets torch believe in two GPUs, so that it allocates from pinhold's `cpu` backend.
+// Nothing runs: there are no kernels, and no work is ever queued.
+
+#include <cstdint>
+#include <cstring>
+
+static thread_local int current_device = 0;
+static uintptr_t last_stream = 1 << 20;
+
+extern "C" {
+
+// pinhold's own driver finds no device.
+int cuInit(unsigned) {
+  return 100;
+}
+
+int cuDevicePrimaryCtxGetState(int, unsigned*, int* active) {
+  return *active = 1, 0;
+}
+
+int cudaGetDeviceCount(int* count) {
+  return *count = 2, 0;
+}
+
+int cudaGetDevice(int* device) {
+  return *device = current_device, 0;
+}
+
+int cudaSetDevice(int device) {
+  return current_device = device, 0;
+}
+
+int cudaGetDeviceProperties(void*, int) {
+  return 0;
+}
+
+int cudaMemGetInfo(size_t* free, size_t* total) {
+  return *free = *total = size_t{16} << 30, 0;
+}
+
+int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  return *least = 0, *greatest = -1, 0;
+}
+
+int cudaStreamCreateWithPriority(uintptr_t* stream, unsigned, int) {
+  return *stream = last_stream += 8, 0;
+}
+
+int cudaStreamIsCapturing(void*, int* status) {
+  return *status = 0, 0;
+}
+
+int cudaDeviceSynchronize() {
+  return 0;
+}
+
+int cudaGetLastError() {
+  return 0;
+}
+}

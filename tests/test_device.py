@@ -1,0 +1,127 @@
+"""Device memory with no GPU: installing, the C entry points, and the suite in `device/`."""
+
+import ctypes
+import sys
+
+import pinhold
+import pinhold.torch
+import pytest
+from pinhold.torch import _build
+from support import MIB, PINHOLD, ROOT, in_a_fork, isolated, output_of, run, stderr_of_c
+
+BACKEND = "import torch; print(torch.cuda.get_allocator_backend())"
+
+
+@pytest.fixture(scope="session")
+def fake_gpus(tmp_path_factory):
+    """The variables that give a process two GPUs which run nothing."""
+    library = tmp_path_factory.mktemp("fake") / "runtime.so"
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
+    output_of(*_build.find_compiler(), ROOT / "tests/fake_runtime.cpp", *flags)
+    return {"LD_PRELOAD": library, "PINHOLD_BACKEND": "cpu"}
+
+
+@pytest.mark.parametrize(("allocator", "tests"), [("pinhold", ""), ("stock", "test_mem_pool.py")])
+def test_the_device_suite_passes_on_fake_gpus(fake_gpus, allocator, tests):
+    suite = (sys.executable, "-m", "pytest", "-q", ROOT / "tests/device" / tests)
+    assert " passed" in output_of(*suite, "--allocator", allocator, **fake_gpus)
+
+
+def test_run_installs_for_the_device_only_when_asked(tmp_path):
+    command = ("--", sys.executable, "-c", BACKEND)
+    assert output_of(*PINHOLD, "run", "--device", *command) == "pinhold"
+    assert output_of(*PINHOLD, "run", *command) == "native"
+    done = run(*PINHOLD, "run", *command, PINHOLD_DEVICE="maybe")
+    assert (done.returncode, "PINHOLD_DEVICE is 'maybe'" in done.stderr) == (2, True)
+
+
+@isolated()
+def test_the_device_can_follow_the_host_and_starts_no_cuda():
+    import torch
+
+    assert pinhold.torch.install()
+    assert not pinhold.torch.status().device
+    for device in (True, True, None, False):
+        assert pinhold.torch.install(device=device)
+        assert pinhold.torch.status().device
+    assert not torch.cuda.is_initialized()
+    assert [pool.kind for pool in pinhold.pools()] == ["host"]
+
+
+@pytest.mark.parametrize(
+    ("prelude", "variables", "cause"),
+    [
+        ("torch.cuda.init()", {}, "CUDA has already started"),
+        (
+            "",
+            {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK": 1},
+            "use pinhold.torch.register_pool",
+        ),
+    ],
+)
+def test_a_refused_install_leaves_torch_as_it_was(fake_gpus, prelude, variables, cause):
+    code = f"""
+import pinhold.torch, torch
+{prelude}
+assert pinhold.torch.install(device=True, required=False) is False
+assert not pinhold.torch.status().installed and torch.cuda.get_allocator_backend() == "native"
+assert pinhold.torch.install()
+assert pinhold.torch.install(device=True, required=False) is False
+assert pinhold.torch.status().installed and not pinhold.torch.status().device
+pinhold.torch.install(device=True)
+"""
+    errors = run(sys.executable, "-c", code, **fake_gpus, **variables).stderr
+    assert cause in errors.partition("\npinhold.PinholdError: ")[2], errors
+
+
+def entry_points():
+    library, word = ctypes.CDLL(pinhold.torch.library_path()), ctypes.c_void_p
+    malloc, free = library.pinhold_malloc, library.pinhold_free
+    malloc.argtypes, malloc.restype = [ctypes.c_ssize_t, ctypes.c_int, word], word
+    free.argtypes, free.restype = [word, ctypes.c_ssize_t, ctypes.c_int, word], None
+    return malloc, lambda address: free(address, 0, 0, None)
+
+
+@isolated(PINHOLD_BACKEND="cpu")
+def test_the_entry_points_cache_by_device_and_stream():
+    malloc, free = entry_points()
+    address = malloc(3 * MIB, 0, 1 << 20)
+    ctypes.memset(address, 7, 3 * MIB)
+    free(address)
+    elsewhere = [malloc(3 * MIB, 0, None), malloc(3 * MIB, 1, 1 << 20)]
+    assert (address in elsewhere, malloc(3 * MIB, 0, 1 << 20)) == (False, address)
+    pools = [(pool.device, pool.stats.requested_bytes) for pool in pinhold.pools()]
+    assert pools == [(0, 6 * MIB), (1, 3 * MIB)]
+
+
+@isolated(PINHOLD_BACKEND="cpu")
+def test_the_entry_points_explain_bad_calls():
+    malloc, free = entry_points()
+    address = malloc(8, 0, None)
+    with stderr_of_c() as errors:
+        assert malloc(0, 0, None) is None
+        free(None)
+        in_a_fork(lambda: free(address))
+        assert errors() == ""
+        for size, device, cause in [
+            (-1, 0, "cannot be negative"),
+            (2**63 - 1, 0, "CUDA out of memory"),
+            (8, 2, "there is no GPU 2"),
+            (8, -1, "there is no GPU -1"),
+        ]:
+            assert malloc(size, device, None) is None
+            assert cause in errors().splitlines()[-1]
+        free(address)
+        for stray in (address, address + 8):
+            free(stray)
+            assert f"ignores {stray:#x}" in errors().splitlines()[-1]
+    assert malloc(8, 0, None) == address
+
+
+@isolated(CUDA_VISIBLE_DEVICES="")
+def test_pools_say_what_they_lack():
+    with pytest.raises(pinhold.DriverError, match="needs a GPU"):
+        pinhold.torch.mem_pool("kv")
+    for function in (pinhold.torch.register_pool, pinhold.torch.deregister_pool):
+        with pytest.raises(TypeError, match=r"must be a torch\.cuda\.MemPool"):
+            function("kv")
