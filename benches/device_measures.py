@@ -53,7 +53,7 @@ class Measures:
         mixed = [int(2 ** rng.uniform(9, 25)) for _ in range(1000)]
         cases = {"small": ([4096], 0), "large": ([4 << 20], 0), "mixed": (mixed, 100)}
         return {
-            f"{name}_ns": loop((ctypes.c_size_t * len(sizes))(*sizes), len(sizes), alive, 100_000)
+            f"{name}_ns": loop((ctypes.c_size_t * len(sizes))(*sizes), len(sizes), alive, 20_000)
             for name, (sizes, alive) in cases.items()
         }
 

@@ -34,9 +34,9 @@ HOT_ROWS = {
 class Peer:
     def __init__(self, name: str) -> None:
         words, configuration, backend = PEERS[name]
-        variables = {"PYTORCH_ALLOC_CONF": configuration, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        # The one that selects a backend is read from the older name only.
-        variables["PYTORCH_CUDA_ALLOC_CONF"] = configuration
+        variables = {"PYTORCH_CUDA_ALLOC_CONF": configuration, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
+        # Idle OpenMP threads would spin on the cores that the peers share.
+        variables["OMP_NUM_THREADS"] = "1"
         self.name = name
         self.figures: dict[str, list[float]] = defaultdict(list)
         self.process = subprocess.Popen(
@@ -55,6 +55,10 @@ class Peer:
         print(json.dumps(command), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
+    def note(self, label: str, value: float) -> None:
+        self.figures[label].append(value)
+        print(f"{self.name}, {label}: {value:.5g}", file=sys.stderr, flush=True)
+
     def share_cores(self, cores: set[int]) -> None:
         for thread in os.listdir(f"/proc/{self.process.pid}/task"):
             os.sched_setaffinity(int(thread), cores)
@@ -69,7 +73,7 @@ def one_pass(peers: list[Peer], workload: str, label: str) -> None:
         for peer in peers[at % len(peers) :] + peers[: at % len(peers)]:
             seconds[peer] += peer.ask("step", turn)
     for peer in peers:
-        peer.figures[f"{workload}: {label} (ms)"].append(1e3 * seconds[peer] / steps)
+        peer.note(f"{workload}: {label} (ms)", 1e3 * seconds[peer] / steps)
 
 
 def run_workload(peers: list[Peer], workload: str, passes: int) -> None:
@@ -82,9 +86,8 @@ def run_workload(peers: list[Peer], workload: str, passes: int) -> None:
             allocated, reserved, its_losses = peer.ask("results")
             peer.ask("clear")
             losses.append(its_losses)
-            peer.figures[f"{workload}: peak reserved (MiB)"].append(reserved / 2**20)
-            share = 100 * allocated / reserved
-            peer.figures[f"{workload}: peak allocated over that (%)"].append(share)
+            peer.note(f"{workload}: peak reserved (MiB)", reserved / 2**20)
+            peer.note(f"{workload}: peak allocated over that (%)", 100 * allocated / reserved)
     if any(other != losses[0] for other in losses):
         raise SystemExit(f"the allocators' losses differ on {workload}: {losses}")
 
@@ -94,10 +97,10 @@ def run_all(peers: list[Peer], only: list[str], passes: int) -> None:
         run_workload(peers, workload, passes)
     for peer in peers * 5 if "hot_paths" in only else []:
         for key, value in peer.ask("hot_paths").items():
-            peer.figures[HOT_ROWS[key]].append(value)
+            peer.note(HOT_ROWS[key], value)
         peer.ask("clear")
     for peer in peers if "regrow" in only else []:
-        peer.figures["Taking 75% of the card after 60% (ms)"].append(1e3 * peer.ask("regrow"))
+        peer.note("Taking 75% of the card after 60% (ms)", 1e3 * peer.ask("regrow"))
         peer.ask("clear")
 
 

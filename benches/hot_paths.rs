@@ -5,6 +5,8 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
+use pinhold_core::device::{DeviceAllocator, Queue};
+use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Covers, HostAllocator};
 use pinhold_cpu::CpuDriver;
 
@@ -38,6 +40,12 @@ fn cross_thread(host: &HostAllocator, iterations: u64) -> Duration {
     started.elapsed()
 }
 
+fn time(criterion: &mut Criterion, name: &str, count: usize, mut operation: impl FnMut()) {
+    criterion.bench_with_input(BenchmarkId::new(name, count), &(), |b, ()| {
+        b.iter(&mut operation)
+    });
+}
+
 fn hot_paths(criterion: &mut Criterion) {
     for count in [1_000, 30_000, 1_000_000] {
         let gpu = CpuDriver::default();
@@ -48,18 +56,13 @@ fn hot_paths(criterion: &mut Criterion) {
             .map(|b| b.as_ptr() as usize + b.size() - 1)
             .collect();
         let mut rng = fastrand::Rng::with_seed(2);
-        let mut time = |name: &str, operation: &mut dyn FnMut()| {
-            criterion.bench_with_input(BenchmarkId::new(name, count), &(), |b, ()| {
-                b.iter(&mut *operation)
-            });
-        };
-        time("hit", &mut || {
+        time(criterion, "hit", count, || {
             drop(black_box(host.allocate(black_box(SMALL))))
         });
-        time("miss", &mut || {
+        time(criterion, "miss", count, || {
             drop(black_box(host.allocate(black_box(LARGE))))
         });
-        time("record_and_reclaim", &mut || {
+        time(criterion, "record_and_reclaim", count, || {
             let block = host.allocate(SMALL).unwrap();
             host.record_stream(
                 block.as_ptr() as usize,
@@ -69,10 +72,10 @@ fn hot_paths(criterion: &mut Criterion) {
             .unwrap();
         });
         // The first shows the algorithm's cost. The second adds the processor's cache misses.
-        time("lookup_among_1000", &mut || {
+        time(criterion, "lookup_among_1000", count, || {
             black_box(host.find(inside[rng.usize(..1000) * (count / 1000)]));
         });
-        time("lookup_among_all", &mut || {
+        time(criterion, "lookup_among_all", count, || {
             black_box(host.find(inside[rng.usize(..count)]));
         });
         criterion.bench_with_input(
@@ -85,12 +88,43 @@ fn hot_paths(criterion: &mut Criterion) {
     }
 }
 
+fn device_paths(criterion: &mut Criterion) {
+    for count in [1_000, 30_000, 1_000_000] {
+        let gpu = CpuDriver::default();
+        let all = DeviceAllocator::new(Arc::new(gpu.clone()));
+        let (heap, side) = (all.device(0).unwrap(), gpu.stream());
+        // SAFETY: it is a default handle.
+        let default = unsafe { StreamRef::new(0, None) };
+        let [own, other] = [default, side.as_ref()].map(|stream| Queue {
+            stream,
+            lasting: true,
+        });
+        let take = |size| heap.allocate(black_box(size), own).unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        let blocks: Vec<_> = (0..2 * count).map(|_| take(rng.usize(1..2048))).collect();
+        blocks
+            .iter()
+            .step_by(2)
+            .for_each(|&block| _ = all.free(block));
+
+        time(criterion, "device_hit", count, || _ = all.free(take(SMALL)));
+        time(criterion, "device_split_and_merge", count, || {
+            all.free(take(SMALL + rng.usize(..LARGE)));
+        });
+        time(criterion, "device_record_and_reclaim", count, || {
+            let block = take(SMALL);
+            heap.record_stream(block, other).unwrap();
+            all.free(block);
+        });
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default()
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_millis(600))
         .nresamples(2000);
-    targets = hot_paths
+    targets = hot_paths, device_paths
 }
 criterion_main!(benches);

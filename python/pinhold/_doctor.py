@@ -104,6 +104,10 @@ def _check_bridge() -> Finding:
     return Finding("ok", _build.load_bridge()._name)
 
 
+def _check_device_bridge() -> Finding:
+    return Finding("ok", _build.load_device_bridge()._name)
+
+
 def _report(name: str, check: Callable[[], Finding], *, needed: bool = True) -> Finding:
     try:
         finding = check()
@@ -127,4 +131,5 @@ def main() -> int:
     ]
     if _report("torch", _check_torch, needed=False).level == "ok":
         findings.append(_report("bridge", _check_bridge))
+        _report("device", _check_device_bridge, needed=False)
     return int(any(finding.level == "error" for finding in findings))

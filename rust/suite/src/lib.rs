@@ -41,7 +41,7 @@ pub trait Lane: Sized {
     fn stall(&self);
     /// Queues a copy of host memory to the device buffer. False if it is refused.
     fn upload(&self, address: usize, len: usize) -> bool;
-    /// Queues a copy between any two of pinned memory and a device allocator's.
+    /// Queues a copy to or from a device allocator's memory. The other end may be pinned.
     fn copy(&self, to: usize, from: usize, len: usize);
     /// Lets all queued work run, and returns the first `len` bytes of the device buffer.
     fn finish(&self, len: usize) -> Vec<u8>;

@@ -185,7 +185,7 @@ pub fn a_page_goes_to_another_stream_only_after_a_fence<L: Lane>() {
 
     // Later work on the first stream cannot touch what was idle at the fence.
     own.stall();
-    rig.read(&own, address(&rig.samples[1]));
+    assert!(own.upload(address(&rig.samples[1]), SAMPLE));
     rig.filled(&other, 3 * SIZE, 9);
     assert_eq!(rig.reserved(), 4 * SIZE);
     other.finish(1);

@@ -1,0 +1,110 @@
+//! Pools of segments, registrations and checkpoints.
+
+use pinhold_core::device::Registration;
+use pinhold_core::{Detail, Error, Hold, PoolId};
+use pinhold_cpu::{DeviceCall, Place};
+use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
+
+use crate::{Queue, Rig, queue};
+
+const ID: PoolId = PoolId(0, 7);
+
+#[test]
+fn a_registration_keeps_freed_segments_and_may_forbid_new_ones() {
+    let rig = Rig::new(1 << 30);
+    let (heap, pool) = (rig.heap(), rig.heap().create_pool(ID, "kv", None).unwrap());
+    let take = || heap.allocate_in(ID, 7 * MIB, queue(&rig.stream));
+    heap.register(ID, Registration::Local);
+    let first = take().unwrap();
+    heap.register(ID, Registration::Symmetric);
+    assert!(
+        take()
+            .unwrap_err()
+            .to_string()
+            .contains("cannot grow past its 8.00 MiB")
+    );
+    heap.deregister(ID, Registration::Symmetric);
+
+    rig.free([first, take().unwrap()]);
+    drop(pool);
+    rig.free([rig.take(64 * MIB)]);
+    assert_eq!(heap.trim().unwrap(), 64 * MIB);
+    assert!(rig.gpu.can_access(0, first));
+    let blocks = heap.pools(Detail::Blocks).pop().unwrap().blocks;
+    assert_eq!(
+        blocks
+            .iter()
+            .filter(|b| b.holds == [Hold::Registration])
+            .count(),
+        2
+    );
+    heap.deregister(ID, Registration::Local);
+    rig.ends_empty();
+    assert!(matches!(take(), Err(Error::PoolClosed(_))));
+}
+
+#[test]
+fn a_segment_is_one_page_as_nccl_needs() {
+    let rig = Rig::new(8 << 30);
+    let _pool = rig.heap().create_pool(ID, "kv", None).unwrap();
+    rig.heap()
+        .allocate_in(ID, 4 << 30, queue(&rig.stream))
+        .unwrap();
+    assert_eq!(rig.gpu.device_calls(DeviceCall::CreatePage), 1);
+}
+
+#[test]
+fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
+    let rig = Rig::new(1 << 30);
+    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
+    let (stream, lasting) = (lane.stream(), true);
+    let take = |size| heap.allocate(size, Queue { stream, lasting }).unwrap();
+    let mut blocks = Vec::new();
+    let first = PooledGraph::capture(heap, &lane, ID, || blocks = vec![take(8), take(9 * MIB)]);
+    let checkpoint = heap.checkpoint(ID);
+    rig.free(blocks.iter().copied());
+    let mut later = 0;
+    let second = PooledGraph::capture(heap, &lane, ID, || later = take(20 * MIB));
+    heap.record_stream(later, queue(&rig.stream)).unwrap();
+    rig.stream
+        .copy(Place::Host(later), Place::Host(later + 8), 8)
+        .unwrap();
+
+    let restored = heap.restore(&checkpoint).unwrap();
+    blocks.sort_unstable();
+    assert_eq!(
+        (restored.freed, &restored.allocated),
+        (vec![later], &blocks)
+    );
+    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 1);
+    assert_eq!(
+        heap.stats().all.requested_bytes.current as usize,
+        8 + 9 * MIB
+    );
+    rig.free(blocks);
+    drop((first, second));
+    rig.ends_empty();
+    assert!(matches!(
+        heap.restore(&checkpoint),
+        Err(Error::StaleCheckpoint(ID))
+    ));
+}
+
+#[test]
+fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
+    let rig = Rig::new(1 << 30);
+    let lane = CpuLane::on(&rig.gpu);
+    let (stream, lasting) = (lane.stream(), true);
+    let take = || {
+        rig.heap()
+            .allocate(64 * MIB, Queue { stream, lasting })
+            .unwrap()
+    };
+    let graph = PooledGraph::capture(rig.heap(), &lane, ID, || rig.free([take()]));
+    let first = rig.take(64 * MIB);
+    drop(graph);
+    rig.free([first, rig.take(64 * MIB)]);
+    assert_eq!(rig.reserved(), 128 * MIB);
+    rig.ends_empty();
+    assert_eq!(rig.heap().pools(Detail::Totals).len(), 1);
+}

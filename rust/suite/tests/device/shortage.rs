@@ -1,0 +1,110 @@
+//! Full devices, limits and failing drivers.
+
+use pinhold_core::Error;
+use pinhold_cpu::{DeviceCall, Place};
+use pinhold_suite::MIB;
+
+use crate::{Rig, queue};
+
+#[test]
+fn a_full_device_is_an_error_with_its_figures() {
+    let rig = Rig::new(1000 * MIB);
+    let kept = rig.take(700 * MIB);
+    for size in [302 * MIB, usize::MAX] {
+        let error = rig.try_take(size).unwrap_err();
+        assert!(matches!(error, Error::DeviceOutOfMemory(_)));
+        assert!(
+            error
+                .to_string()
+                .contains("GPU 0 has 300.00 MiB of 1000.00 MiB free")
+        );
+        assert_eq!(rig.reserved(), 700 * MIB);
+    }
+    rig.free([kept, rig.take(300 * MIB)]);
+    assert_eq!(rig.heap().stats().refusals, 2);
+    rig.ends_empty();
+}
+
+#[test]
+fn scattered_idle_pages_serve_a_request_with_no_wait() {
+    let rig = Rig::new(100 * MIB);
+    let blocks = [10 * MIB; 10].map(|size| rig.take(size));
+    rig.free(blocks.into_iter().step_by(2));
+    rig.take(50 * MIB);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 0);
+}
+
+#[test]
+fn a_short_request_waits_for_what_other_streams_hold() {
+    let rig = Rig::new(100 * MIB);
+    let (block, other) = (rig.take(60 * MIB), rig.gpu.stream());
+    other
+        .copy(Place::Host(block), Place::Host(block + 8), 8)
+        .unwrap();
+    rig.heap().record_stream(block, queue(&other)).unwrap();
+    rig.free([block]);
+    rig.free([rig.take(76 * MIB)]);
+    other.synchronize().unwrap();
+    assert_eq!(rig.heap().stats().retries, 1);
+    rig.ends_empty();
+}
+
+#[test]
+fn devices_are_apart_until_one_is_granted_the_other() {
+    let rig = Rig::new(100 * MIB);
+    let second = rig.all.device(1).unwrap();
+    second.set_fraction(0.5).unwrap();
+    let take = |size| second.allocate(size, queue(&rig.stream));
+    let (here, there) = (rig.take(90 * MIB), take(40 * MIB).unwrap());
+    assert!(
+        take(20 * MIB)
+            .unwrap_err()
+            .to_string()
+            .contains("may have 50.00 MiB")
+    );
+    assert_eq!(
+        [rig.heap(), second].map(|h| h.headroom().unwrap()),
+        [10 * MIB; 2]
+    );
+
+    assert!(rig.gpu.can_access(1, there) && !rig.gpu.can_access(0, there));
+    second.grant_peer(0).unwrap();
+    let later = take(MIB).unwrap();
+    assert!(rig.gpu.can_access(0, there) && rig.gpu.can_access(0, later));
+    assert!(!rig.gpu.can_access(1, here));
+    rig.free([here, there, later]);
+    rig.ends_empty();
+}
+
+#[test]
+fn any_one_call_may_fail_and_nothing_is_lost() {
+    use DeviceCall::*;
+    for call in [ReserveAddresses, CreatePage, Map, Grant, Drain] {
+        for after in 0.. {
+            let rig = Rig::new(1 << 30);
+            rig.gpu.fail_device(call, after, 1);
+            let take = |size| rig.try_take(size).or_else(|_| rig.try_take(size)).unwrap();
+            let [first, a, second, b, c] = [8, 8, 8, 8, 1].map(|size| take(size * MIB));
+            rig.free([first, second]);
+            let joined = take(20 * MIB);
+            assert!((0..20).all(|at| rig.gpu.can_access(0, joined + at * MIB)));
+            rig.free([a, b, c, joined]);
+            let _ = rig.heap().trim();
+            rig.ends_empty();
+            if rig.gpu.device_calls(call) <= after {
+                assert!(after > 0);
+                break;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_block_outlives_its_allocator() {
+    let rig = Rig::new(1 << 30);
+    let kept = rig.take(4 * MIB);
+    rig.free([rig.take(8 * MIB)]);
+    let Rig { gpu, all, .. } = rig;
+    drop(all);
+    assert!(gpu.can_access(0, kept) && !gpu.can_access(0, kept + 4 * MIB));
+}
