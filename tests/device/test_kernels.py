@@ -58,18 +58,18 @@ def test_a_block_goes_to_no_other_stream_while_its_own_is_busy():
 
 def test_a_use_that_is_ordered_only_after_the_free_is_safe():
     """torch reuses a block only on its own stream, and programs count on that."""
-    side, third, out = torch.cuda.Stream(), torch.cuda.Stream(), filled(0)
-    with torch.cuda.stream(side):
-        tensor = filled(7)
+    copier, third = torch.cuda.Stream(priority=-1), torch.cuda.Stream()
+    out, tensor = filled(0), filled(7)
     torch.cuda.synchronize()
-    stall()
-    out.copy_(tensor)
+    with torch.cuda.stream(copier):
+        stall()
+        out.copy_(tensor)
     del tensor
     with torch.cuda.stream(third):
-        others = [filled(0xEE) for _ in range(3)]
-    others += [filled(0xEE) for _ in range(3)]
+        other = filled(0xEE)
+    third.synchronize()
     torch.cuda.memory_stats()
-    assert sampled(out) == {7}
+    assert (sampled(out), sampled(other)) == ({7}, {0xEE})
 
 
 @pytest.mark.bridge

@@ -1,12 +1,13 @@
 """`pinhold.torch.mem_pool`."""
 
 import gc
+from unittest.mock import Mock
 
 import pinhold
 import pytest
 import torch
 from gpu_support import eventually, on_gpu, pool_of, stall, values
-from pinhold.torch import mem_pool
+from pinhold.torch import deregister_pool, mem_pool, register_pool
 from support import MIB
 
 
@@ -80,6 +81,20 @@ def test_bad_arguments_are_named(arguments, error, cause):
     taken = mem_pool("taken")
     with torch.cuda.use_mem_pool(taken), pytest.raises(error, match=cause):
         mem_pool(*arguments)
+
+
+def test_a_registration_that_failed_is_not_taken_for_done(monkeypatch):
+    backend = Mock(**{"register_mem_pool.side_effect": [RuntimeError("refused"), None]})
+    monkeypatch.setattr("pinhold.torch._registration._nccl_backend", lambda _: backend)
+    pool, group = mem_pool("refused"), torch.distributed.ProcessGroup(0, 1)
+    with pytest.raises(RuntimeError, match="refused"):
+        register_pool(pool, group)
+    with pytest.raises(pinhold.PinholdError, match="deregister it first"):
+        register_pool(pool, group)
+    assert deregister_pool(pool, group)
+    register_pool(pool, group)
+    group.shutdown()
+    assert (deregister_pool(pool, group), backend.deregister_mem_pool.call_count) == (False, 2)
 
 
 @pytest.mark.simulated

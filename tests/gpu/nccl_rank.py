@@ -104,8 +104,8 @@ def a_symmetric_pool_is_filled_first():
     pool, uneven = mem_pool("symmetric"), mem_pool("uneven")
     with pytest.raises(ValueError, match="must first allocate"):
         register_pool(pool, symmetric=True)
-    tensor_in(uneven, COUNT * (RANK + 1))
-    with pytest.raises(ValueError, match=r"\[\[16777216\], \[33554432\]\]"):
+    _kept = [tensor_in(uneven, COUNT * times) for times in (1 + RANK, 2 - RANK)]
+    with pytest.raises(ValueError, match=r"\[\[16777216, 33554432\], \[33554432, 16777216\]\]"):
         register_pool(uneven, symmetric=True)
 
     tensor_in(pool)

@@ -2,12 +2,13 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pinhold.torch
 import pytest
 import torch
 from gpu_support import on_gpu, stall, values
-from support import MIB, ROOT, isolated, run
+from support import MIB, PINHOLD, ROOT, isolated, output_of, run
 
 
 @pytest.mark.parametrize("allocator", ["stock", "pinhold"])
@@ -63,6 +64,19 @@ def test_the_entry_points_can_be_torchs_whole_allocator():
         x.copy_(on_gpu(int(0.6 * total))[: len(x)].fill_(9))
     assert on_gpu(int(0.75 * total)).data_ptr()
     assert values(x) == {9}
+
+
+@isolated()
+def test_a_tensor_from_a_stock_process_can_be_received():
+    tensor = on_gpu(MIB).fill_(7)
+    torch.cuda.synchronize()
+    receiver = (
+        "import pickle, sys, torch; print(pickle.loads(bytes.fromhex(sys.argv[1])).max().item())"
+    )
+    message = ForkingPickler.dumps(tensor).hex()
+    assert (
+        output_of(*PINHOLD, "run", "--device", "--", sys.executable, "-c", receiver, message) == "7"
+    )
 
 
 @isolated(PINHOLD_DEVICE=1)

@@ -15,6 +15,7 @@ from pinhold._sizes import Size, parse_limit, parse_size
 from pinhold.torch._build import load_bridge, load_device_bridge
 from pinhold.torch._graphs import wrap_capture_ends
 from pinhold.torch._mem_pool import check_backend
+from pinhold.torch._streams import report_new_streams
 
 _REGISTER_EVERYTHING = (
     "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
@@ -80,6 +81,7 @@ def install(
             # First, because it is the one that can come too late.
             if device_bridge is not None and not _has_device:
                 _attach(device_bridge.pinhold_install_device, _native.device_table())
+                report_new_streams(device_bridge)
                 _has_device = True
             if bridge is not None and _reason is not None:
                 _attach(bridge.pinhold_install_host, allocator.bridge_table())

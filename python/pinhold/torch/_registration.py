@@ -9,7 +9,7 @@ import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from pinhold._errors import CaptureError, NotInitializedError, StaleHandleError
+from pinhold._errors import CaptureError, NotInitializedError, PinholdError, StaleHandleError
 from pinhold.torch._mem_pool import native_pool
 
 if TYPE_CHECKING:
@@ -22,13 +22,14 @@ _NO_COMMUNICATOR = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Registration:
     pool: "MemPool"
     """Kept, because torch releases a pool's segments only once it is dropped."""
-    group: "ProcessGroup"
     backend: Any
     symmetric: bool
+    failed: bool = False
+    """Some segments may be registered all the same, so the memory stays."""
 
     def hold(self, registered: bool) -> None:
         if native := native_pool(self.pool):
@@ -58,13 +59,15 @@ def register_pool(
         )
     key = (pool.id, group)
     if known := _registrations.get(key):
+        if known.failed:
+            raise PinholdError("the pool's last registration failed midway: deregister it first")
         if known.symmetric != symmetric:
             raise ValueError(
                 f"the pool is already registered with this group, with symmetric={known.symmetric}"
                 ": deregister it first"
             )
         return
-    registration = _Registration(pool, group, _nccl_backend(group), symmetric)
+    registration = _Registration(pool, _nccl_backend(group), symmetric)
     _refuse_in_a_capture()
     if symmetric:
         _check_filled_alike(pool, group)
@@ -75,11 +78,11 @@ def register_pool(
     registration.hold(True)
     try:
         registration.backend.register_mem_pool(pool, symm=symmetric)
-    except dist.DistBackendError as error:
+    except BaseException as error:
         if "not been initialized" in str(error):
             _end(key, tell_nccl=False)
             raise NotInitializedError(_NO_COMMUNICATOR) from None
-        # Some segments may be registered, so the memory stays until `deregister_pool`.
+        registration.failed = True
         raise
 
 
@@ -161,15 +164,16 @@ def _check_filled_alike(pool: "MemPool", group: "ProcessGroup") -> None:
     """Fails on every rank where NCCL would wait for a segment that some rank lacks."""
     import torch.distributed as dist
 
-    sizes = sorted(segment["total_size"] for segment in _segments(pool))
+    native = native_pool(pool)
+    sizes = native.segment_sizes() if native else None
     ranks: list[Any] = [None] * group.size()
-    dist.all_gather_object(ranks, sizes if native_pool(pool) else None, group)
+    dist.all_gather_object(ranks, sizes, group)
     if None in ranks:
         raise ValueError("a symmetric registration needs a pool from mem_pool() on every rank")
     if not sizes or any(other != sizes for other in ranks):
         raise ValueError(
             "a pool cannot grow after a symmetric registration, so every rank must first allocate "
-            f"the same tensors in it. The sizes of its segments, by rank, are {ranks}"
+            f"the same tensors in it, in order. The sizes of its segments, by rank, are {ranks}"
         )
 
 

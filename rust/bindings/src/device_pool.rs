@@ -55,6 +55,14 @@ impl DevicePool {
         })
     }
 
+    /// In the order in which they were made.
+    fn segment_sizes(&self, py: Python<'_>) -> Vec<usize> {
+        let segments = |(heap, pool): &(&Heap, Pool)| heap.segments(Some(pool.id()));
+        let mut segments = py.detach(|| self.open.get().map_or_else(Vec::new, segments));
+        segments.sort_by_key(|segment| segment.serial);
+        segments.iter().map(|segment| segment.len).collect()
+    }
+
     fn set_registered(&self, py: Python<'_>, symmetric: bool, registered: bool) {
         let how = match symmetric {
             true => Registration::Symmetric,

@@ -24,7 +24,7 @@ Status check(Status status) {
   return checked(status, table.last_error);
 }
 
-Device at(DeviceIndex device) {
+Device on(DeviceIndex device) {
   return {table.all, device};
 }
 
@@ -121,7 +121,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
     if (data.get() != nullptr && data.get_deleter() == &deleter) {
-      check(table.record(at(data.device().index()), data.get_context(), queue_of(stream)));
+      check(table.record(on(data.device().index()), data.get_context(), queue_of(stream)));
     }
   }
 
@@ -142,28 +142,28 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
   double getMemoryFraction(DeviceIndex device) override {
-    return ask<double>(table.fraction, at(device));
+    return ask<double>(table.fraction, on(device));
   }
 
   void setMemoryFraction(double fraction, DeviceIndex device) override {
     TORCH_CHECK(0 <= fraction && fraction <= 1, "the fraction ", fraction, " is not from 0 to 1");
-    check(table.set_fraction(at(device), fraction));
+    check(table.set_fraction(on(device), fraction));
   }
 
   void cacheInfo(DeviceIndex device, size_t* largest) override {
-    *largest = ask<size_t>(table.headroom, at(device));
+    *largest = ask<size_t>(table.headroom, on(device));
   }
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    return to_torch(ask<DeviceFigures>(table.stats, at(device)));
+    return to_torch(ask<DeviceFigures>(table.stats, on(device)));
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    check(table.reset_totals(at(device)));
+    check(table.reset_totals(on(device)));
   }
 
   void resetPeakStats(DeviceIndex device) override {
-    check(table.reset_peaks(at(device)));
+    check(table.reset_peaks(on(device)));
   }
 
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
@@ -200,43 +200,43 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   void beginAllocateToPool(
       DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
-    check(table.begin_pool(at(device), id_of(pool), wrap(std::move(filter))));
+    check(table.begin_pool(on(device), id_of(pool), wrap(std::move(filter))));
   }
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
     TORCH_CHECK(
-        ask<bool>(table.end_pool, at(device), id_of(pool)),
+        ask<bool>(table.end_pool, on(device), id_of(pool)),
         "pinhold: pool (", pool.first, ", ", pool.second, ") is not recording");
   }
 
   // Destructors call this and `setUseOnOOM`.
   void releasePool(DeviceIndex device, MempoolId_t pool) noexcept override {
-    table.release_pool(at(device), id_of(pool));
+    table.release_pool(on(device), id_of(pool));
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) noexcept override {
-    table.set_lending(at(device), id_of(pool), use);
+    table.set_lending(on(device), id_of(pool), use);
   }
 
   void createOrIncrefPool(
       DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> supplier) override {
     const PoolHooks hooks{device, pool, std::move(supplier), trackers_};
-    check(table.open_pool(at(device), id_of(pool), hooks.for_core()));
+    check(table.open_pool(on(device), id_of(pool), hooks.for_core()));
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    check(table.forbid_splitting(at(device), id_of(pool)));
+    check(table.forbid_splitting(on(device), id_of(pool)));
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
-    return static_cast<int>(ask<size_t>(table.use_count, at(device), id_of(pool)));
+    return static_cast<int>(ask<size_t>(table.use_count, on(device), id_of(pool)));
   }
 
   bool checkPoolLiveAllocations(
       DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
     std::unordered_set<void*> live;
     auto take = [&](void* address) { live.insert(address); };
-    check(table.owned_blocks(at(device), id_of(pool), sink<void*>(take)));
+    check(table.owned_blocks(on(device), id_of(pool), sink<void*>(take)));
     return live == expected;
   }
 
@@ -244,7 +244,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
       override {
     auto state = std::make_shared<PoolState>();
     state->device = device;
-    check(table.checkpoint(at(device), id_of(pool), &state->checkpoint));
+    check(table.checkpoint(on(device), id_of(pool), &state->checkpoint));
     return state;
   }
 
@@ -255,7 +255,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     caching::CheckpointDelta delta;
     auto freed = [&](void* address) { delta.ptrs_freed.push_back(address); };
     auto owned = [&](void* address) { delta.dataptrs_allocd.push_back(owner_of(address, device)); };
-    check(table.restore(at(device), ours->checkpoint, sink<void*>(freed), sink<void*>(owned)));
+    check(table.restore(on(device), ours->checkpoint, sink<void*>(freed), sink<void*>(owned)));
     return delta;
   }
 
@@ -269,6 +269,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   // What another process sends is not this allocator's memory.
   std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+    std::call_once(previous_started_, [&] { previous_->init(device_count_); });
     return previous_->getIpcDevPtr(std::move(handle));
   }
 
@@ -308,7 +309,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     } else {
       C10_CUDA_CHECK(error);
     }
-    check(table.grant_peer(at(owner), device));
+    check(table.grant_peer(on(owner), device));
   }
 
   // With no peer access, only the peer form can copy virtual memory between devices.
@@ -354,7 +355,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     }
     void* address = nullptr;
     const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
-    const Status status = table.allocate(at(device), size, queue, &address);
+    const Status status = table.allocate(on(device), size, queue, &address);
     if (C10_UNLIKELY(status != Status::Ok)) {
       fail(status, device, size);
     }
@@ -368,7 +369,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     // An observer may call the core again.
     const std::string message = table.last_error();
     if (status == Status::OutOfMemory) {
-      const Gauges all = ask<DeviceFigures>(table.stats, at(device)).sizes[0];
+      const Gauges all = ask<DeviceFigures>(table.stats, on(device)).sizes[0];
       c10::reportOutOfMemoryToProfiler(
           static_cast<int64_t>(size),
           all.allocated_bytes.current,
@@ -381,6 +382,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
   CUDAAllocator* const previous_;
+  std::once_flag previous_started_;
   std::atomic<int> device_count_ = 0;
   Listeners<caching::OutOfMemoryObserver> observers_;
   Listeners<caching::AllocatorTraceTracker> trackers_;
@@ -388,6 +390,15 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
 } // namespace
 } // namespace pinhold
+
+extern "C" __attribute__((visibility("default"))) void pinhold_include_stream(
+    c10::StreamId id, int device) noexcept {
+  using namespace pinhold;
+  quietly([&] {
+    const auto stream = CUDAStream::unpack3(id, static_cast<DeviceIndex>(device), c10::kCUDA);
+    return table.include_stream(on(stream.device_index()), queue_of(stream)) == Status::Ok;
+  });
+}
 
 // Returns null, or why torch was left as it was.
 extern "C" __attribute__((visibility("default"))) const char* pinhold_install_device(

@@ -78,6 +78,7 @@ struct DeviceTable {
   Status (*allocate)(Device, size_t size, const Queue&, void** address);
   Status (*free)(const Devices*, void* address);
   Status (*record)(Device, void* address, const Queue&);
+  Status (*include_stream)(Device, const Queue&);
   Status (*usage)(const Devices*, void* address, int* ordinal, Usage* out);
   Status (*trim)(const Devices*, PoolId);
   Status (*grant_peer)(Device, uint32_t peer);

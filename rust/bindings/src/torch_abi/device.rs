@@ -169,6 +169,9 @@ table! {
     fn record(device: Device, address: usize, queue: &TorchQueue) {
         device.call(|heap| heap.record_stream(address, queue.into()).map(drop))
     }
+    fn include_stream(device: Device, queue: &TorchQueue) {
+        device.call(|heap| heap.include_stream(queue.into()))
+    }
     fn usage(all: &DeviceAllocator, address: usize, ordinal: &mut u32, out: &mut [usize; 3]) {
         guarded(|| {
             let found = all.heaps().find_map(|heap| Some((heap.ordinal(), heap.usage(address)?)));

@@ -3,7 +3,7 @@
 //! The locks are taken in the order of their fields. No wait for the GPU, no event record and no
 //! hook runs under the ledger's.
 
-use std::sync::{Arc, Mutex, MutexGuard, Once};
+use std::sync::{Arc, Mutex, MutexGuard, Once, RwLock};
 
 use super::ledger::{Layout, Ledger, Need, Segment, Share, rounded};
 use super::shortage::Refusal;
@@ -51,6 +51,9 @@ pub struct Heap {
     all_peers: Once,
     /// Held across a drain, which would break a capture, and while a capture is announced.
     pub(super) gate: Mutex<()>,
+    /// The same for other allocators' frees. They may need the GIL or come back here, so only a
+    /// capture waits for them.
+    pub(super) foreign_frees: RwLock<()>,
     pub(super) captures: Mutex<Captures>,
     ledger: Mutex<Ledger>,
 }
@@ -71,6 +74,7 @@ impl Heap {
             default,
             all_peers: Once::new(),
             gate: Mutex::default(),
+            foreign_frees: RwLock::default(),
             captures: Mutex::default(),
         });
         registry::add_books(&heap.home, Arc::<Self>::downgrade(&heap));
@@ -174,6 +178,15 @@ impl Heap {
     /// that it is capturing. False if no live block starts at `address`.
     pub fn record_stream(&self, address: usize, queue: Queue) -> Result<bool> {
         Ok(self.ledger().record(address, queue)?)
+    }
+
+    /// Makes fences wait for a lasting stream of this device, though it has no block.
+    pub fn include_stream(&self, queue: Queue) -> Result<()> {
+        if queue.lasting {
+            let stream = self.driver.resolve(queue.stream)?;
+            self.ledger().fences.include(stream);
+        }
+        Ok(())
     }
 
     /// Lets another device read and write all of this one's blocks, now and later.

@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 use super::driver::{GRANULE, PageHandle};
 use super::fences::Fence;
 use crate::PoolId;
-use crate::arena::{Arena, Search, Span};
+use crate::arena::{Arena, GRAIN, Search, Span};
 use crate::driver::Stream;
 
-/// Blocks are multiples of this and aligned to it, as torch's are.
+/// Blocks are multiples of this, as torch's are, and so aligned to it within their region.
 pub(super) const UNIT: usize = 512;
 /// Requests up to this size have lanes of their own, so that one which lives long keeps no large
 /// page from moving or from being released.
@@ -20,6 +20,9 @@ pub(super) const SMALL: usize = 1 << 20;
 
 /// Addresses in a region, which is named by its first address.
 pub(super) type Extent = Span<usize>;
+
+/// Aligned more finely than blocks are, since another allocator's segment may be.
+type Ranges = Arena<usize, GRAIN>;
 
 slotmap::new_key_type! { pub(super) struct LaneId; }
 
@@ -58,11 +61,11 @@ pub(super) struct Lane {
     /// A fence that is behind every free so far.
     pub fence: Option<Fence>,
     pub pages: BTreeMap<usize, Page>,
-    free: Arena<usize, UNIT>,
+    free: Ranges,
     /// Free, and not merged yet, since the next request often has its size.
     last_freed: Option<Extent>,
     /// Reserved addresses with nothing mapped.
-    holes: Arena<usize, UNIT>,
+    holes: Ranges,
     /// The length of each region that the lane has reserved.
     regions: FxHashMap<usize, usize>,
 }
@@ -111,7 +114,7 @@ impl Lane {
 
     /// All that is free, merged.
     #[inline]
-    pub fn free(&mut self) -> &mut Arena<usize, UNIT> {
+    pub fn free(&mut self) -> &mut Ranges {
         if let Some(last) = self.last_freed.take() {
             self.free.give(last);
         }
@@ -131,6 +134,22 @@ impl Lane {
 
     pub fn idle_pages(&mut self) -> impl Iterator<Item = &Page> {
         self.free_ranges().flat_map(|(_, pages)| pages)
+    }
+
+    /// Each run of pages, with the serial number of its first.
+    pub fn runs(&self) -> Vec<(Extent, u64)> {
+        let mut runs: Vec<(Extent, u64)> = Vec::new();
+        for page in self.pages.values() {
+            match runs.last_mut() {
+                Some((run, _))
+                    if (run.segment, run.end()) == (page.extent.segment, page.extent.start) =>
+                {
+                    run.len += page.extent.len;
+                }
+                _ => runs.push((page.extent, page.serial)),
+            }
+        }
+        runs
     }
 
     /// Adds a page that is mapped, and that only this lane's stream may still be using.

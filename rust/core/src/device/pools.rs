@@ -103,24 +103,21 @@ impl Heap {
         self.ledger().checkpoint(id)
     }
 
-    /// Frees the pool's owned blocks, and makes the checkpoint's owned. If other streams still hold
-    /// some of the pool, it waits for them.
+    /// Frees the pool's owned blocks, and makes the checkpoint's owned. If other streams use some of
+    /// the pool, it waits for them. After an error nothing has changed.
     pub fn restore(&self, checkpoint: &Checkpoint) -> Result<Restored> {
         let pool = checkpoint.pool;
         if pool == PoolId::DEFAULT || self.use_count(pool) == 0 {
             return Err(Error::StaleCheckpoint(pool));
         }
-        let mut freed: Vec<_> = self.checkpoint(pool).addresses().collect();
-        freed.retain(|&address| self.free(address));
-        if self.reclaimed().has_held_blocks(pool) {
-            let (_relaxed, _gate) = (Relaxed::enter(&*self.driver), lock(&self.gate));
-            if !self.is_capturing() {
-                self.outwait_holds()?;
-            }
+        let (_relaxed, _gate) = (Relaxed::enter(&*self.driver), lock(&self.gate));
+        let in_use = self.reclaimed().other_streams_use(pool);
+        if in_use && self.is_capturing() {
+            return Err(Error::StaleCheckpoint(pool));
+        } else if in_use {
+            self.drain()?;
         }
-        self.reclaimed().reinstate(checkpoint)?;
-        let allocated = checkpoint.addresses().collect();
-        Ok(Restored { freed, allocated })
+        self.reclaimed().restore(checkpoint)
     }
 
     /// Serves a request from a new segment.
@@ -146,10 +143,10 @@ impl Heap {
         let lane = ledger.open_lane(pool, size, queue)?;
         let address = ledger.add_segment(lane, len, foreign, size)?;
         drop(ledger);
-        if let Some(hooks) = hooks {
-            hooks
-                .added(address, len)
-                .inspect_err(|_| _ = self.free(address))?;
+        if let Some(Err(error)) = hooks.map(|hooks| hooks.added(address, len)) {
+            self.free(address);
+            self.ledger().doom_segment(lane, address);
+            return Err(error.into());
         }
         Ok(address)
     }

@@ -41,7 +41,7 @@ impl Heap {
         let released = pages.map(|page| page.extent.len).sum();
         let (foreign, own): (Vec<_>, Vec<_>) = retired.into_iter().partition(Retired::is_foreign);
         own.into_iter().for_each(|retired| self.dispose(retired));
-        // Another allocator may take the GIL, whose holder may be waiting at the gate.
+        let _no_capture = self.foreign_frees.read();
         drop(gate);
         foreign
             .into_iter()
@@ -50,10 +50,9 @@ impl Heap {
     }
 
     /// Waits for the holds that will end by themselves. The gate must be held, with no capture.
-    pub(super) fn outwait_holds(&self) -> Result<()> {
+    fn outwait_holds(&self) -> Result<()> {
         let mut ledger = self.reclaimed();
-        let for_graphs =
-            std::mem::take(&mut ledger.expects_graph_to_end) && ledger.waits_for_a_graph();
+        let for_graphs = ledger.waits_for_a_graph() && std::mem::take(&mut ledger.graph_may_end);
         if !for_graphs && ledger.holds.is_empty() {
             return Ok(());
         }
@@ -66,7 +65,7 @@ impl Heap {
         Ok(())
     }
 
-    fn drain(&self) -> Result<()> {
+    pub(super) fn drain(&self) -> Result<()> {
         self.ledger().stats.drains += 1;
         Ok(self.driver.drain(self.device)?)
     }

@@ -19,7 +19,8 @@ impl Heap {
     /// As [`HostAllocator::begin_pool`](crate::HostAllocator::begin_pool), except that a graph holds
     /// the pool's pages, and its blocks are reused in stream order.
     pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
-        let _gate = filter.announces_capture().then(|| lock(&self.gate));
+        let no_release = || (lock(&self.gate), self.foreign_frees.write());
+        let _no_release = filter.announces_capture().then(no_release);
         lock(&self.captures).begin(self, id, filter)
     }
 

@@ -1,5 +1,6 @@
 //! The device allocator's policy, on the `cpu` driver.
 
+mod hooks;
 mod packing;
 mod pools;
 mod shadow;

@@ -108,3 +108,35 @@ fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
     rig.ends_empty();
     assert_eq!(rig.heap().pools(Detail::Totals).len(), 1);
 }
+
+#[test]
+fn a_restore_that_cannot_wait_frees_nothing() {
+    let rig = Rig::new(1 << 30);
+    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
+    let (stream, lasting) = (lane.stream(), true);
+    let (checkpoint, mut block) = (heap.checkpoint(ID), 0);
+    let _graph = PooledGraph::capture(heap, &lane, ID, || {
+        block = heap.allocate(MIB, Queue { stream, lasting }).unwrap();
+        heap.record_stream(block, queue(&rig.stream)).unwrap();
+        assert!(matches!(
+            heap.restore(&checkpoint),
+            Err(Error::StaleCheckpoint(ID))
+        ));
+    })
+    .unwrap();
+    assert_eq!(heap.pool_of(block), Some(ID));
+}
+
+#[test]
+fn trims_wait_only_once_for_a_graph_that_stays() {
+    let rig = Rig::new(1 << 30);
+    let (heap, _pool) = (rig.heap(), rig.heap().create_pool(ID, "kv", None).unwrap());
+    let graph = rig.stream.begin_capture().unwrap();
+    let blocks = [MIB; 10].map(|size| heap.allocate_in(ID, size, queue(&rig.stream)).unwrap());
+    graph.end_capture().unwrap();
+    for block in blocks {
+        rig.free([block]);
+        assert_eq!(heap.trim().unwrap(), 0);
+    }
+    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 1);
+}

@@ -157,7 +157,7 @@ pub fn a_recorded_block_is_reused_only_after_the_other_stream<L: Lane>() {
 
 pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<L: Lane>() {
     let (rig, [own, other]) = open::<L, 2>();
-    rig.filled(&other, SAMPLE, 0);
+    rig.heap().include_stream(queue(&other)).unwrap();
     let (idle, reserved) = (rig.fragmented(&own), rig.reserved());
     // No record, as when the block's own stream is made to wait only before it next writes.
     other.stall();

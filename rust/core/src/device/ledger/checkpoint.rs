@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::Ledger;
+use super::{Block, Ledger};
 use crate::device::lane::{Extent, LaneId};
 use crate::{Error, PoolId, Result};
 
@@ -33,34 +33,50 @@ pub struct Restored {
 
 impl Ledger {
     pub fn checkpoint(&self, pool: PoolId) -> Checkpoint {
-        let owned = self.blocks.values().filter(|block| block.owned);
-        let here = owned.filter(|block| self.lanes[block.lane].key.pool == pool);
-        let mut blocks: Vec<_> = here.map(|b| (b.lane, b.extent, b.size)).collect();
+        let owned = self.blocks_of(pool).filter(|block| block.owned);
+        let mut blocks: Vec<_> = owned.map(|b| (b.lane, b.extent, b.size)).collect();
         blocks.sort_unstable_by_key(|(_, extent, _)| extent.start);
         Checkpoint { pool, blocks }
     }
 
-    /// Whether a stream or a graph holds a freed block of the pool.
-    pub fn has_held_blocks(&self, pool: PoolId) -> bool {
-        let mut freed = self.blocks.values().filter(|block| !block.owned);
-        freed.any(|block| self.lanes[block.lane].key.pool == pool)
+    /// Whether some block of the pool has been recorded, and is not known to be idle.
+    pub fn other_streams_use(&self, pool: PoolId) -> bool {
+        (self.blocks_of(pool)).any(|block| block.stream_holds > 0 || !block.streams.is_empty())
     }
 
-    /// Makes the checkpoint's blocks owned. Their addresses must be free.
-    pub fn reinstate(&mut self, checkpoint: &Checkpoint) -> Result<()> {
+    /// Swaps the pool's owned blocks for the checkpoint's. Their recorded work must be done.
+    pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<Restored> {
         let mut by_lane = FxHashMap::<LaneId, Vec<Extent>>::default();
         for &(lane, extent, _) in &checkpoint.blocks {
             by_lane.entry(lane).or_default().push(extent);
         }
-        for (id, extents) in by_lane {
-            let lane = self.lanes.get_mut(id);
-            if !lane.is_some_and(|lane| lane.free().cut(&extents)) {
-                return Err(Error::StaleCheckpoint(checkpoint.pool));
-            }
-            for &(_, extent, size) in checkpoint.blocks.iter().filter(|block| block.0 == id) {
-                self.own(id, extent, size);
-            }
+        let is_mapped = |(&id, extents): (&LaneId, &Vec<Extent>)| {
+            let runs = self.lanes.get(id).map_or(Vec::new(), |lane| lane.runs());
+            let within = |e: &Extent| runs.iter().any(|(run, _)| run.clip(e.start, e.end()) == *e);
+            extents.iter().all(within)
+        };
+        let is_held = |block: &Block| block.graph_holds + block.stream_holds > 0;
+        if !by_lane.iter().all(is_mapped) || self.blocks_of(checkpoint.pool).any(is_held) {
+            return Err(Error::StaleCheckpoint(checkpoint.pool));
         }
-        Ok(())
+
+        let freed: Vec<_> = self.checkpoint(checkpoint.pool).addresses().collect();
+        for &address in &freed {
+            self.block(address).streams.clear();
+            self.free(address);
+        }
+        for (lane, extents) in by_lane {
+            assert!(self.lanes[lane].free().cut(&extents), "the pool is idle");
+        }
+        for &(lane, extent, size) in &checkpoint.blocks {
+            self.own(lane, extent, size);
+        }
+        let allocated = checkpoint.addresses().collect();
+        Ok(Restored { freed, allocated })
+    }
+
+    fn blocks_of(&self, pool: PoolId) -> impl Iterator<Item = &Block> {
+        let blocks = self.blocks.values();
+        blocks.filter(move |block| self.lanes[block.lane].key.pool == pool)
     }
 }

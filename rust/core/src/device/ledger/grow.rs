@@ -49,29 +49,19 @@ impl Ledger {
         need: Need,
     ) -> Result<(), Refusal> {
         let (key, size) = (self.lanes[lane].key, rounded(size));
-        let moves_in = key.pool == PoolId::DEFAULT;
-        let page = if key.small {
-            GRANULE
-        } else if moves_in {
-            page_size(self.thrift.peak_with(size))
-        } else {
-            page_size(self.stats.all.reserved_bytes.current as usize + capacity)
-        };
         let mut site = self.lanes[lane].site(capacity, 0);
-        let mut slack = 0;
-        let mut donors = Vec::new();
-        if moves_in {
+        let mut peak = self.stats.all.reserved_bytes.current as usize + capacity;
+        let (mut slack, mut donors) = (0, Vec::new());
+        if key.pool == PoolId::DEFAULT {
+            peak = self.thrift.peak_with(size);
             slack = (self.thrift.allowance(size)).saturating_sub(self.movable_bytes());
-            if need == Need::Urgent || need_of(site, capacity) > slack {
-                donors = self.donors(lane);
-            }
-            if !donors.is_empty() && (need == Need::Urgent || self.thrift.permits_move(size)) {
-                site = self.lanes[lane].site(capacity, donors[0].extent.len);
-                choose(&mut donors, site, capacity);
-            } else {
-                donors.clear();
+            if (need == Need::Urgent || need_of(site, capacity) > slack)
+                && let Some(plan) = self.plan_move(lane, size, capacity, need)
+            {
+                (site, donors) = plan;
             }
         }
+        let page = if key.small { GRANULE } else { page_size(peak) };
         let moving: usize = donors.iter().map(|donor| donor.extent.len).sum();
         let mut fresh = need_of(site, capacity).saturating_sub(moving);
         self.check_room(key.pool, fresh)?;
@@ -168,6 +158,32 @@ impl Ledger {
         let shares = self.shares.values();
         let giving = shares.filter(|share| share.layout == Layout::Pages && share.gives_up_pages());
         giving.map(|share| share.reserved.current as usize).sum()
+    }
+
+    /// A site with room to spare, and the first donors that meet its need. `None` if there is no
+    /// donor, or moving does not pay.
+    fn plan_move(
+        &mut self,
+        lane: LaneId,
+        size: usize,
+        capacity: usize,
+        need: Need,
+    ) -> Option<(Option<Site>, Vec<Donor>)> {
+        let mut donors = self.donors(lane);
+        let largest = donors.first()?.extent.len;
+        if need == Need::Ordinary && !self.thrift.permits_move(size) {
+            return None;
+        }
+        let site = self.lanes[lane].site(capacity, largest);
+        // These are of use where they are.
+        let lead = site.map_or(0..0, |site| site.hole.start - site.lead..site.hole.start);
+        let mut missing = need_of(site, capacity);
+        donors.retain(|donor| {
+            let is_wanted = missing > 0 && !lead.contains(&donor.extent.start);
+            missing = missing.saturating_sub(usize::from(is_wanted) * donor.extent.len);
+            is_wanted
+        });
+        Some((site, donors))
     }
 
     /// The idle pages that `to` may use at once, largest first. A lane that may still be using its
@@ -271,15 +287,4 @@ impl Ledger {
 /// How much must be mapped at the site, or in a new region if there is none.
 fn need_of(site: Option<Site>, capacity: usize) -> usize {
     site.map_or(capacity.next_multiple_of(GRANULE), |site| site.need)
-}
-
-/// Keeps the first donors that meet the need, less those that are of use where they are.
-fn choose(donors: &mut Vec<Donor>, site: Option<Site>, capacity: usize) {
-    let lead = site.map_or(0..0, |site| site.hole.start - site.lead..site.hole.start);
-    let mut missing = need_of(site, capacity);
-    donors.retain(|donor| {
-        let is_wanted = missing > 0 && !lead.contains(&donor.extent.start);
-        missing = missing.saturating_sub(usize::from(is_wanted) * donor.extent.len);
-        is_wanted
-    });
 }

@@ -51,6 +51,7 @@ impl Ledger {
         let graph = self.graphs.open_capture(&*self.driver, stream, capture);
         if self.graphs.add(graph, Held::Block(address)) {
             self.block(address).graph_holds += 1;
+            self.graph_may_end = true;
         }
     }
 
@@ -88,10 +89,7 @@ impl Ledger {
         let block = self.block(address);
         let streams = std::mem::take(&mut block.streams);
         block.stream_holds = streams.len() as u32;
-        if block.graph_holds > 0 {
-            self.kept_for_graphs += 1;
-            self.expects_graph_to_end |= !self.is_recording();
-        }
+        self.kept_for_graphs += usize::from(block.graph_holds > 0);
         let start = |stream| self.holds.start_marking(smallvec![address], stream);
         streams.into_iter().map(start).collect()
     }
@@ -142,7 +140,7 @@ impl Ledger {
         }
     }
 
-    fn block(&mut self, address: usize) -> &mut Block {
+    pub(super) fn block(&mut self, address: usize) -> &mut Block {
         self.blocks.get_mut(&address).expect("a held block")
     }
 }

@@ -63,8 +63,9 @@ pub(super) struct Ledger {
     announced: BTreeSet<u64>,
     /// How many blocks are freed and held by a graph.
     kept_for_graphs: usize,
-    /// Whether a graph may just have been destroyed, with memory waiting for it.
-    pub expects_graph_to_end: bool,
+    /// Whether a graph has taken a hold, or a pool has been released, since a trim last waited for
+    /// the driver's word of a graph's end.
+    pub graph_may_end: bool,
 
     pub fences: Fences,
     /// The old addresses of pages that were moved, oldest first.
@@ -91,7 +92,7 @@ impl Ledger {
             graphs: GraphHolds::default(),
             announced: BTreeSet::new(),
             kept_for_graphs: 0,
-            expects_graph_to_end: false,
+            graph_may_end: false,
             fences: Fences::default(),
             moved: VecDeque::new(),
             doomed: Vec::new(),

@@ -105,22 +105,36 @@ impl Ledger {
     /// theirs up, and then every old address, since a page that is still mapped is not freed.
     pub fn retire_idle(&mut self, wanted: impl Fn(PoolId) -> bool) -> Vec<Retired> {
         let mut retired = std::mem::take(&mut self.doomed);
-        for lane in self.lanes.values_mut() {
-            let (key, share) = (lane.key, &self.shares[&lane.key.pool]);
-            if wanted(key.pool) && share.gives_up_pages() {
-                let idle: Vec<_> = lane.idle_pages().map(|page| page.extent).collect();
-                retired.extend(lane.remove_pages(&idle).into_iter().map(|page| Retired {
-                    key,
-                    extent: page.extent,
-                    page: Some(page),
-                    hooks: share.hooks.clone(),
-                }));
+        for (id, key) in Vec::from_iter(self.lanes.iter().map(|(id, lane)| (id, lane.key))) {
+            if wanted(key.pool) && self.shares[&key.pool].gives_up_pages() {
+                retired.extend(self.retire(id, |_| true));
             }
         }
         if !retired.is_empty() || wanted(PoolId::DEFAULT) {
             retired.extend(self.moved.drain(..).map(|(_, old)| old));
         }
         retired
+    }
+
+    /// Leaves an idle segment to the next trim, though its pool is in use.
+    pub(in crate::device) fn doom_segment(&mut self, lane: LaneId, address: usize) {
+        if self.lanes.contains_key(lane) {
+            let retired = self.retire(lane, |extent| extent.start == address);
+            self.postpone(retired);
+        }
+    }
+
+    fn retire(&mut self, id: LaneId, wanted: impl Fn(&Extent) -> bool) -> Vec<Retired> {
+        let lane = &mut self.lanes[id];
+        let idle: Vec<_> = lane.idle_pages().map(|p| p.extent).filter(wanted).collect();
+        let (key, pages) = (lane.key, lane.remove_pages(&idle));
+        let retire = |page: Page| Retired {
+            key,
+            extent: page.extent,
+            page: Some(page),
+            hooks: self.shares[&key.pool].hooks.clone(),
+        };
+        pages.into_iter().map(retire).collect()
     }
 
     /// Keeps what could not be drained for the next try.

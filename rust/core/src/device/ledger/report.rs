@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Block, Layout, Ledger, rounded};
 use crate::device::DeviceStats;
-use crate::device::lane::{Extent, Lane};
+use crate::device::lane::Extent;
 use crate::pools::Figures;
 use crate::{BlockReport, Detail, Hold, PoolId, Role};
 
@@ -64,24 +64,6 @@ impl Block {
             .filter(|hold| hold.0)
             .map(|hold| hold.1)
             .collect()
-    }
-}
-
-impl Lane {
-    /// Each run of pages, with the serial number of its first.
-    fn runs(&self) -> Vec<(Extent, u64)> {
-        let mut runs: Vec<(Extent, u64)> = Vec::new();
-        for page in self.pages.values() {
-            match runs.last_mut() {
-                Some((run, _))
-                    if (run.segment, run.end()) == (page.extent.segment, page.extent.start) =>
-                {
-                    run.len += page.extent.len;
-                }
-                _ => runs.push((page.extent, page.serial)),
-            }
-        }
-        runs
     }
 }
 

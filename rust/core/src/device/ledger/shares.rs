@@ -91,7 +91,7 @@ impl Ledger {
     pub fn release_begin(&mut self, pool: PoolId) -> bool {
         let share = self.find_share(pool);
         let released = share.is_some_and(|share| share.tenure.release_begin());
-        self.expects_graph_to_end |= released;
+        self.graph_may_end |= released;
         self.settle(pool);
         released
     }
