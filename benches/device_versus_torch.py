@@ -21,9 +21,10 @@ PEERS = {
     "cudaMallocAsync": ([], "backend:cudaMallocAsync", "cudaMallocAsync"),
     "pinhold": (["-m", "pinhold", "run", "--device", "--backend", "cuda"], "", "pinhold"),
 }
-# The steps that a peer runs in one turn, so that drift in the machine's speed falls on all. Four
-# ragged models do not fit on one card.
-TURNS = {"generation": 8, "resnet": 5}
+# The steps that a peer runs in one turn, so that drift in the machine's speed falls on all.
+TURNS = {"ragged": 4, "generation": 8, "resnet": 5}
+# What four ragged models need. On a smaller card they run one after the other.
+ROOM_FOR_ALL = 90 * 2**30
 HOT_ROWS = {
     "small_ns": "Allocate and free 4 KiB (ns)",
     "large_ns": "Allocate and free 4 MiB (ns)",
@@ -66,7 +67,7 @@ class Peer:
 
 def one_pass(peers: list[Peer], workload: str, label: str) -> None:
     steps = WORKLOADS[workload][1]
-    turn, seconds = TURNS.get(workload, steps), dict.fromkeys(peers, 0.0)
+    turn, seconds = TURNS[workload], dict.fromkeys(peers, 0.0)
     for peer in peers:
         peer.ask("start", workload)
     for at in range(-(-steps // turn)):
@@ -78,8 +79,9 @@ def one_pass(peers: list[Peer], workload: str, label: str) -> None:
 
 def run_workload(peers: list[Peer], workload: str, passes: int) -> None:
     """A warm-up and some timed passes, with no emptying between them. The peaks cover them all."""
-    losses = []
-    for group in [peers] if workload in TURNS else [[peer] for peer in peers]:
+    losses, card = [], torch.cuda.get_device_properties().total_memory
+    together = workload != "ragged" or card >= ROOM_FOR_ALL
+    for group in [peers] if together else [[peer] for peer in peers]:
         for label in ["step of the warm-up"] + ["step"] * passes:
             one_pass(group, workload, label)
         for peer in group:

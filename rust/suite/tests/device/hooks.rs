@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
 use pinhold_core::{Filter, PoolId, device::SegmentHooks};
-use pinhold_suite::{CpuLane, MIB, PooledGraph};
+use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
 
-use crate::Rig;
+use crate::{Queue, Rig};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -127,4 +127,23 @@ fn no_capture_starts_while_another_allocator_frees() {
         let removed = || assert_eq!(supplier.removed.load(SeqCst), 1);
         PooledGraph::capture(heap, &lane, PoolId(1, 0), removed).unwrap();
     });
+}
+
+#[test]
+fn a_graph_holds_a_pool_that_is_used_inside_its_capture() {
+    let (rig, supplier) = (Rig::new(1 << 30), Arc::new(Supplier::default()));
+    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
+    let (stream, lasting) = (lane.stream(), true);
+    heap.open_pool(ID, supplier.clone());
+    let graph = PooledGraph::capture(heap, &lane, PoolId(1, 0), || {
+        heap.begin_pool(ID, Box::new(Always)).unwrap();
+        for _ in 0..2 {
+            rig.free(heap.allocate(16 * MIB, Queue { stream, lasting }));
+        }
+        assert!(heap.end_pool(ID) && heap.release_pool(ID));
+    });
+    assert!(heap.release_pool(ID));
+    assert_eq!((heap.trim().unwrap(), rig.reserved()), (0, 16 * MIB));
+    drop(graph);
+    assert_eq!(heap.trim().unwrap(), 16 * MIB);
 }

@@ -1,6 +1,6 @@
 //! How little is reserved, and how rarely the driver is called.
 
-use pinhold_cpu::DeviceCall;
+use pinhold_cpu::{DeviceCall, Place};
 use pinhold_suite::{KIB, MIB};
 
 use crate::Rig;
@@ -134,4 +134,24 @@ fn each_threads_own_stream_has_its_own_blocks() {
     let elsewhere = std::thread::scope(|scope| scope.spawn(take_and_free).join().unwrap());
     assert_ne!(take_and_free(), elsewhere);
     assert_eq!(take_and_free(), take_and_free());
+}
+
+#[test]
+fn a_fence_says_nothing_of_a_block_that_is_freed_after_it() {
+    let rig = Rig::new(CARD);
+    let other = rig.gpu.stream();
+    let take_on_other = |size| rig.heap().allocate(size, crate::queue(&other)).unwrap();
+    let use_and_free = || {
+        let block = rig.take(32 * MIB);
+        rig.stream
+            .copy(Place::Host(block), Place::Host(block + 8), 8)
+            .unwrap();
+        rig.free([block]);
+    };
+    use_and_free();
+    take_on_other(8 * MIB);
+    rig.stream.synchronize().unwrap();
+    use_and_free();
+    take_on_other(32 * MIB);
+    assert_eq!(rig.reserved(), 72 * MIB);
 }
