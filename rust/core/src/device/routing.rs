@@ -142,12 +142,9 @@ impl Books for Heap {
     }
 
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
-        let recording: Vec<_> = self.reviewed_captures().recording_pools().collect();
-        let mut all = self.reclaimed().figures(detail);
-        for (pool, figures) in &mut all {
-            figures.recording = recording.contains(pool);
-        }
-        all
+        drop(self.reviewed_captures());
+        let all = self.reclaimed().figures(detail);
+        lock(&self.captures).noted_in(all)
     }
 
     fn settle(&self, pool: PoolId) {

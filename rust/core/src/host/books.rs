@@ -26,12 +26,9 @@ impl Books for Heap {
 
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
         self.report_caches();
-        let recording: Vec<_> = self.reviewed_captures().recording_pools().collect();
-        let mut all = self.fresh_ledger().figures(detail);
-        for (pool, figures) in &mut all {
-            figures.recording = recording.contains(pool);
-        }
-        all
+        drop(self.reviewed_captures());
+        let all = self.fresh_ledger().figures(detail);
+        lock(&self.captures).noted_in(all)
     }
 
     fn settle(&self, pool: PoolId) {

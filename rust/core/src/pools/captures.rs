@@ -4,11 +4,11 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::recording::{News, Recording};
 use super::tenure::Tenure;
-use super::{Entry, Filter, PoolId};
+use super::{Entry, Figures, Filter, PoolId};
 use crate::driver::{Driver, Stream};
 use crate::holds::Graph;
 use crate::{Error, Result};
@@ -39,7 +39,16 @@ pub(crate) struct Captures {
 }
 
 impl Captures {
-    pub fn recording_pools(&self) -> impl Iterator<Item = PoolId> {
+    /// Adds to the figures which pools are recording.
+    pub fn noted_in(&self, mut all: FxHashMap<PoolId, Figures>) -> FxHashMap<PoolId, Figures> {
+        for pool in self.recording_pools() {
+            all.entry(pool)
+                .and_modify(|figures| figures.recording = true);
+        }
+        all
+    }
+
+    fn recording_pools(&self) -> impl Iterator<Item = PoolId> {
         self.recordings.iter().map(|r| r.route.pool.id)
     }
 
