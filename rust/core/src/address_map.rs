@@ -13,7 +13,7 @@ const DIGIT: usize = (1 << FANOUT_BITS) - 1;
 const LEVELS: usize = 3;
 
 /// A map from multiples of [`GRAIN`], indexed by a 64-way trie of bitmaps.
-pub(crate) struct AddressMap<V> {
+pub struct AddressMap<V> {
     values: FxHashMap<usize, V>,
     /// Bit `k & 63` of `levels[n][k >> 6]` says that level `n - 1` (or `values`) has key `k`.
     levels: [FxHashMap<usize, u64>; LEVELS],

@@ -6,9 +6,9 @@ use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
 /// Every span starts and ends at a multiple of this.
-pub(crate) const GRAIN: usize = 256;
+pub const GRAIN: usize = 256;
 /// Spans of this size and more are multiples of it, and aligned to it.
-pub(crate) const PAGE: usize = 4096;
+pub const PAGE: usize = 4096;
 /// The largest size that counts as small.
 pub(crate) const SMALL: usize = 128 << 10;
 /// More than any machine has, and little enough that sums cannot overflow.
@@ -22,14 +22,14 @@ const QUICK_TRIES: usize = 8;
 
 /// The size of the span that serves a request.
 #[inline]
-pub(crate) fn capacity_for(size: usize) -> usize {
+pub fn capacity_for(size: usize) -> usize {
     let unit = if size < PAGE { GRAIN } else { PAGE };
     (size.clamp(1, MAX_CAPACITY) + unit - 1) & !(unit - 1)
 }
 
 /// A range of addresses in a segment. Ranges of different segments never merge.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Span<S> {
+pub struct Span<S> {
     pub segment: S,
     pub start: usize,
     pub len: usize,
@@ -63,7 +63,7 @@ impl<S: Copy> Span<S> {
 
 /// How hard [`Arena::take`] looks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Search {
+pub enum Search {
     /// In constant time, which may miss a range that only just fits.
     Quick,
     /// Until there is surely no fit. Worth it when the alternative is to grow.
@@ -79,7 +79,7 @@ struct Node<S> {
 }
 
 /// Spans of `ALIGN` bytes and more are multiples of it, and aligned to it.
-pub(crate) struct Arena<S, const ALIGN: usize = PAGE> {
+pub struct Arena<S, const ALIGN: usize = PAGE> {
     nodes: SlotMap<NodeId, Node<S>>,
     by_start: FxHashMap<usize, NodeId>,
     by_end: FxHashMap<usize, NodeId>,

@@ -8,7 +8,9 @@
 
 #![deny(unsafe_code)]
 
+#[doc(hidden)]
 mod address_map;
+#[doc(hidden)]
 mod arena;
 #[doc(hidden)]
 pub mod device;
@@ -19,19 +21,34 @@ mod holds;
 mod host;
 mod pools;
 mod stats;
+#[doc(hidden)]
+mod wait;
 
 pub use driver::Driver;
 pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
 pub use hazards::Hazard;
 pub use holds::Hold;
-pub use host::{Allocation, Covers, HostAllocator, Interrupt};
+pub use host::{Allocation, Covers, HostAllocator};
 pub use pools::registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
 pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
 pub use stats::{Gauge, Stats, Timing};
+pub use wait::Interrupt;
+
+/// What the allocator of symmetric memory shares with those of this crate. Not stable API.
+#[doc(hidden)]
+pub mod parts {
+    pub use crate::address_map::AddressMap;
+    pub use crate::arena::{Arena, GRAIN, PAGE, Search, Span, capacity_for};
+    pub use crate::holds::{Fence, Fences, Graph, GraphHolds, StreamHolds, ToMark};
+    pub use crate::pools::registry::{Books, add_books, add_pool};
+    pub use crate::pools::{Entry, Figures, Home};
+    pub use crate::wait::Pace;
+}
 
 /// After a panic the books cannot be trusted, and refusing to go on is safer than reuse.
+#[doc(hidden)]
 #[inline]
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex
         .lock()
         .expect("the allocator stopped after an internal error")

@@ -32,7 +32,8 @@ impl Gauge {
         self.removed = self.removed.wrapping_add(amount as i64);
     }
 
-    pub(crate) fn set(&mut self, value: usize) {
+    #[doc(hidden)]
+    pub fn set(&mut self, value: usize) {
         let current = self.current as usize;
         self.add(value.saturating_sub(current));
         self.remove(current.saturating_sub(value));
@@ -126,6 +127,8 @@ pub struct Stats {
     pub stream_held_bytes: usize,
     /// Bytes that were freed, and that a graph or its private pool still holds.
     pub graph_held_bytes: usize,
+    /// Bytes that were freed, and that only the members of a team still hold.
+    pub peer_held_bytes: usize,
     /// How often the driver was asked to pin, and did. Never reset.
     pub driver_allocations: u64,
     /// Pinned bytes.
@@ -146,7 +149,7 @@ pub struct Stats {
 impl Stats {
     /// Bytes that were freed and are still held.
     pub fn held_bytes(&self) -> usize {
-        self.stream_held_bytes + self.graph_held_bytes
+        self.stream_held_bytes + self.graph_held_bytes + self.peer_held_bytes
     }
 
     pub(crate) fn reset_peaks(&mut self) {

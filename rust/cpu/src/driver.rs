@@ -9,7 +9,7 @@ use pinhold_core::driver::{
 use pinhold_os::{Mapping, PageFile, page_size};
 
 use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
-use crate::machine::{Call, EventState, GraphState, MODE, Machine, OWN_STREAM};
+use crate::machine::{Call, Copy, EventState, GraphState, MODE, Machine, OWN_STREAM, Work};
 
 impl CpuDriver {
     fn pin(
@@ -125,7 +125,7 @@ impl Driver for CpuDriver {
     fn captured_nodes(&self, stream: Stream) -> DriverResult<usize> {
         let machine = &mut *self.machine();
         machine.enter(Call::WatchGraph)?;
-        Ok(captured_graph(machine, stream)?.copies.len())
+        Ok(captured_graph(machine, stream)?.work.len())
     }
 
     fn captured_reads(
@@ -135,9 +135,13 @@ impl Driver for CpuDriver {
     ) -> DriverResult<Vec<Range<usize>>> {
         let machine = &mut *self.machine();
         machine.enter(Call::WatchGraph)?;
-        let copies = captured_graph(machine, stream)?.copies.iter().enumerate();
-        let reads = copies.filter_map(|(node, copy)| match copy.from {
-            Place::Host(start) if seen.insert(node) => Some(start..start + copy.len),
+        let nodes = captured_graph(machine, stream)?.work.iter().enumerate();
+        let reads = nodes.filter_map(|(node, work)| match *work {
+            Work::Copy(Copy {
+                from: Place::Host(start),
+                len,
+                ..
+            }) if seen.insert(node) => Some(start..start + len),
             _ => None,
         });
         Ok(reads.collect())

@@ -4,9 +4,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pinhold_core::driver::{Stream, StreamRef};
+use pinhold_core::parts::Pace;
 use pinhold_os::PerProcess;
 
-use crate::machine::{Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState};
+use crate::machine::{
+    Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState, Work,
+};
 
 /// Handles are unique in the process, and are no valid address, so any other driver refuses them.
 pub(crate) const FIRST_STREAM: usize = 1 << 60;
@@ -22,6 +25,22 @@ impl CpuDriver {
             .get_or_init(Mutex::default)
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Tries until there is a result, and lets other threads in between the tries.
+    pub(crate) fn persist<T>(&self, mut attempt: impl FnMut(&mut Machine) -> Option<T>) -> T {
+        let mut never = || false;
+        let mut pace = Pace::new(&mut never);
+        loop {
+            if let Some(result) = attempt(&mut self.machine()) {
+                return result;
+            }
+            let _ = pace.pause();
+        }
+    }
+
+    pub(crate) fn finish(&self, stream: usize) {
+        self.persist(|machine| machine.advance(stream, usize::MAX).then_some(()));
     }
 
     /// A new stream.
@@ -117,11 +136,7 @@ impl SimulatedStream {
         let copy = Copy { to, from, len };
         let machine = &mut *self.gpu.machine();
         machine.check(&copy)?;
-        let stream = machine.streams.entry(self.handle).or_default();
-        match stream.capture.and_then(|id| machine.graphs.get_mut(&id)) {
-            Some(graph) => graph.copies.push(copy),
-            None => stream.queue.push_back((copy, None)),
-        }
+        machine.submit(self.handle, Work::Copy(copy));
         Ok(())
     }
 
@@ -134,8 +149,10 @@ impl SimulatedStream {
                 "a capturing stream cannot be synchronized",
             ));
         }
-        machine.advance(self.handle, usize::MAX);
-        self.state(&mut machine).failure.take().map_or(Ok(()), Err)
+        drop(machine);
+        self.gpu.finish(self.handle);
+        let failure = self.state(&mut self.gpu.machine()).failure.take();
+        failure.map_or(Ok(()), Err)
     }
 
     /// Begins a capture in global mode. The graph can be replayed after its
@@ -189,8 +206,8 @@ impl SimulatedStream {
     pub fn launch(&self, graph: &Graph) -> Result<(), SimulationError> {
         let machine = &mut *self.gpu.machine();
         let state = graph.finished(machine)?;
-        let copies = state.copies.iter().cloned();
-        let replay: Vec<_> = copies.map(|c| (c, Some(state.life.clone()))).collect();
+        let work = state.work.iter().cloned();
+        let replay: Vec<_> = work.map(|work| (work, Some(state.life.clone()))).collect();
         self.state(machine).queue.extend(replay);
         Ok(())
     }
@@ -242,13 +259,10 @@ impl Graph {
 
     /// Runs the stream's queued copies and then the graph's, to the end.
     pub fn replay(&self) -> Result<(), SimulationError> {
-        let mut machine = self.gpu.machine();
-        self.finished(&machine)?;
-        machine.advance(self.stream, usize::MAX);
-        machine.graphs[&self.id]
-            .copies
-            .iter()
-            .try_for_each(|copy| machine.run(copy))
+        let work = self.finished(&self.gpu.machine())?.work.clone();
+        self.gpu.finish(self.stream);
+        work.iter()
+            .try_for_each(|work| self.gpu.persist(|machine| machine.run(work)))
     }
 
     fn finished<'a>(&self, machine: &'a Machine) -> Result<&'a GraphState, SimulationError> {

@@ -8,6 +8,7 @@ mod driver;
 mod gpu;
 mod machine;
 mod memory;
+mod sharing;
 
 pub use gpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 pub use machine::{Call, SimulationError};

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pinhold_core::driver::{CaptureMode, DriverError, DriverResult};
 use pinhold_os::Mapping;
+use pinhold_symm::driver::Step;
 
 use crate::gpu::Place;
 use crate::memory::Cards;
@@ -52,11 +53,18 @@ pub(crate) struct Copy {
     pub len: usize,
 }
 
+/// What a stream runs.
+#[derive(Clone)]
+pub(crate) enum Work {
+    Copy(Copy),
+    Step(Step),
+}
+
 #[derive(Default)]
 pub(crate) struct StreamState {
-    /// A replay's copies keep its graph alive.
-    pub queue: VecDeque<(Copy, Option<Arc<Life>>)>,
-    /// The number of copies that have run.
+    /// A replay's work keeps its graph alive.
+    pub queue: VecDeque<(Work, Option<Arc<Life>>)>,
+    /// How much work has run.
     pub done: usize,
     pub capture: Option<u64>,
     /// A copy's failure, kept for the next synchronize.
@@ -93,7 +101,7 @@ impl Drop for Life {
 
 #[derive(Default)]
 pub(crate) struct GraphState {
-    pub copies: Vec<Copy>,
+    pub work: Vec<Work>,
     pub life: Arc<Life>,
     /// The streams that have forked from the capture and not joined it again.
     pub branches: Vec<usize>,
@@ -205,13 +213,30 @@ impl Machine {
         Ok(())
     }
 
-    fn is_usable(&self, address: usize, len: usize) -> bool {
+    pub fn is_usable(&self, address: usize, len: usize) -> bool {
         let nearest = self.pinned.range(..=address).next_back();
         nearest.is_some_and(|(start, (pinned, _))| address + len <= start + pinned)
             || len > 0 && self.cards.covers(address, len)
     }
 
-    pub fn run(&self, copy: &Copy) -> Result<(), SimulationError> {
+    /// Adds to the stream's queue, or to the graph that it is capturing.
+    pub fn submit(&mut self, stream: usize, work: Work) {
+        let stream = self.streams.entry(stream).or_default();
+        match stream.capture.and_then(|id| self.graphs.get_mut(&id)) {
+            Some(graph) => graph.work.push(work),
+            None => stream.queue.push_back((work, None)),
+        }
+    }
+
+    /// `None` if the work has to wait.
+    pub fn run(&self, work: &Work) -> Option<Result<(), SimulationError>> {
+        match work {
+            Work::Copy(copy) => Some(self.copy(copy)),
+            Work::Step(step) => self.step(*step),
+        }
+    }
+
+    fn copy(&self, copy: &Copy) -> Result<(), SimulationError> {
         self.check(copy)?;
         let mut bytes = vec![0; copy.len];
         match &copy.from {
@@ -229,17 +254,21 @@ impl Machine {
         Ok(())
     }
 
-    /// Runs a stream until `copies` of its copies are done, or all are.
-    pub fn advance(&mut self, stream: usize, copies: usize) {
-        while let Some(state) = self.streams.get_mut(&stream)
+    /// Runs a stream until `copies` of its work is done, or all is. False if it stops at a wait.
+    pub fn advance(&mut self, stream: usize, copies: usize) -> bool {
+        while let Some(state) = self.streams.get(&stream)
             && state.done < copies
-            && let Some((copy, _life)) = state.queue.pop_front()
+            && let Some((work, _)) = state.queue.front()
         {
+            let Some(result) = self.run(work) else {
+                return false;
+            };
+            let state = self.streams.entry(stream).or_default();
+            state.queue.pop_front();
             state.done += 1;
-            if let Err(error) = self.run(&copy) {
-                self.streams.entry(stream).or_default().failure = Some(error);
-            }
+            state.failure = result.err().or(state.failure.take());
         }
+        true
     }
 
     pub fn break_capture(&mut self, capture: u64) {

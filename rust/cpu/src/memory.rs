@@ -25,6 +25,8 @@ pub enum DeviceCall {
 
 struct Page {
     device: u32,
+    /// Its own, if it is shared between processes.
+    file: Option<PageFile>,
     extent: Extent,
     /// Its handle and its mappings.
     users: usize,
@@ -114,10 +116,43 @@ impl Cards {
     fn let_go(&mut self, id: u64) {
         let page = self.pages.get_mut(&id).expect("a page was released twice");
         page.users -= 1;
-        if let (0, Some(file)) = (page.users, &self.file) {
-            let _ = file.discard(page.extent);
+        if page.users == 0 {
+            if let (None, Some(file)) = (&page.file, &self.file) {
+                let _ = file.discard(page.extent);
+            }
             self.pages.remove(&id);
         }
+    }
+
+    /// Counts a call that creates a page, and fails it if the device would.
+    pub fn admit(&mut self, device: u32, len: usize) -> DriverResult<()> {
+        self.enter(DeviceCall::CreatePage)?;
+        if len == 0 || !len.is_multiple_of(GRANULE) {
+            return Err(invalid("a page is a multiple of 2 MiB"));
+        }
+        if len > self.memory(device).free {
+            return Err(DriverError {
+                out_of_memory: true,
+                message: "the simulated device is full".into(),
+            });
+        }
+        Ok(())
+    }
+
+    pub fn add_page(&mut self, device: u32, file: Option<PageFile>, extent: Extent) -> PageHandle {
+        let page = Page {
+            device,
+            file,
+            extent,
+            users: 1,
+        };
+        self.last_page += 1;
+        self.pages.insert(self.last_page, page);
+        PageHandle(self.last_page)
+    }
+
+    pub fn own_file(&self, page: u64) -> Option<&PageFile> {
+        self.pages[&page].file.as_ref()
     }
 }
 
@@ -189,16 +224,7 @@ impl DeviceDriver for CpuDriver {
 
     fn create_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
         let cards = &mut self.machine().cards;
-        cards.enter(DeviceCall::CreatePage)?;
-        if len == 0 || !len.is_multiple_of(GRANULE) {
-            return Err(invalid("a page is a multiple of 2 MiB"));
-        }
-        if len > cards.memory(device).free {
-            return Err(DriverError {
-                out_of_memory: true,
-                message: "the simulated device is full".into(),
-            });
-        }
+        cards.admit(device, len)?;
         let failed = |error| DriverError::os("creating a page", &error);
         let file = cards
             .file
@@ -206,17 +232,7 @@ impl DeviceDriver for CpuDriver {
             .map_or_else(PageFile::new, Ok)
             .map_err(failed)?;
         let extent = cards.file.insert(file).extend(len).map_err(failed)?;
-        cards.last_page += 1;
-        let users = 1;
-        cards.pages.insert(
-            cards.last_page,
-            Page {
-                device,
-                extent,
-                users,
-            },
-        );
-        Ok(PageHandle(cards.last_page))
+        Ok(cards.add_page(device, None, extent))
     }
 
     fn release_page(&self, page: PageHandle) -> DriverResult<()> {
@@ -231,7 +247,8 @@ impl DeviceDriver for CpuDriver {
         if len != extent.len || cards.has_mappings_in(address, len) {
             return Err(invalid("a page is mapped whole, at vacant addresses"));
         }
-        let file = cards.file.as_ref().expect("the file of a page");
+        let file = cards.own_file(page).or(cards.file.as_ref());
+        let file = file.expect("the file of a page");
         let mapped = file.map_into(cards.reservation_of(address, len)?, address, extent);
         mapped.map_err(|error| DriverError::os("mapping a page", &error))?;
         cards.pages.entry(page).and_modify(|page| page.users += 1);
@@ -284,9 +301,12 @@ impl DeviceDriver for CpuDriver {
         let mut machine = self.machine();
         machine.cards.enter(DeviceCall::Drain)?;
         machine.forbid_in_a_capture("a drain")?;
-        for stream in machine.streams.keys().copied().collect::<Vec<_>>() {
-            machine.advance(stream, usize::MAX);
-        }
+        drop(machine);
+        self.persist(|machine| {
+            let streams: Vec<_> = machine.streams.keys().copied().collect();
+            let waiting = streams.iter().filter(|&&s| !machine.advance(s, usize::MAX));
+            (waiting.count() == 0).then_some(())
+        });
         Ok(())
     }
 }

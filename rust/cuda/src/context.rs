@@ -17,6 +17,8 @@ pub(crate) struct Gpu {
     /// whoever else uses the context.
     primary: OnceLock<Context>,
     pub page_kind: OnceLock<PageKind>,
+    /// For pinhold's own writes. It waits for no other stream, and is never destroyed.
+    pub own_stream: OnceLock<usize>,
 }
 
 impl Gpu {
@@ -55,6 +57,7 @@ impl Gpus {
                 device: Device::read(handle)?,
                 primary: OnceLock::new(),
                 page_kind: OnceLock::new(),
+                own_stream: OnceLock::new(),
             })
         };
         library::devices()?

@@ -15,7 +15,7 @@ use pinhold_core::driver::{
 };
 use pinhold_os::{Mapping, Placement, page_size};
 
-use crate::context::{self, Gpus, inside};
+use crate::context::{self, Gpu, Gpus, inside};
 use crate::library::{self, call, check};
 use crate::nodes;
 
@@ -47,6 +47,30 @@ impl CudaDriver {
 
     fn bases(&self) -> MutexGuard<'_, HashMap<usize, usize>> {
         self.bases.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub(crate) fn register_near(&self, gpu: &Gpu, mapping: &Mapping) -> DriverResult<()> {
+        if !self.gpus.can_register() {
+            return Err(DriverError::new(
+                "a GPU cannot use registered memory at its host address",
+            ));
+        }
+        let placement = Placement {
+            numa_node: gpu.device.numa_node,
+            huge_pages: self.huge_pages,
+        };
+        mapping
+            .populate(placement)
+            .map_err(|error| DriverError::os("faulting pages in", &error))?;
+        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
+        // SAFETY: the range is a live mapping.
+        inside(gpu.primary()?, || unsafe {
+            call!(cuMemHostRegister_v2(
+                mapping.address() as *mut c_void,
+                mapping.size(),
+                flags
+            ))
+        })
     }
 
     fn on_current_gpu<T>(&self, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
@@ -115,28 +139,7 @@ impl Driver for CudaDriver {
     }
 
     fn register(&self, mapping: &Mapping) -> DriverResult<()> {
-        if !self.gpus.can_register() {
-            return Err(DriverError::new(
-                "a GPU cannot use registered memory at its host address",
-            ));
-        }
-        let gpu = self.gpus.current()?;
-        let placement = Placement {
-            numa_node: gpu.device.numa_node,
-            huge_pages: self.huge_pages,
-        };
-        mapping
-            .populate(placement)
-            .map_err(|error| DriverError::os("faulting pages in", &error))?;
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-        // SAFETY: the range is a live mapping.
-        inside(gpu.primary()?, || unsafe {
-            call!(cuMemHostRegister_v2(
-                mapping.address() as *mut c_void,
-                mapping.size(),
-                flags
-            ))
-        })
+        self.register_near(self.gpus.current()?, mapping)
     }
 
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {

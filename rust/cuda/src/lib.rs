@@ -7,6 +7,7 @@ mod driver;
 mod library;
 mod memory;
 mod nodes;
+mod sharing;
 
 pub use driver::CudaDriver;
 pub use library::{Device, Survey, survey};

@@ -3,13 +3,17 @@
 //! The system calls live here so that the allocation policy above can be safe Rust.
 
 mod biased;
+mod exit;
 mod fork;
 mod memory;
 mod pages;
 mod populate;
+mod words;
 
 pub use biased::{Owner, Visitor};
+pub use exit::unless_exiting;
 pub use fork::{PerProcess, Process};
 pub use memory::Memory;
 pub use pages::{Extent, HUGE_PAGE, Mapping, PageFile, page_size};
 pub use populate::{Placement, huge_pages_work};
+pub use words::{Word, Words};

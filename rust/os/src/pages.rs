@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
-use rustix::fs::{FallocateFlags, MemfdFlags};
+use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
@@ -25,6 +25,18 @@ pub struct Extent {
     pub len: usize,
 }
 
+impl Extent {
+    /// The first `len` bytes, a multiple of the page size, and the rest.
+    pub fn split_at(self, len: usize) -> (Self, Self) {
+        assert!(len <= self.len, "an extent was split past its end");
+        let rest = Self {
+            offset: self.offset + len as u64,
+            len: self.len - len,
+        };
+        (Self { len, ..self }, rest)
+    }
+}
+
 /// A sparse file in memory. Offsets are never reused, so a stale mapping never sees new data.
 #[derive(Debug)]
 pub struct PageFile {
@@ -35,10 +47,36 @@ pub struct PageFile {
 impl PageFile {
     /// An empty file, which is on no file system and goes with its last user.
     pub fn new() -> io::Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         Ok(Self {
-            file: rustix::fs::memfd_create("pinhold", MemfdFlags::CLOEXEC)?,
+            file: rustix::fs::memfd_create("pinhold", flags)?,
             end: Mutex::new(0),
         })
+    }
+
+    /// A file of `len` zeros whose size never changes, to [`share`](Self::share).
+    pub fn sealed(len: usize) -> io::Result<(Self, Extent)> {
+        let this = Self::new()?;
+        let all = this.extend(len)?;
+        rustix::fs::fcntl_add_seals(&this.file, SealFlags::SHRINK | SealFlags::GROW)?;
+        Ok((this, all))
+    }
+
+    /// Another process's [`sealed`](Self::sealed) file. Any other is refused, because touching a
+    /// mapping past the end of its file is fatal.
+    pub fn received(file: OwnedFd, len: usize) -> io::Result<(Self, Extent)> {
+        let seals = rustix::fs::fcntl_get_seals(&file).unwrap_or(SealFlags::empty());
+        if !seals.contains(SealFlags::SHRINK) || rustix::fs::fstat(&file)?.st_size != len as i64 {
+            let why = format!("the file is not sealed shared memory of {len} bytes");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, why));
+        }
+        let end = Mutex::new(len as u64);
+        Ok((Self { file, end }, Extent { offset: 0, len }))
+    }
+
+    /// A descriptor to send to another process.
+    pub fn share(&self) -> io::Result<OwnedFd> {
+        self.file.try_clone()
     }
 
     /// Adds `len` bytes, a multiple of the page size. They take no memory until touched.

@@ -2,10 +2,9 @@
 //!
 //! Each device has a [`Heap`], whose [`ledger`] keeps a [`lane`] of free ranges for each pool and
 //! stream. A request that misses makes its lane [`grow`], by new pages or, where [`thrift`] says
-//! so, by idle ones that it moves. Their old addresses last until one of the [`fences`] passes.
+//! so, by idle ones that it moves. Their old addresses last until a fence passes.
 
 mod driver;
-mod fences;
 mod heap;
 mod lane;
 mod ledger;

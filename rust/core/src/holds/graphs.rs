@@ -11,7 +11,7 @@ use crate::driver::{Driver, Relaxed, Stream};
 
 /// A graph, by one of the two ways in which the allocator hears of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Graph {
+pub enum Graph {
     /// A block was recorded in the capture that has this id.
     Capture(u64),
     /// The capture was announced for a pool, before it had an id, and got this serial number.
@@ -19,7 +19,7 @@ pub(crate) enum Graph {
 }
 
 /// The graph holds on blocks that are named by `K`.
-pub(crate) struct GraphHolds<K> {
+pub struct GraphHolds<K> {
     held: FxHashMap<Graph, FxHashSet<K>>,
     gone: (Sender<Graph>, Receiver<Graph>),
 }

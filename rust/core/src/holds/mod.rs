@@ -3,11 +3,16 @@
 //! Each hold is reported as ended exactly once. Whatever goes wrong, a hold stays rather than ends
 //! early.
 
+#[doc(hidden)]
+mod fences;
+#[doc(hidden)]
 mod graphs;
+#[doc(hidden)]
 mod streams;
 
-pub(crate) use self::graphs::{Graph, GraphHolds};
-pub(crate) use self::streams::{Blocks, Mark, StreamHolds, ToMark};
+pub use self::fences::{Fence, Fences};
+pub use self::graphs::{Graph, GraphHolds};
+pub use self::streams::{Blocks, Mark, StreamHolds, ToMark};
 
 /// The kinds of hold. A block that has several counts under the first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -21,6 +26,8 @@ pub enum Hold {
     Stream,
     /// Its pool is registered with a communicator.
     Registration,
+    /// A member of a team has not let go of its side of a rendezvous.
+    Peer,
 }
 
 impl Hold {
@@ -31,13 +38,14 @@ impl Hold {
             Self::Graph => "graph",
             Self::Stream => "stream",
             Self::Registration => "registration",
+            Self::Peer => "peer",
         }
     }
 }
 
 /// Bytes, by the hold that they count under.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Tally([usize; Hold::Registration as usize + 1]);
+pub(crate) struct Tally([usize; Hold::Peer as usize + 1]);
 
 impl Tally {
     pub fn of(&self, hold: Hold) -> usize {

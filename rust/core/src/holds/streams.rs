@@ -8,10 +8,10 @@ use smallvec::SmallVec;
 use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
 
 /// Blocks that share a mark, which was taken after each one's last use.
-pub(crate) type Blocks<K> = SmallVec<[K; 1]>;
+pub type Blocks<K> = SmallVec<[K; 1]>;
 
 /// A point in a stream's work. Where no event could be recorded, the point is yet to be taken.
-pub(crate) struct Mark {
+pub struct Mark {
     stream: Stream,
     event: Option<Event>,
 }
@@ -57,7 +57,7 @@ impl Mark {
 
 /// A stream hold that waits for its mark, which is taken with no lock held.
 #[must_use]
-pub(crate) struct ToMark<K> {
+pub struct ToMark<K> {
     blocks: Blocks<K>,
     stream: Stream,
     spare: Option<Event>,
@@ -78,7 +78,7 @@ struct Queue<K> {
 }
 
 /// The stream holds on blocks that are named by `K`.
-pub(crate) struct StreamHolds<K> {
+pub struct StreamHolds<K> {
     queues: Vec<Queue<K>>,
     /// Blocks whose mark was postponed, or could not be taken because of a capture or a failure.
     parked: FxHashMap<Stream, Blocks<K>>,

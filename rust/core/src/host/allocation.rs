@@ -11,8 +11,8 @@ use super::captures::Birth;
 use super::heap::{Covers, Heap};
 use super::ledger::BlockId;
 use super::tag::Tag;
-use super::wait::Interrupt;
 use crate::driver::StreamRef;
+use crate::wait::Interrupt;
 use crate::{Error, Result};
 
 /// A block that is out of the arena: with its owner, or in a thread's cache.

@@ -8,11 +8,11 @@ use super::Settings;
 use super::allocation::Block;
 use super::cache::{self, Caches};
 use super::ledger::{BlockId, Ledger, Lifetime, Taken, ToMark};
-use super::wait::{Interrupt, Pace};
 use crate::arena::{SMALL, Search, capacity_for};
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
 use crate::lock;
 use crate::pools::captures::Captures;
+use crate::wait::{Interrupt, Pace};
 use crate::{Error, Result, Stats};
 
 /// Which of a stream's work a hold is for. On a capturing stream each means the whole graph.

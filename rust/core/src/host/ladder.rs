@@ -8,8 +8,8 @@ use super::allocation::Block;
 use super::grow::Goal;
 use super::heap::Heap;
 use super::release::sweep_orphans;
-use super::wait::{Interrupt, LONGEST_WAIT, Pace};
 use crate::arena::Search;
+use crate::wait::{Interrupt, LONGEST_WAIT, Pace};
 use crate::{Error, Result, Shortage};
 
 /// How often to try again only because other threads changed something. Busy threads always have.

@@ -18,7 +18,6 @@ mod release;
 mod routed;
 mod tag;
 mod usage;
-mod wait;
 mod windows;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -29,9 +28,9 @@ use pinhold_os::PerProcess;
 pub use self::allocation::Allocation;
 pub use self::heap::Covers;
 use self::heap::Heap;
-pub use self::wait::Interrupt;
 use crate::driver::{Driver, DriverResult, StreamRef};
 use crate::pools::{Detour, Entry, Home, registry};
+use crate::wait::Interrupt;
 use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats, lock};
 
 /// Says where the calling thread is in its program.

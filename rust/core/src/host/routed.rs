@@ -6,9 +6,9 @@ use super::allocation::Block;
 use super::captures::Birth;
 use super::heap::Heap;
 use super::ledger::{Ledger, Origin};
-use super::wait::{Interrupt, LONGEST_WAIT, Pace};
 use crate::arena::capacity_for;
 use crate::pools::{Entry, scope};
+use crate::wait::{Interrupt, LONGEST_WAIT, Pace};
 use crate::{Error, Hold, PoolId, Result, Shortage};
 
 /// A block, with the ledger still locked so that its books can be finished.

@@ -20,7 +20,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 
 pub use self::handle::Pool;
 pub use self::recording::Filter;
-pub(crate) use self::report::Figures;
+#[doc(hidden)]
+pub use self::report::Figures;
 pub use self::report::{BlockReport, Detail, PoolReport};
 pub use self::scope::Scope;
 
@@ -75,7 +76,8 @@ pub(crate) fn next_serial() -> u64 {
 }
 
 /// The allocator that some pools are of. It exists before the driver starts, and in forked children.
-pub(crate) struct Home {
+#[doc(hidden)]
+pub struct Home {
     /// The kind of memory.
     pub kind: &'static str,
     /// Whose memory it is, unless it is the host's.
@@ -126,7 +128,8 @@ impl Drop for Detour {
 }
 
 /// A pool's row in the registry. It lives as long as a handle, a route or an account refers to it.
-pub(crate) struct Entry {
+#[doc(hidden)]
+pub struct Entry {
     pub home: Arc<Home>,
     pub id: PoolId,
     pub role: Role,

@@ -12,7 +12,8 @@ use crate::driver::StreamRef;
 use crate::{Covers, Error, Hazard, Result};
 
 /// An allocator that has started, whatever its kind of memory.
-pub(crate) trait Books: Send + Sync {
+#[doc(hidden)]
+pub trait Books: Send + Sync {
     fn home(&self) -> &Home;
     /// The figures of each pool that has an account.
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures>;
@@ -54,7 +55,8 @@ fn table() -> MutexGuard<'static, Table> {
 }
 
 /// Lists a pool, once however often it is called. A forked child lists what it uses again.
-pub(crate) fn add_pool(pool: &Arc<Entry>) {
+#[doc(hidden)]
+pub fn add_pool(pool: &Arc<Entry>) {
     table().add(pool);
 }
 
@@ -77,7 +79,8 @@ pub(crate) fn find_pool(home: &Home, id: PoolId) -> Option<Arc<Entry>> {
         .find(|pool| pool.home.serial == home.serial && pool.id == id)
 }
 
-pub(crate) fn add_books(home: &Home, books: Weak<dyn Books>) {
+#[doc(hidden)]
+pub fn add_books(home: &Home, books: Weak<dyn Books>) {
     let all = &mut table().books;
     all.retain(|(_, books)| books.strong_count() > 0);
     all.push((home.serial, books));

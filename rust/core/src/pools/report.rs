@@ -31,7 +31,8 @@ pub struct BlockReport {
 
 /// The part of a report that the pool's allocator has.
 #[derive(Default)]
-pub(crate) struct Figures {
+#[doc(hidden)]
+pub struct Figures {
     pub recording: bool,
     pub stats: Stats,
     pub blocks: Vec<BlockReport>,
@@ -43,7 +44,7 @@ pub(crate) struct Figures {
 pub struct PoolReport {
     /// The same for the pools of one allocator, and for no other.
     pub allocator: u64,
-    /// The kind of memory: `"host"` or `"device"`.
+    /// The kind of memory: `"host"`, `"device"` or `"symmetric"`.
     pub kind: &'static str,
     /// The ordinal of the device whose memory it is.
     pub device: Option<u32>,
@@ -63,6 +64,18 @@ pub struct PoolReport {
     pub stats: Stats,
     /// In the order of their addresses. Empty unless asked for.
     pub blocks: Vec<BlockReport>,
+}
+
+impl BlockReport {
+    #[doc(hidden)]
+    pub fn new(address: usize, len: usize, holds: Vec<Hold>) -> Self {
+        Self {
+            address,
+            len,
+            holds,
+            site: None,
+        }
+    }
 }
 
 impl PoolReport {

@@ -217,7 +217,7 @@ impl Ledger {
             {
                 donors.extend(idle.into_iter().map(|extent| Donor { lane: id, extent }));
             } else {
-                lane.fence.get_or_insert_with(|| self.fences.next());
+                lane.fence.get_or_insert_with(|| self.fences.ahead());
             }
         }
         donors.sort_unstable_by_key(|donor| (Reverse(donor.extent.len), donor.extent.start));
@@ -258,7 +258,7 @@ impl Ledger {
                 page: None,
                 hooks: None,
             };
-            self.moved.push_back((self.fences.next(), old));
+            self.moved.push_back((self.fences.ahead(), old));
             page.captures = None;
             self.lanes[to].add_page(page);
             self.stats.maps += 1;

@@ -20,13 +20,13 @@ pub(super) use self::holds::Held;
 pub(super) use self::pages::Retired;
 pub use self::report::{BlockState, Piece, Segment};
 pub(super) use self::shares::{Layout, Share};
-use super::fences::{Fence, Fences};
 use super::lane::{Extent, Lane, LaneId, LaneKey, SMALL, UNIT};
 use super::thrift::Thrift;
 use super::{DeviceDriver, DeviceStats, Queue};
 use crate::PoolId;
 use crate::arena::{MAX_CAPACITY, Search};
 use crate::driver::{DriverResult, Stream};
+use crate::holds::{Fence, Fences};
 use crate::holds::{GraphHolds, StreamHolds, ToMark};
 
 /// A size as the stats count it.

@@ -133,7 +133,7 @@ impl Ledger {
                 Some(Hold::Owner) => figures.stats.requested_bytes += size,
                 Some(Hold::Graph) => figures.stats.graph_held_bytes += extent.len,
                 Some(Hold::Stream) => figures.stats.stream_held_bytes += extent.len,
-                Some(Hold::Registration) => {}
+                Some(Hold::Peer | Hold::Registration) => {}
             }
             figures
                 .blocks

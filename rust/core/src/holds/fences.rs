@@ -11,13 +11,13 @@ use smallvec::smallvec;
 use crate::driver::{Capture, Driver, Stream};
 use crate::holds::{StreamHolds, ToMark};
 
-use super::DeviceDriver;
+use crate::device::DeviceDriver;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Fence(u64);
+pub struct Fence(u64);
 
 #[derive(Default)]
-pub(super) struct Fences {
+pub struct Fences {
     /// Only those that are never destroyed.
     streams: Vec<Stream>,
     pub holds: StreamHolds<Fence>,
@@ -34,8 +34,12 @@ impl Fences {
         }
     }
 
+    pub fn streams(&self) -> &[Stream] {
+        &self.streams
+    }
+
     /// A fence behind all work so far. The next [`raise`](Self::raise) puts it up.
-    pub fn next(&mut self) -> Fence {
+    pub fn ahead(&mut self) -> Fence {
         self.wanted = true;
         Fence(self.passed + self.open.len() as u64)
     }
@@ -48,7 +52,7 @@ impl Fences {
     pub fn raise(&mut self, driver: &dyn Driver) -> Vec<ToMark<Fence>> {
         let mut marks = self.holds.unpark(driver);
         if self.wanted {
-            let fence = self.next();
+            let fence = self.ahead();
             self.wanted = false;
             self.open.push_back(self.streams.len());
             for &stream in &self.streams {

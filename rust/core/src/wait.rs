@@ -10,14 +10,14 @@ pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
 
 /// A stream can wait on something that the allocating thread would do next, so even the wait for
 /// pending copies has an end.
-pub(super) const LONGEST_WAIT: Duration = Duration::from_secs(60);
+pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// Short copies end within this, and a sleep would overshoot them.
 const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 const INTERRUPT_EVERY: Duration = Duration::from_millis(20);
 
-pub(super) struct Pace<'a> {
+pub struct Pace<'a> {
     interrupt: Interrupt<'a>,
     started: Instant,
     asked_at: Duration,

@@ -1,0 +1,50 @@
+//! What symmetric memory needs from a GPU.
+
+use std::os::fd::OwnedFd;
+
+use pinhold_core::device::{DeviceDriver, PageHandle};
+use pinhold_core::driver::{DriverResult, Stream};
+use pinhold_os::Mapping;
+
+/// Work for a stream that needs no kernel, on registered host memory.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub enum Step {
+    /// Writes 32 bits, once the stream's earlier writes can be seen everywhere.
+    Write { address: usize, value: u32 },
+    /// Holds the stream until 64 bits have one of `any_of` set. It has no deadline.
+    Await { address: usize, any_of: u64 },
+}
+
+/// What to put in device memory.
+#[derive(Clone, Copy)]
+pub enum Content<'a> {
+    /// This many bytes of zero.
+    Zeros(usize),
+    /// These words.
+    Words(&'a [u64]),
+}
+
+/// A driver whose pages can go to other processes. No call waits for GPU work.
+pub trait SharingDriver: DeviceDriver {
+    /// The calling thread's device.
+    fn current_device(&self) -> DriverResult<u32>;
+    /// What names the device in every process, whichever devices that one can see.
+    fn uuid(&self, device: u32) -> DriverResult<u128>;
+    /// The device's default stream, if work can be queued there.
+    fn default_stream(&self, device: u32) -> DriverResult<Option<Stream>>;
+
+    /// A page that can be exported.
+    fn create_shared_page(&self, device: u32, len: usize) -> DriverResult<PageHandle>;
+    /// A descriptor that keeps the page alive, and is closed on exec.
+    fn export_page(&self, device: u32, page: &PageHandle) -> DriverResult<OwnedFd>;
+    /// An exported page. If it is not one of `len` bytes, this or mapping it fails.
+    fn import_page(&self, device: u32, file: OwnedFd, len: usize) -> DriverResult<PageHandle>;
+
+    /// [`register`](pinhold_core::Driver::register), with a context on no other device.
+    fn register_flags(&self, device: u32, flags: &Mapping) -> DriverResult<()>;
+    /// Queues `steps`, or adds them to the graph that the stream is capturing.
+    fn enqueue(&self, stream: Stream, steps: &[Step]) -> DriverResult<()>;
+    /// Starts to write device memory. It is written once the returned stream is idle.
+    fn store(&self, device: u32, address: usize, content: Content) -> DriverResult<Stream>;
+}

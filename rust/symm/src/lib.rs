@@ -1,0 +1,43 @@
+//! Symmetric memory: the ranks of one node map each other's buffers.
+//!
+//! Each process has an [`Endpoint`], from which it allocates alone. Endpoints find each other
+//! through a [`Store`], and make a [`Roster`]. Any part of a roster can form a [`Team`], which has
+//! shared memory of its own, so it never waits for an outsider.
+//!
+//! The crate serves the bindings, and is not yet stable API.
+
+#![forbid(unsafe_code)]
+
+mod board;
+mod card;
+pub mod driver;
+mod endpoint;
+mod error;
+mod flags;
+mod ledger;
+mod peer;
+mod post;
+mod rendezvous;
+mod roster;
+mod seat;
+mod segment;
+mod signals;
+mod store;
+mod supply;
+mod team;
+mod tickets;
+mod upkeep;
+mod wait;
+mod watchdog;
+
+pub use board::MOST_MEMBERS;
+pub use card::node;
+pub use endpoint::{Allocation, Endpoint, Place, View};
+pub use error::{Error, Result};
+pub use rendezvous::{Handle, Paired};
+pub use roster::Roster;
+pub use seat::Channel;
+pub use signals::Operation;
+pub use store::{Directory, Store};
+pub use team::Team;
+pub use wait::Wait;
