@@ -3,9 +3,12 @@ import os
 import pinhold
 import pytest
 from pinhold.testing import SimulatedGpu
+from pinhold.torch import _build
+from support import ROOT, output_of
 
-for name in ("BACKEND", "CHECK", "DEVICE", "HOST_LIMIT", "HOST_RESERVE", "HUGE_PAGES", "REPORT"):
-    os.environ.pop(f"PINHOLD_{name}", None)
+for name in [name for name in os.environ if name.startswith("PINHOLD_")]:
+    if not name.startswith(("PINHOLD_CACHE_DIR", "PINHOLD_TEST_")):
+        del os.environ[name]
 
 
 def pytest_addoption(parser):
@@ -39,3 +42,12 @@ def gpu():
 @pytest.fixture
 def simulated(gpu):
     return pinhold.HostAllocator(backend=gpu)
+
+
+@pytest.fixture(scope="session")
+def fake_gpus(tmp_path_factory):
+    """The variables that give a process two GPUs which run nothing."""
+    library = tmp_path_factory.mktemp("fake") / "runtime.so"
+    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
+    output_of(*_build.find_compiler(), ROOT / "tests/fake_runtime.cpp", *flags)
+    return {"LD_PRELOAD": library, "PINHOLD_BACKEND": "cpu"}

@@ -1,11 +1,11 @@
 """Pinned tensors, busy streams and captures."""
 
 import gc
-import time
 from contextlib import contextmanager
 
 import pinhold
 import torch
+from support import eventually
 
 
 def pinned(size, value):
@@ -37,14 +37,6 @@ def stall():
 def scribble(size):
     """Overwrites blocks of `size` that are free."""
     return [pinned(size, 0xEE) for _ in range(8)]
-
-
-def eventually(condition):
-    """Waits for something that a driver thread does in its own time."""
-    deadline = time.monotonic() + 20
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.001)
-    return condition()
 
 
 @contextmanager

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 import traceback
 from contextlib import contextmanager
 from pathlib import Path
@@ -81,3 +82,11 @@ def stderr_of_c():
 def proc_bytes(file, field):
     line = next(line for line in Path(file).read_text().splitlines() if line.startswith(field))
     return int(line.split()[1]) * KIB
+
+
+def eventually(condition, seconds=20):
+    """Waits for something that another thread or process does in its own time."""
+    deadline = time.monotonic() + seconds
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.001)
+    return condition()

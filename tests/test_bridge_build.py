@@ -78,7 +78,7 @@ def test_another_torch_gets_another_bridge():
     assert len({_build._fingerprint(_build.BRIDGE, build) for build in builds}) == 3
 
 
-@pytest.mark.parametrize("source", [_build.BRIDGE, _build.DEVICE_BRIDGE])
+@pytest.mark.parametrize("source", [_build.BRIDGE, _build.DEVICE_BRIDGE, _build.SYMMETRIC_BRIDGE])
 def test_the_bridges_compile_against_the_newest_torch(source):
     if not (folder := os.environ.get("PINHOLD_TEST_NEWEST_TORCH")):
         pytest.skip("`make test` fetches the headers")

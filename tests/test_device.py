@@ -6,19 +6,9 @@ import sys
 import pinhold
 import pinhold.torch
 import pytest
-from pinhold.torch import _build
 from support import MIB, PINHOLD, ROOT, in_a_fork, isolated, output_of, run, stderr_of_c
 
 BACKEND = "import torch; print(torch.cuda.get_allocator_backend())"
-
-
-@pytest.fixture(scope="session")
-def fake_gpus(tmp_path_factory):
-    """The variables that give a process two GPUs which run nothing."""
-    library = tmp_path_factory.mktemp("fake") / "runtime.so"
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
-    output_of(*_build.find_compiler(), ROOT / "tests/fake_runtime.cpp", *flags)
-    return {"LD_PRELOAD": library, "PINHOLD_BACKEND": "cpu"}
 
 
 @pytest.mark.parametrize(("allocator", "tests"), [("pinhold", ""), ("stock", "test_mem_pool.py")])

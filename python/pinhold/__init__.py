@@ -8,6 +8,7 @@ from pinhold._errors import (
     OutOfMemoryError,
     PinholdError,
     StaleHandleError,
+    TeamError,
 )
 from pinhold._host import HostAllocator, host
 from pinhold._native import VERSION as _VERSION
@@ -30,6 +31,7 @@ __all__ = [
     "PoolInfo",
     "StaleHandleError",
     "Stats",
+    "TeamError",
     "ending_capture",
     "host",
     "pools",

@@ -35,3 +35,9 @@ class DriverError(PinholdError):
     """The GPU driver is missing or broken, or refused a call."""
 
     __module__ = "pinhold"
+
+
+class TeamError(PinholdError):
+    """Another rank is absent or gone, or its call does not agree with this one's."""
+
+    __module__ = "pinhold"

@@ -1,9 +1,7 @@
 """The pinned host allocator."""
 
 import math
-import operator
-from collections.abc import Iterable
-from typing import Any, SupportsIndex
+from typing import Any
 
 import numpy as np
 import numpy.typing as npt
@@ -12,8 +10,18 @@ from pinhold import _native, _settings
 from pinhold._pools import Pool, check_name
 from pinhold._sizes import Size, describe_limit, parse_limit, parse_size
 from pinhold._stats import Stats
-from pinhold._views import locate
+from pinhold._views import Shape, element_type, lengths_of, locate
 from pinhold.testing import SimulatedGpu
+
+
+def choose_backend(backend: str | SimulatedGpu | None) -> str | _native.Gpu:
+    if backend is None:
+        return _settings.backend()
+    if isinstance(backend, str):
+        return _settings.check_backend(backend, "backend")
+    if isinstance(backend, SimulatedGpu):
+        return backend._native
+    raise TypeError(f"backend must be text or a SimulatedGpu, not {type(backend).__name__}")
 
 
 class HostAllocator:
@@ -25,15 +33,7 @@ class HostAllocator:
     def __init__(
         self, limit: Size | None = None, *, backend: str | SimulatedGpu | None = None
     ) -> None:
-        chosen: str | _native.Gpu
-        if backend is None:
-            chosen = _settings.backend()
-        elif isinstance(backend, str):
-            chosen = _settings.check_backend(backend, "backend")
-        elif isinstance(backend, SimulatedGpu):
-            chosen = backend._native
-        else:
-            raise TypeError(f"backend must be text or a SimulatedGpu, not {type(backend).__name__}")
+        chosen = choose_backend(backend)
         self._native = _native.Allocator(chosen, _settings.huge_pages(), _settings.check_hazards())
         self.limit = limit
         # Otherwise the driver starts on first use, because starting it rules CUDA out in children.
@@ -58,18 +58,9 @@ class HostAllocator:
         """A buffer with arbitrary contents."""
         return self._native.allocate(parse_size(nbytes, "nbytes"))
 
-    def empty(
-        self, shape: SupportsIndex | Iterable[SupportsIndex], dtype: npt.DTypeLike = float
-    ) -> npt.NDArray[Any]:
+    def empty(self, shape: Shape, dtype: npt.DTypeLike = float) -> npt.NDArray[Any]:
         """A C-ordered array with arbitrary contents, freed with its last view."""
-        lengths = [operator.index(n) for n in (shape if isinstance(shape, Iterable) else [shape])]
-        if any(length < 0 for length in lengths):
-            raise ValueError(f"shape cannot have a negative length, but is {tuple(lengths)}")
-        # An empty array settles the types that have no size of their own, like `str`.
-        kind = np.dtype(dtype)
-        kind = kind if kind.itemsize else np.empty(0, kind).dtype
-        if kind.hasobject:
-            raise TypeError(f"pinned memory cannot hold Python objects, as dtype {kind} does")
+        lengths, kind = lengths_of(shape), element_type(dtype)
         buffer = self.allocate(math.prod(lengths) * kind.itemsize)
         return np.ndarray(lengths, kind, buffer=memoryview(buffer))
 

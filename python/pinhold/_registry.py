@@ -19,7 +19,7 @@ class PoolInfo:
     role: str
     """'default', 'named' or 'graph'."""
     kind: str
-    """The kind of memory: 'host' or 'device'."""
+    """The kind of memory: 'host', 'device' or 'symmetric'."""
     device: int | None = None
     """The GPU whose memory it is."""
     allocator: int
@@ -49,13 +49,15 @@ def snapshot() -> list[dict[str, Any]]:
 
     `blocks` has the `address`, `nbytes`, `holds` and `allocated_at` of each block that something
     holds. `bytes_by_hold` parts the reserved bytes into `owner`, `graph`, `stream` and `idle`,
-    and for a device pool `registration` too.
+    and also `registration` for a device pool and `peer` for a symmetric one.
     """
     everything = _native.pools(blocks=True)
     for pool in everything:
         held = Counter(owner=0, graph=0, stream=0)
         if pool["kind"] == "device":
             held["registration"] = 0
+        elif pool["kind"] == "symmetric":
+            held["peer"] = 0
         for block in pool["blocks"]:
             held[block["holds"][0]] += block["nbytes"]
         pool["bytes_by_hold"] = {**held, "idle": pool["stats"]["reserved_bytes"] - held.total()}

@@ -13,8 +13,11 @@ HUGE_PAGES = "PINHOLD_HUGE_PAGES"
 REPORT = "PINHOLD_REPORT"
 CACHE_DIR = "PINHOLD_CACHE_DIR"
 CHECK = "PINHOLD_CHECK"
+TEAM_TIMEOUT = "PINHOLD_TEAM_TIMEOUT"
 
 BACKENDS = ("auto", "cuda", "cpu")
+# A stream's wait keeps its timeout in 31 bits of milliseconds.
+_LONGEST_TIMEOUT = 2_000_000
 
 
 def check_backend(backend: str, name: str) -> str:
@@ -52,6 +55,23 @@ def check_hazards() -> bool:
     if checks - {"hazards", "none", "0"}:
         raise ValueError(f"{CHECK} is {_read(CHECK)!r}, but must be hazards or none")
     return "hazards" in checks
+
+
+def check_timeout(seconds: float, name: str) -> float:
+    if not 0 < seconds <= _LONGEST_TIMEOUT:
+        raise ValueError(
+            f"{name} is {seconds}, but must be above 0 and at most {_LONGEST_TIMEOUT} seconds"
+        )
+    return seconds
+
+
+def team_timeout() -> float:
+    text = _read(TEAM_TIMEOUT) or "600"
+    try:
+        seconds = float(text.lower().removesuffix("s"))
+    except ValueError:
+        raise ValueError(f"{TEAM_TIMEOUT} is {text!r}, but must be a number of seconds") from None
+    return check_timeout(seconds, TEAM_TIMEOUT)
 
 
 def cache_dir() -> Path:

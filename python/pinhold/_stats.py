@@ -10,11 +10,13 @@ class Stats:
     requested_bytes: int
     """In live allocations, as they were asked for."""
     held_bytes: int
-    """Freed, but still held: the sum of the next two."""
+    """Freed, but still held: the sum of the next three."""
     stream_held_bytes: int
     """Freed, and waiting for work on a stream."""
     graph_held_bytes: int
     """Freed, and kept for a graph that can still replay."""
+    peer_held_bytes: int = 0
+    """Freed, and kept until the other members of a team have let go."""
     reserved_bytes: int
     """Taken from the driver, idle bytes included."""
     peak_reserved_bytes: int

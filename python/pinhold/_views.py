@@ -1,10 +1,16 @@
-"""Where other libraries' arrays keep their bytes."""
+"""Other libraries' arrays: their shapes and types, and where they keep their bytes."""
 
-from typing import Any, NamedTuple
+import operator
+import sys
+from collections.abc import Iterable
+from typing import Any, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
+import numpy.typing as npt
 
-from pinhold._native import Buffer
+from pinhold._native import BaseBuffer
+
+Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
 
 
 class View(NamedTuple):
@@ -15,7 +21,7 @@ class View(NamedTuple):
 
 def locate(view: Any) -> View:
     """Finds a Buffer, a torch tensor, a numpy or CuPy array, or any other buffer."""
-    if isinstance(view, Buffer):
+    if isinstance(view, BaseBuffer):
         return View(view.ptr, view.nbytes, True)
     if hasattr(view, "data_ptr") and hasattr(view, "is_contiguous"):
         return View(view.data_ptr(), view.numel() * view.element_size(), view.is_contiguous())
@@ -30,3 +36,24 @@ def locate(view: Any) -> View:
                 f"expected a Buffer, an array, a tensor or a memoryview, not {type(view).__name__}"
             ) from None
     return View(view.__array_interface__["data"][0], view.nbytes, view.flags.c_contiguous)
+
+
+def is_torch(value: object, name: str) -> bool:
+    """Whether `value` is a `torch.<name>`, without importing torch."""
+    return isinstance(value, getattr(sys.modules.get("torch"), name, ()))
+
+
+def lengths_of(shape: Shape) -> tuple[int, ...]:
+    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
+    if any(length < 0 for length in lengths):
+        raise ValueError(f"shape cannot have a negative length, but is {lengths}")
+    return lengths
+
+
+def element_type(dtype: npt.DTypeLike) -> np.dtype[Any]:
+    # An empty array settles the types that have no size of their own, like `str`.
+    kind = np.dtype(dtype)
+    kind = kind if kind.itemsize else np.empty(0, kind).dtype
+    if kind.hasobject:
+        raise TypeError(f"this memory cannot hold Python objects, as dtype {kind} does")
+    return kind

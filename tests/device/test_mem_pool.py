@@ -6,9 +6,9 @@ from unittest.mock import Mock
 import pinhold
 import pytest
 import torch
-from gpu_support import eventually, on_gpu, pool_of, stall, values
+from gpu_support import on_gpu, pool_of, stall, values
 from pinhold.torch import deregister_pool, mem_pool, register_pool
-from support import MIB
+from support import MIB, eventually
 
 
 def listed(name):

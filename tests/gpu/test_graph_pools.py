@@ -10,7 +10,6 @@ import torch
 from gpu_support import (
     all_given_back,
     capturing,
-    eventually,
     graph_pools,
     on_gpu,
     pinned,
@@ -19,7 +18,7 @@ from gpu_support import (
     values,
 )
 from probe import ALWAYS, installed_probe
-from support import KIB, MIB, isolated
+from support import KIB, MIB, eventually, isolated
 
 
 def test_only_the_capture_allocates_from_its_pool(host):

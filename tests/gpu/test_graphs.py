@@ -10,7 +10,6 @@ from gpu_support import (
     all_given_back,
     capturing,
     cupy_upload,
-    eventually,
     graph_pools,
     on_gpu,
     pinned,
@@ -19,7 +18,7 @@ from gpu_support import (
     unrecorded_copy,
     values,
 )
-from support import KIB, MIB, filled, isolated
+from support import KIB, MIB, eventually, filled, isolated
 
 
 @pytest.mark.parametrize("size", [4 * KIB, 4 * MIB])

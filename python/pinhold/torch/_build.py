@@ -22,6 +22,7 @@ from pinhold._errors import PinholdError
 
 BRIDGE = Path(__file__).parent / "bridge" / "host_allocator.cpp"
 DEVICE_BRIDGE = BRIDGE.with_name("device_allocator.cpp")
+SYMMETRIC_BRIDGE = BRIDGE.with_name("symmetric_allocator.cpp")
 OLDEST_TORCH = (2, 11)
 
 _COMPILERS = ("c++", "g++", "clang++")

@@ -12,6 +12,7 @@ from pinhold import _native
 from pinhold._capture import ending_capture
 
 
+@functools.cache
 def wrap_capture_ends() -> None:
     import torch
 

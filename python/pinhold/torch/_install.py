@@ -12,7 +12,7 @@ from pinhold import _native, _settings
 from pinhold._errors import PinholdError
 from pinhold._host import host
 from pinhold._sizes import Size, parse_limit, parse_size
-from pinhold.torch._build import load_bridge, load_device_bridge
+from pinhold.torch._build import SYMMETRIC_BRIDGE, load_bridge, load_device_bridge, load_library
 from pinhold.torch._graphs import wrap_capture_ends
 from pinhold.torch._mem_pool import check_backend
 from pinhold.torch._streams import report_new_streams
@@ -35,11 +35,13 @@ class Status:
     """Why pinhold is not installed."""
     device: bool = False
     """Whether torch takes its device memory from pinhold too."""
+    symmetric: bool = False
+    """Whether pinhold is the backend of torch's symmetric memory."""
 
 
 _lock = threading.Lock()
 _reason: str | None = "install() has not been called"
-_has_device = False
+_has_device = _has_symmetric = False
 
 
 def _renew_lock() -> None:
@@ -56,33 +58,41 @@ def install(
     reserve: Size | None = None,
     required: bool = True,
     device: bool | None = None,
+    symmetric: bool = False,
 ) -> bool:
     """Makes `pinhold.host()` torch's pinned allocator, without starting CUDA.
 
-    With `device`, pinhold serves device memory too, and CUDA must not have started. `limit` and
-    `reserve` are for host memory, and `reserve` is pinned on first use. A setting that is not
-    given stays as it is, so a second call is harmless.
+    With `device`, pinhold serves device memory too, and CUDA must not have started. With
+    `symmetric`, it is the backend of `torch.distributed._symmetric_memory`, which must not have
+    been used. `limit` and `reserve` are for host memory, and `reserve` is pinned on first use. A
+    setting that is not given stays as it is, so a second call is harmless.
 
     Where pinhold cannot apply, torch is left untouched, and this raises PinholdError
     or, with `required=False`, returns False.
     """
-    global _reason, _has_device
+    global _reason, _has_device, _has_symmetric
     allocator = host()._native
     new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
     floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
     _check_fits(floor, new_limit)
     report = _settings.report()
     device = _settings.device() if device is None else device
+    timeout = _settings.team_timeout() if symmetric else 0
     try:
         # Not under the lock: under `pinhold run`, importing torch calls this function.
         bridge = None if _reason is None else load_bridge()
         device_bridge = _load_device_bridge() if device and not _has_device else None
+        symmetric_bridge = _load_symmetric_bridge() if symmetric and not _has_symmetric else None
         with _lock:
-            # First, because it is the one that can come too late.
+            # These two are first, because they can come too late.
             if device_bridge is not None and not _has_device:
                 _attach(device_bridge.pinhold_install_device, _native.device_table())
                 report_new_streams(device_bridge)
                 _has_device = True
+            if symmetric_bridge is not None and not _has_symmetric:
+                table = _native.symmetric_table(timeout)
+                _attach(symmetric_bridge.pinhold_install_symmetric, table)
+                _has_symmetric = True
             if bridge is not None and _reason is not None:
                 _attach(bridge.pinhold_install_host, allocator.bridge_table())
                 wrap_capture_ends()
@@ -104,9 +114,13 @@ def install(
 
 def status() -> Status:
     """What is installed in this process. Starts neither torch nor CUDA."""
-    if _reason is not None:
-        return Status(installed=False, reason=_reason, device=_has_device)
-    return Status(installed=True, backend=host()._native.connected_backend(), device=_has_device)
+    return Status(
+        installed=_reason is None,
+        backend=host()._native.connected_backend() if _reason is None else None,
+        reason=_reason,
+        device=_has_device,
+        symmetric=_has_symmetric,
+    )
 
 
 def _check_fits(floor: int, limit: int | None) -> None:
@@ -128,6 +142,11 @@ def _load_device_bridge() -> ctypes.CDLL:
                 "unset it, and use pinhold.torch.register_pool"
             )
     return load_device_bridge()
+
+
+def _load_symmetric_bridge() -> ctypes.CDLL:
+    check_backend()
+    return load_library(SYMMETRIC_BRIDGE)
 
 
 def _attach(attach: Any, table: int) -> None:

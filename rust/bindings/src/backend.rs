@@ -3,10 +3,15 @@
 use std::sync::{Arc, LazyLock};
 
 use pinhold_core::HostAllocator;
-use pinhold_core::device::{DeviceAllocator, DeviceDriver};
+use pinhold_core::device::DeviceAllocator;
 use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_cpu::CpuDriver;
 use pinhold_cuda::CudaDriver;
+use pinhold_symm::driver::SharingDriver;
+use pyo3::prelude::*;
+
+use crate::errors::from_core;
+use crate::simulated::Gpu;
 
 /// The simulated GPU of every allocator on the plain `cpu` backend.
 pub(crate) static DEFAULT_GPU: LazyLock<CpuDriver> = LazyLock::new(CpuDriver::default);
@@ -14,24 +19,45 @@ pub(crate) static DEFAULT_GPU: LazyLock<CpuDriver> = LazyLock::new(CpuDriver::de
 pub(crate) enum Backend {
     Auto,
     Cuda,
-    Cpu(CpuDriver),
+    Cpu,
+    Simulated(CpuDriver),
 }
 
 impl Backend {
-    pub fn named(name: &str) -> DriverResult<Self> {
+    fn named(name: &str) -> DriverResult<Self> {
         match name.trim().to_lowercase().as_str() {
             "" | "auto" => Ok(Self::Auto),
             "cuda" => Ok(Self::Cuda),
-            "cpu" => Ok(Self::Cpu(DEFAULT_GPU.clone())),
+            "cpu" => Ok(Self::Cpu),
             _ => Err(DriverError::new(format!(
                 "the backend is {name:?}, but must be one of auto, cuda, cpu"
             ))),
         }
     }
 
-    fn connect(&self, huge_pages: bool) -> DriverResult<Arc<dyn DeviceDriver>> {
-        if let Self::Cpu(gpu) = self {
-            return Ok(Arc::new(gpu.clone()));
+    /// Reads a name, or a simulated GPU.
+    pub fn extract(backend: &Bound<'_, PyAny>) -> PyResult<Self> {
+        match backend.cast::<Gpu>() {
+            Ok(gpu) => Ok(Self::Simulated(gpu.get().0.clone())),
+            Err(_) => Self::named(&backend.extract::<String>()?).map_err(from_core),
+        }
+    }
+
+    /// For the C entry points, which can be used without importing pinhold.
+    pub fn from_variable() -> DriverResult<Self> {
+        let name = std::env::var_os("PINHOLD_BACKEND").unwrap_or_default();
+        Self::named(&name.to_string_lossy())
+    }
+
+    pub fn is_named(&self) -> bool {
+        !matches!(self, Self::Simulated(_))
+    }
+
+    pub fn connect(&self, huge_pages: bool) -> DriverResult<Arc<dyn SharingDriver>> {
+        match self {
+            Self::Cpu => return Ok(Arc::new(DEFAULT_GPU.clone())),
+            Self::Simulated(gpu) => return Ok(Arc::new(gpu.clone())),
+            Self::Auto | Self::Cuda => {}
         }
         match (CudaDriver::open(huge_pages)?, self) {
             (Some(cuda), _) => Ok(Arc::new(cuda)),
@@ -49,11 +75,7 @@ impl Backend {
     }
 }
 
-/// A device allocator that connects on first use. It reads the variable itself, because the C entry
-/// points can be used without importing pinhold.
+/// A device allocator that connects on first use.
 pub(crate) fn device_allocator() -> DeviceAllocator {
-    DeviceAllocator::lazy(|| {
-        let name = std::env::var_os("PINHOLD_BACKEND").unwrap_or_default();
-        Backend::named(&name.to_string_lossy())?.connect(false)
-    })
+    DeviceAllocator::lazy(|| Ok(Backend::from_variable()?.connect(false)?))
 }

@@ -31,7 +31,7 @@ impl DevicePool {
 
     #[staticmethod]
     fn device_bytes(py: Python<'_>, device: i32) -> PyResult<usize> {
-        detached(py, || Ok(shim::heap(device)?.memory()?.total))
+        detached(py, || shim::heap(device)?.memory().map(|m| m.total))
     }
 
     fn entry_points(&self) -> (usize, usize) {
@@ -51,7 +51,7 @@ impl DevicePool {
             let pool = heap.create_pool(PoolId(id.0, id.1), name, limit)?;
             self.slot
                 .serve(self.open.get_or_init(|| (heap, pool)).1.id());
-            Ok(())
+            Ok::<_, pinhold_core::Error>(())
         })
     }
 

@@ -5,16 +5,21 @@ mod backend;
 mod buffer;
 mod captures;
 mod device_pool;
+mod dlpack;
 mod errors;
+mod memory;
 mod pools;
 mod shim;
 mod simulated;
 mod stream;
+mod symm;
 mod system;
 mod torch_abi;
 
 #[pyo3::pymodule]
 mod _native {
+    use pyo3::prelude::*;
+
     #[pymodule_export]
     use crate::allocator::Allocator;
     #[pymodule_export]
@@ -24,14 +29,31 @@ mod _native {
     #[pymodule_export]
     use crate::device_pool::DevicePool;
     #[pymodule_export]
+    use crate::memory::BaseBuffer;
+    #[pymodule_export]
     use crate::pools::{Pool, Scope, pools};
     #[pymodule_export]
     use crate::simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream};
     #[pymodule_export]
+    use crate::symm::endpoint::{Endpoint, active_allocations, node};
+    #[pymodule_export]
+    use crate::symm::team::{Roster, Team};
+    #[pymodule_export]
     use crate::system::{format_bytes, huge_pages_work, memory, survey};
     #[pymodule_export]
     use crate::torch_abi::device::device_table;
+    #[pymodule_export]
+    use crate::torch_abi::symmetric::symmetric_table;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    /// Its own name is that of the pinned one.
+    #[pymodule_init]
+    fn add_symmetric_buffer(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        module.add(
+            "SymmetricBuffer",
+            module.py().get_type::<crate::symm::SymmetricBuffer>(),
+        )
+    }
 }

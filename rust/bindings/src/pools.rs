@@ -6,7 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use pinhold_core::{BlockReport, Detail, PoolReport, Stats};
 use pyo3::prelude::*;
 
-use crate::errors::{detached, drop_detached, from_core};
+use crate::errors::{Detached, detached, drop_detached, from_core};
 
 /// The arguments of `pinhold.Stats`.
 pub(crate) type Figures = HashMap<&'static str, usize>;
@@ -17,6 +17,7 @@ pub(crate) fn figures(stats: &Stats) -> Figures {
         ("held_bytes", stats.held_bytes()),
         ("stream_held_bytes", stats.stream_held_bytes),
         ("graph_held_bytes", stats.graph_held_bytes),
+        ("peer_held_bytes", stats.peer_held_bytes),
         ("reserved_bytes", stats.reserved_bytes.current as usize),
         ("peak_reserved_bytes", stats.reserved_bytes.peak as usize),
         ("driver_allocations", stats.driver_allocations as usize),
@@ -24,61 +25,51 @@ pub(crate) fn figures(stats: &Stats) -> Figures {
 }
 
 #[pyclass(frozen, module = "pinhold._native")]
-pub(crate) struct Pool(Option<pinhold_core::Pool>);
+pub(crate) struct Pool(Detached<pinhold_core::Pool>);
 
 impl Pool {
     pub fn new(pool: pinhold_core::Pool) -> Self {
-        Self(Some(pool))
-    }
-
-    fn core(&self) -> &pinhold_core::Pool {
-        self.0.as_ref().expect("a pool until drop")
+        Self(Detached::new(pool))
     }
 }
 
 #[pymethods]
 impl Pool {
     fn id(&self) -> (u64, u64) {
-        (self.core().id().0, self.core().id().1)
+        (self.0.id().0, self.0.id().1)
     }
 
     fn name(&self) -> &str {
-        self.core().name()
+        self.0.name()
     }
 
     fn enter(&self) -> PyResult<Scope> {
-        let scope = self.core().enter().map_err(from_core)?;
+        let scope = self.0.enter().map_err(from_core)?;
         Ok(Scope(Mutex::new(Some(scope))))
     }
 
     fn limit(&self) -> Option<usize> {
-        self.core().limit()
+        self.0.limit()
     }
 
     fn set_limit(&self, py: Python<'_>, limit: Option<usize>) -> PyResult<()> {
-        detached(py, || self.core().set_limit(limit))
+        detached(py, || self.0.set_limit(limit))
     }
 
     fn stats(&self, py: Python<'_>) -> Figures {
-        figures(&py.detach(|| self.core().stats()))
+        figures(&py.detach(|| self.0.stats()))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
-        detached(py, || self.core().trim())
+        detached(py, || self.0.trim())
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        detached(py, || self.core().close())
+        detached(py, || self.0.close())
     }
 
     fn is_closed(&self) -> bool {
-        self.core().is_closed()
-    }
-}
-
-impl Drop for Pool {
-    fn drop(&mut self) {
-        drop_detached(self.0.take());
+        self.0.is_closed()
     }
 }
 

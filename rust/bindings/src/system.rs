@@ -24,7 +24,7 @@ pub(crate) fn huge_pages_work() -> PyResult<bool> {
 /// The driver's CUDA version and its devices, or `None` where there is neither.
 #[pyfunction]
 pub(crate) fn survey(py: Python<'_>) -> PyResult<Option<(String, Vec<Device>)>> {
-    let survey = detached(py, || Ok(pinhold_cuda::survey()?))?;
+    let survey = detached(py, pinhold_cuda::survey)?;
     Ok(survey.map(|survey| {
         let devices = survey
             .devices

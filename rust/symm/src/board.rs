@@ -44,7 +44,8 @@ pub(crate) struct Board {
     pub flags: Arc<Flags>,
 }
 
-/// Why a team has failed: the stream of `waiter` waited for `absent` in vain.
+/// Why a team has failed: the stream of `waiter` waited for `absent` in vain, or, if that is
+/// the waiter itself, it broke off a collective. `absent` is never empty.
 #[derive(Clone, Copy)]
 pub(crate) struct Failure {
     pub waiter: usize,

@@ -57,18 +57,21 @@ pub(crate) struct Claim {
     pub id: Id,
 }
 
-/// The one owner of some symmetric memory. Dropping it frees the memory, whatever handles exist.
-pub struct Allocation {
-    pub(crate) _claim: Claim,
+/// An allocation, or a view of a member's side of a rendezvous.
+///
+/// An allocation is the one owner of its memory: dropping it frees that, whatever handles exist.
+/// While a view lives, no side is reused or unmapped.
+pub struct Lent {
+    pub(crate) claim: Claim,
     /// Its bytes.
     pub place: Place,
 }
 
-/// A member's side of a rendezvous. No side is reused or unmapped while this lives.
-pub struct View {
-    pub(crate) _claim: Claim,
-    /// Its bytes.
-    pub place: Place,
+impl Lent {
+    /// The endpoint in which its address is valid.
+    pub fn endpoint(&self) -> &Arc<Endpoint> {
+        &self.claim.endpoint
+    }
 }
 
 impl Claim {
@@ -150,12 +153,6 @@ impl Endpoint {
     /// the graph that it is capturing. False if there is none.
     pub fn record_stream(&self, address: usize, stream: StreamRef) -> Result<bool> {
         Ok(self.core()?.record_at(address, stream)?)
-    }
-
-    /// The live allocation that has `address`.
-    pub fn find(&self, address: usize) -> Result<Option<Place>> {
-        let ledger = self.core()?.ledger();
-        Ok(ledger.block_at(address).map(|(_, block)| block.place()))
     }
 
     /// The number of live allocations, without pinhold's own.

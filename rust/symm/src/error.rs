@@ -9,7 +9,6 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 /// Why a call on symmetric memory failed.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// Memory is short, the driver failed, or a wait was interrupted.
     #[error(transparent)]
@@ -26,7 +25,7 @@ pub enum Error {
     )]
     Stale,
     /// The team has been closed in this process.
-    #[error("this team has been closed: form another")]
+    #[error("this team, or its world, has been closed: form another")]
     Closed,
     /// The object was made by the process that this one was forked from.
     #[error(

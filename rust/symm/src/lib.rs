@@ -32,7 +32,7 @@ mod watchdog;
 
 pub use board::MOST_MEMBERS;
 pub use card::node;
-pub use endpoint::{Allocation, Endpoint, Place, View};
+pub use endpoint::{Endpoint, Lent, Place};
 pub use error::{Error, Result};
 pub use rendezvous::{Handle, Paired};
 pub use roster::Roster;

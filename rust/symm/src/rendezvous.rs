@@ -19,7 +19,7 @@ use crate::post::{self, Offered, Parcel};
 use crate::seat::{bit, each, scope_of};
 use crate::segment::Segment;
 use crate::team::IN_RENDEZVOUS;
-use crate::{Error, Place, Result, Team, View, Wait};
+use crate::{Error, Lent, Place, Result, Team, Wait};
 
 const CALL: &str = "rendezvous";
 
@@ -339,16 +339,13 @@ impl Team {
     }
 
     /// A member's whole side of a rendezvous.
-    pub fn view(&self, handle: Handle, rank: usize) -> Result<View> {
+    pub fn view(&self, handle: Handle, rank: usize) -> Result<Lent> {
         let member = self.member(rank)?;
         let (claim, place) = self.claim_pairing(handle, |pairing, size| {
             let [address, _] = pairing.sides[member];
             Place { address, size }
         })?;
-        Ok(View {
-            _claim: claim,
-            place,
-        })
+        Ok(Lent { claim, place })
     }
 
     /// The address of each member's buffer and signal pad, valid while this member's buffer lives.

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use pinhold_core::lock;
 use rustc_hash::FxHashMap;
 
-use crate::board::{Board, Meeting, Members, Note, Room};
+use crate::board::{Board, Failure, Meeting, Members, Note, Room};
 use crate::error::ranks;
 use crate::flags::LANES;
 use crate::peer::Life;
@@ -121,16 +121,25 @@ impl Seat {
         if self.is_closed.load(SeqCst) {
             return Err(Error::Closed);
         }
-        self.board.failure().map_or(Ok(()), |failure| {
-            Err(Error::Team(format!(
-                "the team of {} has failed: a stream of {} waited in vain ({}). Its waits were \
-                 released, so GPU work since then may have read incomplete data. Form a new team \
-                 of the ranks that remain",
-                self.name(self.all()),
-                self.name(bit(failure.waiter)),
-                self.explain(failure.absent),
-            )))
-        })
+        (self.board.failure()).map_or(Ok(()), |failure| Err(self.failed(failure)))
+    }
+
+    #[cold]
+    fn failed(&self, Failure { waiter, absent }: Failure) -> Error {
+        let name = self.name(bit(waiter));
+        let cause = match (absent == bit(waiter), self.dead()) {
+            (false, _) => format!(
+                "a stream of {name} waited in vain ({})",
+                self.explain(absent)
+            ),
+            (true, 0) => format!("an error broke off a collective on {name}"),
+            (true, dead) => self.explain(dead),
+        };
+        Error::Team(format!(
+            "the team of {} has failed: {cause}. Its streams were released from their waits, so GPU \
+             work since then may have read incomplete data. Form a new team of the ranks that remain",
+            self.name(self.all()),
+        ))
     }
 
     /// [`check`](Self::check), which also fails if one of `awaited` will never come.

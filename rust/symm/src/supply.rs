@@ -12,7 +12,7 @@ use crate::driver::Content;
 use crate::endpoint::{Claim, Core};
 use crate::ledger::{Own, Room};
 use crate::upkeep::PERIOD;
-use crate::{Allocation, Endpoint, Error, Place, Result, Wait};
+use crate::{Endpoint, Error, Lent, Place, Result, Wait};
 
 /// A segment for small blocks is half of what is reserved, within these bounds.
 const SHARED_SEGMENT: [usize; 2] = [8 << 20, 64 << 20];
@@ -23,29 +23,29 @@ const RETRIES: u32 = 10;
 
 impl Endpoint {
     /// Bytes with arbitrary contents, aligned to 256. It waits for no other rank.
-    pub fn allocate(self: &Arc<Self>, size: usize) -> Result<Allocation> {
+    pub fn allocate(self: &Arc<Self>, size: usize) -> Result<Lent> {
         self.allocate_block(size, true)
     }
 
     /// The same for pinhold's own use, which does not count as active.
-    pub fn allocate_internal(self: &Arc<Self>, size: usize) -> Result<Allocation> {
+    pub fn allocate_internal(self: &Arc<Self>, size: usize) -> Result<Lent> {
         self.allocate_block(size, false)
     }
 
     /// An internal allocation that has `words` when this returns, even in a capture.
-    pub fn constant(self: &Arc<Self>, words: &[u64], wait: &mut Wait) -> Result<Allocation> {
+    pub fn constant(self: &Arc<Self>, words: &[u64], wait: &mut Wait) -> Result<Lent> {
         let allocation = self.allocate_internal(size_of_val(words))?;
         (self.core).store(allocation.place.address, Content::Words(words), wait)?;
         Ok(allocation)
     }
 
-    fn allocate_block(self: &Arc<Self>, size: usize, is_active: bool) -> Result<Allocation> {
+    fn allocate_block(self: &Arc<Self>, size: usize, is_active: bool) -> Result<Lent> {
         let core = self.core()?;
         let room = core.take(size)?;
         let id = core.ledger().add_block(room, size, is_active);
         let address = room.start;
-        Ok(Allocation {
-            _claim: Claim::new(self, id),
+        Ok(Lent {
+            claim: Claim::new(self, id),
             place: Place { address, size },
         })
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use rustc_hash::FxHashSet;
 
-use crate::board::{Board, Note, Room};
+use crate::board::{Board, Failure, Note, Room};
 use crate::card::gpu_name;
 use crate::endpoint::{Claim, Core};
 use crate::ledger::Registered;
@@ -139,6 +139,14 @@ impl Team {
     pub fn check(&self) -> Result<()> {
         self.endpoint().core()?;
         self.seat.check()
+    }
+
+    /// Fails the team everywhere, because this member has queued only a part of a collective.
+    pub fn break_off(&self) {
+        if self.endpoint().core().is_ok() {
+            let (waiter, absent) = (self.seat.me, bit(self.seat.me));
+            self.seat.board.fail(Failure { waiter, absent });
+        }
     }
 
     /// Makes every call fail, those that are waiting on other threads too.

@@ -1,10 +1,11 @@
 //! The tables of C functions that the torch bridge calls. `bridge/abi.h` mirrors what they share.
 //!
 //! No panic crosses a table, and nothing behind one takes the GIL, except to name an allocation's
-//! place under `PINHOLD_CHECK=hazards`.
+//! place under `PINHOLD_CHECK=hazards`, and to look for Ctrl-C during a long wait for other ranks.
 
 pub(crate) mod device;
 pub(crate) mod host;
+pub(crate) mod symmetric;
 
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
@@ -72,17 +73,23 @@ thread_local! {
 
 #[inline(always)]
 fn guarded(f: impl FnOnce() -> Result<Status, Error>) -> Status {
+    guarded_with(f)
+}
+
+#[inline(always)]
+fn guarded_with<E: Into<pinhold_symm::Error>>(f: impl FnOnce() -> Result<Status, E>) -> Status {
     match catch_unwind(AssertUnwindSafe(f)) {
         Ok(Ok(status)) => status,
-        Ok(Err(error)) => fail(Some(error)),
+        Ok(Err(error)) => fail(Some(error.into())),
         Err(_) => fail(None),
     }
 }
 
 #[cold]
-fn fail(error: Option<Error>) -> Status {
+fn fail(error: Option<pinhold_symm::Error>) -> Status {
+    use pinhold_symm::Error::Core;
     let (status, message) = match error {
-        Some(error @ (Error::OutOfMemory(_) | Error::DeviceOutOfMemory(_))) => {
+        Some(Core(error @ (Error::OutOfMemory(_) | Error::DeviceOutOfMemory(_)))) => {
             (Status::OutOfMemory, error.to_string())
         }
         Some(error) => (Status::Failed, format!("pinhold: {error}")),

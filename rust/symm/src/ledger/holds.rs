@@ -20,7 +20,9 @@ impl Ledger {
     pub fn let_go(&mut self, id: Id, driver: &dyn Driver) -> bool {
         let is_last = self.leases[id].claims == 1;
         self.end_claim(id, is_last && self.is_capturing(driver));
-        is_last && self.dropped.1 >= self.fences.streams().len() * BYTES_WORTH_AN_EVENT
+        // The others should hear at once that a member has left.
+        let is_seat = matches!(self.leases[id].kind, Kind::Seat(..));
+        is_last && (is_seat || self.dropped.1 >= self.fences.streams().len() * BYTES_WORTH_AN_EVENT)
     }
 
     pub(super) fn end_claim(&mut self, id: Id, in_capture: bool) {
@@ -45,7 +47,7 @@ impl Ledger {
                 }
             }
             Kind::Pairing(_) => _ = self.viewed.remove(&id),
-            Kind::Seat(..) => self.dropped.1 = usize::MAX / 2,
+            Kind::Seat(..) => {}
         }
     }
 

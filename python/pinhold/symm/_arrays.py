@@ -1,0 +1,70 @@
+"""Arrays and tensors over symmetric buffers."""
+
+import math
+import sys
+from typing import Any, NamedTuple
+from weakref import WeakSet
+
+import numpy as np
+
+from pinhold import _native
+from pinhold._sizes import parse_size
+from pinhold._views import Shape, element_type, is_torch, lengths_of
+
+_following_torch: WeakSet[_native.Endpoint] = WeakSet()
+
+
+class Layout(NamedTuple):
+    """An array or a tensor, less its address. The strides are in its library's unit."""
+
+    is_tensor: bool
+    dtype: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...] | None = None
+
+    def over(self, buffer: _native.SymmetricBuffer, offset: int = 0) -> Any:
+        if not self.is_tensor:
+            return np.ndarray(self.shape, self.dtype, memoryview(buffer), offset, self.strides)
+        from pinhold.torch._tensors import tensor_over
+
+        return tensor_over(buffer, offset, self.dtype, self.shape, self.strides)
+
+
+def lay_out(view: Any) -> tuple[int, Layout | None]:
+    """An address in the view's allocation, and its layout unless it is a whole buffer."""
+    if isinstance(view, _native.SymmetricBuffer):
+        return view.ptr, None
+    if is_torch(view, "Tensor"):
+        address = view.data_ptr() or view.untyped_storage().data_ptr()
+        return address, Layout(True, view.dtype, view.shape, view.stride())
+    if isinstance(view, np.ndarray):
+        address = view.__array_interface__["data"][0]
+        return address, Layout(False, view.dtype, view.shape, view.strides)
+    raise TypeError(
+        "expected a buffer from world.allocate(), or a numpy array or torch tensor on one, "
+        f"not {type(view).__module__}.{type(view).__name__}"
+    )
+
+
+def empty(endpoint: _native.Endpoint, shape: Shape, dtype: Any) -> Any:
+    is_tensor = is_torch(dtype, "dtype")
+    if not is_tensor:
+        dtype = element_type(dtype)
+        if is_tensor := endpoint.backend == "cuda":
+            from pinhold.torch._tensors import torch_type
+
+            dtype = torch_type(dtype)
+    layout = Layout(is_tensor, dtype, lengths_of(shape))
+    nbytes = parse_size(math.prod(layout.shape) * dtype.itemsize, "the size")
+    notice_torch(endpoint)
+    return layout.over(endpoint.allocate(nbytes))
+
+
+def notice_torch(endpoint: _native.Endpoint) -> None:
+    """Makes frees wait for torch's streams and graphs, once the program has imported it."""
+    if "torch" in sys.modules and endpoint not in _following_torch:
+        if endpoint.backend == "cuda":
+            from pinhold.torch._tensors import follow_torch
+
+            follow_torch(endpoint)
+        _following_torch.add(endpoint)

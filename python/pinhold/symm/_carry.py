@@ -1,0 +1,99 @@
+"""The arguments and results of dispatch and combine."""
+
+import math
+from typing import Any, SupportsIndex
+
+import numpy as np
+
+from pinhold._views import is_torch
+from pinhold.symm._arguments import whole
+from pinhold.symm._exchange import Exchange
+from pinhold.symm._route import Route, Terms
+
+_MOST_EXPERTS = 4096
+_MOST_ROWS = 2**40
+_LARGEST_ALIGNMENT = 2**20
+
+
+def dispatch(
+    exchange: Exchange, x: Any, splits: Any, capacity: SupportsIndex, align: SupportsIndex
+) -> tuple[Any, Route]:
+    _check_rows(exchange, x, "x")
+    splits, experts = _read_splits(splits, len(exchange.ranks))
+    terms = Terms(
+        rows=whole(len(x), "the number of rows", 0, _MOST_ROWS),
+        capacity=whole(capacity, "capacity", 0, _MOST_ROWS),
+        experts=experts,
+        align=whole(align, "align", 1, _LARGEST_ALIGNMENT),
+    )
+    route = Route(exchange, terms, exchange.mover.new_plan(experts), np.asarray)
+    if not isinstance(x, np.ndarray):
+        import torch
+
+        route._present = torch.as_tensor
+    return _carry(x, route, True, splits), route
+
+
+def combine(exchange: Exchange, out: Any, route: Route) -> Any:
+    if not isinstance(route, Route):
+        raise TypeError(f"route must be one that dispatch returned, not {type(route).__name__}")
+    if route._exchange is not exchange:
+        raise ValueError("the route is another team's: combine in the team that dispatched")
+    _check_rows(exchange, out, "out")
+    if len(out) != route._terms.capacity:
+        raise ValueError(
+            f"out has {len(out)} rows, but must have the route's capacity, {route._terms.capacity}"
+        )
+    return _carry(out, route, False, None)
+
+
+def _check_rows(exchange: Exchange, rows: Any, name: str) -> None:
+    endpoint = exchange.endpoint
+    if not isinstance(rows, np.ndarray) and not is_torch(rows, "Tensor"):
+        raise TypeError(f"{name} must be a torch tensor or numpy array, not {type(rows).__name__}")
+    if isinstance(rows, np.ndarray) and rows.dtype.hasobject:
+        raise TypeError(f"{name} holds Python objects, which another process cannot read")
+    found = "cpu" if isinstance(rows, np.ndarray) else str(rows.device)
+    wanted = "cpu" if endpoint.backend == "cpu" else f"cuda:{endpoint.device}"
+    if found != wanted:
+        raise ValueError(f"{name} is on {found}, but this rank's symmetric memory is on {wanted}")
+    if not rows.ndim:
+        raise ValueError(f"{name} is a scalar, but must have a row for each token")
+
+
+def _read_splits(splits: Any, size: int) -> tuple[Any, int]:
+    """Their values may be on the device, so the plan checks those."""
+    if not is_torch(splits, "Tensor"):
+        splits = np.asarray(splits)
+    shape = tuple(splits.shape)
+    count = math.prod(shape)
+    if not count or count % size or shape not in [(count,), (size, count // size)]:
+        raise ValueError(
+            f"splits has the shape {shape}, but needs a number for each expert of each of the "
+            f"{size} members: ({size} * experts,) or ({size}, experts)"
+        )
+    if "int" not in str(splits.dtype):
+        raise TypeError(f"splits must be of integers, not {splits.dtype}")
+    whole(count, "the number of experts in the team", 1, _MOST_EXPERTS)
+    return splits.reshape(-1), count // size
+
+
+def _carry(source: Any, route: Route, outward: bool, splits: Any) -> Any:
+    if not isinstance(source, np.ndarray):
+        from pinhold.torch._autograd import carry
+
+        return carry(source, route, outward, splits)
+    terms, shape = route._terms, source.shape[1:]
+    result = np.empty((terms.capacity if outward else terms.rows, *shape), source.dtype)
+    width = math.prod(shape) * source.itemsize
+    sides = [
+        np.ascontiguousarray(side).reshape(-1).view(np.uint8).reshape(len(side), width)
+        for side in (source, result)
+    ]
+    splits = (
+        splits if splits is None or isinstance(splits, np.ndarray) else splits.numpy(force=True)
+    )
+    route._exchange.carry(
+        terms, route._plan, sides[0], sides[1], str(source.dtype), outward=outward, splits=splits
+    )
+    return result

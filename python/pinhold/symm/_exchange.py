@@ -1,0 +1,195 @@
+"""The protocol of dispatch and combine. A mover does its steps, on the host or on a stream.
+
+Rows pass through a staging area that each member has. Outward, members push rows into the
+experts' areas; back, they pull them out again. Each way has two barriers, so a call finds every
+area unused. The hosts first agree on the call, so no step can run past the end of an area.
+"""
+
+import threading
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, Protocol
+
+from pinhold import _native
+from pinhold._errors import NotInitializedError, OutOfMemoryError, TeamError
+from pinhold.symm._host_mover import HostMover
+from pinhold.symm._route import Plan, Terms
+
+_CALLS = ("dispatch", "combine", "the backward of combine")
+_GRAIN = 256
+
+
+class Mover(Protocol):
+    """Rows are two-dimensional, contiguous and of bytes. An area starts with a header of int64:
+    the member's number of rows, its capacity, and its splits."""
+
+    takes_tensors: bool
+
+    def attach(self, areas: list[_native.SymmetricBuffer]) -> None: ...
+    def new_plan(self, experts: int) -> Plan: ...
+    def working(self, plan: Plan) -> AbstractContextManager[object]:
+        """Goes around a call's steps, and gives their stream, or None for the host."""
+
+    def announce(self, terms: Terms, splits: Any) -> None: ...
+    def fill(self, plan: Plan, terms: Terms) -> None: ...
+    def push(self, rows: Any, table: Any, start: int) -> None: ...
+    def pull(self, rows: Any, table: Any, start: int) -> None:
+        """Also zeroes the rows that are not real."""
+
+    def take_fault(self, plan: Plan, check: Callable[[], None]) -> list[int]: ...
+
+
+def make_mover(endpoint: _native.Endpoint, rank: int, size: int, timeout: float) -> Mover:
+    if endpoint.backend == "cpu":
+        return HostMover(rank, size)
+    from pinhold.torch._device_mover import DeviceMover
+
+    return DeviceMover(endpoint, rank, size, timeout)
+
+
+class Exchange:
+    """A team's staging area, and its turns at it."""
+
+    def __init__(
+        self,
+        native: _native.Team,
+        endpoint: _native.Endpoint,
+        ranks: tuple[int, ...],
+        rank: int,
+        timeout: float,
+    ) -> None:
+        self.native, self.ranks, self.rank, self._timeout = native, ranks, rank, timeout
+        self._open_endpoint: _native.Endpoint | None = endpoint
+        self._mover: Mover | None = None
+        self._turn = threading.Lock()
+        self._serial = 0
+        self._area: _native.SymmetricBuffer | None = None
+        self._area_serial = 0
+
+    @property
+    def endpoint(self) -> _native.Endpoint:
+        if (endpoint := self._open_endpoint) is None:
+            raise NotInitializedError("this team, or its world, has been closed: form another")
+        return endpoint
+
+    @property
+    def mover(self) -> Mover:
+        if (mover := self._mover) is None:
+            mover = make_mover(self.endpoint, self.rank, len(self.ranks), self._timeout)
+            self._mover = mover
+        return mover
+
+    def close(self) -> None:
+        self._open_endpoint = self._mover = self._area = None
+
+    def carry(
+        self,
+        terms: Terms,
+        plan: Plan,
+        source: Any,
+        result: Any,
+        dtype: str,
+        *,
+        outward: bool,
+        splits: Any = None,
+    ) -> None:
+        """Moves rows to the experts, or back. With `splits` it fills in the plan on the way."""
+        mover, call = self.mover, 0 if splits is not None else 2 if outward else 1
+        start = -(-8 * (2 + len(self.ranks) * terms.experts) // _GRAIN) * _GRAIN
+        with self._taking_turn(), mover.working(plan) as stream:
+            with self._breaking_off(stream, unless=(TeamError, OutOfMemoryError)):
+                areas = self._agree(call, terms, source.shape[1], dtype, start)
+            with self._breaking_off(stream):
+                if areas:
+                    mover.attach(areas)
+                if splits is not None:
+                    mover.announce(terms, splits)
+                if not outward:
+                    mover.push(source, plan.held, start)
+                self.native.barrier(None, stream, self._timeout)
+                if splits is not None:
+                    mover.fill(plan, terms)
+                if outward:
+                    mover.push(source, plan.sent, start)
+                else:
+                    mover.pull(result, plan.sent, start)
+                self.native.barrier(None, stream, self._timeout)
+                if outward:
+                    mover.pull(result, plan.held, start)
+
+    @contextmanager
+    def _taking_turn(self) -> Iterator[None]:
+        self.native.check()
+        if not self._turn.acquire(timeout=self._timeout):
+            raise TeamError("timed out, waiting for another thread's dispatch or combine")
+        try:
+            yield
+        finally:
+            self._turn.release()
+
+    @contextmanager
+    def _breaking_off(
+        self, stream: object, unless: tuple[type[Exception], ...] = ()
+    ) -> Iterator[None]:
+        """A stream that missed a barrier would pair its later ones wrongly, so the team must fail.
+
+        Hosts need none of that: those that wait in a barrier join no other call.
+        """
+        try:
+            yield
+        except BaseException as error:
+            if stream is not None and not isinstance(error, unless):
+                self.native.break_off()
+            raise
+
+    def _agree(
+        self, call: int, terms: Terms, width: int, dtype: str, start: int
+    ) -> list[_native.SymmetricBuffer]:
+        """Returns every member's area if they are new. It raises on every member or on none."""
+        alike = {
+            "call": call,
+            "route": terms.serial,
+            "number of bytes in a row": width,
+            "dtype": zlib.crc32(dtype.encode()),
+            "number of experts": terms.experts,
+            "alignment": terms.align,
+        }
+        own = [*alike.values(), terms.capacity, self._serial, self._area_serial]
+        notes = self.native.gather(_CALLS[call], own, self._timeout)
+        *columns, capacities, serials, area_serials = zip(*notes, strict=True)
+        for name, values in zip(alike, columns, strict=True):
+            if len(set(values)) > 1:
+                raise TeamError(self._disagreement(call, name, values))
+        self._serial = max(serials) + 1
+        terms.serial, terms.largest_capacity = terms.serial or self._serial, max(capacities)
+        needed = start + terms.largest_capacity * width
+        if len(set(area_serials)) == 1 and self._area_serial and needed <= len(self._area or ()):
+            return []
+        return self._grow(_CALLS[call], needed)
+
+    def _disagreement(self, call: int, name: str, values: tuple[int, ...]) -> str:
+        pairs = list(zip(self.ranks, values, strict=True))
+        if name == "call":
+            found = ", ".join(f"rank {rank} is in {_CALLS[value % 3]}" for rank, value in pairs)
+        elif name in ("route", "dtype"):
+            others = [rank for rank, value in pairs if value != values[self.rank]]
+            found = f"ranks {others} have another than rank {self.ranks[self.rank]}"
+        else:
+            found = ", ".join(f"rank {rank} has {value}" for rank, value in pairs)
+        return f"{_CALLS[call]} needs the same {name} on every member, but {found}"
+
+    def _grow(self, call: str, needed: int) -> list[_native.SymmetricBuffer]:
+        # Steps of an eighth keep a capacity that creeps up from mapping memory every time.
+        step = 1 << max(needed.bit_length() - 4, 0)
+        size, area = min(-(-needed // step) * step, 2**63), None
+        try:
+            area = self.endpoint.allocate_internal(size)
+        finally:
+            notes = self.native.gather(call, [area is not None], self._timeout)
+        if short := [rank for rank, note in zip(self.ranks, notes, strict=True) if not note[0]]:
+            raise TeamError(f"{call} needs {size} bytes for staging, which ranks {short} lack")
+        handle, _ = self.native.rendezvous(area.ptr, self._timeout)
+        areas = [self.native.view(handle, member) for member in range(len(self.ranks))]
+        self._area, self._area_serial = area, self._serial
+        return areas

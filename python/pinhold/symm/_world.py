@@ -1,0 +1,182 @@
+"""Worlds: the ranks that have met, and the memory that each allocates."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from pinhold import _native, _settings
+from pinhold._errors import NotInitializedError
+from pinhold._host import choose_backend
+from pinhold._sizes import Size, parse_size
+from pinhold._stats import Stats
+from pinhold._views import Shape, is_torch, locate
+from pinhold.symm import _arrays
+from pinhold.symm._arguments import Timeout, seconds, whole
+from pinhold.symm._team import Team
+from pinhold.testing import SimulatedGpu
+from pinhold.torch import _groups, status
+
+_MOST_RANKS = 2**31 - 1
+
+_open_worlds: set["World"] = set()
+os.register_at_fork(after_in_child=_open_worlds.clear)
+
+
+class World(Team):
+    """The ranks that met in `init`. It is also the team of them all."""
+
+    def __init__(
+        self,
+        endpoint: _native.Endpoint,
+        store: object,
+        rank: int,
+        size: int,
+        timeout: float,
+        global_ranks: list[int] | None,
+    ) -> None:
+        _arrays.notice_torch(endpoint)
+        self._roster, native = endpoint.assemble(store, rank, size, timeout)
+        super().__init__(native, endpoint, tuple(range(size)), rank, timeout)
+        self._global_ranks = global_ranks or list(range(size))
+        self._teams: dict[tuple[int, ...], Team] = {}
+        _open_worlds.add(self)
+
+    @property
+    def backend(self) -> str:
+        """'cuda' or 'cpu'."""
+        return self._endpoint.backend
+
+    @property
+    def device(self) -> int:
+        """The GPU that has this rank's memory."""
+        return self._endpoint.device
+
+    def team(self, members: Iterable[SupportsIndex] | Any, *, timeout: Timeout = None) -> Team:
+        """The team of some ranks, or of a process group. Only its members call this.
+
+        The first call is collective. Later ones give the same team, until it is closed or has
+        failed. `timeout` becomes a new team's own.
+        """
+        endpoint, limit = self._endpoint, seconds(timeout, self._timeout)
+        if isinstance(members, Iterable):
+            ranks = tuple(sorted(whole(rank, "a rank", 0, self.size - 1) for rank in members))
+        else:
+            ranks = _groups.ranks_within(members, self._global_ranks)
+        if team := self._teams.get(ranks):
+            if team._is_usable():
+                return team
+            team.close()
+        native = self._roster.team(ranks, limit)
+        team = self._teams[ranks] = Team(native, endpoint, ranks, ranks.index(self.rank), limit)
+        return team
+
+    def allocate(self, nbytes: Size) -> _native.SymmetricBuffer:
+        """A buffer with arbitrary contents. This is local."""
+        _arrays.notice_torch(self._endpoint)
+        return self._endpoint.allocate(parse_size(nbytes, "nbytes"))
+
+    def empty(self, shape: Shape, dtype: Any = float) -> Any:
+        """`allocate`, as a C-ordered torch tensor that is freed with its last view.
+
+        On the cpu backend a numpy dtype gives a numpy array.
+        """
+        return _arrays.empty(self._endpoint, shape, dtype)
+
+    def record_stream(self, view: object, stream: object) -> None:
+        """`Buffer.record_stream`, for any view of this rank's or a peer's symmetric memory.
+
+        torch's own streams and the default stream need none.
+        """
+        address, nbytes, _ = locate(view)
+        if not self._endpoint.record_stream(address if nbytes else 0, stream) and nbytes:
+            raise ValueError(
+                f"the {type(view).__name__} at {address:#x} is not in live symmetric memory. Pass "
+                "a view of it, not a copy"
+            )
+
+    def stats(self) -> Stats:
+        """The figures of this process's symmetric memory on the device."""
+        return Stats(**self._endpoint.stats())
+
+    def trim(self) -> int:
+        """Gives idle segments back to the driver, and returns the bytes."""
+        return self._endpoint.trim()
+
+    def close(self) -> None:
+        """Closes all of its teams too. Buffers and peer views stay valid until they are dropped."""
+        for team in list(self._teams.values()):
+            team.close()
+        super().close()
+        self.__dict__.pop("_roster", None)
+        _open_worlds.discard(self)
+
+
+def init(
+    process_group: Any = None,
+    *,
+    rank: SupportsIndex | None = None,
+    world_size: SupportsIndex | None = None,
+    store: Any = None,
+    timeout: Timeout = None,
+    backend: str | SimulatedGpu | None = None,
+    device: SupportsIndex | None = None,
+) -> World:
+    """Meets the other ranks of a node, and starts this rank's GPU.
+
+    Give a torch.distributed group, or else `rank`, `world_size` and a `store`, which is a
+    directory or a torch.distributed store. `device` defaults to the current one, `backend` to
+    PINHOLD_BACKEND, and `timeout` to PINHOLD_TEAM_TIMEOUT.
+    """
+    limit, global_ranks = seconds(timeout, _settings.team_timeout()), None
+    if process_group is not None and rank is None and world_size is None and store is None:
+        rank, global_ranks, store = _groups.describe(process_group)
+        world_size = len(global_ranks)
+    elif process_group is not None or rank is None or world_size is None or store is None:
+        raise TypeError("init needs either a process group, or all of rank, world_size and store")
+    size = whole(world_size, "world_size", 1, _MOST_RANKS)
+    own = whole(rank, "rank", 0, size - 1)
+    cards = _directory(store) if isinstance(store, str | os.PathLike) else _groups.Cards(store)
+    return World(_open_endpoint(backend, device), cards, own, size, limit, global_ranks)
+
+
+def init_per_node(
+    process_group: Any,
+    *,
+    timeout: Timeout = None,
+    backend: str | SimulatedGpu | None = None,
+    device: SupportsIndex | None = None,
+) -> tuple[World, Any]:
+    """`init` for a group that may span nodes. All of its ranks call this.
+
+    Returns the world of this node's ranks, and a new process group of the ranks that have this
+    one's place on each node. On GPUs that group uses NCCL.
+    """
+    limit = seconds(timeout, _settings.team_timeout())
+    near, across, rank, store = _groups.split_by_node(process_group, limit)
+    endpoint = _open_endpoint(backend, device)
+    world = World(endpoint, _groups.Cards(store), rank, len(near), limit, near)
+    try:
+        return world, _groups.connect(process_group, across, endpoint.backend, limit)
+    except BaseException:
+        world.close()
+        raise
+
+
+def num_active_allocations() -> int:
+    """How many symmetric allocations have an owner in this process, torch's included."""
+    if not _open_worlds and not status().symmetric:
+        raise NotInitializedError("no world is open: call pinhold.symm.init first")
+    return _native.active_allocations()
+
+
+def _directory(store: str | os.PathLike[str]) -> str:
+    if not (path := os.fsdecode(store)) or "://" in path:
+        raise ValueError(f"store is {path!r}, but must be a directory or a torch.distributed store")
+    return os.path.expanduser(path)
+
+
+def _open_endpoint(backend: str | SimulatedGpu | None, device: Any) -> _native.Endpoint:
+    if is_torch(device, "device") and device.type == "cuda":
+        device = device.index
+    ordinal = None if device is None else whole(device, "device", 0, 2**16)
+    return _native.Endpoint(choose_backend(backend), ordinal)

@@ -1,0 +1,44 @@
+"""Dispatch and combine on tensors. Each is the other's backward."""
+
+import math
+from typing import Any
+
+import torch
+
+from pinhold._errors import CaptureError
+from pinhold.symm._route import Route
+
+
+def carry(source: torch.Tensor, route: Route, outward: bool, splits: Any) -> Any:
+    if source.layout != torch.strided or source.is_quantized or source.is_nested:
+        raise TypeError("only plain, dense tensors can be dispatched and combined")
+    if splits is not None:
+        if route._plan.is_captured and getattr(splits, "device", None) != source.device:
+            raise CaptureError(f"in a capture, splits must be a tensor on {source.device}")
+        splits = torch.as_tensor(splits).to(source.device, torch.int64).contiguous()
+    return _Carry.apply(source, route, outward, splits)  # type: ignore[no-untyped-call]
+
+
+class _Carry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: torch.Tensor, route: Route, outward: bool, splits: Any) -> Any:
+        ctx.route, ctx.outward = route, outward
+        terms, exchange = route._terms, route._exchange
+        result = source.new_empty(terms.capacity if outward else terms.rows, *source.shape[1:])
+        arrays = [_rows(source), _rows(result), splits]
+        if not exchange.mover.takes_tensors:
+            arrays = [None if array is None else array.numpy() for array in arrays]
+        rows, into, splits = arrays
+        dtype = str(source.dtype).removeprefix("torch.")
+        exchange.carry(terms, route._plan, rows, into, dtype, outward=outward, splits=splits)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return carry(gradients[0], ctx.route, not ctx.outward, None), None, None, None
+
+
+def _rows(tensor: torch.Tensor) -> torch.Tensor:
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    width = math.prod(tensor.shape[1:]) * tensor.itemsize
+    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).view(len(tensor), width)

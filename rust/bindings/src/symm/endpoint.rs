@@ -1,0 +1,144 @@
+//! This process's endpoints.
+
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use pinhold_core::lock;
+use pinhold_os::PerProcess;
+use pinhold_symm::{Directory, Store};
+use pyo3::prelude::*;
+
+use super::store::PythonStore;
+use super::team::{Roster, Team};
+use super::{Buffer, buffer, waiting};
+use crate::backend::Backend;
+use crate::errors::{Detached, detached};
+use crate::pools::{Figures, figures};
+use crate::stream;
+
+/// An endpoint, and whether its backend was chosen by name.
+type Listed = (Weak<pinhold_symm::Endpoint>, bool);
+
+fn listed() -> MutexGuard<'static, Vec<Listed>> {
+    static ALL: PerProcess<Mutex<Vec<Listed>>> = PerProcess::new();
+    lock(ALL.get_or_init(Mutex::default))
+}
+
+/// Every world on a device, and torch's backend, share an endpoint, and so their buffers.
+pub(crate) fn open(
+    backend: &Backend,
+    device: Option<u32>,
+) -> pinhold_symm::Result<Arc<pinhold_symm::Endpoint>> {
+    let (driver, is_named) = (backend.connect(false)?, backend.is_named());
+    let device = device.map_or_else(|| driver.current_device(), Ok)?;
+    let mut all = listed();
+    all.retain(|(endpoint, _)| endpoint.strong_count() > 0);
+    let shared = all.iter().filter(|&&(_, shared)| shared && is_named);
+    let mut shared = shared.filter_map(|(endpoint, _)| endpoint.upgrade());
+    if let Some(found) = shared.find(|e| (e.backend(), e.device()) == (driver.name(), device)) {
+        return Ok(found);
+    }
+    let endpoint = pinhold_symm::Endpoint::open(driver, device)?;
+    all.push((Arc::downgrade(&endpoint), is_named));
+    Ok(endpoint)
+}
+
+#[pyfunction]
+pub(crate) fn active_allocations(py: Python<'_>) -> PyResult<usize> {
+    detached(py, || {
+        let all: Vec<_> = listed().iter().filter_map(|(e, _)| e.upgrade()).collect();
+        (all.iter().map(|e| e.active_allocations())).sum::<pinhold_symm::Result<_>>()
+    })
+}
+
+#[pyfunction]
+pub(crate) fn node() -> String {
+    pinhold_symm::node()
+}
+
+#[pyclass(frozen, weakref, module = "pinhold._native")]
+pub(crate) struct Endpoint(Detached<Arc<pinhold_symm::Endpoint>>);
+
+#[pymethods]
+impl Endpoint {
+    #[new]
+    fn new(backend: &Bound<'_, PyAny>, device: Option<u32>) -> PyResult<Self> {
+        let (py, backend) = (backend.py(), Backend::extract(backend)?);
+        Ok(Self(Detached::new(detached(py, || {
+            open(&backend, device)
+        })?)))
+    }
+
+    #[getter]
+    fn backend(&self) -> &'static str {
+        self.0.backend()
+    }
+
+    #[getter]
+    fn device(&self) -> u32 {
+        self.0.device()
+    }
+
+    /// `store` is a directory, or a [`PythonStore`].
+    fn assemble(
+        &self,
+        store: &Bound<'_, PyAny>,
+        rank: usize,
+        size: usize,
+        timeout: f64,
+    ) -> PyResult<(Roster, Team)> {
+        let (py, path) = (store.py(), store.extract::<PathBuf>().ok());
+        let mut python = PythonStore {
+            object: store.clone().unbind(),
+            raised: None,
+        };
+        let assembled = waiting(py, timeout, |wait| {
+            let store: &mut dyn Store = match path {
+                Some(path) => &mut Directory::new(&path)?,
+                None => &mut python,
+            };
+            pinhold_symm::Roster::assemble(&self.0, store, rank, size, wait)
+        });
+        let (roster, team) = python.raised.map_or(assembled, Err)?;
+        Ok((Roster(Detached::new(roster)), Team::new(team)))
+    }
+
+    fn allocate<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Buffer<'py>> {
+        buffer(py, detached(py, || self.0.allocate(size))?)
+    }
+
+    fn allocate_internal<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Buffer<'py>> {
+        buffer(py, detached(py, || self.0.allocate_internal(size))?)
+    }
+
+    fn constant<'py>(
+        &self,
+        py: Python<'py>,
+        words: Vec<i64>,
+        timeout: f64,
+    ) -> PyResult<Buffer<'py>> {
+        let words: Vec<_> = words.into_iter().map(i64::cast_unsigned).collect();
+        buffer(
+            py,
+            waiting(py, timeout, |wait| self.0.constant(&words, wait))?,
+        )
+    }
+
+    fn include_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
+        let (py, stream) = (stream.py(), stream::extract(stream)?);
+        detached(py, || self.0.include_stream(stream))
+    }
+
+    fn record_stream(&self, address: usize, stream: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let (py, stream) = (stream.py(), stream::extract(stream)?);
+        detached(py, || self.0.record_stream(address, stream))
+    }
+
+    fn stats(&self, py: Python<'_>) -> PyResult<Figures> {
+        Ok(figures(&detached(py, || self.0.stats())?))
+    }
+
+    fn trim(&self, py: Python<'_>) -> PyResult<usize> {
+        detached(py, || self.0.trim())
+    }
+}

@@ -1,0 +1,128 @@
+//! Rosters and teams.
+
+use std::sync::{Arc, Mutex};
+
+use pinhold_core::lock;
+use pinhold_symm::{Channel, Error, Handle, Operation, Result};
+use pyo3::prelude::*;
+
+use super::{Buffer, buffer, waiting};
+use crate::errors::{Detached, detached};
+use crate::stream;
+
+#[pyclass(frozen, module = "pinhold._native")]
+pub(crate) struct Roster(pub(super) Detached<pinhold_symm::Roster>);
+
+#[pymethods]
+impl Roster {
+    fn team(&self, py: Python<'_>, ranks: Vec<usize>, timeout: f64) -> PyResult<Team> {
+        waiting(py, timeout, |wait| self.0.team(&ranks, wait)).map(Team::new)
+    }
+}
+
+/// Empty once it is closed. Calls that are under way keep the team until they have failed.
+#[pyclass(frozen, module = "pinhold._native")]
+pub(crate) struct Team(Detached<Mutex<Option<Arc<pinhold_symm::Team>>>>);
+
+impl Team {
+    pub(super) fn new(team: pinhold_symm::Team) -> Self {
+        Self(Detached::new(Mutex::new(Some(Arc::new(team)))))
+    }
+
+    /// To be called, and dropped, without the GIL.
+    fn open(&self) -> Result<Arc<pinhold_symm::Team>> {
+        lock(&self.0).clone().ok_or(Error::Closed)
+    }
+
+    /// With no `channel` it is pinhold's own, and with no `stream` the host waits.
+    fn signal(
+        &self,
+        py: Python<'_>,
+        operation: Operation,
+        channel: Option<u16>,
+        stream: Option<&Bound<'_, PyAny>>,
+        timeout: f64,
+    ) -> PyResult<()> {
+        let channel = channel.map_or(Channel::Internal, Channel::Team);
+        let stream = stream.map(stream::extract).transpose()?;
+        waiting(py, timeout, |wait| match stream {
+            Some(stream) => self.open()?.enqueue(operation, channel, stream, wait),
+            None => self.open()?.perform(operation, channel, wait),
+        })
+    }
+}
+
+#[pymethods]
+impl Team {
+    fn gpus(&self, py: Python<'_>) -> PyResult<Vec<String>> {
+        detached(py, || self.open().map(|team| team.gpus()))
+    }
+
+    fn check(&self, py: Python<'_>) -> PyResult<()> {
+        detached(py, || self.open()?.check())
+    }
+
+    fn break_off(&self, py: Python<'_>) {
+        py.detach(|| self.open().iter().for_each(|team| team.break_off()));
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let team = lock(&self.0).take();
+        py.detach(|| team.into_iter().for_each(|team| team.close()));
+    }
+
+    fn gather(
+        &self,
+        py: Python<'_>,
+        call: &str,
+        values: Vec<u64>,
+        timeout: f64,
+    ) -> PyResult<Vec<Vec<u64>>> {
+        waiting(py, timeout, |wait| self.open()?.gather(call, &values, wait))
+    }
+
+    /// The handle, and where the allocation starts.
+    fn rendezvous(&self, py: Python<'_>, address: usize, timeout: f64) -> PyResult<(u64, usize)> {
+        let paired = waiting(py, timeout, |wait| {
+            self.open()?.rendezvous(address, 0, wait)
+        })?;
+        Ok((paired.handle.to_bits(), paired.place.address))
+    }
+
+    fn view<'py>(&self, py: Python<'py>, handle: u64, rank: usize) -> PyResult<Buffer<'py>> {
+        let view = detached(py, || self.open()?.view(Handle::from_bits(handle), rank))?;
+        buffer(py, view)
+    }
+
+    fn barrier(
+        &self,
+        py: Python<'_>,
+        channel: Option<u16>,
+        stream: Option<&Bound<'_, PyAny>>,
+        timeout: f64,
+    ) -> PyResult<()> {
+        self.signal(py, Operation::Barrier, channel, stream, timeout)
+    }
+
+    fn put(
+        &self,
+        py: Python<'_>,
+        rank: usize,
+        channel: u16,
+        stream: Option<&Bound<'_, PyAny>>,
+        timeout: f64,
+    ) -> PyResult<()> {
+        self.signal(py, Operation::Put(rank), Some(channel), stream, timeout)
+    }
+
+    fn take(
+        &self,
+        py: Python<'_>,
+        rank: usize,
+        channel: u16,
+        stream: Option<&Bound<'_, PyAny>>,
+        timeout: f64,
+    ) -> PyResult<()> {
+        self.signal(py, Operation::Take(rank), Some(channel), stream, timeout)
+    }
+}
