@@ -1,7 +1,7 @@
 //! The cost of each hot path on the `cpu` driver, as the number of live blocks grows.
 
 use std::hint::black_box;
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
@@ -9,6 +9,7 @@ use pinhold_core::device::{DeviceAllocator, Queue};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Covers, HostAllocator};
 use pinhold_cpu::CpuDriver;
+use pinhold_symm::{Directory, Endpoint, Roster, Wait};
 
 const SMALL: usize = 4 << 10;
 /// Too large for a thread's cache.
@@ -119,12 +120,39 @@ fn device_paths(criterion: &mut Criterion) {
     }
 }
 
+/// A cached rendezvous is local, so a team of one shows its whole cost.
+fn symmetric_paths(criterion: &mut Criterion) {
+    let mutex = Mutex::new(0u64);
+    time(criterion, "mutex_round_trip", 1, || {
+        *black_box(&mutex).lock().unwrap() += 1;
+    });
+    for count in [1_000, 30_000] {
+        let endpoint = Endpoint::open(Arc::new(CpuDriver::default()), 0).unwrap();
+        let mut store = Directory::new(&std::env::temp_dir()).unwrap();
+        let mut never = || false;
+        let wait = &mut Wait::new(Duration::from_secs(600), &mut never);
+        let (_, team) = Roster::assemble(&endpoint, &mut store, 0, 1, wait).unwrap();
+        let live: Vec<_> = (0..count)
+            .map(|_| endpoint.allocate(1024).unwrap())
+            .collect();
+        let addresses: Vec<_> = live.iter().map(|buffer| buffer.place.address).collect();
+        for &address in &addresses {
+            team.rendezvous(address, 0, wait).unwrap();
+        }
+        let mut rng = fastrand::Rng::with_seed(3);
+        time(criterion, "cached_rendezvous_among_1000", count, || {
+            let address = addresses[rng.usize(..1000) * (count / 1000)];
+            black_box(team.rendezvous(address, 0, wait).unwrap());
+        });
+    }
+}
+
 criterion_group! {
     name = benches;
     config = Criterion::default()
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_millis(600))
         .nresamples(2000);
-    targets = hot_paths, device_paths
+    targets = hot_paths, device_paths, symmetric_paths
 }
 criterion_main!(benches);

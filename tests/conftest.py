@@ -50,4 +50,8 @@ def fake_gpus(tmp_path_factory):
     library = tmp_path_factory.mktemp("fake") / "runtime.so"
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
     output_of(*_build.find_compiler(), ROOT / "tests/fake_runtime.cpp", *flags)
-    return {"LD_PRELOAD": library, "PINHOLD_BACKEND": "cpu"}
+    return {
+        "LD_PRELOAD": library,
+        "PINHOLD_BACKEND": "cpu",
+        "PYTHONWARNINGS": "ignore::UserWarning",
+    }

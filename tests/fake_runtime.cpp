@@ -50,6 +50,11 @@ int cudaStreamIsCapturing(void*, int* status) {
   return *status = 0, 0;
 }
 
+// Its first fields are the kind of memory, and the device.
+int cudaPointerGetAttributes(int* attributes, const void*) {
+  return attributes[0] = 2, attributes[1] = current_device, 0;
+}
+
 int cudaDeviceSynchronize() {
   return 0;
 }

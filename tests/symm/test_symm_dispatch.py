@@ -37,7 +37,7 @@ def check_faults(world):
     with pytest.raises(TeamError, match="needs 8 rows on rank 1"):
         world.dispatch(x, [1, 3], capacity=7, align=4)
     out, route = world.dispatch(x, [4, 0], capacity=7 - world.rank, check=False)
-    assert not (out.any() or route.counts.any() or route.offsets.any())
+    assert not any(array.any() for array in (out, route.counts, route.offsets))
     assert world.combine(out + 1, route).tolist() == [[0, 0]] * 4
     for _ in range(2):
         with pytest.raises(TeamError, match="needs 8 rows on rank 0"):

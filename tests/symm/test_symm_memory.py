@@ -56,7 +56,8 @@ def test_a_peer_view_has_the_form_that_was_given(world):
 
     for nothing in (world.allocate(0), world.empty((0, 3), torch.int8), world.empty(0)):
         assert len(world.rendezvous(nothing).peer(other)) == 0
-    assert world.rendezvous(fill(world.empty((), torch.int32), world.rank)).peer(other) == other
+    scalar = fill(world.empty((), torch.int32), world.rank)
+    assert world.rendezvous(scalar).peer(other).tolist() == other
 
 
 @on_ranks(2)

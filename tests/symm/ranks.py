@@ -1,9 +1,11 @@
 """Tests whose body runs in several real processes, on the GPU where there is one."""
 
+import faulthandler
 import importlib
 import inspect
 import multiprocessing
 import os
+import resource
 import signal
 import sys
 import time
@@ -15,7 +17,7 @@ from pinhold import symm
 from support import eventually
 
 # Ranks are forks of a process that has imported these, and has not started CUDA.
-multiprocessing.set_forkserver_preload(["ranks", "torch", "torch.distributed._symmetric_memory"])
+multiprocessing.set_forkserver_preload(["pytest", "torch", "torch.distributed._symmetric_memory"])
 _folder = None
 
 
@@ -28,9 +30,10 @@ def on_ranks(*sizes, killed=(), variables=None):
     def decorate(body):
         @pytest.mark.parametrize("size", sizes)
         def test(size, tmp_path, request, monkeypatch):
-            for name, value in (request.getfixturevalue(variables) if variables else {}).items():
+            environment = request.getfixturevalue(variables) if variables else {}
+            for name, value in environment.items():
                 monkeypatch.setenv(name, str(value))
-            context = multiprocessing.get_context("spawn" if variables else "forkserver")
+            context = multiprocessing.get_context("spawn" if environment else "forkserver")
             name = (body.__module__, body.__name__)
             ranks = [
                 context.Process(target=_run, args=(*name, rank, size, tmp_path))
@@ -67,9 +70,6 @@ def _finish(ranks, expected):
 
 
 def _run(module, name, rank, size, folder):
-    import faulthandler
-    import resource
-
     global _folder
     _folder = folder
     os.dup2(os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT), 2)
