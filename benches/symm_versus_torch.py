@@ -28,6 +28,7 @@ ROWS = {
     "replayed_us": "The same in a graph (µs)",
     "round_trip_us": "Dispatch and combine 4,096 rows of 8 KiB (µs)",
     "replayed_trip_us": "The same in a graph (µs)",
+    "copies_us": "For scale: four `clone()` of those rows, in a graph (µs)",
 }
 BUFFERS = 1000
 
@@ -80,7 +81,7 @@ def measure(peer: str, size: int, port: int, rank: int) -> Figures:
     else:
         allocate = partial(symm_mem.empty, 1024, dtype=torch.uint8, device=torch.device("cuda:0"))
         rendezvous = partial(symm_mem.rendezvous, group=group)
-    live = []
+    live: list[tuple[Any, Any]] = []
 
     def pair() -> None:
         tensor = allocate()
@@ -110,7 +111,11 @@ def round_trips(world: symm.World) -> Figures:
 
     if not torch.equal(trip(), x):
         raise SystemExit("the rows did not come back")
-    return {"round_trip_us": micros(trip, 20), "replayed_trip_us": replayed(trip, 20)}
+    return {
+        "round_trip_us": micros(trip, 20),
+        "replayed_trip_us": replayed(trip, 20),
+        "copies_us": replayed(lambda: x.clone().clone().clone().clone(), 20),
+    }
 
 
 def slowest(peer: str, size: int) -> Figures:
@@ -124,11 +129,15 @@ def slowest(peer: str, size: int) -> Figures:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ranks", type=int, nargs="+", default=[2, 4])
+    parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     sizes = parser.parse_args().ranks
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} cores\n")
     print("| Measure | Ranks | " + " | ".join(PEERS) + " |\n|---|--:|" + "--:|" * len(PEERS))
-    results = {size: [slowest(peer, size) for peer in PEERS] for size in sizes}
+    # A lone rank shows what dispatch costs when no other shares the GPU.
+    results = {
+        size: [slowest(peer, size) if size > 1 or peer == PEERS[2] else {} for peer in PEERS]
+        for size in sizes
+    }
     for key, label in ROWS.items():
         for size, peers in results.items():
             cells = [f"{figures[key]:.4g}" if key in figures else "" for figures in peers]

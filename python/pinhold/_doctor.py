@@ -18,6 +18,7 @@ class Finding(NamedTuple):
 
 def _check_settings() -> Finding:
     _settings.report()
+    _settings.team_timeout()
     limit, reserve = host().limit, host()._native.floor()
     shown = "none" if limit is None else format_bytes(limit)
     text = f"backend {_settings.backend()}, limit {shown}, reserve {format_bytes(reserve)}"
@@ -108,6 +109,10 @@ def _check_device_bridge() -> Finding:
     return Finding("ok", _build.load_device_bridge()._name)
 
 
+def _check_symmetric_bridge() -> Finding:
+    return Finding("ok", _build.load_library(_build.SYMMETRIC_BRIDGE)._name)
+
+
 def _report(name: str, check: Callable[[], Finding], *, needed: bool = True) -> Finding:
     try:
         finding = check()
@@ -132,4 +137,5 @@ def main() -> int:
     if _report("torch", _check_torch, needed=False).level == "ok":
         findings.append(_report("bridge", _check_bridge))
         _report("device", _check_device_bridge, needed=False)
+        _report("symmetric", _check_symmetric_bridge, needed=False)
     return int(any(finding.level == "error" for finding in findings))

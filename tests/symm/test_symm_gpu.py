@@ -104,6 +104,25 @@ def test_a_peers_queued_kernels_hold_my_bytes_on_any_stream(world):
         world.barrier()
 
 
+@on_ranks(1)
+def test_frees_make_no_streams_and_wait_for_those_made_later(world):
+    load_kernels()
+    array, seen = fill(world.empty(MIB, "u1"), 1), torch.empty(MIB, dtype=torch.uint8).cuda()
+    with pytest.raises(ZeroDivisionError):
+        _ = [world.allocate(MIB), 1 / 0]
+    assert symm.num_active_allocations() == 1
+    assert torch.Stream(stream_id=3, device_index=0, device_type=1).native_handle == 0
+    with torch.cuda.stream(torch.cuda.Stream()):
+        stall()
+        stall()
+        seen.copy_(array)
+    del array
+    assert world.trim() == 0
+    assert world.stats().stream_held_bytes >= MIB
+    torch.cuda.synchronize()
+    assert values(seen) == {1}
+
+
 @on_ranks(2)
 def test_a_graph_holds_the_peer_view_that_it_captured(world):
     array, handle = shared(world, world, MIB, world.rank + 1)

@@ -1,17 +1,17 @@
 """Arrays and tensors over symmetric buffers."""
 
+import functools
+import importlib
 import math
 import sys
 from typing import Any, NamedTuple
-from weakref import WeakSet
 
 import numpy as np
 
 from pinhold import _native
 from pinhold._sizes import parse_size
 from pinhold._views import Shape, element_type, is_torch, lengths_of
-
-_following_torch: WeakSet[_native.Endpoint] = WeakSet()
+from pinhold.torch._graphs import wrap_capture_ends
 
 
 class Layout(NamedTuple):
@@ -25,9 +25,7 @@ class Layout(NamedTuple):
     def over(self, buffer: _native.SymmetricBuffer, offset: int = 0) -> Any:
         if not self.is_tensor:
             return np.ndarray(self.shape, self.dtype, memoryview(buffer), offset, self.strides)
-        from pinhold.torch._tensors import tensor_over
-
-        return tensor_over(buffer, offset, self.dtype, self.shape, self.strides)
+        return _tensors().tensor_over(buffer, offset, self.dtype, self.shape, self.strides)
 
 
 def lay_out(view: Any) -> tuple[int, Layout | None]:
@@ -51,9 +49,7 @@ def empty(endpoint: _native.Endpoint, shape: Shape, dtype: Any) -> Any:
     if not is_tensor:
         dtype = element_type(dtype)
         if is_tensor := endpoint.backend == "cuda":
-            from pinhold.torch._tensors import torch_type
-
-            dtype = torch_type(dtype)
+            dtype = _tensors().torch_type(dtype)
     layout = Layout(is_tensor, dtype, lengths_of(shape))
     nbytes = parse_size(math.prod(layout.shape) * dtype.itemsize, "the size")
     notice_torch(endpoint)
@@ -61,10 +57,16 @@ def empty(endpoint: _native.Endpoint, shape: Shape, dtype: Any) -> Any:
 
 
 def notice_torch(endpoint: _native.Endpoint) -> None:
-    """Makes frees wait for torch's streams and graphs, once the program has imported it."""
-    if "torch" in sys.modules and endpoint not in _following_torch:
-        if endpoint.backend == "cuda":
-            from pinhold.torch._tensors import follow_torch
+    """Makes torch's graphs hold symmetric memory, once the program has imported it."""
+    if sys.modules.get("torch") and endpoint.backend == "cuda":
+        wrap_capture_ends()
 
-            follow_torch(endpoint)
-        _following_torch.add(endpoint)
+
+def torch_streams(device: int) -> list[Any]:
+    """The extension calls this before each free on a GPU, until it has given some."""
+    return _tensors().pooled_streams(device) if sys.modules.get("torch") else []
+
+
+@functools.cache
+def _tensors() -> Any:
+    return importlib.import_module("pinhold.torch._tensors")

@@ -1,15 +1,17 @@
-"""Tensors over symmetric buffers, and hearing of the work that torch may queue on them."""
+"""Tensors over symmetric buffers, and the streams on which torch may use them."""
 
+import functools
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 
 from pinhold import _native
-from pinhold.torch._graphs import wrap_capture_ends
 
 _PRIORITIES = (0, -1, -2, -3)
 _STREAMS_IN_A_POOL = 32
+_FIRST_POOLED_STREAM = 3
 
 
 def torch_type(dtype: np.dtype[Any]) -> torch.dtype:
@@ -35,15 +37,25 @@ def tensor_over(
     return tensor.set_(whole.untyped_storage(), offset // dtype.itemsize, shape, strides or ())
 
 
-def follow_torch(endpoint: _native.Endpoint) -> None:
-    """torch tells only its own allocator of a tensor's streams, so frees wait for all of them.
+def pooled_streams(index: int) -> list[torch.Stream]:
+    """All of torch's side streams on a device, or none if it has yet to make them.
 
-    It hands out the streams of each priority in a cycle, which a whole round leaves where it was.
+    torch tells only its own allocator which streams use a tensor, so a free waits for them all.
+    It makes them together on first need, for about 70 MiB, and until then their handles are null.
     """
-    if not torch.cuda.is_available():
-        return
-    wrap_capture_ends()
-    device = torch.device("cuda", endpoint.device)
-    for priority in _PRIORITIES:
-        for _ in range(_STREAMS_IN_A_POOL):
-            endpoint.include_stream(torch.Stream(device, priority=priority))
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return []
+    with suppress(RuntimeError):
+        if not _first_pooled_stream(index).native_handle:
+            return []
+    # Each priority's are handed out in a cycle, which a whole round leaves where it was.
+    device = torch.device("cuda", index)
+    return [
+        torch.Stream(device, priority=p) for p in _PRIORITIES for _ in range(_STREAMS_IN_A_POOL)
+    ]
+
+
+@functools.cache
+def _first_pooled_stream(index: int) -> Any:
+    kind = torch.cuda.current_stream(index).device_type
+    return torch.Stream(stream_id=_FIRST_POOLED_STREAM, device_index=index, device_type=kind)

@@ -90,6 +90,11 @@ impl<T: Send> Detached<T> {
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }
+
+    /// For its owner's `drop`.
+    pub fn leak(&mut self) {
+        std::mem::forget(self.0.take());
+    }
 }
 
 impl<T: Send> Deref for Detached<T> {

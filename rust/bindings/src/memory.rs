@@ -15,6 +15,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::allocator::Allocator;
 use crate::errors::{Detached, StaleHandleError, detached};
+use crate::symm::streams;
 use crate::{dlpack, stream};
 
 pub(crate) enum Owner {
@@ -89,6 +90,16 @@ impl Memory {
     ) -> PyResult<()> {
         // SAFETY: this is `bf_getbuffer`.
         unsafe { Self::export(&slf, view, flags) }
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        if let Owner::Symmetric(lent) = &*self.owner
+            && !streams::are_included(lent.endpoint())
+        {
+            self.owner.leak();
+        }
     }
 }
 

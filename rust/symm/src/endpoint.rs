@@ -1,6 +1,7 @@
 //! An endpoint: one process's symmetric memory on one device, and what owns parts of it.
 
 use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::thread::JoinHandle;
 
@@ -40,6 +41,7 @@ pub struct Endpoint {
     pub(crate) core: Arc<Core>,
     process: Process,
     janitor: Option<JoinHandle<()>>,
+    has_included_streams: AtomicBool,
 }
 
 /// Some bytes, at their address in this process.
@@ -119,6 +121,7 @@ impl Endpoint {
             janitor: Some(upkeep::start_janitor(core.clone())?),
             core,
             process: Process::current(),
+            has_included_streams: false.into(),
         }))
     }
 
@@ -141,12 +144,20 @@ impl Endpoint {
         self.core.gpu.device
     }
 
-    /// Makes every free wait for the work on `stream`, which must never be destroyed.
-    pub fn include_stream(&self, stream: StreamRef) -> Result<()> {
+    /// Makes every later free wait for the work on `streams`, which must never be destroyed.
+    pub fn include_streams(&self, streams: &[StreamRef]) -> Result<()> {
         let core = self.core()?;
-        let stream = core.gpu.driver.resolve(stream)?;
-        core.ledger().fences.include(stream);
+        for &stream in streams {
+            let stream = core.gpu.driver.resolve(stream)?;
+            core.ledger().fences.include(stream);
+        }
+        (self.has_included_streams).fetch_or(!streams.is_empty(), SeqCst);
         Ok(())
+    }
+
+    /// Whether [`include_streams`](Self::include_streams) has been given any.
+    pub fn has_included_streams(&self) -> bool {
+        self.has_included_streams.load(SeqCst)
     }
 
     /// Holds the allocation or view at `address` for the work queued on `stream` so far, or for

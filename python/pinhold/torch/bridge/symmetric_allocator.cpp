@@ -2,6 +2,7 @@
 //
 // The mutex is never held during a wait for another rank, which may take the GIL.
 
+#include <atomic>
 #include <map>
 
 #include "symmetric_memory.h"
@@ -12,6 +13,36 @@ namespace {
 constexpr const char* kName = "PINHOLD";
 constexpr int kPriorities = 4;
 constexpr int kStreamsInAPool = 32;
+constexpr c10::StreamId kFirstPooledStream = 3;
+
+class Gpu {
+ public:
+  Gpu(const Endpoint* endpoint, int device) : endpoint(endpoint), device_(c10::kCUDA, device) {}
+
+  // Does for torch's tensors what `pooled_streams` in _tensors.py does for pinhold's.
+  bool include_streams() {
+    const auto* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
+    const auto has_none = [&] {
+      cuda->getStream(device_);
+      return handle_of(c10::Stream(c10::Stream::UNSAFE, device_, kFirstPooledStream)) == 0;
+    };
+    if (has_streams_ || quietly(has_none)) {
+      return true;
+    }
+    std::vector<uintptr_t> streams;
+    for (int i = 0; i < kPriorities * kStreamsInAPool; ++i) {
+      streams.push_back(handle_of(cuda->getNewStream(device_, -(i / kStreamsInAPool))));
+    }
+    check(table.include_streams(endpoint, streams.data(), streams.size()));
+    return has_streams_ = true;
+  }
+
+  const Endpoint* const endpoint;
+
+ private:
+  const c10::Device device_;
+  std::atomic<bool> has_streams_ = false;
+};
 
 struct Block {
   std::shared_ptr<void> memory;
@@ -29,7 +60,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
       device = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
     }
     Owned made{};
-    check(table.allocate(endpoint_on(device), size, &made));
+    check(table.allocate(gpu(device).endpoint, size, &made));
     Block block{Memory::own(made), size, device, group.value_or(""), {}};
     std::lock_guard lock(mutex_);
     blocks_.emplace(static_cast<char*>(made.address), std::move(block));
@@ -38,12 +69,19 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
 
   void free(void* address) override {
     std::unique_lock lock(mutex_);
-    const auto entry = blocks_.extract(static_cast<char*>(address));
+    auto entry = blocks_.extract(static_cast<char*>(address));
     lock.unlock();
-    if (entry) {
-      for (const auto& [_, handle] : entry.mapped().handles) {
-        handle->retire();
-      }
+    if (!entry) {
+      return;
+    }
+    if (!quietly([&] { return gpu(entry.mapped().device).include_streams(); })) {
+      // Unknown streams may be using it.
+      lock.lock();
+      blocks_.insert(std::move(entry));
+      return;
+    }
+    for (const auto& [_, handle] : entry.mapped().handles) {
+      handle->retire();
     }
   }
 
@@ -108,22 +146,14 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     return {offset == 0 || offset < block.size ? &block : nullptr, offset};
   }
 
-  // torch tells this allocator of no stream, so frees wait for all that it has. It hands out those
-  // of each priority in a cycle, which a whole round leaves where it was.
-  const Endpoint* endpoint_on(int device) {
-    if (std::lock_guard lock(mutex_); endpoints_.contains(device)) {
-      return endpoints_[device];
+  Gpu& gpu(int device) {
+    if (std::lock_guard lock(mutex_); gpus_.contains(device)) {
+      return gpus_.at(device);
     }
     const Endpoint* endpoint = nullptr;
     check(table.open(device, &endpoint));
-    const auto* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
-    const c10::Device where(c10::kCUDA, static_cast<c10::DeviceIndex>(device));
-    for (int i = 0; i < kPriorities * kStreamsInAPool; ++i) {
-      const auto stream = cuda->getNewStream(where, -(i / kStreamsInAPool));
-      check(table.include_stream(endpoint, handle_of(stream), device));
-    }
     std::lock_guard lock(mutex_);
-    return endpoints_[device] = endpoint;
+    return gpus_.try_emplace(device, endpoint, device).first->second;
   }
 
   std::shared_ptr<Group> group_named(const std::string& name, int device) {
@@ -133,7 +163,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     lock.unlock();
     if (!group || group->source._unsafe_get_target() != source.get()) {
       const auto replaced = group;
-      group = std::make_shared<Group>(source, endpoint_on(device), device);
+      group = std::make_shared<Group>(source, gpu(device).endpoint, device);
       std::lock_guard writing(mutex_);
       groups_[{name, device}] = group;
     }
@@ -142,7 +172,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
 
   std::mutex mutex_;
   std::map<char*, Block> blocks_;
-  std::map<int, const Endpoint*> endpoints_;
+  std::map<int, Gpu> gpus_;
   std::map<std::pair<std::string, int>, std::shared_ptr<Group>> groups_;
 };
 

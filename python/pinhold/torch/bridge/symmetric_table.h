@@ -41,7 +41,7 @@ struct SymmetricTable {
   uint32_t version;
   uint64_t timeout_ms;
   Status (*open)(uint32_t device, const Endpoint** out);
-  Status (*include_stream)(const Endpoint*, uintptr_t stream, int device);
+  Status (*include_streams)(const Endpoint*, const uintptr_t* streams, size_t count);
   Status (*allocate)(const Endpoint*, size_t size, Owned* out);
   Status (*constant)(const Endpoint*, const void* words, size_t count, uint64_t ms, Owned* out);
   void (*free)(Owner*);

@@ -56,7 +56,7 @@ pub(crate) fn node() -> String {
     pinhold_symm::node()
 }
 
-#[pyclass(frozen, weakref, module = "pinhold._native")]
+#[pyclass(frozen, module = "pinhold._native")]
 pub(crate) struct Endpoint(Detached<Arc<pinhold_symm::Endpoint>>);
 
 #[pymethods]
@@ -122,11 +122,6 @@ impl Endpoint {
             py,
             waiting(py, timeout, |wait| self.0.constant(&words, wait))?,
         )
-    }
-
-    fn include_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (py, stream) = (stream.py(), stream::extract(stream)?);
-        detached(py, || self.0.include_stream(stream))
     }
 
     fn record_stream(&self, address: usize, stream: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -2,6 +2,7 @@
 
 pub(crate) mod endpoint;
 mod store;
+pub(crate) mod streams;
 pub(crate) mod team;
 
 use std::time::Duration;

@@ -101,11 +101,18 @@ extern "C" fn open(device: u32, out: &mut Option<Lasting>) -> Status {
 }
 
 /// # Safety
-/// The stream is never destroyed.
-unsafe extern "C" fn include_stream(endpoint: Lasting, handle: usize, device: c_int) -> Status {
+/// There are `count` handles, of streams that are never destroyed.
+unsafe extern "C" fn include_streams(
+    endpoint: Lasting,
+    handles: *const usize,
+    count: usize,
+) -> Status {
+    let device = endpoint.device() as c_int;
     // SAFETY: by this function's contract.
-    let stream = unsafe { stream(handle, device) };
-    answer(&mut (), || endpoint.include_stream(stream))
+    let streams = (0..count).map(|i| unsafe { stream(*handles.add(i), device) });
+    answer(&mut (), || {
+        endpoint.include_streams(&Vec::from_iter(streams))
+    })
 }
 
 extern "C" fn allocate(endpoint: Lasting, size: usize, out: &mut Owned) -> Status {
@@ -197,7 +204,7 @@ struct Table {
     version: u32,
     timeout_millis: u64,
     open: extern "C" fn(u32, &mut Option<Lasting>) -> Status,
-    include_stream: unsafe extern "C" fn(Lasting, usize, c_int) -> Status,
+    include_streams: unsafe extern "C" fn(Lasting, *const usize, usize) -> Status,
     allocate: extern "C" fn(Lasting, usize, &mut Owned) -> Status,
     constant: unsafe extern "C" fn(Lasting, *const u64, usize, u64, &mut Owned) -> Status,
     free: extern "C" fn(Box<Lent>),
@@ -223,7 +230,7 @@ pub(crate) fn symmetric_table(timeout: f64) -> usize {
         version: VERSION,
         timeout_millis: (timeout * 1e3).ceil() as u64,
         open,
-        include_stream,
+        include_streams,
         allocate,
         constant,
         free: discard,

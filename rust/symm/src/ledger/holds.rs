@@ -105,10 +105,11 @@ impl Ledger {
         }
     }
 
-    /// Every lease that a capture which is under way may have used.
+    /// All memory that a capture which is under way may have used. A seat is held where it is used.
     pub fn within_reach(&self) -> Ids {
         let claimed = self.leases.iter().filter(|(_, lease)| lease.claims > 0);
-        (claimed.map(|(id, _)| id).chain(self.in_capture.clone())).collect()
+        let all = claimed.map(|(id, _)| id).chain(self.in_capture.clone());
+        (all.filter(|&id| !matches!(self.leases[id].kind, Kind::Seat(..)))).collect()
     }
 
     /// The leases that work on `address` depends on. For an allocation that includes its pairings,

@@ -1,0 +1,174 @@
+//! Teams whose ranks are threads, each on a simulated GPU that can be made to fail.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Barrier};
+use std::thread;
+use std::time::Duration;
+
+use pinhold_cpu::{Call, CpuDriver, DeviceCall};
+use pinhold_suite::MIB;
+use pinhold_symm::{Channel, Directory, Endpoint, Error, Lent, Operation, Roster, Team, Wait};
+
+const AMPLE: Duration = Duration::from_secs(30);
+
+fn within<T>(timeout: Duration, call: impl FnOnce(&mut Wait) -> T) -> T {
+    call(&mut Wait::new(timeout, &mut || false))
+}
+
+/// Runs `body` on each rank, and then checks that it has given everything back.
+fn on_ranks<T: Send>(size: usize, body: impl Sync + Fn(&CpuDriver, &Roster, &Team) -> T) -> Vec<T> {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |rank| {
+        let gpu = CpuDriver::default();
+        let endpoint = Endpoint::open(Arc::new(gpu.clone()), 0).unwrap();
+        let store = &mut Directory::new(folder.path()).unwrap();
+        let met = within(AMPLE, |w| Roster::assemble(&endpoint, store, rank, size, w));
+        let (roster, team) = met.unwrap();
+        let result = body(&gpu, &roster, &team);
+        barrier(&team);
+        drop((team, roster, endpoint));
+        assert_eq!(
+            (gpu.live_objects(), gpu.live_device_objects()),
+            ((0, 0), [0; 3])
+        );
+        result
+    };
+    thread::scope(|scope| {
+        let ranks: Vec<_> = (0..size)
+            .map(|rank| scope.spawn(move || run(rank)))
+            .collect();
+        ranks.into_iter().map(|rank| rank.join().unwrap()).collect()
+    })
+}
+
+fn barrier(team: &Team) {
+    within(AMPLE, |w| {
+        team.perform(Operation::Barrier, Channel::Internal, w)
+    })
+    .unwrap();
+}
+
+fn holding(team: &Team, size: usize, value: u64) -> Lent {
+    let buffer = team.endpoint().allocate(size).unwrap();
+    // SAFETY: the buffer is aligned, and no other rank has it yet.
+    unsafe { (buffer.place.address as *mut u64).write(value) };
+    buffer
+}
+
+/// Pairs `buffer`, and reads each member's first word.
+fn exchange(team: &Team, buffer: &Lent, pad: usize, timeout: Duration) -> Result<Vec<u64>, Error> {
+    let paired = within(timeout, |w| team.rendezvous(buffer.place.address, pad, w))?;
+    let read = |rank| {
+        let view = team.view(paired.handle, rank).unwrap();
+        // SAFETY: the view keeps the word, and its owner wrote it before the rendezvous.
+        unsafe { (view.place.address as *const u64).read() }
+    };
+    Ok((0..team.size()).map(read).collect())
+}
+
+#[test]
+fn a_driver_failure_fails_a_rendezvous_on_every_member_or_on_none() {
+    use DeviceCall::*;
+    for (call, after) in [CreatePage, ReserveAddresses, Map, Grant]
+        .into_iter()
+        .flat_map(|c| [(c, 0), (c, 1), (c, 2)])
+    {
+        let failed = on_ranks(3, |gpu, _, team| {
+            let buffer = holding(team, 4 * MIB, team.rank() as u64);
+            if team.rank() == 1 {
+                gpu.fail_device(call, after, 100);
+            }
+            let first = exchange(team, &buffer, 9216, AMPLE);
+            gpu.fail_device(call, 0, 0);
+            if let Err(error) = &first {
+                assert!(team.rank() == 1 || error.to_string().contains("rank 1 could not"));
+            }
+            assert_eq!(exchange(team, &buffer, 9216, AMPLE).unwrap(), [0, 1, 2]);
+            first.is_err()
+        });
+        assert_eq!(
+            failed,
+            [call != CreatePage || after == 0; 3],
+            "{call:?} {after}"
+        );
+    }
+}
+
+#[test]
+fn a_member_that_cannot_pin_its_board_is_named_and_may_try_again() {
+    let gate = Barrier::new(2);
+    on_ranks(2, |gpu, roster, world| {
+        gpu.fail(Call::Register, 0, world.rank());
+        let error = within(AMPLE, |w| roster.team(&[0, 1], w)).err().unwrap();
+        assert!(world.rank() == 1 || error.to_string().contains("rank 1 left"));
+        gate.wait();
+        barrier(&within(AMPLE, |w| roster.team(&[0, 1], w)).unwrap());
+    });
+}
+
+#[test]
+fn deadlines_that_race_with_arrivals_lose_no_barrier() {
+    let passed = [(); 3].map(|()| AtomicUsize::new(0));
+    let timeouts = on_ranks(3, |_, _, team| {
+        let (mut rng, mut timeouts) = (fastrand::Rng::with_seed(team.rank() as u64), 0);
+        for round in 1..=300 {
+            passed[team.rank()].store(round, SeqCst);
+            let mut attempt = || {
+                let timeout = Duration::from_micros(rng.u64(..400));
+                within(timeout, |w| {
+                    team.perform(Operation::Barrier, Channel::Team(0), w)
+                })
+            };
+            while attempt().is_err() {
+                timeouts += 1;
+            }
+            assert!(passed.iter().all(|other| other.load(SeqCst) >= round));
+            thread::sleep(Duration::from_micros(rng.u64(..200)));
+        }
+        timeouts
+    });
+    assert!(timeouts.iter().sum::<usize>() > 0);
+}
+
+#[test]
+fn deadlines_that_race_with_arrivals_pair_no_wrong_buffers() {
+    on_ranks(3, |_, _, team| {
+        let mut rng = fastrand::Rng::with_seed(team.rank() as u64);
+        for round in 0..100 {
+            // Each size needs a new segment, so deadlines also fall between the two meetings.
+            let buffer = holding(team, (3 + round % 7) * MIB, round as u64);
+            let mut patience = 50;
+            let found = loop {
+                patience = (patience * 5 / 4).min(1_000_000);
+                let timeout = Duration::from_micros(rng.u64(..patience));
+                match exchange(team, &buffer, 0, timeout) {
+                    Ok(found) => break found,
+                    Err(error) => assert!(matches!(error, Error::Team(_))),
+                }
+            };
+            assert_eq!(found, [round as u64; 3]);
+            drop(buffer);
+            team.endpoint().trim().unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_team_refuses_one_channel_too_many_and_keeps_the_rest() {
+    on_ranks(2, |_, _, team| {
+        barrier(team);
+        let meet = |n| {
+            within(AMPLE, |w| {
+                team.perform(Operation::Barrier, Channel::Team(n), w)
+            })
+        };
+        (0..2047).for_each(|channel| meet(channel).unwrap());
+        assert!(
+            meet(2047)
+                .unwrap_err()
+                .to_string()
+                .contains("2048 channels")
+        );
+        meet(5).unwrap();
+    });
+}

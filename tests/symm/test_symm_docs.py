@@ -1,0 +1,30 @@
+"""The examples of the pages on symmetric memory."""
+
+import re
+
+import pytest
+from ranks import gloo, on_ranks, values
+from support import ROOT
+
+
+def run_example(page, number):
+    names = {}
+    exec(
+        re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[number], names
+    )
+    return names
+
+
+@pytest.mark.kernels
+@on_ranks(3)
+def test_the_examples_give_the_right_results(rank, size, folder):
+    gloo(rank, size, folder)
+    assert values(run_example("symmetric.md", 0)["total"]) == {0 + 1 + 2}
+    assert values(run_example("dispatch.md", 0)["x"].grad) == {2}
+
+
+@pytest.mark.kernels
+@on_ranks(2)
+def test_the_example_of_torchs_backend_gives_the_right_result(rank, size, folder):
+    gloo(rank, size, folder)
+    assert values(run_example("symmetric.md", 1)["tensor"]) == {2}
