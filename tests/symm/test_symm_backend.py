@@ -3,6 +3,7 @@
 import ctypes
 import os
 import signal
+from pathlib import Path
 
 import pinhold.torch
 import pytest
@@ -94,9 +95,14 @@ def test_channels_come_back_and_groups_can_be_made_anew(rank, size, folder):
     dist.destroy_process_group()
     os.makedirs(folder / "again", exist_ok=True)
     swapped = gloo(1 - rank, size, folder / "again")
-    tensor = write(empty(8), rank)
-    handle = symm_mem.rendezvous(tensor, swapped)
+    handle = symm_mem.rendezvous(write(tensor, rank), swapped)
     assert (handle.rank, read(handle.get_buffer(0, [8], torch.uint8))) == (1 - rank, {1})
+
+    for _ in range(25):
+        symm_mem.rendezvous(empty(8), brief := dist.new_group([0, 1]))
+        dist.destroy_process_group(brief)
+    assert eventually(lambda: pool().held_bytes == 0)
+    assert Path("/proc/self/maps").read_text().count("memfd:") < 35
 
     world = symm.init(swapped)
     assert read(world.rendezvous(tensor).peer(0)) == {1}

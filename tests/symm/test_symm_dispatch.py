@@ -1,6 +1,7 @@
 """Dispatch and combine. With no GPU, some also run the kernels in Triton's interpreter."""
 
 import os
+import signal
 
 import numpy as np
 import pytest
@@ -180,3 +181,18 @@ def test_survivors_dispatch_in_a_new_team(world):
     with pytest.raises(TeamError, match="rank 1 exited"):
         check_round_trip(world, world, 4, tensors=True)
     check_round_trip(world, world.team([0, 2]), 8, tensors=True)
+
+
+@on_ranks(2)
+def test_a_call_that_is_broken_off_fails_the_team(world):
+    x = placed(world, np.ones((2, 4), "f4"))
+    for step in ("attach", "fill"):
+        team, kind, cause = world.team([0, 1]), TeamError, "broke off a collective on rank 1"
+        if world.rank == 1:
+            setattr(team._exchange.mover, step, lambda *_: signal.raise_signal(signal.SIGINT))
+            kind, cause = KeyboardInterrupt, None
+        with pytest.raises(kind, match=cause):
+            team.dispatch(x, [1, 1], capacity=2)
+        with pytest.raises(TeamError, match="has failed"):
+            team.dispatch(x, [1, 1], capacity=2)
+    check_round_trip(world, world.team([0, 1]), 4, tensors=True)

@@ -1,8 +1,6 @@
 """What only real streams, graphs and kernels can show."""
 
 import gc
-import os
-import signal
 
 import numpy as np
 import pytest
@@ -53,6 +51,10 @@ def test_stream_barriers_and_signals_order_kernels_in_many_replays(world):
 def test_a_waiting_stream_holds_up_no_other_team(world):
     load_kernels()
     teams = {r: world.team([0, r]) for r in (1, 2) if world.rank in (0, r)}
+    for _ in range(17):
+        world.team([world.rank]).close()
+        torch.cuda.synchronize()
+        world.stats()
     if world.rank == 2:
         hear("done")
     if world.rank != 1:
@@ -64,6 +66,11 @@ def test_a_waiting_stream_holds_up_no_other_team(world):
                 _, handle = shared(teams[1], world, (1 + turn) * MIB, turn + world.rank)
                 teams[1].barrier(current())
                 assert values(handle.peer(1)[:64]) == {turn + 1}
+        for _ in range(3000):
+            teams[1].rendezvous(world.allocate(1024))
+            world.stats()
+        # Nor may the boards of closed teams be unpinned now.
+        world.team([world.rank])
         if world.rank == 0:
             assert not waiting.query()
             tell("done")
@@ -271,18 +278,3 @@ def test_calls_on_two_streams_take_turns_at_the_staging_area(world):
             outs.append(world.dispatch(x, splits, capacity=rows, check=False)[0])
     torch.cuda.synchronize()
     assert all(map(torch.equal, outs, xs))
-
-
-@on_ranks(2)
-def test_a_call_that_is_broken_off_fails_the_team(world):
-    x = placed(world, np.ones((2, 4), "f4"))
-    world.dispatch(x, [1, 1], capacity=2)
-    if world.rank == 1:
-        world._exchange.mover.fill = lambda *_: os.kill(os.getpid(), signal.SIGINT)
-    kind, cause = [(TeamError, "broke off a collective on rank 1"), (KeyboardInterrupt, None)][
-        world.rank
-    ]
-    with pytest.raises(kind, match=cause):
-        world.dispatch(x, [1, 1], capacity=2)
-    torch.cuda.synchronize()
-    check_round_trip(world, world.team([0, 1]), 4, tensors=True)

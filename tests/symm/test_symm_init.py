@@ -57,6 +57,19 @@ def test_a_group_that_spans_nodes_is_refused_and_can_be_split(rank, size, folder
     dist.barrier()
 
 
+@on_ranks(3)
+def test_a_rank_may_give_up_and_try_again_while_another_waits(rank, size, folder):
+    for impatient in (0, 1):
+        if rank == impatient:
+            with pytest.raises(TeamError, match="timed out"):
+                symm.init(rank=rank, world_size=size, store=folder, timeout=1)
+            tell(f"gave up {impatient}")
+        elif rank == 2:
+            hear(f"gave up {impatient}")
+        with symm.init(rank=rank, world_size=size, store=folder) as world:
+            assert everyones_rank(world, world, rank) == [0, 1, 2]
+
+
 @on_ranks(2)
 def test_ranks_that_do_not_match_are_told(rank, folder):
     if rank == 0:

@@ -147,7 +147,8 @@ def test_a_closed_team_is_left_and_can_be_formed_again(world):
         if world.rank == 1:
             with pytest.raises(TeamError, match="rank 0 left the team"):
                 team.barrier()
-        team.close()
+        else:
+            team.close()
     world.barrier()
 
 

@@ -98,9 +98,10 @@ class Exchange:
         mover, call = self.mover, 0 if splits is not None else 2 if outward else 1
         start = -(-8 * (2 + len(self.ranks) * terms.experts) // _GRAIN) * _GRAIN
         with self._taking_turn(), mover.working(plan) as stream:
-            with self._breaking_off(stream, unless=(TeamError, OutOfMemoryError)):
+            harmless: tuple[type[Exception], ...] = (TeamError, OutOfMemoryError)
+            try:
                 areas = self._agree(call, terms, source.shape[1], dtype, start)
-            with self._breaking_off(stream):
+                harmless = ()
                 if areas:
                     mover.attach(areas)
                 if splits is not None:
@@ -117,6 +118,11 @@ class Exchange:
                 self.native.barrier(None, stream, self._timeout)
                 if outward:
                     mover.pull(result, plan.held, start)
+            except BaseException as error:
+                # The others may have gone on, and later calls would pair wrongly.
+                if not isinstance(error, harmless):
+                    self.native.break_off()
+                raise
 
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:
@@ -127,21 +133,6 @@ class Exchange:
             yield
         finally:
             self._turn.release()
-
-    @contextmanager
-    def _breaking_off(
-        self, stream: object, unless: tuple[type[Exception], ...] = ()
-    ) -> Iterator[None]:
-        """A stream that missed a barrier would pair its later ones wrongly, so the team must fail.
-
-        Hosts need none of that: those that wait in a barrier join no other call.
-        """
-        try:
-            yield
-        except BaseException as error:
-            if stream is not None and not isinstance(error, unless):
-                self.native.break_off()
-            raise
 
     def _agree(
         self, call: int, terms: Terms, width: int, dtype: str, start: int

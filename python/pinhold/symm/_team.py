@@ -1,11 +1,9 @@
 """Teams, and the handles that their rendezvous give."""
 
-from contextlib import suppress
 from typing import Any, Self, SupportsIndex
 from weakref import WeakValueDictionary
 
 from pinhold import _native
-from pinhold._errors import NotInitializedError, TeamError
 from pinhold.symm import _carry
 from pinhold.symm._arguments import Timeout, seconds, whole
 from pinhold.symm._arrays import Layout, lay_out, notice_torch
@@ -176,12 +174,6 @@ class Team:
 
     def _member(self, rank: SupportsIndex) -> int:
         return whole(rank, "the rank in the team", 0, len(self._ranks) - 1)
-
-    def _is_usable(self) -> bool:
-        with suppress(NotInitializedError, TeamError):
-            self.check()
-            return True
-        return False
 
 
 def _channel(channel: SupportsIndex) -> int:

@@ -54,8 +54,8 @@ class World(Team):
     def team(self, members: Iterable[SupportsIndex] | Any, *, timeout: Timeout = None) -> Team:
         """The team of some ranks, or of a process group. Only its members call this.
 
-        The first call is collective. Later ones give the same team, until it is closed or has
-        failed. `timeout` becomes a new team's own.
+        The first call is collective. Later ones give the same team, until a member closes it or
+        it fails. `timeout` becomes a new team's own.
         """
         endpoint, limit = self._endpoint, seconds(timeout, self._timeout)
         if isinstance(members, Iterable):
@@ -63,7 +63,7 @@ class World(Team):
         else:
             ranks = _groups.ranks_within(members, self._global_ranks)
         if team := self._teams.get(ranks):
-            if team._is_usable():
+            if not team._native.is_spent():
                 return team
             team.close()
         native = self._roster.team(ranks, limit)

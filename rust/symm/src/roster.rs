@@ -6,16 +6,26 @@ use std::sync::Arc;
 use crate::card::{self, Card};
 use crate::error::ranks;
 use crate::peer::Peer;
+use crate::post::Parcel;
 use crate::{Endpoint, Error, MOST_MEMBERS, Result, Store, Team, Wait, post};
 
 const CALL: &str = "init";
 const PER_NODE: &str =
     "Symmetric memory works within a node: use pinhold.symm.init_per_node, or a group on one node";
 
+/// A rank's nonce, and unless it is this one, its peer.
+type Rank = (u64, Option<Arc<Peer>>);
+
+fn digest<'a>(ranks: impl Iterator<Item = &'a Rank>, purpose: &str) -> u64 {
+    let mut digest = DefaultHasher::new();
+    ranks.for_each(|(nonce, _)| nonce.hash(&mut digest));
+    purpose.hash(&mut digest);
+    digest.finish()
+}
+
 /// The ranks of one node that have met in a store.
 pub struct Roster {
-    /// Each rank's nonce, and all but this one as a peer.
-    ranks: Vec<(u64, Option<Arc<Peer>>)>,
+    ranks: Vec<Rank>,
     rank: usize,
     endpoint: Arc<Endpoint>,
 }
@@ -53,20 +63,35 @@ impl Roster {
         let offered = (core.post).offer(own.nonce, Peer::introduction(&core.tickets)?);
         store.set(rank, &own.to_string())?;
 
-        let mut found = vec![None; size];
+        let (mut found, mut agrees) = (vec![None; size], vec![false; size]);
         found[rank] = Some((own.nonce, None));
+        // A rank that gives up and tries again has a new card. So each offers the digest of the
+        // cards that it has, and reads on until all offer the same.
+        let mut _digest = None;
         loop {
-            for (other, entry) in found.iter_mut().enumerate() {
-                if entry.is_none()
-                    && let Some((card, parcel)) = Self::find(&own, other, store, wait)?
-                {
-                    *entry = Some((card.nonce, Some(core.befriend(&card, parcel)?)));
+            for other in (0..size).filter(|&other| other != rank) {
+                let known = found[other].as_ref().map(|&(nonce, _)| nonce);
+                if let Some((card, parcel)) = Self::find(&own, other, known, store, wait)? {
+                    found[other] = Some((card.nonce, Some(core.befriend(&card, parcel)?)));
+                    agrees.fill(false);
                 }
             }
-            if found.iter().all(Option::is_some) {
-                break;
+            let mut absent: Vec<_> = (0..size).filter(|&r| found[r].is_none()).collect();
+            if absent.is_empty() {
+                let key = digest(found.iter().flatten(), "agreed");
+                _digest = Some(core.post.offer(key, Parcel::default()));
+                for (other, (_, peer)) in found.iter().flatten().enumerate() {
+                    if let Some(peer) = peer.as_ref().filter(|_| !agrees[other]) {
+                        let pause = || wait.pause(CALL, || format!("rank {other}"));
+                        agrees[other] = post::fetch(&peer.post.to_string(), key, pause)?.is_some();
+                        absent.extend((!agrees[other]).then_some(other));
+                    }
+                }
+                if absent.is_empty() {
+                    break;
+                }
             }
-            wait.pause(CALL, || ranks((0..size).filter(|&r| found[r].is_none())))?;
+            wait.pause(CALL, || ranks(absent))?;
         }
         let roster = Self {
             ranks: found.into_iter().flatten().collect(),
@@ -81,13 +106,14 @@ impl Roster {
         Ok((roster, team))
     }
 
-    /// A rank's card and introduction, if it is in this assembly by now.
+    /// A rank's card and introduction, if it is in an assembly, and its nonce is not the `known`.
     fn find(
         own: &Card,
         rank: usize,
+        known: Option<u64>,
         store: &mut dyn Store,
         wait: &mut Wait,
-    ) -> Result<Option<(Card, post::Parcel)>> {
+    ) -> Result<Option<(Card, Parcel)>> {
         let Some(text) = store.get(rank, wait)? else {
             return Ok(None);
         };
@@ -98,6 +124,9 @@ impl Roster {
                  same pinhold on every rank"
             ))
         })?;
+        if known == Some(card.nonce) {
+            return Ok(None);
+        }
         if card.node != own.node {
             return Err(Error::Team(format!(
                 "the group spans nodes: rank {} is on {} ({}), and rank {rank} on {} ({}). {PER_NODE}",
@@ -137,9 +166,9 @@ impl Roster {
     }
 
     fn form(&self, ranks: &[usize], is_world: bool, wait: &mut Wait) -> Result<Team> {
-        let mut key = DefaultHasher::new();
-        (self.ranks[ranks[0]].0, ranks, is_world).hash(&mut key);
+        let purpose = if is_world { "world" } else { "team" };
+        let key = digest(ranks.iter().map(|&rank| &self.ranks[rank]), purpose);
         let members = ranks.iter().map(|&r| (r, self.ranks[r].1.clone()));
-        Team::form(&self.endpoint, key.finish(), members.collect(), wait)
+        Team::form(&self.endpoint, key, members.collect(), wait)
     }
 }

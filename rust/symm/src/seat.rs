@@ -102,6 +102,11 @@ impl Seat {
         (self.dead() | self.board.left()) & self.others()
     }
 
+    /// The members that have left, and could form another team.
+    pub fn leavers(&self) -> Members {
+        self.gone() & !self.dead()
+    }
+
     /// Says of each of `absent` why it is. One who left may only have given up on another.
     fn explain(&self, absent: Members) -> String {
         let (dead, gone) = (self.dead(), self.gone());

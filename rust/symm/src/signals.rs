@@ -43,7 +43,7 @@ struct Prepared {
 }
 
 impl Team {
-    /// Does it on the host, which waits. A call that fails has had no effect.
+    /// Does it on the host, which waits. A call that times out has had no effect.
     pub fn perform(&self, operation: Operation, channel: Channel, wait: &mut Wait) -> Result<()> {
         let (seat, call) = (&self.seat, operation.name());
         let prepared = self.prepare(operation, channel, wait)?;
@@ -55,7 +55,7 @@ impl Team {
         while !turn() {
             if let Err(error) = seat.pause(call, prepared.others, wait) {
                 // The other member may have done its part just before it went.
-                if !turn() {
+                if !matches!(error, Error::Team(_)) || !turn() {
                     return Err(error);
                 }
                 break;

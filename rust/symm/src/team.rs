@@ -141,6 +141,11 @@ impl Team {
         self.seat.check()
     }
 
+    /// Whether its members should form it anew.
+    pub fn is_spent(&self) -> bool {
+        self.check().is_err() || self.seat.leavers() != 0
+    }
+
     /// Fails the team everywhere, because this member has queued only a part of a collective.
     pub fn break_off(&self) {
         if self.endpoint().core().is_ok() {

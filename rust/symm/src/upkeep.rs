@@ -20,6 +20,8 @@ use crate::ledger::{Id, Ids};
 pub(crate) const PERIOD: Duration = Duration::from_millis(20);
 /// How many boards of closed teams may stay pinned until the next trim.
 const MOST_SPENT_BOARDS: usize = 16;
+/// A fence on idle streams passes within this.
+const IDLE_FENCE: Duration = Duration::from_millis(2);
 
 pub(crate) fn start_janitor(core: Arc<Core>) -> Result<JoinHandle<()>> {
     let run = move || {
@@ -135,9 +137,17 @@ impl Core {
         idle.iter().map(|own| own.segment.len).sum()
     }
 
+    /// Unpinning waits for all running work, so it is put off while any is known.
     pub fn limit_spent_boards(&self) {
+        if self.ledger().spent_boards.len() <= MOST_SPENT_BOARDS {
+            return;
+        }
+        let fence = self.ledger().fences.ahead();
+        self.follow_streams();
+        thread::sleep(IDLE_FENCE);
+        self.follow_streams();
         let mut ledger = self.ledger();
-        if ledger.spent_boards.len() > MOST_SPENT_BOARDS {
+        if ledger.fences.has_passed(fence) && ledger.streams.is_empty() {
             let boards = std::mem::take(&mut ledger.spent_boards);
             drop(ledger);
             drop(boards);

@@ -44,6 +44,9 @@ class Gpu {
   std::atomic<bool> has_streams_ = false;
 };
 
+// By name and device.
+using Groups = std::map<std::pair<std::string, int>, std::shared_ptr<Group>>;
+
 struct Block {
   std::shared_ptr<void> memory;
   size_t size;
@@ -103,18 +106,22 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     const bool is_named = group_name && !group_name->empty();
     const std::pair key(is_named ? *group_name : block->default_group, offset);
     TORCH_CHECK(!key.first.empty(), "rendezvous needs a group, and none was given");
-    if (const auto found = block->handles.find(key); found != block->handles.end()) {
+    const auto source = c10d::resolve_process_group(key.first);
+    const auto found = block->handles.find(key);
+    if (found != block->handles.end() && found->second->group().is(source)) {
       return found->second;
     }
     // The caller's tensor keeps the block.
     lock.unlock();
-    const auto group = group_named(key.first, block->device);
+    const auto group = group_of(source, key.first, block->device);
     uint64_t handle = 0;
     const size_t pad = symm::get_signal_pad_size();
     check(table.rendezvous(group->team, address, pad, table.timeout_ms, &handle));
     const auto memory = c10::make_intrusive<Memory>(group, handle, offset, block->size - offset);
     lock.lock();
-    return block->handles.emplace(key, memory).first->second;
+    const auto replaced = std::exchange(block->handles[key], memory);
+    lock.unlock();
+    return memory;
   }
 
   // Virtual only in newer versions of torch.
@@ -156,24 +163,26 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     return gpus_.try_emplace(device, endpoint, device).first->second;
   }
 
-  std::shared_ptr<Group> group_named(const std::string& name, int device) {
-    const auto source = c10d::resolve_process_group(name);
+  std::shared_ptr<Group> group_of(const Source& source, const std::string& name, int device) {
+    // Declared first, so that those of destroyed groups are dropped with the mutex let go.
+    Groups before;
     std::unique_lock lock(mutex_);
-    auto group = groups_[{name, device}];
-    lock.unlock();
-    if (!group || group->source._unsafe_get_target() != source.get()) {
-      const auto replaced = group;
-      group = std::make_shared<Group>(source, gpu(device).endpoint, device);
-      std::lock_guard writing(mutex_);
-      groups_[{name, device}] = group;
+    if (const auto found = groups_.find({name, device});
+        found != groups_.end() && found->second->is(source)) {
+      return found->second;
     }
-    return group;
+    lock.unlock();
+    const auto group = std::make_shared<Group>(source, gpu(device).endpoint, device);
+    lock.lock();
+    before = groups_;
+    std::erase_if(groups_, [](const auto& entry) { return entry.second->source.expired(); });
+    return groups_[{name, device}] = group;
   }
 
   std::mutex mutex_;
   std::map<char*, Block> blocks_;
   std::map<int, Gpu> gpus_;
-  std::map<std::pair<std::string, int>, std::shared_ptr<Group>> groups_;
+  Groups groups_;
 };
 
 } // namespace

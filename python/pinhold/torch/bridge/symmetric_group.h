@@ -60,9 +60,11 @@ class Cards {
   std::string text_;
 };
 
+using Source = c10::intrusive_ptr<c10d::ProcessGroup>;
+
 struct Group {
   // Waits for the other members.
-  Group(const c10::intrusive_ptr<c10d::ProcessGroup>& group, const Endpoint* endpoint, int device)
+  Group(const Source& group, const Endpoint* endpoint, int device)
       : source(group), endpoint(endpoint), device(device), rank(group->getRank()),
         size(group->getSize()) {
     Cards cards(group->getStore());
@@ -76,7 +78,11 @@ struct Group {
     table.leave(team);
   }
 
-  // Tells it from a later group with the same name.
+  // A later group may have the same name.
+  bool is(const Source& group) const {
+    return source._unsafe_get_target() == group.get();
+  }
+
   const c10::weak_intrusive_ptr<c10d::ProcessGroup> source;
   const Endpoint* const endpoint;
   const int device, rank, size;

@@ -91,6 +91,10 @@ class Memory final : public symm::SymmetricMemory {
     return true;
   }
 
+  const Group& group() const {
+    return *group_;
+  }
+
   // Its tensor is gone.
   void retire() {
     std::shared_ptr<void> dropped;

@@ -62,6 +62,10 @@ impl Team {
         detached(py, || self.open()?.check())
     }
 
+    fn is_spent(&self, py: Python<'_>) -> bool {
+        py.detach(|| self.open().map_or(true, |team| team.is_spent()))
+    }
+
     fn break_off(&self, py: Python<'_>) {
         py.detach(|| self.open().iter().for_each(|team| team.break_off()));
     }
