@@ -59,3 +59,5 @@ def check_round_trip(world, team, seed, *, tensors):
     assert (out.tolist(), route.offsets.tolist()) == (rows.tolist(), offsets)
     assert route.counts.tolist() == case.splits[:, me].T.tolist()
     assert team.combine(out + 1, route).tolist() == (x + 1).tolist()
+    # A rank with no rows has yet to wait for its stream, and may be about to exit.
+    route.check()
