@@ -1,6 +1,8 @@
 """Memory for GPU programs, reused only when nothing holds it and as soon as nothing does."""
 
 from pinhold._capture import ending_capture
+from pinhold._diagnostics import start_diagnostics as _start_diagnostics
+from pinhold._dump import dump_snapshot, record_history
 from pinhold._errors import (
     CaptureError,
     DriverError,
@@ -16,6 +18,7 @@ from pinhold._native import Buffer
 from pinhold._pools import Pool
 from pinhold._registry import PoolInfo, pools, snapshot
 from pinhold._stats import Stats
+from pinhold._work import Work, hold
 
 __version__ = _VERSION
 
@@ -32,8 +35,14 @@ __all__ = [
     "StaleHandleError",
     "Stats",
     "TeamError",
+    "Work",
+    "dump_snapshot",
     "ending_capture",
+    "hold",
     "host",
     "pools",
+    "record_history",
     "snapshot",
 ]
+
+_start_diagnostics()

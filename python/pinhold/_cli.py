@@ -4,7 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pinhold import _doctor, _native, _run, _settings
+from pinhold import _doctor, _native, _replay, _run, _settings
 from pinhold._sizes import parse_limit, parse_size
 
 _RUN_USAGE = """\
@@ -26,13 +26,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_argument("--limit", metavar="SIZE", help="the most that each process may pin")
     run.add_argument("--reserve", metavar="SIZE", help="pin this much on first use, and keep it")
     run.add_argument("--backend", choices=_settings.BACKENDS, help="default: auto")
-    run.add_argument("--report", action="store_true", help="print each process's peak at exit")
+    run.add_argument(
+        "--report", action="store_true", help="print each pool's peak, waste and holds at exit"
+    )
+    about = "show what pinhold would reserve for a PyTorch memory snapshot; needs no GPU"
+    replay = commands.add_parser("replay", help=about, description=about, allow_abbrev=False)
+    replay.add_argument("file", help="from torch's _dump_snapshot or pinhold's, gzipped or not")
+    replay.add_argument("--json", action="store_true", help="print the figures as JSON")
+    replay.add_argument("--plot", metavar="OUT.png", help="draw the memory over time")
+    replay.add_argument("--device", type=int, metavar="N", help="only this device")
     commands.add_parser("doctor", help="check this machine, and say how to mend each problem")
 
     own, program = _split(list(sys.argv[1:] if argv is None else argv))
     options = parser.parse_args(own)
     if options.command == "doctor":
         return _doctor.main()
+    if options.command == "replay":
+        return _replay.main(
+            options.file, as_json=options.json, plot=options.plot, device=options.device
+        )
     settings = {
         _settings.HOST_LIMIT: options.limit,
         _settings.HOST_RESERVE: options.reserve,

@@ -18,6 +18,7 @@ class Finding(NamedTuple):
 
 def _check_settings() -> Finding:
     _settings.report()
+    _settings.history()
     _settings.team_timeout()
     limit, reserve = host().limit, host()._native.floor()
     shown = "none" if limit is None else format_bytes(limit)

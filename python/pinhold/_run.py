@@ -18,6 +18,7 @@ def run(program: list[str], settings: dict[str, str]) -> int:
     # A bad setting is better refused here than by every rank.
     host()
     _settings.report()
+    _settings.history()
     _settings.device()
     paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     others = [path for path in paths if path != str(_STARTUP)]

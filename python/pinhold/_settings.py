@@ -13,9 +13,12 @@ HUGE_PAGES = "PINHOLD_HUGE_PAGES"
 REPORT = "PINHOLD_REPORT"
 CACHE_DIR = "PINHOLD_CACHE_DIR"
 CHECK = "PINHOLD_CHECK"
+HISTORY = "PINHOLD_HISTORY"
 TEAM_TIMEOUT = "PINHOLD_TEAM_TIMEOUT"
 
 BACKENDS = ("auto", "cuda", "cpu")
+USUAL_HISTORY = 100_000
+LONGEST_HISTORY = 10_000_000
 # A stream's wait keeps its timeout in 31 bits of milliseconds.
 _LONGEST_TIMEOUT = 2_000_000
 
@@ -55,6 +58,19 @@ def check_hazards() -> bool:
     if checks - {"hazards", "none", "0"}:
         raise ValueError(f"{CHECK} is {_read(CHECK)!r}, but must be hazards or none")
     return "hazards" in checks
+
+
+def history() -> int:
+    """How many events to keep."""
+    if (text := _read(HISTORY).replace("_", "")).isdecimal() and 1 < int(text) <= LONGEST_HISTORY:
+        return int(text)
+    try:
+        return USUAL_HISTORY * _switch(HISTORY, default=False)
+    except ValueError:
+        raise ValueError(
+            f"{HISTORY} is {_read(HISTORY)!r}, but must be 1, 0, or a number of events up to "
+            f"{LONGEST_HISTORY}"
+        ) from None
 
 
 def check_timeout(seconds: float, name: str) -> float:

@@ -1,4 +1,4 @@
-"""Sizes as users write them."""
+"""Sizes and counts as users write them."""
 
 import operator
 import re
@@ -64,3 +64,11 @@ def _parse_text(text: str, name: str, whole: int | None) -> int:
 
 def describe_limit(limit: int | None) -> str:
     return "no limit" if limit is None else f"limit {_native.format_bytes(limit)}"
+
+
+def whole(value: SupportsIndex, name: str, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    if not least <= (number := operator.index(value)) <= most:
+        raise ValueError(f"{name} is {number}, but must be from {least} to {most}")
+    return number

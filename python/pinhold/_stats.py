@@ -10,13 +10,19 @@ class Stats:
     requested_bytes: int
     """In live allocations, as they were asked for."""
     held_bytes: int
-    """Freed, but still held: the sum of the next three."""
+    """Freed, but still held: the sum of the next four."""
     stream_held_bytes: int
     """Freed, and waiting for work on a stream."""
     graph_held_bytes: int
     """Freed, and kept for a graph that can still replay."""
     peer_held_bytes: int = 0
     """Freed, and kept until the other members of a team have let go."""
+    collective_held_bytes: int = 0
+    """Freed, and kept until some asynchronous work is waited for."""
+    in_flight_bytes: int = 0
+    """Held for asynchronous work, whether or not they have been freed."""
+    peak_active_bytes: int = 0
+    """The most that was owned or held at once."""
     reserved_bytes: int
     """Taken from the driver, idle bytes included."""
     peak_reserved_bytes: int

@@ -9,8 +9,8 @@ import torch
 from experts import check_round_trip, placed
 from pinhold import OutOfMemoryError, TeamError, symm
 from pinhold.symm import _exchange
-from ranks import die, on_ranks
-from support import eventually
+from ranks import die, fill, on_ranks, values
+from support import MIB, eventually
 
 
 @on_ranks(1, 3, 8)
@@ -196,3 +196,27 @@ def test_a_call_that_is_broken_off_fails_the_team(world):
         with pytest.raises(TeamError, match="has failed"):
             team.dispatch(x, [1, 1], capacity=2)
     check_round_trip(world, world.team([0, 1]), 4, tensors=True)
+
+
+@on_ranks(2)
+def test_asynchronous_calls_hold_their_input_until_the_wait(world):
+    for is_waited_for in (True, False):
+        x = fill(world.empty((256, 1024), torch.float32), world.rank + 1)
+        work = world.dispatch_async(x, [128, 128], capacity=256)
+        del x
+        stats = world.stats()
+        assert (stats.in_flight_bytes, stats.collective_held_bytes) == (MIB, MIB)
+        if is_waited_for:
+            out, route = work.wait()
+            assert out[::128, 0].tolist() == [1, 2]
+            assert values(world.combine_async(out, route).wait()) == {world.rank + 1}
+        del work
+        assert eventually(lambda: world.stats().held_bytes + world.stats().in_flight_bytes == 0)
+
+    x = placed(world, np.ones((2, 3), "f4")).requires_grad_()
+    out, route = world.dispatch_async(x, [1, 1], capacity=2).wait()
+    world.combine_async(3 * out, route).wait().sum().backward()
+    assert values(x.grad) == {3}
+    work = world.dispatch_async(x, [2, 0], capacity=2)
+    with pytest.raises(TeamError, match="needs 4 rows"):
+        work.wait()

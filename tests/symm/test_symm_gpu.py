@@ -3,6 +3,7 @@
 import gc
 
 import numpy as np
+import pinhold.torch
 import pytest
 import torch
 from experts import Case, check_round_trip, placed
@@ -278,3 +279,45 @@ def test_calls_on_two_streams_take_turns_at_the_staging_area(world):
             outs.append(world.dispatch(x, splits, capacity=rows, check=False)[0])
     torch.cuda.synchronize()
     assert all(map(torch.equal, outs, xs))
+
+
+def check_overlap(world):
+    rows, me = 2048, world.rank
+    splits = placed(world, [rows // 2] * 2)
+
+    def step(value):
+        x = torch.ones(rows, 1024, device="cuda") * value
+        start, work = x.data_ptr(), world.dispatch_async(x, splits, capacity=rows, check=False)
+        del x
+        junk = torch.full((rows, 1024), -1.0, device="cuda")
+        out, route = work.wait()
+        later = [torch.full_like(junk, -1) for _ in range(3)]
+        assert junk.data_ptr() != start
+        assert start in [tensor.data_ptr() for tensor in later]
+        return out[:: rows // 2, 0], world.combine_async(out, route).wait()
+
+    value = torch.full((), me + 1.0, device="cuda")
+    step(value)
+    # Rank 0's side stream now waits in a barrier, while its main stream goes on.
+    if me == 1:
+        stall()
+    firsts, back = step(value)
+    assert (firsts.tolist(), values(back)) == ([1, 2], {me + 1})
+
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        firsts, back = step(value)
+    for turn in range(5):
+        value.fill_(10 * turn + me)
+        graph.replay()
+        assert (firsts.tolist(), values(back)) == ([10 * turn, 10 * turn + 1], {10 * turn + me})
+
+
+@on_ranks(2)
+def test_asynchronous_calls_overlap_and_are_captured_on_torchs_allocator(world):
+    check_overlap(world)
+
+
+@on_ranks(2)
+def test_asynchronous_calls_overlap_and_are_captured_on_ours(rank, size, folder):
+    pinhold.torch.install(device=True)
+    check_overlap(symm.init(rank=rank, world_size=size, store=folder))

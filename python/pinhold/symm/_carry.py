@@ -1,14 +1,19 @@
 """The arguments and results of dispatch and combine."""
 
 import math
-from typing import Any, SupportsIndex
+from collections.abc import Callable
+from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
+from pinhold import _work
+from pinhold._sizes import whole
 from pinhold._views import is_torch
-from pinhold.symm._arguments import whole
 from pinhold.symm._exchange import Exchange
 from pinhold.symm._route import Route, Terms
+
+Ends: TypeAlias = list[Callable[[object], None]]
+"""Given for an asynchronous call, which adds what waits for it."""
 
 _MOST_EXPERTS = 4096
 _MOST_ROWS = 2**40
@@ -16,7 +21,12 @@ _LARGEST_ALIGNMENT = 2**20
 
 
 def dispatch(
-    exchange: Exchange, x: Any, splits: Any, capacity: SupportsIndex, align: SupportsIndex
+    exchange: Exchange,
+    x: Any,
+    splits: Any,
+    capacity: SupportsIndex,
+    align: SupportsIndex,
+    ends: Ends | None = None,
 ) -> tuple[Any, Route]:
     _check_rows(exchange, x, "x")
     splits, experts = _read_splits(splits, len(exchange.ranks))
@@ -31,10 +41,10 @@ def dispatch(
         import torch
 
         route._present = torch.as_tensor
-    return _carry(x, route, True, splits), route
+    return _carry(x, route, True, splits, ends), route
 
 
-def combine(exchange: Exchange, out: Any, route: Route) -> Any:
+def combine(exchange: Exchange, out: Any, route: Route, ends: Ends | None = None) -> Any:
     if not isinstance(route, Route):
         raise TypeError(f"route must be one that dispatch returned, not {type(route).__name__}")
     if route._exchange is not exchange:
@@ -44,7 +54,7 @@ def combine(exchange: Exchange, out: Any, route: Route) -> Any:
         raise ValueError(
             f"out has {len(out)} rows, but must have the route's capacity, {route._terms.capacity}"
         )
-    return _carry(out, route, False, None)
+    return _carry(out, route, False, None, ends)
 
 
 def _check_rows(exchange: Exchange, rows: Any, name: str) -> None:
@@ -78,11 +88,11 @@ def _read_splits(splits: Any, size: int) -> tuple[Any, int]:
     return splits.reshape(-1), count // size
 
 
-def _carry(source: Any, route: Route, outward: bool, splits: Any) -> Any:
+def _carry(source: Any, route: Route, outward: bool, splits: Any, ends: Ends | None) -> Any:
     if not isinstance(source, np.ndarray):
         from pinhold.torch._autograd import carry
 
-        return carry(source, route, outward, splits)
+        return carry(source, route, outward, splits, ends)
     terms, shape = route._terms, source.shape[1:]
     result = np.empty((terms.capacity if outward else terms.rows, *shape), source.dtype)
     width = math.prod(shape) * source.itemsize
@@ -96,4 +106,6 @@ def _carry(source: Any, route: Route, outward: bool, splits: Any) -> Any:
     route._exchange.carry(
         terms, route._plan, sides[0], sides[1], str(source.dtype), outward=outward, splits=splits
     )
+    if ends is not None:
+        ends.append(_work.start([source], None))
     return result

@@ -31,6 +31,9 @@ class Mover(Protocol):
     def working(self, plan: Plan) -> AbstractContextManager[object]:
         """Goes around a call's steps, and gives their stream, or None for the host."""
 
+    def fork(self) -> Any:
+        """The stream for an asynchronous call, behind the current one. None for the host."""
+
     def announce(self, terms: Terms, splits: Any) -> None: ...
     def fill(self, plan: Plan, terms: Terms) -> None: ...
     def push(self, rows: Any, table: Any, start: int) -> None: ...

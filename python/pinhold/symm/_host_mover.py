@@ -28,6 +28,9 @@ class HostMover:
     def working(self, plan: Plan) -> AbstractContextManager[object]:
         return nullcontext()
 
+    def fork(self) -> None:
+        return None
+
     def announce(self, terms: Terms, splits: Any) -> None:
         header = self._header(self._rank, terms)
         header[:2], header[2:] = (terms.rows, terms.capacity), splits

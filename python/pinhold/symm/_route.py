@@ -31,7 +31,10 @@ class Plan:
     faults: Any
     """Two of `[member + 1, needed rows, capacity]`: the latest run's, and one not yet reported."""
     stream: Any = None
+    """The one that the arrays were allocated on."""
     is_captured: bool = False
+    filled: Any = None
+    """An event at the end of an eager dispatch."""
 
 
 @dataclass

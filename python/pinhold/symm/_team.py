@@ -4,11 +4,13 @@ from typing import Any, Self, SupportsIndex
 from weakref import WeakValueDictionary
 
 from pinhold import _native
+from pinhold._sizes import whole
+from pinhold._work import Work
 from pinhold.symm import _carry
-from pinhold.symm._arguments import Timeout, seconds, whole
 from pinhold.symm._arrays import Layout, lay_out, notice_torch
 from pinhold.symm._exchange import Exchange
 from pinhold.symm._route import Route
+from pinhold.symm._timeouts import Timeout, seconds
 
 _LAST_CHANNEL = 2**16 - 1
 
@@ -133,15 +135,37 @@ class Team:
         false.
         """
         notice_torch(self._endpoint)
-        out, route = _carry.dispatch(self._exchange, x, splits, capacity, align)
-        if check and not route._plan.is_captured:
-            route.check()
-        return out, route
+        return _checked(*_carry.dispatch(self._exchange, x, splits, capacity, align), check)
 
     def combine(self, out: Any, route: Route) -> Any:
         """Sends rows back along a route, to where `dispatch` took them from."""
         notice_torch(self._endpoint)
         return _carry.combine(self._exchange, out, route)
+
+    def dispatch_async(
+        self,
+        x: Any,
+        splits: Any,
+        *,
+        capacity: SupportsIndex,
+        align: SupportsIndex = 1,
+        check: bool = True,
+    ) -> Work[tuple[Any, Route]]:
+        """`dispatch` on a stream of the team's own. `wait()` checks and returns its result.
+
+        The memory of `x` is held until then, so it may be dropped at once, but not written.
+        """
+        notice_torch(self._endpoint)
+        ends: _carry.Ends = []
+        out, route = _carry.dispatch(self._exchange, x, splits, capacity, align, ends)
+        return Work(ends[0], lambda: _checked(out, route, check))
+
+    def combine_async(self, out: Any, route: Route) -> Work[Any]:
+        """`combine`, in the manner of `dispatch_async`."""
+        notice_torch(self._endpoint)
+        ends: _carry.Ends = []
+        result = _carry.combine(self._exchange, out, route, ends)
+        return Work(ends[0], lambda: result)
 
     def check(self) -> None:
         """Raises TeamError if a stream of any member has been released from a wait. It is local."""
@@ -174,6 +198,12 @@ class Team:
 
     def _member(self, rank: SupportsIndex) -> int:
         return whole(rank, "the rank in the team", 0, len(self._ranks) - 1)
+
+
+def _checked(out: Any, route: Route, check: bool) -> tuple[Any, Route]:
+    if check and not route._plan.is_captured:
+        route.check()
+    return out, route
 
 
 def _channel(channel: SupportsIndex) -> int:

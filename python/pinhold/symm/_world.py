@@ -7,12 +7,12 @@ from typing import Any, SupportsIndex
 from pinhold import _native, _settings
 from pinhold._errors import NotInitializedError
 from pinhold._host import choose_backend
-from pinhold._sizes import Size, parse_size
+from pinhold._sizes import Size, parse_size, whole
 from pinhold._stats import Stats
 from pinhold._views import Shape, is_torch, locate
 from pinhold.symm import _arrays
-from pinhold.symm._arguments import Timeout, seconds, whole
 from pinhold.symm._team import Team
+from pinhold.symm._timeouts import Timeout, seconds
 from pinhold.testing import SimulatedGpu
 from pinhold.torch import _groups, status
 

@@ -1,41 +1,58 @@
 """Dispatch and combine on tensors. Each is the other's backward."""
 
 import math
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 
+from pinhold import _work
 from pinhold._errors import CaptureError
+from pinhold.symm._carry import Ends
 from pinhold.symm._route import Route
 
 
-def carry(source: torch.Tensor, route: Route, outward: bool, splits: Any) -> Any:
+def carry(
+    source: torch.Tensor, route: Route, outward: bool, splits: Any, ends: Ends | None = None
+) -> Any:
     if source.layout != torch.strided or source.is_quantized or source.is_nested:
         raise TypeError("only plain, dense tensors can be dispatched and combined")
     if splits is not None:
         if route._plan.is_captured and getattr(splits, "device", None) != source.device:
             raise CaptureError(f"in a capture, splits must be a tensor on {source.device}")
         splits = torch.as_tensor(splits).to(source.device, torch.int64).contiguous()
-    return _Carry.apply(source, route, outward, splits)  # type: ignore[no-untyped-call]
+    aside = None if ends is None else ends.append
+    return _Carry.apply(source, route, outward, splits, aside)  # type: ignore[no-untyped-call]
 
 
 class _Carry(torch.autograd.Function):
+    """The backward of an asynchronous call is an ordinary one."""
+
     @staticmethod
-    def forward(ctx: Any, source: torch.Tensor, route: Route, outward: bool, splits: Any) -> Any:
+    def forward(
+        ctx: Any, source: torch.Tensor, route: Route, outward: bool, splits: Any, aside: Any
+    ) -> Any:
         ctx.route, ctx.outward = route, outward
-        terms, exchange = route._terms, route._exchange
+        terms, plan, exchange = route._terms, route._plan, route._exchange
         result = source.new_empty(terms.capacity if outward else terms.rows, *source.shape[1:])
         arrays = [_rows(source), _rows(result), splits]
         if not exchange.mover.takes_tensors:
             arrays = [None if array is None else array.numpy() for array in arrays]
         rows, into, splits = arrays
         dtype = str(source.dtype).removeprefix("torch.")
-        exchange.carry(terms, route._plan, rows, into, dtype, outward=outward, splits=splits)
+        side = aside and exchange.mover.fork()
+        try:
+            with torch.cuda.stream(side) if side else nullcontext():
+                exchange.carry(terms, plan, rows, into, dtype, outward=outward, splits=splits)
+        finally:
+            if aside:
+                used = [*arrays, plan.sent, plan.held, plan.counts, plan.offsets, plan.faults]
+                aside(_work.start([array for array in used if array is not None], side))
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return carry(gradients[0], ctx.route, not ctx.outward, None), None, None, None
+        return carry(gradients[0], ctx.route, not ctx.outward, None), None, None, None, None
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -31,6 +31,7 @@ class DeviceMover:
         self._on_gpu = endpoint.backend == "cuda"
         self._device = torch.device("cuda", endpoint.device) if self._on_gpu else "cpu"
         self._last_stream: torch.cuda.Stream | None = None
+        self._side: torch.cuda.Stream | None = None
         self._area = self._distances = torch.empty(0)
 
     def attach(self, areas: list[_native.SymmetricBuffer]) -> None:
@@ -63,9 +64,19 @@ class DeviceMover:
         try:
             with torch.cuda.device(self._device):
                 yield stream
+            if plan.filled is None and not plan.is_captured:
+                plan.filled = stream.record_event()
         finally:
             for tensor in (self._area, self._distances):
                 self._endpoint.record_stream(tensor.data_ptr(), stream)
+
+    def fork(self) -> torch.cuda.Stream | None:
+        if (current := self._stream()) is None:
+            return None
+        # It has a high priority, so that the work which it overlaps does not hold up the team.
+        self._side = self._side or torch.cuda.Stream(self._device, priority=-1)  # type: ignore[no-untyped-call]
+        self._side.wait_stream(current)
+        return self._side
 
     def announce(self, terms: Terms, splits: Any) -> None:
         _kernels.announce[(1,)](
@@ -93,7 +104,7 @@ class DeviceMover:
             raise CaptureError("route.check() waits for the GPU: call it after a replay")
         if stream is not None:
             # Polling lets Ctrl-C in. The stream's own waits have deadlines.
-            done = (stream if plan.is_captured else plan.stream).record_event()
+            done = plan.filled or stream.record_event()
             while not done.query():
                 check()
         check()

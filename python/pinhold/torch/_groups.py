@@ -15,7 +15,7 @@ class Cards:
     """A torch store, as the place where ranks leave their cards."""
 
     def __init__(self, store: Any) -> None:
-        if not _is_a(store, "Store"):
+        if not is_distributed(store, "Store"):
             kind = type(store).__name__
             raise TypeError(f"store must be a directory or a torch.distributed store, not {kind}")
         self._store = store
@@ -33,7 +33,7 @@ class Cards:
 
 def describe(group: Any) -> tuple[int, list[int], Any]:
     """This rank in the group, each one's global rank, and the group's store."""
-    if not _is_a(group, "ProcessGroup"):
+    if not is_distributed(group, "ProcessGroup"):
         raise TypeError(
             f"expected a torch.distributed process group that this rank is in, not {group!r:.80}"
         )
@@ -100,7 +100,7 @@ def _await(store: Any, keys: list[str], members: list[int], timeout: float) -> N
         time.sleep(min(waited / 8, 0.25))
 
 
-def _is_a(value: object, name: str) -> bool:
+def is_distributed(value: object, name: str) -> bool:
     kind = getattr(sys.modules.get("torch.distributed"), name, None)
     return kind is not None and isinstance(value, kind)
 

@@ -1,9 +1,7 @@
 """Putting the bridge into torch."""
 
-import atexit
 import ctypes
 import os
-import sys
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -75,7 +73,8 @@ def install(
     new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
     floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
     _check_fits(floor, new_limit)
-    report = _settings.report()
+    _settings.report()
+    _settings.history()
     device = _settings.device() if device is None else device
     timeout = _settings.team_timeout() if symmetric else 0
     try:
@@ -97,8 +96,6 @@ def install(
                 _attach(bridge.pinhold_install_host, allocator.bridge_table())
                 wrap_capture_ends()
                 _reason = None
-                if report:
-                    atexit.register(_print_report)
     except PinholdError as error:
         if _reason is not None:
             _reason = str(error)
@@ -153,16 +150,3 @@ def _attach(attach: Any, table: int) -> None:
     attach.argtypes, attach.restype = [ctypes.c_void_p], ctypes.c_char_p
     if failure := attach(table):
         raise PinholdError(f"cannot install pinhold: {failure.decode()}")
-
-
-def _print_report() -> None:
-    stats = host().stats()
-    if stats.driver_allocations:
-        rank = os.environ.get("RANK")
-        who = f"rank {rank}" if rank else f"process {os.getpid()}"
-        print(
-            f"pinhold ({who}, {host().backend}): peak pinned "
-            f"{_native.format_bytes(stats.peak_reserved_bytes)}, "
-            f"driver allocations {stats.driver_allocations}",
-            file=sys.stderr,
-        )

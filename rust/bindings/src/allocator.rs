@@ -9,7 +9,7 @@ use crate::backend::Backend;
 use crate::buffer::Buffer;
 use crate::errors::{Detached, detached, from_core, interruptible};
 use crate::pools::{self, Figures, Pool};
-use crate::{captures, stream, torch_abi};
+use crate::{frames, stream, torch_abi};
 
 #[pyclass(frozen, module = "pinhold._native")]
 pub(crate) struct Allocator(Detached<Arc<HostAllocator>>);
@@ -20,7 +20,7 @@ impl Allocator {
     fn new(backend: &Bound<'_, PyAny>, huge_pages: bool, check_hazards: bool) -> PyResult<Self> {
         let core = Backend::extract(backend)?.allocator(huge_pages);
         if check_hazards {
-            core.check_hazards(captures::python_site);
+            core.check_hazards(frames::python_site);
         }
         Ok(Self(Detached::new(Arc::new(core))))
     }

@@ -31,7 +31,7 @@ fn pinned<'a>(memory: &'a Bound<'_, Memory>) -> &'a Allocation {
 
 #[pymethods]
 impl Buffer {
-    /// Whether all work recorded on streams is done. A graph's replays are not seen.
+    /// Whether all work recorded on streams is done, and no collective holds it. A graph's replays are not seen.
     fn is_idle(slf: &Bound<'_, Self>) -> PyResult<bool> {
         let memory = slf.as_super().get().memory(slf.py())?;
         let allocation = pinned(&memory);

@@ -4,11 +4,15 @@ mod allocator;
 mod backend;
 mod buffer;
 mod captures;
+mod collective;
 mod device_pool;
 mod dlpack;
 mod errors;
+mod frames;
+mod history;
 mod memory;
 mod pools;
+mod replay;
 mod shim;
 mod simulated;
 mod stream;
@@ -27,11 +31,17 @@ mod _native {
     #[pymodule_export]
     use crate::captures::{after_capture_fails, before_capture_ends};
     #[pymodule_export]
+    use crate::collective::Collective;
+    #[pymodule_export]
     use crate::device_pool::DevicePool;
+    #[pymodule_export]
+    use crate::history::{device_segments, ended_pools, history_events, keep_history};
     #[pymodule_export]
     use crate::memory::BaseBuffer;
     #[pymodule_export]
     use crate::pools::{Pool, Scope, pools};
+    #[pymodule_export]
+    use crate::replay::replay;
     #[pymodule_export]
     use crate::simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream};
     #[pymodule_export]
@@ -47,6 +57,9 @@ mod _native {
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pymodule_export]
+    const LARGEST_SNAPSHOT: u64 = pinhold_replay::MOST_BYTES;
 
     /// Its own name is that of the pinned one.
     #[pymodule_init]

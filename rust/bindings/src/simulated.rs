@@ -26,7 +26,7 @@ impl Gpu {
     }
 
     fn stream(&self) -> GpuStream {
-        GpuStream(self.0.stream())
+        GpuStream(self.0.stream(), self.0.clone())
     }
 }
 
@@ -51,10 +51,14 @@ impl GpuBuffer {
 }
 
 #[pyclass(frozen, module = "pinhold._native")]
-pub(crate) struct GpuStream(SimulatedStream);
+pub(crate) struct GpuStream(SimulatedStream, CpuDriver);
 
 #[pymethods]
 impl GpuStream {
+    fn gpu(&self) -> Gpu {
+        Gpu(self.1.clone())
+    }
+
     fn handle(&self) -> usize {
         self.0.as_ref().handle()
     }

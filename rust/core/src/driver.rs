@@ -200,6 +200,10 @@ pub trait Driver: Send + Sync {
     /// Says that the host now waits for `event`. A GPU gets there by itself; a simulated one runs
     /// only when told to.
     fn will_wait_for(&self, _event: &Event) {}
+    /// Makes later work on `stream` wait for that of `event`, or joins it in their capture.
+    fn wait_event(&self, _stream: Stream, _event: &Event) -> DriverResult<()> {
+        Err(DriverError::new("the driver cannot order streams"))
+    }
     /// Frees the event, done or not.
     fn destroy_event(&self, event: Event);
 }

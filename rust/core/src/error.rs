@@ -31,6 +31,9 @@ pub enum Error {
         "cannot wait for this buffer: a stream that used it is capturing a graph. Wait before the capture begins or after it ends"
     )]
     Capturing,
+    /// The wait could not end before a [`Collective`](crate::Collective) is waited for.
+    #[error("cannot wait for this buffer: a collective holds it. Call wait() on its work first")]
+    InFlight,
     /// The allocation was made by the process that this one was forked from.
     #[error(
         "this buffer belongs to the parent process: a forked child can read it, but cannot use it on a stream. Allocate in the child, or start it with 'spawn'"
@@ -106,7 +109,7 @@ pub struct OutOfMemory {
     pub requested: usize,
     /// In live allocations.
     pub owned: usize,
-    /// Freed, but still held by a stream or a graph.
+    /// Freed, but still held by a stream, a graph or a collective.
     pub held: usize,
     /// Pinned in all.
     pub reserved: usize,

@@ -17,6 +17,8 @@ pub mod device;
 pub mod driver;
 mod error;
 mod hazards;
+#[doc(hidden)]
+pub mod history;
 mod holds;
 mod host;
 mod pools;
@@ -27,20 +29,21 @@ mod wait;
 pub use driver::Driver;
 pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
 pub use hazards::Hazard;
-pub use holds::Hold;
+pub use holds::{Collective, Hold};
 pub use host::{Allocation, Covers, HostAllocator};
 pub use pools::registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
 pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
 pub use stats::{Gauge, Stats, Timing};
 pub use wait::Interrupt;
 
-/// What the allocator of symmetric memory shares with those of this crate. Not stable API.
+/// What pinhold's other crates share with this one. Not stable API.
 #[doc(hidden)]
 pub mod parts {
     pub use crate::address_map::AddressMap;
     pub use crate::arena::{Arena, GRAIN, PAGE, Search, Span, capacity_for};
     pub use crate::holds::{Fence, Fences, Graph, GraphHolds, StreamHolds, ToMark};
-    pub use crate::pools::registry::{Books, add_books, add_pool};
+    pub use crate::pools::ended::{Ended, ended_pools, note_ended};
+    pub use crate::pools::registry::{Books, Keys, add_books, add_pool, device_segments};
     pub use crate::pools::{Entry, Figures, Home};
     pub use crate::wait::Pace;
 }

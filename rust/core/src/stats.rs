@@ -129,6 +129,10 @@ pub struct Stats {
     pub graph_held_bytes: usize,
     /// Bytes that were freed, and that only the members of a team still hold.
     pub peer_held_bytes: usize,
+    /// Bytes that were freed, and that a collective holds until its wait.
+    pub collective_held_bytes: usize,
+    /// Bytes that a collective holds, freed or not.
+    pub in_flight_bytes: usize,
     /// How often the driver was asked to pin, and did. Never reset.
     pub driver_allocations: u64,
     /// Pinned bytes.
@@ -149,7 +153,10 @@ pub struct Stats {
 impl Stats {
     /// Bytes that were freed and are still held.
     pub fn held_bytes(&self) -> usize {
-        self.stream_held_bytes + self.graph_held_bytes + self.peer_held_bytes
+        self.stream_held_bytes
+            + self.graph_held_bytes
+            + self.peer_held_bytes
+            + self.collective_held_bytes
     }
 
     pub(crate) fn reset_peaks(&mut self) {

@@ -200,6 +200,25 @@ impl Driver for CpuDriver {
         }
     }
 
+    /// A stream that is not a simulated one has no queue, so its wait is over at once.
+    fn wait_event(&self, stream: Stream, event: &Event) -> DriverResult<()> {
+        let (mut machine, waiter) = (self.machine(), handle_of(stream));
+        let capture = machine.streams.get(&waiter).and_then(|state| state.capture);
+        match (*event_state(&mut machine, event), capture) {
+            (EventState::After { stream, copies }, None) if waiter >= FIRST_STREAM => {
+                machine.submit(waiter, Work::After { stream, copies });
+            }
+            (EventState::After { stream, copies }, None) => _ = machine.advance(stream, copies),
+            (EventState::Captured(of), Some(capture)) if of == capture => {}
+            _ => {
+                return Err(DriverError::new(
+                    "a wait cannot cross the edge of a capture",
+                ));
+            }
+        }
+        Ok(())
+    }
+
     fn destroy_event(&self, event: Event) {
         self.machine().events[event.0]
             .take()

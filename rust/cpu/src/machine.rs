@@ -58,6 +58,11 @@ pub(crate) struct Copy {
 pub(crate) enum Work {
     Copy(Copy),
     Step(Step),
+    /// Waits until this much of another stream's work is done. Never in a graph.
+    After {
+        stream: usize,
+        copies: usize,
+    },
 }
 
 #[derive(Default)]
@@ -233,6 +238,7 @@ impl Machine {
         match work {
             Work::Copy(copy) => Some(self.copy(copy)),
             Work::Step(step) => self.step(*step),
+            Work::After { .. } => Some(Ok(())),
         }
     }
 
@@ -260,7 +266,13 @@ impl Machine {
             && state.done < copies
             && let Some((work, _)) = state.queue.front()
         {
-            let Some(result) = self.run(work) else {
+            let work = work.clone();
+            if let Work::After { stream, copies } = work
+                && !self.advance(stream, copies)
+            {
+                return false;
+            }
+            let Some(result) = self.run(&work) else {
                 return false;
             };
             let state = self.streams.entry(stream).or_default();

@@ -283,6 +283,13 @@ impl Driver for CudaDriver {
         }
     }
 
+    fn wait_event(&self, stream: Stream, event: &Event) -> DriverResult<()> {
+        // SAFETY: the event is this driver's, and the stream is live by `StreamRef`'s contract.
+        with_stream(stream, |handle| unsafe {
+            call!(cuStreamWaitEvent(handle, event.0 as CUevent, 0))
+        })
+    }
+
     fn destroy_event(&self, event: Event) {
         // SAFETY: the event is this driver's, and is given up.
         let _ = unsafe { sys::cuEventDestroy_v2(event.0 as CUevent) };

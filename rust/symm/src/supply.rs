@@ -6,7 +6,7 @@ use std::time::Duration;
 use pinhold_core::device::GRANULE;
 use pinhold_core::driver::DriverError;
 use pinhold_core::parts::{GRAIN, PAGE, capacity_for};
-use pinhold_core::{Bytes, Detail};
+use pinhold_core::{Bytes, Detail, history};
 
 use crate::driver::Content;
 use crate::endpoint::{Claim, Core};
@@ -44,6 +44,11 @@ impl Endpoint {
         let room = core.take(size)?;
         let id = core.ledger().add_block(room, size, is_active);
         let address = room.start;
+        if history::is_on() {
+            let place = history::Place::new(address, size);
+            history::note(&core.pool.home, history::Action::Allocate, place);
+            history::add_stack(address);
+        }
         Ok(Lent {
             claim: Claim::new(self, id),
             place: Place { address, size },
@@ -112,13 +117,13 @@ impl Core {
         let stats = self.report(Detail::Totals).stats;
         let message = format!(
             "pinhold is out of symmetric memory on device {}: requested {}, owned {}, held {} by \
-             peers and {} by streams and graphs, reserved {} ({cause}). Free symmetric buffers on \
+             peers and {} by streams, graphs and collectives, reserved {} ({cause}). Free symmetric buffers on \
              every member, or call torch.cuda.empty_cache()",
             self.gpu.device,
             Bytes(size),
             Bytes(stats.requested_bytes),
             Bytes(stats.peer_held_bytes),
-            Bytes(stats.stream_held_bytes + stats.graph_held_bytes),
+            Bytes(stats.held_bytes() - stats.peer_held_bytes),
             Bytes(stats.reserved_bytes.current as usize),
         );
         pinhold_core::Error::DeviceOutOfMemory(message).into()

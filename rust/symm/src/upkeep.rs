@@ -7,15 +7,16 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use pinhold_core::driver::{Capture, Stream, StreamRef};
-use pinhold_core::parts::{Books, Figures, Home};
-use pinhold_core::{Covers, Detail, Hazard, PoolId};
+use pinhold_core::parts::{Books, Figures, Home, Keys, note_ended};
+use pinhold_core::{Covers, Detail, Hazard, PoolId, history};
 use pinhold_os::unless_exiting;
 use rustc_hash::FxHashMap;
+use slotmap::{Key, KeyData};
 
-use crate::Result;
 use crate::endpoint::Core;
 use crate::error::Doing;
 use crate::ledger::{Id, Ids};
+use crate::{Place, Result};
 
 pub(crate) const PERIOD: Duration = Duration::from_millis(20);
 /// How many boards of closed teams may stay pinned until the next trim.
@@ -55,7 +56,14 @@ impl Core {
     }
 
     pub fn let_go(&self, id: Id) {
-        let is_urgent = self.ledger().let_go(id, &*self.gpu.driver);
+        let mut ledger = self.ledger();
+        if history::is_on()
+            && let Some(Place { address, size }) = ledger.place_of_block(id)
+        {
+            history::note_gone(&self.pool.home, address, size);
+        }
+        let is_urgent = ledger.let_go(id, &*self.gpu.driver);
+        drop(ledger);
         if is_urgent {
             self.follow_streams();
         }
@@ -158,6 +166,7 @@ impl Core {
 impl Drop for Core {
     fn drop(&mut self) {
         let mut ledger = self.ledger();
+        note_ended(&self.pool, &ledger.segments.stats);
         ledger.fences.holds.trim(&*self.gpu.driver);
         ledger.streams.trim(&*self.gpu.driver);
     }
@@ -199,4 +208,18 @@ impl Books for Core {
     }
 
     fn after_capture_fails(&self) {}
+
+    fn hold_for_collective(&self, address: usize) -> Keys {
+        let ids = self.ledger().hold_for_collective(address);
+        ids.iter().map(|id| id.data().as_ffi()).collect()
+    }
+
+    fn end_collective(&self, key: u64, after: Option<StreamRef>) -> pinhold_core::Result<()> {
+        let id = Id::from(KeyData::from_ffi(key));
+        if let Some(stream) = after {
+            self.hold(self.gpu.driver.resolve(stream)?, |_| [id].into())?;
+        }
+        self.ledger().end_collective(id);
+        Ok(())
+    }
 }

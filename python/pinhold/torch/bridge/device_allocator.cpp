@@ -285,7 +285,9 @@ class DeviceAllocator final : public caching::CUDAAllocator {
       bool,
       const std::vector<std::string>&) override {
     if (enabled) {
-      TORCH_WARN_ONCE("pinhold records no memory history: snapshots have segments and blocks only");
+      TORCH_WARN_ONCE(
+          "pinhold records no memory history for torch's snapshots: use pinhold.record_history() "
+          "and pinhold.dump_snapshot()");
     }
   }
 

@@ -1,7 +1,7 @@
 //! The tables of C functions that the torch bridge calls. `bridge/abi.h` mirrors what they share.
 //!
 //! No panic crosses a table, and nothing behind one takes the GIL, except to name an allocation's
-//! place under `PINHOLD_CHECK=hazards`, and to look for Ctrl-C during a long wait for other ranks.
+//! place for the hazard check or the history, and to look for Ctrl-C while it waits for other ranks.
 
 pub(crate) mod device;
 pub(crate) mod host;

@@ -13,7 +13,7 @@ use crate::driver::{Capture, Relaxed, Stream, StreamRef};
 use crate::holds::{StreamHolds, ToMark};
 use crate::pools::captures::Captures;
 use crate::pools::{Entry, Home, registry};
-use crate::{PoolId, Result, lock};
+use crate::{PoolId, Result, history, lock};
 
 /// The stream that a block is for.
 #[derive(Clone, Copy, Debug)]
@@ -91,8 +91,9 @@ impl Heap {
     /// It waits for the GPU only when it would otherwise run out of memory.
     #[inline]
     pub fn allocate(&self, size: usize, queue: Queue) -> Result<usize> {
-        if self.home.has_detours() {
-            return self.allocate_routed(size, queue);
+        if self.home.has_detours() || history::is_on() {
+            let routed = self.allocate_routed(size, queue);
+            return routed.inspect(|&address| history::add_stack(address));
         }
         self.allocate_in(PoolId::DEFAULT, size, queue)
     }
@@ -180,6 +181,12 @@ impl Heap {
         Ok(self.ledger().record(address, queue)?)
     }
 
+    pub(super) fn end_collective_hold(&self, address: usize, after: Option<Stream>) {
+        let mut ledger = self.ledger();
+        let marks = ledger.end_collective(address, after);
+        drop(self.mark(ledger, marks, |ledger| &mut ledger.holds));
+    }
+
     /// Makes fences wait for a lasting stream of this device, though it has no block.
     pub fn include_stream(&self, queue: Queue) -> Result<()> {
         if queue.lasting {
@@ -233,6 +240,11 @@ impl Heap {
     /// The figures now, with finished work reclaimed first.
     pub fn stats(&self) -> DeviceStats {
         *self.reclaimed().fresh_stats()
+    }
+
+    /// The reserved bytes of all pools. This is much cheaper than [`stats`](Self::stats).
+    pub fn reserved(&self) -> usize {
+        self.ledger().stats.all.reserved_bytes.current as usize
     }
 
     /// The size of a live block, and the device's allocated and reserved bytes.

@@ -5,12 +5,12 @@ use std::sync::{Arc, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use super::heap::{Heap, Queue};
-use super::ledger::{Layout, Ledger, Share};
+use super::ledger::{Layout, Ledger, Segment, Share};
 use crate::driver::{Driver, Stream, StreamRef};
 use crate::holds::Graph;
 use crate::pools::captures::{Captures, Keeper};
 use crate::pools::recording::Recording;
-use crate::pools::registry::{self, Books};
+use crate::pools::registry::{self, Books, Keys};
 use crate::pools::tenure::Tenure;
 use crate::pools::{Entry, Figures, Home};
 use crate::{Covers, Detail, Filter, Hazard, PoolId, PoolReport, Result, lock};
@@ -158,6 +158,23 @@ impl Books for Heap {
     /// The addresses that are offered to every allocator are the host's.
     fn record(&self, _: usize, _: StreamRef, _: Covers) -> Result<bool> {
         Ok(false)
+    }
+
+    fn hold_for_collective(&self, address: usize) -> Keys {
+        let is_held = self.ledger().hold_for_collective(address);
+        Keys::from_iter(is_held.then_some(address as u64))
+    }
+
+    fn end_collective(&self, key: u64, after: Option<StreamRef>) -> Result<()> {
+        let after = after
+            .map(|stream| self.driver.resolve(stream))
+            .transpose()?;
+        self.end_collective_hold(key as usize, after);
+        Ok(())
+    }
+
+    fn segments(&self) -> Vec<Segment> {
+        self.segments(None)
     }
 
     fn before_capture_ends(&self, _: StreamRef) -> Vec<Hazard> {

@@ -35,6 +35,8 @@ pub(super) struct Thrift {
     /// Without padding, so that padding comes out of the slack.
     live: usize,
     peak: usize,
+    /// Before the last trim.
+    earlier_peak: usize,
     /// For each power of two.
     trends: [Trend; usize::BITS as usize],
     moves: FxHashMap<(usize, usize), u8>,
@@ -45,6 +47,7 @@ impl Default for Thrift {
         Self {
             live: 0,
             peak: 0,
+            earlier_peak: 0,
             trends: [Trend::default(); usize::BITS as usize],
             moves: FxHashMap::default(),
         }
@@ -119,8 +122,13 @@ impl Thrift {
         *moves <= MOST_REPEATS
     }
 
+    pub fn highest_peak(&self) -> usize {
+        self.peak.max(self.earlier_peak)
+    }
+
     /// After a trim, the past says nothing of what is needed.
     pub fn start_over(&mut self) {
+        self.earlier_peak = self.highest_peak();
         self.peak = self.live;
         self.moves.clear();
     }

@@ -3,6 +3,7 @@
 //! Each hold is reported as ended exactly once. Whatever goes wrong, a hold stays rather than ends
 //! early.
 
+mod collective;
 #[doc(hidden)]
 mod fences;
 #[doc(hidden)]
@@ -10,6 +11,7 @@ mod graphs;
 #[doc(hidden)]
 mod streams;
 
+pub use self::collective::Collective;
 pub use self::fences::{Fence, Fences};
 pub use self::graphs::{Graph, GraphHolds};
 pub use self::streams::{Blocks, Mark, StreamHolds, ToMark};
@@ -28,6 +30,8 @@ pub enum Hold {
     Registration,
     /// A member of a team has not let go of its side of a rendezvous.
     Peer,
+    /// A [`Collective`] has not been waited for. It ranks between a graph and a stream.
+    Collective,
 }
 
 impl Hold {
@@ -39,13 +43,14 @@ impl Hold {
             Self::Stream => "stream",
             Self::Registration => "registration",
             Self::Peer => "peer",
+            Self::Collective => "collective",
         }
     }
 }
 
 /// Bytes, by the hold that they count under.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Tally([usize; Hold::Peer as usize + 1]);
+pub(crate) struct Tally([usize; Hold::Collective as usize + 1]);
 
 impl Tally {
     pub fn of(&self, hold: Hold) -> usize {

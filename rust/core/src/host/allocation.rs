@@ -13,7 +13,7 @@ use super::ledger::BlockId;
 use super::tag::Tag;
 use crate::driver::StreamRef;
 use crate::wait::Interrupt;
-use crate::{Error, Result};
+use crate::{Error, Result, history};
 
 /// A block that is out of the arena: with its owner, or in a thread's cache.
 pub(super) struct Block {
@@ -59,7 +59,7 @@ impl Allocation {
             .map(drop)
     }
 
-    /// Whether all work recorded on streams is done. A graph's replays cannot be seen.
+    /// Whether all work recorded on streams is done, and no collective holds it. A graph's replays cannot be seen.
     pub fn is_idle(&self) -> Result<bool> {
         self.heap()?.is_idle(self.block().id)
     }
@@ -113,8 +113,12 @@ impl Drop for Allocation {
         let Some(block) = self.0.take() else { return };
         if !block.process.is_current() {
             // The bytes and the books are the parent's.
-            std::mem::forget(block);
-        } else if let Err(block) = cache::push(block) {
+            return std::mem::forget(block);
+        }
+        if history::is_on() {
+            history::note_gone(&block.heap.settings.pool.home, block.address, block.size);
+        }
+        if let Err(block) = cache::push(block) {
             Heap::free(block);
         }
     }

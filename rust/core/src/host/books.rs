@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::heap::Heap;
-use crate::driver::StreamRef;
-use crate::pools::registry::{self, Books};
+use crate::driver::{Capture, StreamRef};
+use crate::pools::registry::{self, Books, Keys};
 use crate::pools::{Figures, Home};
 use crate::{Covers, Detail, Hazard, PoolId, Result, lock};
 
@@ -41,6 +41,31 @@ impl Books for Heap {
 
     fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
         self.record(address, stream, covers)
+    }
+
+    fn hold_for_collective(&self, address: usize) -> Keys {
+        let mut ledger = self.ledger();
+        let found = ledger.owned_at(address);
+        found.inspect(|&id| ledger.hold_for_collective(id));
+        (found.iter().map(|&id| ledger.span(id).start as u64)).collect()
+    }
+
+    /// The CPU writes at once, so even the waiting stream's next user needs an event.
+    fn end_collective(&self, key: u64, after: Option<StreamRef>) -> Result<()> {
+        let driver = &*self.driver;
+        let mut after = after.map(|stream| driver.resolve(stream)).transpose()?;
+        let capture = after.map(|stream| driver.capture(stream)).transpose()?;
+        let mut ledger = self.ledger();
+        let id = ledger.held_at(key as usize);
+        if let Some(Capture::Active(capture)) = capture
+            && let Some(stream) = after.take()
+        {
+            ledger.hold_for_capture(driver, id, stream, capture);
+        }
+        let to_mark = ledger.end_collective(id, after);
+        drop(ledger);
+        self.mark(to_mark);
+        Ok(())
     }
 
     fn after_capture_fails(&self) {

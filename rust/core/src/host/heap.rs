@@ -215,7 +215,7 @@ impl Heap {
         Ok(self.driver.capture(self.driver.resolve(stream)?)?.id())
     }
 
-    fn mark(&self, holds: impl IntoIterator<Item = ToMark>) {
+    pub fn mark(&self, holds: impl IntoIterator<Item = ToMark>) {
         for hold in holds {
             let marked = hold.record(&*self.driver);
             self.ledger().holds.finish_marking(marked);
@@ -227,7 +227,7 @@ impl Heap {
         self.mark(to_mark);
         let (ledger, polled) = self.reclaim();
         if !ledger.has_stream_holds(id) {
-            return Ok(true);
+            return Ok(!ledger.is_in_flight(id));
         }
         polled?;
         Ok(false)
@@ -237,6 +237,9 @@ impl Heap {
         let (mut pace, mut unmarkable) = (Pace::new(interrupt), 0);
         while !self.is_idle(id)? {
             let ledger = self.ledger();
+            if ledger.is_in_flight(id) {
+                return Err(Error::InFlight);
+            }
             if let Some(stream) = ledger.holds.parked_on(id) {
                 if self.driver.capture(stream)? != Capture::None {
                     return Err(Error::Capturing);

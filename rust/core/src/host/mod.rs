@@ -31,7 +31,7 @@ use self::heap::Heap;
 use crate::driver::{Driver, DriverResult, StreamRef};
 use crate::pools::{Detour, Entry, Home, registry};
 use crate::wait::Interrupt;
-use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats, lock};
+use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats, history, lock};
 
 /// Says where the calling thread is in its program.
 type Locate = dyn Fn() -> Option<String> + Send + Sync;
@@ -118,10 +118,26 @@ impl HostAllocator {
         interrupt: Interrupt<'_>,
     ) -> Result<Allocation> {
         let heap = self.heap()?;
-        if self.home.has_detours() {
-            return heap.allocate_routed(size, interrupt).map(Allocation::new);
+        if self.home.has_detours() || history::is_on() {
+            return self.allocate_slowly(heap, size, interrupt);
         }
         heap.allocate(size, interrupt).map(Allocation::new)
+    }
+
+    #[inline(never)]
+    fn allocate_slowly(
+        &self,
+        heap: &Arc<Heap>,
+        size: usize,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Allocation> {
+        let block = heap.allocate_routed(size, interrupt)?;
+        if history::is_on() {
+            let place = history::Place::new(block.address, size);
+            history::note(&self.home, history::Action::Allocate, place);
+            history::add_stack(block.address);
+        }
+        Ok(Allocation::new(block))
     }
 
     /// Holds the live allocation that contains `address` for `stream`'s work, or for the graph

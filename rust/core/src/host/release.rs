@@ -10,7 +10,8 @@ use super::ledger::Ledger;
 use super::windows::{Dismantled, Pinned, WindowId};
 use crate::driver::{DriverError, DriverResult, Relaxed};
 use crate::lock;
-use crate::{PoolId, Result};
+use crate::pools::ended::note_ended;
+use crate::{Detail, PoolId, Result};
 
 impl Heap {
     /// Releases what it can, down to `floor`, and returns how much.
@@ -138,6 +139,10 @@ impl Drop for Heap {
         // Nobody is left to release a pool.
         self.fresh_ledger().release_all_begins();
         let _ = self.shrink_below(0);
+        if !self.ledger().has_holds() {
+            let figures = self.ledger().figures(Detail::Totals);
+            note_ended(&self.settings.pool, &figures[&PoolId::DEFAULT].stats);
+        }
         self.ledger().holds.trim(&*self.driver);
         if self.ledger().has_holds() {
             let mut orphan = Heap::new(self.driver.clone(), self.settings.clone());

@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::ended::note_ended;
 use super::tenure::Tenure;
 use super::{Entry, PoolId, Role, registry};
 use crate::arena::{Arena, Search, Span};
@@ -25,6 +26,7 @@ pub(crate) struct Account<S, K> {
     /// Made on first need, since most graphs' pools stay empty.
     idle: Option<Box<Arena<S>>>,
     borrowed: Gauge,
+    active: Gauge,
     driver_allocations: u64,
 }
 
@@ -50,6 +52,8 @@ impl<S: Copy + Eq, K> Account<S, K> {
             requested_bytes: self.requested,
             stream_held_bytes: self.tally.of(Hold::Stream),
             graph_held_bytes: self.tally.of(Hold::Graph) + self.private_idle(),
+            collective_held_bytes: self.tally.of(Hold::Collective),
+            active_bytes: self.active,
             driver_allocations: self.driver_allocations,
             reserved_bytes: self.borrowed,
             ..Stats::default()
@@ -94,6 +98,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
                 owned: FxHashSet::default(),
                 idle: None,
                 borrowed: Gauge::default(),
+                active: Gauge::default(),
                 driver_allocations: 0,
             }
         })
@@ -123,6 +128,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
         let account = self.of(id);
         account.driver_allocations += driver_allocations;
         account.borrowed.add(len);
+        account.active.add(len);
         account.tally.shift(len, None, Some(Hold::Owner));
     }
 
@@ -141,6 +147,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
     pub fn shift(&mut self, id: PoolId, span: Span<S>, from: Option<Hold>, to: Option<Hold>) {
         self.change(id, |account| {
             account.tally.shift(span.len, from, to);
+            account.active.set(account.tally.total());
             if to.is_none() {
                 account.idle.get_or_insert_default().give(span);
             }
@@ -169,7 +176,8 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
         }
         let ranges = self.drain_idle(id);
         if self.all[&id].tally.total() + self.all[&id].promised == 0 {
-            self.all.remove(&id);
+            let account = self.all.remove(&id).expect("it was just read");
+            note_ended(&account.tenure.pool, &account.stats());
         }
         ranges
     }
@@ -180,6 +188,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
             requested_bytes: whole.requested_bytes,
             stream_held_bytes: whole.stream_held_bytes,
             graph_held_bytes: whole.graph_held_bytes,
+            collective_held_bytes: whole.collective_held_bytes,
             driver_allocations: whole
                 .driver_allocations
                 .saturating_sub(self.driver_allocations),
@@ -191,10 +200,13 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
             rest.requested_bytes = rest.requested_bytes.saturating_sub(part.requested_bytes);
             rest.stream_held_bytes -= part.stream_held_bytes;
             rest.graph_held_bytes -= part.graph_held_bytes;
+            rest.collective_held_bytes -= part.collective_held_bytes;
             reserved -= part.reserved_bytes.current;
         }
         self.default_peak = self.default_peak.max(reserved);
         (rest.reserved_bytes.current, rest.reserved_bytes.peak) = (reserved, self.default_peak);
+        // Caches count blocks of all pools together, so with other pools this is an upper bound.
+        rest.active_bytes.peak = whole.active_bytes.peak.min(self.default_peak);
         rest
     }
 

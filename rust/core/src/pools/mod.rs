@@ -6,6 +6,7 @@
 
 pub(crate) mod accounts;
 pub(crate) mod captures;
+pub(crate) mod ended;
 mod handle;
 pub(crate) mod recording;
 pub(crate) mod registry;

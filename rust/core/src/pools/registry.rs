@@ -6,8 +6,10 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use pinhold_os::PerProcess;
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::{Detail, Entry, Figures, Home, PoolId, PoolReport};
+use crate::device::Segment;
 use crate::driver::StreamRef;
 use crate::{Covers, Error, Hazard, Result};
 
@@ -24,7 +26,18 @@ pub trait Books: Send + Sync {
     fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool>;
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard>;
     fn after_capture_fails(&self);
+    /// Starts a collective's holds on what `address` needs, and names them.
+    fn hold_for_collective(&self, address: usize) -> Keys;
+    /// Ends one. The collective is done, or `after` is ordered behind it. After an error it stays.
+    fn end_collective(&self, key: u64, after: Option<StreamRef>) -> Result<()>;
+    /// Only device memory has them.
+    fn segments(&self) -> Vec<Segment> {
+        Vec::new()
+    }
 }
+
+#[doc(hidden)]
+pub type Keys = SmallVec<[u64; 1]>;
 
 #[derive(Default)]
 struct Table {
@@ -94,7 +107,7 @@ fn books(home: Option<&Home>) -> impl Iterator<Item = Arc<dyn Books>> {
     rows.into_iter().filter_map(|(_, books)| books.upgrade())
 }
 
-fn all_books() -> impl Iterator<Item = Arc<dyn Books>> {
+pub(crate) fn all_books() -> impl Iterator<Item = Arc<dyn Books>> {
     books(None)
 }
 
@@ -105,6 +118,12 @@ pub(super) fn books_of(home: &Home) -> impl Iterator<Item = Arc<dyn Books>> {
 /// Every pool of every allocator in this process, each allocator's default pool first.
 pub fn pools(detail: Detail) -> Vec<PoolReport> {
     reports(None, detail)
+}
+
+/// The segments of each allocator, by its serial number.
+#[doc(hidden)]
+pub fn device_segments() -> Vec<(u64, Vec<Segment>)> {
+    (all_books().map(|books| (books.home().serial, books.segments()))).collect()
 }
 
 /// The pools of one allocator, or of all.

@@ -60,7 +60,8 @@ pub struct PoolReport {
     pub recording: bool,
     /// A default pool has its allocator's, which covers the other pools too.
     pub limit: Option<usize>,
-    /// Its share of the allocator's requested, held and reserved bytes and driver allocations.
+    /// Its share of the allocator's requested, held and reserved bytes and driver allocations, and
+    /// the peak of its active bytes.
     pub stats: Stats,
     /// In the order of their addresses. Empty unless asked for.
     pub blocks: Vec<BlockReport>,

@@ -1,6 +1,7 @@
 //! One suite for both drivers. The `cuda` half needs a GPU, and one test at a time:
 //! `--ignored --test-threads=1`.
 
+mod collectives;
 mod conformance;
 mod device;
 mod failures;
@@ -76,6 +77,9 @@ macro_rules! on_both_drivers {
 }
 
 on_both_drivers![
+    collectives::a_host_block_is_held_until_the_wait_and_its_event,
+    collectives::a_device_block_is_reused_at_once_only_on_the_stream_that_waited,
+    collectives::a_graph_holds_the_host_block_of_a_captured_collective,
     conformance::pinned_memory_can_be_copied,
     conformance::a_registration_is_made_and_undone_once,
     conformance::pages_can_be_registered_at_two_addresses,

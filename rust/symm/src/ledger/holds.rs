@@ -90,7 +90,10 @@ impl Ledger {
 
     /// `None` where the fence will cover the stream anyway.
     pub fn hold_for_stream(&mut self, stream: Stream, ids: Ids) -> Option<ToMark<Id>> {
-        if ids.is_empty() || self.fences.streams().contains(&stream) {
+        let has_its_fence_ahead = |&id: &Id| self.leases[id].claims > 0;
+        if ids.is_empty()
+            || self.fences.streams().contains(&stream) && ids.iter().all(has_its_fence_ahead)
+        {
             return None;
         }
         ids.iter().for_each(|&id| self.leases[id].streams += 1);
@@ -105,6 +108,17 @@ impl Ledger {
         for &id in ids {
             self.leases[id].graphs += u32::from(self.graphs.add(graph, id));
         }
+    }
+
+    pub fn hold_for_collective(&mut self, address: usize) -> Ids {
+        let ids = self.users_of(address);
+        ids.iter().for_each(|&id| self.leases[id].collectives += 1);
+        ids
+    }
+
+    pub fn end_collective(&mut self, id: Id) {
+        self.leases[id].collectives -= 1;
+        self.settle(id);
     }
 
     /// All memory that a capture which is under way may have used. A seat is held where it is used.

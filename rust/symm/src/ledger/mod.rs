@@ -1,7 +1,7 @@
 //! The handle table: every block, rendezvous and seat of an endpoint, by generation-checked id.
 //!
 //! Each is a *lease*, and all end in one way. Owners and views *claim* it. After the last claim,
-//! a fence and any recorded streams and graphs hold it. Then it is *quiet*: this process is done
+//! a fence and any streams, graphs and collectives hold it. Then it is *quiet*: this process is done
 //! with it. A quiet pairing voids its ticket, and is over once every other member has voided
 //! theirs. A quiet block is free once its pairings are over.
 
@@ -74,6 +74,7 @@ struct Lease {
     /// The fence counts as one.
     streams: u32,
     graphs: u32,
+    collectives: u32,
     kind: Kind,
 }
 
@@ -116,7 +117,7 @@ impl Block {
 
 impl Lease {
     fn is_quiet(&self) -> bool {
-        self.claims + self.streams + self.graphs == 0
+        self.claims + self.streams + self.graphs + self.collectives == 0
     }
 }
 
@@ -145,6 +146,7 @@ impl Ledger {
             claims: 1,
             streams: 0,
             graphs: 0,
+            collectives: 0,
             kind,
         })
     }
@@ -193,6 +195,13 @@ impl Ledger {
         match &self.leases[id].kind {
             Kind::Block(block) => block,
             _ => unreachable!("the id is a block's"),
+        }
+    }
+
+    pub fn place_of_block(&self, id: Id) -> Option<Place> {
+        match &self.leases[id].kind {
+            Kind::Block(block) => Some(block.place()),
+            _ => None,
         }
     }
 

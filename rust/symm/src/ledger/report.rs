@@ -14,6 +14,7 @@ impl Ledger {
         let holds = [
             (Hold::Owner, lease.claims > 0),
             (Hold::Graph, any(|lease| lease.graphs)),
+            (Hold::Collective, any(|lease| lease.collectives)),
             (Hold::Stream, any(|lease| lease.streams)),
             (Hold::Peer, !block.pairings.is_empty()),
         ];
@@ -34,9 +35,11 @@ impl Ledger {
                 }
                 Kind::Seat(..) => continue,
             };
+            stats.in_flight_bytes += usize::from(holds.contains(&Hold::Collective)) * room.len;
             match holds[0] {
                 Hold::Owner => stats.requested_bytes += size,
                 Hold::Graph => stats.graph_held_bytes += room.len,
+                Hold::Collective => stats.collective_held_bytes += room.len,
                 Hold::Stream => stats.stream_held_bytes += room.len,
                 _ => stats.peer_held_bytes += room.len,
             }

@@ -26,7 +26,7 @@ pub(crate) struct Segments {
     arena: Arena<SegmentId>,
     /// Zeros, for signal pads.
     pads: Option<Room>,
-    /// Only what concerns segments.
+    /// Only what is reserved, and what is taken of that.
     pub stats: Stats,
 }
 
@@ -40,11 +40,18 @@ impl Segments {
     }
 
     pub fn take(&mut self, capacity: usize) -> Option<Room> {
-        (self.arena.take(capacity, Search::Quick))
-            .or_else(|| self.arena.take(capacity, Search::Thorough))
+        let room = (self.arena.take(capacity, Search::Quick))
+            .or_else(|| self.arena.take(capacity, Search::Thorough))?;
+        self.stats.active_bytes.set(self.active() + room.len);
+        Some(room)
+    }
+
+    fn active(&self) -> usize {
+        self.stats.active_bytes.current as usize
     }
 
     pub fn give(&mut self, room: Room) {
+        self.stats.active_bytes.set(self.active() - room.len);
         self.arena.give(room);
     }
 
@@ -68,7 +75,7 @@ impl Segments {
         let whole = self.whole(id);
         self.count(self.reserved() + whole.len);
         self.stats.driver_allocations += 1;
-        self.give(whole);
+        self.arena.give(whole);
         self.take(capacity).expect("the new segment has room")
     }
 

@@ -55,8 +55,7 @@ impl Ledger {
             let within = |e: &Extent| runs.iter().any(|(run, _)| run.clip(e.start, e.end()) == *e);
             extents.iter().all(within)
         };
-        let is_held = |block: &Block| block.graph_holds + block.stream_holds > 0;
-        if !by_lane.iter().all(is_mapped) || self.blocks_of(checkpoint.pool).any(is_held) {
+        if !by_lane.iter().all(is_mapped) || self.blocks_of(checkpoint.pool).any(Block::is_held) {
             return Err(Error::StaleCheckpoint(checkpoint.pool));
         }
 

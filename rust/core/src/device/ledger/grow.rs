@@ -144,7 +144,7 @@ impl Ledger {
         } else if share.reserved.current as usize + len > share.tenure.pool.limit() {
             Err(Refusal::PoolLimit)
         } else if len >= WORTH_ASKING
-            && !share.hooks.as_ref().is_some_and(|hooks| hooks.supplies())
+            && !share.is_supplied()
             && len > self.driver.memory(self.device)?.free
         {
             Err(Refusal::Full)
@@ -258,6 +258,8 @@ impl Ledger {
                 page: None,
                 hooks: None,
             };
+            self.note_page(key, old.extent, false);
+            self.note_page(self.lanes[to].key, at, true);
             self.moved.push_back((self.fences.ahead(), old));
             page.captures = None;
             self.lanes[to].add_page(page);

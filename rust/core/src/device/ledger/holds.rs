@@ -1,11 +1,12 @@
-//! The ledger's stream and graph holds.
+//! The ledger's stream, graph and collective holds.
 
 use smallvec::smallvec;
 
-use super::{Block, Ledger};
+use super::{Block, Layout, Ledger};
 use crate::PoolId;
 use crate::device::Queue;
 use crate::driver::{Capture, DriverResult, Stream};
+use crate::history::Action;
 use crate::holds::{Graph, ToMark};
 
 /// What a graph can hold.
@@ -86,12 +87,35 @@ impl Ledger {
     /// Starts the holds of a block that has just lost its owner.
     #[cold]
     pub(super) fn keep_for_holders(&mut self, address: usize) -> Vec<ToMark<usize>> {
+        self.note_block(Action::Free, &self.blocks[&address]);
         let block = self.block(address);
         let streams = std::mem::take(&mut block.streams);
-        block.stream_holds = streams.len() as u32;
+        block.stream_holds += streams.len() as u32;
         self.kept_for_graphs += usize::from(block.graph_holds > 0);
         let start = |stream| self.holds.start_marking(smallvec![address], stream);
         streams.into_iter().map(start).collect()
+    }
+
+    /// Adds a collective's hold on an owned block. False if there is none, or if it is a segment
+    /// that the caller splits.
+    pub fn hold_for_collective(&mut self, address: usize) -> bool {
+        let layout = self.pool_of(address).map(|pool| self.shares[&pool].layout);
+        let is_a_block = layout.is_some_and(|layout| layout != Layout::FreshSegments);
+        if is_a_block {
+            self.block(address).collective_holds += 1;
+        }
+        is_a_block
+    }
+
+    /// Ends a collective's hold. A block serves only its own stream, so a wait there is enough.
+    pub fn end_collective(&mut self, address: usize, after: Option<Stream>) -> Vec<ToMark<usize>> {
+        let own = self.lanes[self.blocks[&address].lane].stream;
+        let other = after.filter(|&stream| stream != own || stream.handle() == Stream::PER_THREAD);
+        let block = self.block(address);
+        block.collective_holds -= 1;
+        block.stream_holds += u32::from(other.is_some());
+        self.recycle_if_unheld(address);
+        Vec::from_iter(other.map(|stream| self.holds.start_marking(smallvec![address], stream)))
     }
 
     /// Ends the stream holds whose work is done. One whose event cannot be queried stays.
@@ -134,7 +158,7 @@ impl Ledger {
 
     fn recycle_if_unheld(&mut self, address: usize) {
         let block = self.block(address);
-        if !block.owned && block.graph_holds + block.stream_holds == 0 {
+        if !block.owned && !block.is_held() {
             let block = self.blocks.remove(&address).expect("it was just read");
             self.recycle(&block);
         }

@@ -2,6 +2,7 @@
 
 mod checkpoint;
 mod grow;
+mod history;
 mod holds;
 mod pages;
 mod report;
@@ -26,6 +27,7 @@ use super::{DeviceDriver, DeviceStats, Queue};
 use crate::PoolId;
 use crate::arena::{MAX_CAPACITY, Search};
 use crate::driver::{DriverResult, Stream};
+use crate::history::Action;
 use crate::holds::{Fence, Fences};
 use crate::holds::{GraphHolds, StreamHolds, ToMark};
 
@@ -43,8 +45,16 @@ struct Block {
     owned: bool,
     graph_holds: u32,
     stream_holds: u32,
+    collective_holds: u32,
     /// The other streams that have used it, while it is owned.
     streams: Vec<Stream>,
+}
+
+impl Block {
+    #[inline]
+    fn is_held(&self) -> bool {
+        self.graph_holds | self.stream_holds | self.collective_holds != 0
+    }
 }
 
 pub(super) struct Ledger {
@@ -163,7 +173,10 @@ impl Ledger {
         let key = self.lanes[lane].key;
         if key.pool == PoolId::DEFAULT {
             self.thrift.note_taken(rounded(size));
+        } else {
+            self.share(key.pool).active.add(rounded(size));
         }
+        self.note(Action::Allocate, key, extent.start, size);
         self.stats.count(key.small, |gauges| {
             gauges.allocated_blocks.add(1);
             gauges.allocated_bytes.add(rounded(size));
@@ -178,6 +191,7 @@ impl Ledger {
             owned: true,
             graph_holds: 0,
             stream_holds: 0,
+            collective_holds: 0,
             streams: Vec::new(),
         };
         self.blocks.insert(extent.start, block);
@@ -201,10 +215,11 @@ impl Ledger {
             gauges.allocated_bytes.remove(rounded(size));
             gauges.requested_bytes.remove(size);
         });
-        if block.graph_holds > 0 || !block.streams.is_empty() {
+        if block.is_held() || !block.streams.is_empty() {
             return Some(self.keep_for_holders(address));
         }
         let block = entry.remove();
+        self.note_block(Action::Free, &block);
         self.recycle(&block);
         Some(Vec::new())
     }
@@ -214,10 +229,14 @@ impl Ledger {
     fn recycle(&mut self, block: &Block) {
         let (lane, size) = (&mut self.lanes[block.lane], rounded(block.size));
         lane.give(block.extent);
-        if lane.key.pool == PoolId::DEFAULT {
+        let key = lane.key;
+        if key.pool == PoolId::DEFAULT {
             self.thrift.note_freed(size);
+        } else {
+            self.share(key.pool).active.remove(size);
         }
-        self.stats.count(lane.key.small, |gauges| {
+        self.note_block(Action::Reuse, block);
+        self.stats.count(key.small, |gauges| {
             gauges.active_blocks.remove(1);
             gauges.active_bytes.remove(size);
         });

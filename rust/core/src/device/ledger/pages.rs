@@ -59,6 +59,7 @@ impl Ledger {
         self.stats.maps += 1;
         self.share(key.pool).driver_allocations += 1;
         self.count_in(key, extent.len);
+        self.note_page(key, extent, true);
     }
 
     /// Counts a page as a lane's.
@@ -128,6 +129,7 @@ impl Ledger {
         let lane = &mut self.lanes[id];
         let idle: Vec<_> = lane.idle_pages().map(|p| p.extent).filter(wanted).collect();
         let (key, pages) = (lane.key, lane.remove_pages(&idle));
+        (pages.iter()).for_each(|page| self.note_page(key, page.extent, false));
         let retire = |page: Page| Retired {
             key,
             extent: page.extent,

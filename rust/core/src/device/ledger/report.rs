@@ -14,7 +14,7 @@ use crate::{BlockReport, Detail, Hold, PoolId, Role};
 pub enum BlockState {
     /// No block has them, or they are a block's padding.
     Free,
-    /// They are freed, and a stream or a graph holds them.
+    /// They are freed, and something still holds them.
     Held,
     /// They have an owner.
     Owned,
@@ -58,6 +58,7 @@ impl Block {
         let all = [
             (self.owned, Hold::Owner),
             (self.graph_holds > 0, Hold::Graph),
+            (self.collective_holds > 0, Hold::Collective),
             (self.stream_holds > 0, Hold::Stream),
         ];
         all.iter()
@@ -119,20 +120,23 @@ impl Ledger {
     pub fn figures(&mut self, detail: Detail) -> FxHashMap<PoolId, Figures> {
         let mut all = FxHashMap::<PoolId, Figures>::default();
         for (&pool, share) in &self.shares {
-            let stats = &mut all.entry(pool).or_default().stats;
-            stats.reserved_bytes = share.reserved;
-            stats.driver_allocations = share.driver_allocations;
+            all.entry(pool).or_default().stats = share.stats();
         }
+        let default = &mut all.entry(PoolId::DEFAULT).or_default().stats;
+        default.active_bytes.peak = self.thrift.highest_peak() as i64;
         let mut enter = |pool: PoolId, extent: Extent, size: usize, mut holds: Vec<Hold>| {
             if self.shares[&pool].registrations > 0 {
                 holds.push(Hold::Registration);
             }
             let figures = all.entry(pool).or_default();
+            figures.stats.in_flight_bytes +=
+                usize::from(holds.contains(&Hold::Collective)) * extent.len;
             match holds.first() {
                 None => return,
                 Some(Hold::Owner) => figures.stats.requested_bytes += size,
                 Some(Hold::Graph) => figures.stats.graph_held_bytes += extent.len,
                 Some(Hold::Stream) => figures.stats.stream_held_bytes += extent.len,
+                Some(Hold::Collective) => figures.stats.collective_held_bytes += extent.len,
                 Some(Hold::Peer | Hold::Registration) => {}
             }
             figures

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use super::Ledger;
 use crate::device::SegmentHooks;
 use crate::device::lane::LaneId;
+use crate::pools::ended::note_ended;
 use crate::pools::tenure::Tenure;
 use crate::pools::{Entry, registry};
-use crate::{Gauge, PoolId};
+use crate::{Gauge, PoolId, Stats};
 
 /// How a pool's memory is made up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -34,6 +35,8 @@ pub(crate) struct Share {
     /// Bytes that another allocator is being asked for.
     pub promised: usize,
     pub reserved: Gauge,
+    /// Not kept for the default pool, whose thrift counts the same.
+    pub active: Gauge,
     pub driver_allocations: u64,
     pub(in crate::device) lanes: Vec<LaneId>,
 }
@@ -41,10 +44,7 @@ pub(crate) struct Share {
 impl Share {
     /// Lists the pool in the registry, unless its memory is another allocator's to report.
     pub fn new(pool: &Arc<Entry>, layout: Layout, hooks: Option<Arc<dyn SegmentHooks>>) -> Self {
-        if !hooks.as_ref().is_some_and(|hooks| hooks.supplies()) {
-            registry::add_pool(pool);
-        }
-        Self {
+        let share = Self {
             tenure: Tenure::new(pool),
             layout,
             hooks,
@@ -53,8 +53,27 @@ impl Share {
             fixed: 0,
             promised: 0,
             reserved: Gauge::default(),
+            active: Gauge::default(),
             driver_allocations: 0,
             lanes: Vec::new(),
+        };
+        if !share.is_supplied() {
+            registry::add_pool(pool);
+        }
+        share
+    }
+
+    /// Whether its segments are another allocator's.
+    pub fn is_supplied(&self) -> bool {
+        self.hooks.as_ref().is_some_and(|hooks| hooks.supplies())
+    }
+
+    pub fn stats(&self) -> Stats {
+        Stats {
+            reserved_bytes: self.reserved,
+            active_bytes: self.active,
+            driver_allocations: self.driver_allocations,
+            ..Stats::default()
         }
     }
 
@@ -114,6 +133,9 @@ impl Ledger {
         });
         let is_bare = share.lanes.is_empty() && share.reserved.current == 0;
         if is_bare && share.tenure.is_over() && share.promised + share.registrations == 0 {
+            if !share.is_supplied() {
+                note_ended(&share.tenure.pool, &share.stats());
+            }
             self.shares.remove(&pool);
         }
     }

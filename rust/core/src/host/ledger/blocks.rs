@@ -45,6 +45,7 @@ pub(super) struct Record {
     pub freed: bool,
     pub stream_holds: u32,
     pub graph_holds: u32,
+    pub collective_holds: u32,
     pub promises: SmallVec<[Promise; 1]>,
     pub origin: Option<Box<Origin>>,
 }
@@ -55,6 +56,7 @@ impl Record {
         [
             (Hold::Owner, !self.freed),
             (Hold::Graph, self.graph_holds > 0),
+            (Hold::Collective, self.collective_holds > 0),
             (Hold::Stream, self.stream_holds > 0),
         ]
         .into_iter()
@@ -95,6 +97,7 @@ impl Blocks {
             freed: false,
             stream_holds: 0,
             graph_holds: 0,
+            collective_holds: 0,
             promises: SmallVec::new(),
             origin: None,
         });

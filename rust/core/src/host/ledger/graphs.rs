@@ -6,7 +6,7 @@ use crate::driver::{Driver, Stream};
 use crate::holds::Graph;
 
 impl Ledger {
-    /// Holds an owned block for the graph that `stream` is capturing.
+    /// Holds a block for the graph that `stream` is capturing.
     pub fn hold_for_capture(
         &mut self,
         driver: &dyn Driver,
@@ -18,7 +18,7 @@ impl Ledger {
         self.hold_for_graph(id, graph);
     }
 
-    /// Holds an owned block, unless the graph has ended.
+    /// Holds a block, unless the graph has ended.
     pub fn hold_for_graph(&mut self, id: BlockId, graph: Graph) {
         if self.graphs.add(graph, id) {
             self.recorded(id).graph_holds += 1;

@@ -7,6 +7,7 @@ mod report;
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 pub(super) use self::blocks::{BlockId, Lifetime, Origin};
@@ -48,6 +49,8 @@ pub(super) struct Ledger {
     /// Counts the changes after which a request that failed may succeed.
     pub progress: u64,
     blocks: Blocks,
+    /// The blocks that collectives hold.
+    in_collectives: FxHashSet<BlockId>,
 }
 
 impl Ledger {
@@ -167,6 +170,9 @@ impl Ledger {
 
     fn recorded(&mut self, id: BlockId) -> &mut Record {
         let record = &mut self.blocks.records[id];
+        if record.freed {
+            return record;
+        }
         if let State::UsedOn(stream) = record.tag.get() {
             record.promises.push(Promise {
                 stream,
@@ -176,6 +182,33 @@ impl Ledger {
         }
         record.tag.set(State::InLedger);
         record
+    }
+
+    /// Adds a collective's hold on an owned block.
+    pub fn hold_for_collective(&mut self, id: BlockId) {
+        self.recorded(id).collective_holds += 1;
+        self.in_collectives.insert(id);
+    }
+
+    /// Ends a collective's hold, and starts one of the stream that has waited for it.
+    pub fn end_collective(&mut self, id: BlockId, after: Option<Stream>) -> Option<ToMark> {
+        if self.blocks.records[id].collective_holds == 1 {
+            self.in_collectives.remove(&id);
+        }
+        self.update(id, |record| {
+            record.collective_holds -= 1;
+            record.stream_holds += u32::from(after.is_some());
+        });
+        Some(self.holds.start_marking([id].into(), after?))
+    }
+
+    pub fn is_in_flight(&self, id: BlockId) -> bool {
+        self.in_collectives.contains(&id)
+    }
+
+    /// The held block that starts at `address`.
+    pub fn held_at(&self, address: usize) -> BlockId {
+        (self.blocks.by_address.at_or_below(address)).expect("a held block")
     }
 
     pub fn has_stream_holds(&self, id: BlockId) -> bool {

@@ -14,6 +14,12 @@ impl Ledger {
         let (stats, blocks) = (&mut self.stats, &self.blocks);
         stats.requested_bytes = self.usage.requested.max(0) as usize;
         stats.stream_held_bytes = blocks.tally.of(Hold::Stream);
+        stats.collective_held_bytes = blocks.tally.of(Hold::Collective);
+        let in_flight = self
+            .in_collectives
+            .iter()
+            .map(|&id| blocks.records[id].span.len);
+        stats.in_flight_bytes = in_flight.sum();
         stats.graph_held_bytes = blocks.tally.of(Hold::Graph) + blocks.accounts.private_idle();
         stats
             .active_bytes
@@ -32,6 +38,13 @@ impl Ledger {
         all.entry(PoolId::DEFAULT).or_default().stats = self.blocks.accounts.remainder(&whole);
         for account in self.blocks.accounts.iter() {
             all.entry(account.tenure.pool.id).or_default().stats = account.stats();
+        }
+        for record in self
+            .in_collectives
+            .iter()
+            .map(|&id| &self.blocks.records[id])
+        {
+            all.entry(record.pool()).or_default().stats.in_flight_bytes += record.span.len;
         }
         if detail == Detail::Blocks {
             for (pool, block) in self.held_blocks().chain(self.private_ranges()) {

@@ -1,21 +1,12 @@
-"""Checking the numbers that callers give."""
+"""Timeouts as callers give them."""
 
-import operator
 from datetime import timedelta
 from numbers import Real
-from typing import SupportsIndex, TypeAlias
+from typing import TypeAlias
 
 from pinhold import _settings
 
 Timeout: TypeAlias = float | timedelta | None
-
-
-def whole(value: SupportsIndex, name: str, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if not least <= (number := operator.index(value)) <= most:
-        raise ValueError(f"{name} is {number}, but must be from {least} to {most}")
-    return number
 
 
 def seconds(timeout: Timeout, default: float) -> float:

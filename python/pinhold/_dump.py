@@ -1,0 +1,173 @@
+"""Snapshots in the format of torch's memory viewer, and the history that they can have."""
+
+import os
+import pickle
+import tempfile
+from collections import defaultdict
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, SupportsIndex
+
+from pinhold import _native, _settings
+from pinhold._registry import snapshot
+from pinhold._sizes import whole
+
+Entry = dict[str, Any]
+
+
+@dataclass
+class _Memory:
+    """What the viewer shows as one device."""
+
+    kind: str
+    device: int | None
+    pools: list[Entry] = field(default_factory=list)
+    segments: list[Entry] = field(default_factory=list)
+    events: list[Entry] = field(default_factory=list)
+
+
+def record_history(max_entries: SupportsIndex = _settings.USUAL_HISTORY) -> None:
+    """Keeps the latest events of every allocator, with Python stacks, for `dump_snapshot`.
+
+    With 0 it stops, and forgets them.
+    """
+    _native.keep_history(whole(max_entries, "max_entries", 0, _settings.LONGEST_HISTORY))
+
+
+def dump_snapshot(path: str | os.PathLike[str]) -> None:
+    """Writes all of pinhold's memory to a file for torch's memory viewer and `pinhold replay`."""
+    path, memories = Path(path).expanduser(), _gather()
+    contents = {
+        "segments": [
+            s | {"device": i} for i, memory in enumerate(memories) for s in memory.segments
+        ],
+        "device_traces": [memory.events for memory in memories],
+        "allocator_settings": {},
+        "external_annotations": [],
+        "pinhold_memories": [_describe(memory) for memory in memories],
+    }
+    # An older file is replaced only by a whole one.
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with Path(folder, "snapshot").open("wb") as file:
+            pickle.dump(contents, file, protocol=4)
+        os.replace(file.name, path)
+
+
+def _gather() -> list[_Memory]:
+    """Each GPU at its ordinal, and then each allocator of another kind."""
+    found: dict[tuple[bool, int], _Memory] = {}
+
+    def memory(allocator: int, kind: str, device: int | None) -> _Memory:
+        key = (False, device or 0) if kind == "device" else (True, allocator)
+        return found.setdefault(key, _Memory(kind, device))
+
+    pools, segments = snapshot(), _native.device_segments()
+    events, stacks = _native.history_events()
+    homes = {}
+    for pool in pools:
+        if pool["stats"]["peak_reserved_bytes"]:
+            home = homes[pool["allocator"], pool["id"]] = memory(
+                pool["allocator"], pool["kind"], pool["device"]
+            )
+            home.pools.append(pool)
+    for allocator, (pool_id, *rest) in segments:
+        if owner := homes.get((allocator, pool_id)):
+            owner.segments.append(_segment(pool_id, *rest))
+    frames = [_frames(stack) for stack in stacks]
+    for origin, (action, address, size, pool_id, stream, micros, stack) in events:
+        event = {"action": action, "addr": address, "size": size, "stream": stream}
+        event |= {"pool_id": pool_id, "time_us": micros}
+        memory(*origin).events.append(event | {"frames": [] if stack is None else frames[stack]})
+
+    for each in found.values():
+        if each.kind != "device":
+            each.segments = _stand_in_segments(each)
+        _name_blocks(each)
+    gpus = max((index + 1 for is_other, index in found if not is_other), default=0)
+    others = [found[key] for key in sorted(found) if key[0]]
+    return [found.get((False, i)) or _Memory("device", i) for i in range(gpus)] + others
+
+
+def _describe(memory: _Memory) -> Entry:
+    defaults = [pool for pool in memory.pools if pool["role"] == "default"]
+    peak = max(
+        sum(segment["total_size"] for segment in memory.segments),
+        max((pool["stats"]["peak_reserved_bytes"] for pool in defaults), default=0),
+    )
+    return {"kind": memory.kind, "device": memory.device, "peak_reserved_bytes": peak}
+
+
+def _frames(stack: str) -> list[Entry]:
+    parts = stack.split("\0")
+    places = zip(parts[0::3], parts[1::3], parts[2::3], strict=False)
+    return [{"filename": f, "line": int(n) if n.isdigit() else 0, "name": g} for f, n, g in places]
+
+
+def _segment(
+    pool: tuple[int, int],
+    stream: int,
+    address: int,
+    is_small: bool,
+    is_paged: bool,
+    pieces: list[tuple[int, int, str]],
+) -> Entry:
+    blocks, end, sizes = [], address, defaultdict[str, int](int)
+    for size, requested, state in pieces:
+        block = {"address": end, "size": size, "requested_size": requested, "state": state}
+        blocks.append(block | {"frames": []})
+        end += size
+        sizes[state] += size
+    return {
+        "address": address,
+        "total_size": end - address,
+        "allocated_size": sizes["active_allocated"],
+        "active_size": end - address - sizes["inactive"],
+        "requested_size": sum(requested for _, requested, _ in pieces),
+        "stream": stream,
+        "segment_type": "small" if is_small else "large",
+        "segment_pool_id": pool,
+        "is_expandable": is_paged,
+        "frames": [],
+        "blocks": blocks,
+    }
+
+
+def _stand_in_segments(memory: _Memory) -> list[Entry]:
+    """Host pages can have several addresses, so these cover the blocks, now and in the history.
+
+    One more has the rest of what is reserved.
+    """
+    blocks = {block["address"]: block for pool in memory.pools for block in pool["blocks"]}
+    ranges = [(address, address + block["nbytes"]) for address, block in blocks.items()]
+    ranges += [(event["addr"], event["addr"] + max(event["size"], 1)) for event in memory.events]
+    runs: list[list[int]] = []
+    for start, end in sorted(ranges):
+        if runs and start <= runs[-1][1]:
+            runs[-1][1] = max(runs[-1][1], end)
+        else:
+            runs.append([start, end])
+    reserved = sum(pool["stats"]["reserved_bytes"] for pool in memory.pools)
+    if (rest := reserved - sum(end - start for start, end in runs)) > 0:
+        beyond = runs[-1][1] if runs else 0
+        runs.append([beyond, beyond + rest])
+
+    segments, waiting = [], sorted(blocks, reverse=True)
+    for start, end in runs:
+        pieces, at = [], start
+        while waiting and waiting[-1] < end:
+            block = blocks[waiting.pop()]
+            state = "active_allocated" if "owner" in block["holds"] else "active_pending_free"
+            pieces += [(block["address"] - at, 0, "inactive"), (block["nbytes"],) * 2 + (state,)]
+            at = block["address"] + block["nbytes"]
+        pieces = [piece for piece in [*pieces, (end - at, 0, "inactive")] if piece[0] > 0]
+        segments.append(_segment((0, 0), 0, start, False, False, pieces))
+    return segments
+
+
+def _name_blocks(memory: _Memory) -> None:
+    """Gives each block the stack and the size of its allocation, if that is in the history."""
+    latest = {event["addr"]: event for event in memory.events if event["action"] == "alloc"}
+    for segment in memory.segments:
+        for block in segment["blocks"]:
+            if block["state"] != "inactive" and (event := latest.get(block["address"])):
+                block |= {"frames": event["frames"], "requested_size": event["size"]}

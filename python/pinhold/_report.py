@@ -1,0 +1,65 @@
+"""The report at exit: each pool's peak, its waste, and what still holds its bytes."""
+
+import os
+import sys
+from typing import Any
+
+from pinhold import _native
+from pinhold._host import host
+from pinhold._native import format_bytes
+from pinhold._registry import snapshot
+
+_HOLDERS = {
+    "owner": "live allocations",
+    "graph": "graphs",
+    "collective": "collectives not waited for",
+    "stream": "unfinished streams",
+    "peer": "other ranks",
+    "registration": "a registration",
+}
+_HEADINGS = ("pool", "peak reserved", "peak in use", "waste", "still held")
+
+
+def print_report() -> None:
+    rows = [_live_row(pool) for pool in snapshot() if pool["stats"]["peak_reserved_bytes"]]
+    for kind, device, name, count, reserved, active in _native.ended_pools():
+        ended = "ended" if count == 1 else f"the largest of {count} that ended"
+        rows.append(_row(kind, device, name, reserved, active, f"nothing: {ended}"))
+    if not rows:
+        return
+    rank = os.environ.get("RANK")
+    who, stats = f"rank {rank}" if rank else f"process {os.getpid()}", host().stats()
+    title = f"pinhold ({who})"
+    if stats.driver_allocations:
+        title = (
+            f"pinhold ({who}, {host().backend}): peak pinned "
+            f"{format_bytes(stats.peak_reserved_bytes)}, "
+            f"driver allocations {stats.driver_allocations}"
+        )
+    # One write, so that the reports of several ranks do not mix.
+    sys.stderr.write(f"{title}\n{table([_HEADINGS, *rows], left=(0, 4))}\n")
+
+
+def table(rows: list[tuple[str, ...]], left: tuple[int, ...]) -> str:
+    """The columns that are not in `left` are set to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = [
+        [(cell.ljust if i in left else cell.rjust)(widths[i]) for i, cell in enumerate(row)]
+        for row in rows
+    ]
+    return "\n".join(f"  {'  '.join(row)}".rstrip() for row in cells)
+
+
+def _live_row(pool: dict[str, Any]) -> tuple[str, ...]:
+    held, stats = pool["bytes_by_hold"], pool["stats"]
+    parts = [f"{format_bytes(held[h])} by {words}" for h, words in _HOLDERS.items() if held.get(h)]
+    peaks = stats["peak_reserved_bytes"], stats["peak_active_bytes"]
+    return _row(pool["kind"], pool["device"], pool["name"], *peaks, ", ".join(parts) or "nothing")
+
+
+def _row(
+    kind: str, device: int | None, name: str, reserved: int, active: int, held: str
+) -> tuple[str, ...]:
+    memory = kind if device is None else f"{kind} {device}"
+    waste = f"{format_bytes(reserved - active)} ({1 - active / reserved:.0%})"
+    return f"{memory}: {name}", format_bytes(reserved), format_bytes(active), waste, held

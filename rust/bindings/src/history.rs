@@ -1,0 +1,116 @@
+//! What a snapshot and the report at exit need, beside the pools.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use pinhold_core::device::{BlockState, Segment};
+use pinhold_core::history::{self, Action};
+use pinhold_core::parts::{self, Ended};
+use pyo3::prelude::*;
+
+use crate::frames::python_stack;
+
+type Id = (u64, u64);
+/// The allocator, its kind and its device.
+type Origin = (u64, &'static str, Option<u32>);
+/// The action, address, size, pool, stream, time and the index of the stack.
+type Event = (&'static str, usize, usize, Id, usize, u64, Option<usize>);
+/// The pool, stream, address, whether it is small and paged, and each piece's length, requested
+/// size and state.
+type SegmentRow = (
+    Id,
+    usize,
+    usize,
+    bool,
+    bool,
+    Vec<(usize, usize, &'static str)>,
+);
+/// The kind, device, name and number of pools, and the peaks of reserved and active bytes.
+type EndedRow = (&'static str, Option<u32>, String, u64, usize, usize);
+
+#[pyfunction]
+pub(crate) fn keep_history(py: Python<'_>, most_events: usize) {
+    py.detach(|| history::keep(most_events, python_stack));
+}
+
+/// The events under torch's names, and their stacks.
+#[pyfunction]
+pub(crate) fn history_events(py: Python<'_>) -> (Vec<(Origin, Event)>, Vec<String>) {
+    let (mut stacks, mut indices) = (Vec::new(), HashMap::new());
+    let mut index_of = |stack: &Arc<str>| {
+        *indices.entry(stack.as_ptr()).or_insert_with(|| {
+            stacks.push(stack.to_string());
+            stacks.len() - 1
+        })
+    };
+    let events = py.detach(history::events);
+    let rows = events.iter().map(|event| {
+        let action = match event.action {
+            Action::Allocate => "alloc",
+            Action::Free => "free_requested",
+            Action::Reuse => "free_completed",
+            Action::MapPage => "segment_map",
+            Action::UnmapPage => "segment_unmap",
+            Action::AddSegment => "segment_alloc",
+            Action::RemoveSegment => "segment_free",
+        };
+        let (at, stack) = (event.place, event.stack.as_ref().map(&mut index_of));
+        let pool = (at.pool.0, at.pool.1);
+        let origin = (event.allocator, event.kind, event.device);
+        (
+            origin,
+            (
+                action,
+                at.address,
+                at.size,
+                pool,
+                at.stream,
+                event.micros,
+                stack,
+            ),
+        )
+    });
+    (rows.collect(), stacks)
+}
+
+/// With their allocators.
+#[pyfunction]
+pub(crate) fn device_segments(py: Python<'_>) -> Vec<(u64, SegmentRow)> {
+    let state = |state| match state {
+        BlockState::Free => "inactive",
+        BlockState::Held => "active_pending_free",
+        BlockState::Owned => "active_allocated",
+    };
+    let row = |s: Segment| {
+        let pieces = s
+            .pieces
+            .iter()
+            .map(|p| (p.len, p.requested, state(p.state)));
+        (
+            (s.pool.0, s.pool.1),
+            s.stream,
+            s.address,
+            s.small,
+            s.paged,
+            pieces.collect(),
+        )
+    };
+    let all = py.detach(parts::device_segments).into_iter();
+    all.flat_map(|(allocator, segments)| segments.into_iter().map(move |s| (allocator, row(s))))
+        .collect()
+}
+
+#[pyfunction]
+pub(crate) fn ended_pools() -> Vec<EndedRow> {
+    let row = |e: Ended| {
+        (
+            e.kind,
+            e.device,
+            e.name,
+            e.count,
+            e.peak_reserved,
+            e.peak_active,
+        )
+    };
+    parts::ended_pools().into_iter().map(row).collect()
+}

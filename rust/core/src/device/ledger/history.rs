@@ -1,0 +1,45 @@
+//! Telling the history of blocks and pages, if one is kept.
+
+use super::{Block, Layout, Ledger};
+use crate::device::lane::{Extent, LaneKey};
+use crate::history::{self, Action, Place};
+
+impl Ledger {
+    #[inline(always)]
+    pub(super) fn note(&self, action: Action, key: LaneKey, address: usize, size: usize) {
+        if history::is_on() {
+            self.tell(action, key, address, size);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn note_block(&self, action: Action, block: &Block) {
+        if history::is_on() {
+            let key = self.lanes[block.lane].key;
+            self.tell(action, key, block.extent.start, block.size);
+        }
+    }
+
+    pub(super) fn note_page(&self, key: LaneKey, page: Extent, is_added: bool) {
+        let action = match (self.shares[&key.pool].layout, is_added) {
+            (Layout::Pages, true) => Action::MapPage,
+            (Layout::Pages, false) => Action::UnmapPage,
+            (_, true) => Action::AddSegment,
+            (_, false) => Action::RemoveSegment,
+        };
+        self.note(action, key, page.start, page.len);
+    }
+
+    #[cold]
+    fn tell(&self, action: Action, key: LaneKey, address: usize, size: usize) {
+        if !self.shares[&key.pool].is_supplied() {
+            let place = Place {
+                address,
+                size,
+                pool: key.pool,
+                stream: key.stream,
+            };
+            history::note(&self.default_pool().home, action, place);
+        }
+    }
+}

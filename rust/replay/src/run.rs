@@ -1,0 +1,197 @@
+//! Giving a trace's requests to the allocator, and measuring.
+
+use std::sync::Arc;
+
+use pinhold_core::device::{DeviceAllocator, Heap, Queue};
+use pinhold_core::driver::StreamRef;
+use pinhold_core::{Bytes, Filter, Interrupt, PoolId};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::paper::{DEVICE_BYTES, Paper};
+use crate::snapshot::Range;
+use crate::trace::{Step, Trace};
+use crate::{Error, Result};
+
+const MOST_LIVE_BYTES: usize = DEVICE_BYTES / 4;
+const MOST_STREAMS: usize = 1024;
+const MOST_POOLS: usize = 4096;
+const MOST_SAMPLES: usize = 2000;
+const STEPS_BETWEEN_INTERRUPTS: usize = 1024;
+
+/// The greatest figures of some steps, in bytes.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sample {
+    /// As they were asked for.
+    pub live: usize,
+    /// By the allocator that made the snapshot.
+    pub recorded: usize,
+    /// By pinhold.
+    pub reserved: usize,
+}
+
+/// What became of one device.
+#[derive(Debug)]
+pub struct Outcome {
+    /// Its place in the snapshot.
+    pub index: usize,
+    /// `"device"`, or for pinhold's own snapshots also `"host"` or `"symmetric"`.
+    pub kind: &'static str,
+    /// The allocations in its history.
+    pub allocations: usize,
+    /// The blocks that were alive before that.
+    pub warm_blocks: usize,
+    /// Of the whole replay.
+    pub peak: Sample,
+    /// Of runs of steps, with the number and the time in microseconds of each run's last.
+    pub samples: Vec<(usize, Option<u64>, Sample)>,
+}
+
+impl Sample {
+    fn raise(&mut self, other: Self) {
+        self.live = self.live.max(other.live);
+        self.recorded = self.recorded.max(other.recorded);
+        self.reserved = self.reserved.max(other.reserved);
+    }
+}
+
+/// Lets a pool be begun, and routes nothing to it.
+struct Nothing;
+
+impl Filter for Nothing {
+    fn announces_capture(&self) -> bool {
+        false
+    }
+
+    fn current_stream(&self) -> Option<StreamRef> {
+        None
+    }
+
+    fn accepts(&self) -> bool {
+        false
+    }
+}
+
+struct Player<'a> {
+    trace: &'a Trace,
+    heap: &'a Heap,
+    /// Of each block.
+    addresses: Vec<usize>,
+    streams: FxHashMap<u64, usize>,
+    pools: FxHashSet<PoolId>,
+    now: Sample,
+    /// What the recorded allocator had at the last request.
+    recorded_before: usize,
+}
+
+impl Player<'_> {
+    fn step(&mut self, step: Step) -> Result<Sample> {
+        match step {
+            Step::Allocate(block) => {
+                self.follow_release()?;
+                self.addresses[block] = self.allocate(self.trace.blocks[block])?;
+            }
+            Step::Free(block) => {
+                self.follow_release()?;
+                self.now.live -= self.trace.blocks[block].size;
+                self.heap.free(self.addresses[block]);
+            }
+            Step::Reserve(size) => self.now.recorded = self.now.recorded.saturating_add(size),
+            Step::Release(size, pool) => {
+                self.now.recorded = self.now.recorded.saturating_sub(size);
+                if let Some(pool) = pool.filter(|pool| self.pools.remove(pool)) {
+                    self.heap.release_pool(pool);
+                }
+            }
+        }
+        // Only device memory goes through this allocator.
+        self.now.reserved = self.heap.reserved();
+        if let Some((_, peak)) = self.trace.other {
+            (self.now.recorded, self.now.reserved) = (peak, peak);
+        }
+        Ok(self.now)
+    }
+
+    /// Where the program emptied its cache, it would have emptied pinhold's.
+    fn follow_release(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.recorded_before, self.now.recorded) > self.now.recorded {
+            self.heap.trim()?;
+        }
+        Ok(())
+    }
+
+    fn allocate(&mut self, block: Range) -> Result<usize> {
+        self.now.live += block.size;
+        let (pool, next) = (block.pool.unwrap_or_default(), self.streams.len());
+        let number = *self.streams.entry(block.stream).or_insert(next);
+        if pool != PoolId::DEFAULT && self.pools.insert(pool) {
+            self.heap.begin_pool(pool, Box::new(Nothing))?;
+            self.heap.end_pool(pool);
+        }
+        self.check_limits()?;
+        // SAFETY: the driver never follows a handle. These are none of the default ones.
+        let stream = unsafe { StreamRef::new(8 * (number + 1), None) };
+        let lasting = true;
+        Ok((self.heap).allocate_in(pool, block.size, Queue { stream, lasting })?)
+    }
+
+    fn check_limits(&self) -> Result<()> {
+        let limit = if self.now.live > MOST_LIVE_BYTES {
+            format!("{} alive at once", Bytes(MOST_LIVE_BYTES))
+        } else if self.streams.len() > MOST_STREAMS {
+            format!("{MOST_STREAMS} streams")
+        } else if self.pools.len() > MOST_POOLS {
+            format!("{MOST_POOLS} pools")
+        } else {
+            return Ok(());
+        };
+        let index = self.trace.index;
+        Err(Error::Oversized(format!(
+            "device {index} has more than {limit}"
+        )))
+    }
+}
+
+pub(crate) fn run(trace: &Trace, interrupt: Interrupt<'_>) -> Result<Outcome> {
+    let allocator = DeviceAllocator::new(Arc::new(Paper::default()));
+    let mut player = Player {
+        trace,
+        heap: allocator.device(0)?,
+        addresses: vec![0; trace.blocks.len()],
+        streams: FxHashMap::default(),
+        pools: FxHashSet::default(),
+        now: Sample::default(),
+        recorded_before: 0,
+    };
+    let mut play = |step, number: usize| {
+        if number.is_multiple_of(STEPS_BETWEEN_INTERRUPTS) && interrupt() {
+            return Err(pinhold_core::Error::Interrupted.into());
+        }
+        player.step(step)
+    };
+    let mut start = play(Step::Reserve(trace.reserved_at_start), 0)?;
+    for (number, &block) in trace.warm.iter().enumerate() {
+        start = play(Step::Allocate(block), number)?;
+    }
+    let mut samples = vec![(0, trace.steps.first().and_then(|step| step.1), start)];
+    let (mut peak, mut number) = (start, 0);
+    for steps in trace
+        .steps
+        .chunks(trace.steps.len().div_ceil(MOST_SAMPLES).max(1))
+    {
+        let mut sample = Sample::default();
+        for &(step, _) in steps {
+            number += 1;
+            sample.raise(play(step, number)?);
+        }
+        peak.raise(sample);
+        samples.push((number, steps[steps.len() - 1].1, sample));
+    }
+    Ok(Outcome {
+        index: trace.index,
+        kind: trace.other.map_or("device", |(kind, _)| kind),
+        allocations: trace.blocks.len() - trace.warm.len(),
+        warm_blocks: trace.warm.len(),
+        peak,
+        samples,
+    })
+}

@@ -1,0 +1,136 @@
+"""`dump_snapshot`, the history, and the report at exit."""
+
+import json
+import pickle
+import re
+import sys
+
+import pinhold
+import pytest
+from support import MIB, PINHOLD, output_of, run
+
+PROGRAM = """
+import sys, tempfile, pinhold, pinhold.torch, torch
+from pinhold import symm
+
+pinhold.torch.install(device=True)
+MIB, host = 2**20, pinhold.host()
+early = host.allocate(MIB), torch.empty(MIB, dtype=torch.uint8, device="cuda")
+pinhold.record_history()
+
+def make_activations(size, device="cuda"):
+    return torch.empty(size * MIB, dtype=torch.uint8, device=device)
+
+for size in (20, 30, 40):
+    make_activations(size)
+with torch.cuda.use_mem_pool(pool := pinhold.torch.mem_pool("kv")):
+    kept = make_activations(16)
+torch.cuda.empty_cache()
+host.allocate(5 * MIB)
+del early
+world = symm.init(rank=0, world_size=1, store=sys.argv[1])
+shared = world.allocate(1000)
+pinhold.dump_snapshot(sys.argv[1] + "/snapshot.pickle")
+"""
+
+
+def test_a_snapshot_opens_in_torchs_viewer_and_in_replay(fake_gpus, tmp_path):
+    from torch.cuda import _memory_viz
+
+    output_of(sys.executable, "-c", PROGRAM, tmp_path, **fake_gpus)
+    path = tmp_path / "snapshot.pickle"
+    devices = json.loads(output_of(*PINHOLD, "replay", path, "--json"))["devices"]
+    assert [(row["kind"], row["peak_live_bytes"]) for row in devices] == [
+        ("device", 41 * MIB),
+        ("host", 6 * MIB),
+        ("symmetric", 1000),
+    ]
+    snapshot = pickle.loads(path.read_bytes())
+    assert "make_activations" in _memory_viz.trace(snapshot) + str(snapshot["segments"])
+    assert "total_reserved" in _memory_viz.segsum(snapshot)
+    assert "<html" in _memory_viz.trace_plot(snapshot)
+
+    # The viewer undoes the history from the end, and needs each block to be in a segment.
+    for device, trace in enumerate(snapshot["device_traces"]):
+        own = [segment for segment in snapshot["segments"] if segment["device"] == device]
+        pages = {(s["address"] + n) // 256 for s in own for n in range(0, s["total_size"], 256)}
+        for event in reversed(trace):
+            span = set(range(event["addr"] // 256, (event["addr"] + event["size"]) // 256))
+            is_absent = event["action"] in ("segment_free", "segment_unmap")
+            assert span.isdisjoint(pages) if is_absent else span <= pages
+            if event["action"].startswith("segment"):
+                pages ^= span
+    stacks = [e["frames"] for e in snapshot["device_traces"][0] if e["action"] == "alloc"]
+    assert [[frame["name"] for frame in s] for s in stacks[:3]] == [
+        ["make_activations", "<module>"]
+    ] * 3
+
+
+def test_history_is_off_until_asked_for_and_keeps_the_latest(simulated, tmp_path):
+    def sizes():
+        pinhold.dump_snapshot(tmp_path / "file")
+        traces = pickle.loads((tmp_path / "file").read_bytes())["device_traces"]
+        return [e["size"] for trace in traces for e in trace if e["action"] == "alloc"]
+
+    simulated.allocate(1)
+    assert sizes() == []
+    pinhold.record_history(6)
+    try:
+        for size in range(10, 20):
+            simulated.allocate(size)
+        assert sizes() == [18, 19]
+    finally:
+        pinhold.record_history(0)
+    assert (sizes(), [path.name for path in tmp_path.iterdir()]) == ([], ["file"])
+    with pytest.raises(ValueError, match="max_entries is -1"):
+        pinhold.record_history(-1)
+    with pytest.raises(FileNotFoundError):
+        pinhold.dump_snapshot(tmp_path / "no/file")
+
+
+@pytest.mark.parametrize(("text", "events"), [("", 0), ("on", 30), (" 1", 30), ("1_2", 12)])
+def test_the_variable_turns_the_history_on(text, events):
+    code = """
+import pinhold
+for _ in range(10):
+    pinhold.host().allocate(1)
+print(len(pinhold._native.history_events()[0]))
+"""
+    assert output_of(sys.executable, "-c", code, PINHOLD_HISTORY=text) == str(events)
+    assert "PINHOLD_HISTORY is" in run(*PINHOLD, "run", "--", "true", PINHOLD_HISTORY="-5").stderr
+
+
+REPORTED = """
+import pinhold
+from pinhold.testing import SimulatedGpu
+
+gpu, MIB = SimulatedGpu(), 2**20
+host, stream = pinhold.HostAllocator(backend=gpu), gpu.stream()
+host.reserve(16 * MIB)
+for size in (1, 3):
+    with host.create_pool("request").use():
+        host.allocate(size * MIB)
+pool = host.create_pool("kv")
+with pool.use():
+    kept = host.allocate(MIB)
+    stream.copy(gpu.buffer(2 * MIB), host.allocate(2 * MIB))
+    work = pinhold.hold(host.allocate(4 * MIB), until=stream)
+pinhold.HostAllocator(backend=gpu).allocate(MIB)
+"""
+
+
+def test_the_report_has_each_pools_peak_waste_and_holds():
+    done = run(*PINHOLD, "run", "--report", "--", sys.executable, "-c", REPORTED)
+    rows = [re.split(r"\s{2,}", line.strip()) for line in done.stderr.splitlines()]
+    held = "1.00 MiB by live allocations, 4.00 MiB by collectives not waited for, 2.00 MiB by unf"
+    assert rows[2] == ["host: default", "16.00 MiB", "7.00 MiB", "9.00 MiB (56%)", "nothing"]
+    assert rows[3] == ["host: kv", "7.00 MiB", "7.00 MiB", "0 B (0%)", held + "inished streams"]
+    assert rows[4][:2] + rows[4][4:] == [
+        "host: request",
+        "3.00 MiB",
+        "nothing: the largest of 2 that ended",
+    ]
+    assert rows[5] == ["host: default", "2.00 MiB", "1.00 MiB", "1.00 MiB (50%)", "nothing: ended"]
+    assert (
+        run(*PINHOLD, "run", "--report", "--", sys.executable, "-c", "import pinhold").stderr == ""
+    )
