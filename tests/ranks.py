@@ -109,6 +109,17 @@ def gloo(rank, size, folder):
     return dist.group.WORLD
 
 
+def nccl(rank, size, file):
+    """The same on NCCL, which lets ranks share a GPU only if it takes them for separate hosts."""
+    import torch
+    import torch.distributed as dist
+
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    gpu = torch.device("cuda:0")
+    dist.init_process_group("nccl", f"file://{file}", rank=rank, world_size=size, device_id=gpu)
+    return dist.group.WORLD
+
+
 def fill(view, value):
     """Sets every element, and waits until that is done."""
     view[...] = value

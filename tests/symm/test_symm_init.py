@@ -7,6 +7,7 @@ from datetime import timedelta
 
 import pytest
 import torch.distributed as dist
+from experts import placed
 from pinhold import DriverError, TeamError, symm
 from ranks import gloo, hear, on_ranks, shared, tell, values
 from support import output_of
@@ -48,12 +49,15 @@ def test_two_worlds_share_their_buffers(world, folder):
 @on_ranks(3)
 def test_a_group_that_spans_nodes_is_refused_and_can_be_split(rank, size, folder):
     os.environ["PINHOLD_NODE"] = "ab"[rank == 1]
+    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     everyone = gloo(rank, size, folder)
     with pytest.raises(TeamError, match=r"spans nodes.*init_per_node"):
         symm.init(everyone)
     world, across = symm.init_per_node(everyone)
     assert everyones_rank(world, world, rank) == [[0, 2], [1], [0, 2]][rank]
     assert dist.get_process_group_ranks(across) == [[0, 1], [0, 1], [2]][rank]
+    dist.all_reduce(total := placed(world, [rank + 1]), group=across)
+    assert total.item() == 3
     dist.barrier()
 
 
