@@ -2,6 +2,7 @@ import os
 
 import pinhold
 import pytest
+from pinhold import _native
 from pinhold.testing import SimulatedGpu
 from pinhold.torch import _build
 from support import ROOT, output_of
@@ -18,6 +19,11 @@ def pytest_addoption(parser):
 
 def pytest_ignore_collect(collection_path, config):
     return (collection_path.name == "device" and not config.getoption("--allocator")) or None
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("kernels") and _native.survey() is None:
+        pytest.skip("needs a GPU")
 
 
 @pytest.hookimpl(wrapper=True)
