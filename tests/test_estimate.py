@@ -163,3 +163,67 @@ def test_what_cannot_be_estimated_is_named():
         estimate_memory(trace(torch.sin), example_inputs=(1, 2))
     with pytest.raises(TypeError, match="not Linear"):
         estimate_memory(nn.Linear(1, 1))
+
+
+class Calling(nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *inputs):
+        return self.function(*inputs)
+
+
+def exported(function, *inputs):
+    return torch.export.export(Calling(function), inputs)
+
+
+def test_attention_is_fused_even_with_no_gpu_to_ask():
+    q = torch.empty(2, 8, 2048, 64, dtype=torch.bfloat16, device="meta")
+    program = exported(lambda q: nn.functional.scaled_dot_product_attention(q, q, q), q)
+    assert estimate_memory(program).peak_bytes == 2 * q.nbytes
+    layer = fx.symbolic_trace(nn.Sequential(nn.TransformerEncoderLayer(64, 8, 64, device="meta")))
+    x = torch.empty(4096, 1, 64, device="meta")
+    assert estimate_memory(layer, example_inputs=[x]).peak_bytes < 12 * x.nbytes
+
+
+def test_storages_that_are_resized_are_followed():
+    b = Builder()
+    x = b.call(aten.resize_.default, b.new("x", 10), [1000])
+    b.call(torch.ops.inductor.resize_storage_bytes_.default, x, 0)
+    steps = b.estimates(x)[0].timeline
+    assert [step[1:] for step in steps[:3]] == [(10, 10), (1010, 1000), (1000, 0)]
+
+
+def test_a_recorded_value_stands_for_a_stub():
+    b = Builder()
+    node = b.call(lambda x: x, b.new("x", 10, "cpu"))
+    node.meta["val"] = torch.empty(1000, dtype=torch.uint8)
+    assert peaks(b.estimates(node)) == [1010] * 3
+
+
+def test_subgraphs_are_counted_or_refused():
+    def branching(x):
+        return torch.cond(x[0] > 0, lambda x: x.repeat(100).sum(), lambda x: x.sum(), [x])
+
+    def gathering(x):
+        with torch.no_grad():
+            return c10d.wait_tensor(c10d.all_gather_into_tensor(x + 1, 2, "0"))
+
+    x = torch.ones(25)
+    assert estimate_memory(exported(branching, x)).peak_bytes == 100 + 1 + 10_000 + 4
+    with pytest.raises(ValueError, match="collective in a subgraph"):
+        estimate_memory(program := exported(gathering, x))
+    assert estimate_memory(program.run_decompositions({})).peak_bytes == 400
+
+
+def test_a_module_and_autocast_are_left_as_they_were():
+    model = nn.Sequential(nn.LSTM(4, 4))
+    estimate_memory(fx.symbolic_trace(model), example_inputs=[torch.zeros(3, 1, 4)])
+    assert {type(weight) for weight in model[0]._flat_weights} == {nn.Parameter}
+    b = Builder()
+    b.call(torch.amp._enter_autocast, "cpu")
+    b.call(operator.truediv, 1, 0)
+    with pytest.raises(ValueError, match="division by zero"):
+        b.estimates()
+    assert not torch.is_autocast_enabled("cpu")

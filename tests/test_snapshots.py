@@ -134,3 +134,26 @@ def test_the_report_has_each_pools_peak_waste_and_holds():
     assert (
         run(*PINHOLD, "run", "--report", "--", sys.executable, "-c", "import pinhold").stderr == ""
     )
+
+
+RAGGED = """
+import json, random, sys, pinhold, pinhold.torch, torch
+pinhold.torch.install()
+pinhold.record_history()
+host, live, rng = pinhold.host(), [], random.Random(0)
+for _ in range(100):
+    live = [*live[-3:], host.allocate(rng.randrange(2**24))]
+pinhold.dump_snapshot(sys.argv[1])
+before = host.stats()
+live.clear()
+torch._C._cuda_resetPeakHostMemoryStats()
+assert pinhold.pools()[0].stats.peak_active_bytes == before.peak_active_bytes
+print(before.peak_reserved_bytes)
+"""
+
+
+def test_host_peaks_are_the_allocators_own_and_outlast_a_reset(tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "file")
+    peak = int(output_of(sys.executable, "-c", RAGGED, link, PINHOLD_BACKEND="cpu"))
+    found = json.loads(output_of(*PINHOLD, "replay", tmp_path / "file", "--json"))
+    assert (found["recorded_reserved_bytes"], link.is_symlink()) == (peak, True)

@@ -1,13 +1,15 @@
 """`pinhold.hold`, on simulated streams and on gloo."""
 
 import ctypes
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pinhold
 import pytest
 import torch
 import torch.distributed as dist
 from ranks import gloo, hear, on_ranks, tell
-from support import KIB, eventually, filled, in_a_fork
+from support import KIB, eventually, filled, in_a_fork, run
 
 SIZE = 4 * KIB
 
@@ -103,3 +105,43 @@ def test_a_torch_work_holds_until_its_wait_or_its_end(rank, size, folder):
         assert eventually(lambda: host.stats().held_bytes == 0)
         assert set(tensor.tolist()) == {[3, 3, 2][number]}
     dist.barrier()
+
+
+@on_ranks(2)
+def test_a_send_is_waited_for_only_once(rank, size, folder):
+    gloo(rank, size, folder)
+    host = pinhold.host()
+    tensor = torch.from_numpy(filled(host, SIZE, rank))
+    for waits in (["held", "held"], ["raw", "held"], ["drop", "raw"], ["raw", "drop"]):
+        works = {"raw": dist.isend(tensor, 0) if rank else dist.irecv(tensor, 1)}
+        works["held"] = pinhold.hold(tensor, until=works["raw"])
+        for name in waits:
+            works.pop("held") if name == "drop" else works[name].wait()
+        assert eventually(lambda: host.stats().in_flight_bytes == 0)
+    assert set(tensor.tolist()) == {1}
+
+
+@on_ranks(1)
+def test_memory_that_cannot_be_held_through_a_resize_says_so(rank, size, folder):
+    gloo(rank, size, folder)
+    tensor, done = torch.ones(8), dist.barrier(async_op=True)
+    work = pinhold.hold(tensor, until=done)
+    tensor.untyped_storage().resize_(0)
+    with pytest.raises(pinhold.PinholdError, match="resized while the work was using it"):
+        work.wait()
+
+
+LEAVING = """
+import sys, time, pinhold, torch, torch.distributed as dist
+rank = int(sys.argv[1])
+dist.init_process_group("gloo", f"file://{sys.argv[2]}/store", rank=rank, world_size=2)
+time.sleep(rank)
+tensor = torch.from_numpy(pinhold.host().empty(8, "f4"))
+pinhold.hold(tensor, until=dist.all_reduce(tensor, async_op=True))
+"""
+
+
+def test_a_process_may_exit_with_dropped_work_under_way(tmp_path):
+    with ThreadPoolExecutor(2) as ranks:
+        done = ranks.map(lambda rank: run(sys.executable, "-c", LEAVING, rank, tmp_path), (0, 1))
+        assert [(each.returncode, each.stderr) for each in done] == [(0, "")] * 2

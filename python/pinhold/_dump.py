@@ -36,7 +36,7 @@ def record_history(max_entries: SupportsIndex = _settings.USUAL_HISTORY) -> None
 
 def dump_snapshot(path: str | os.PathLike[str]) -> None:
     """Writes all of pinhold's memory to a file for torch's memory viewer and `pinhold replay`."""
-    path, memories = Path(path).expanduser(), _gather()
+    path, memories = Path(path).expanduser().resolve(), _gather()
     contents = {
         "segments": [
             s | {"device": i} for i, memory in enumerate(memories) for s in memory.segments
@@ -46,6 +46,9 @@ def dump_snapshot(path: str | os.PathLike[str]) -> None:
         "external_annotations": [],
         "pinhold_memories": [_describe(memory) for memory in memories],
     }
+    if path.exists() and not path.is_file():
+        path.write_bytes(pickle.dumps(contents, protocol=4))
+        return
     # An older file is replaced only by a whole one.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with Path(folder, "snapshot").open("wb") as file:
@@ -89,11 +92,7 @@ def _gather() -> list[_Memory]:
 
 
 def _describe(memory: _Memory) -> Entry:
-    defaults = [pool for pool in memory.pools if pool["role"] == "default"]
-    peak = max(
-        sum(segment["total_size"] for segment in memory.segments),
-        max((pool["stats"]["peak_reserved_bytes"] for pool in defaults), default=0),
-    )
+    peak = sum(pool["stats"]["peak_reserved_bytes"] for pool in memory.pools)
     return {"kind": memory.kind, "device": memory.device, "peak_reserved_bytes": peak}
 
 

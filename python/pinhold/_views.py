@@ -38,6 +38,17 @@ def locate(view: Any) -> View:
     return View(view.__array_interface__["data"][0], view.nbytes, view.flags.c_contiguous)
 
 
+def block_address(view: Any) -> int:
+    """The address by which an allocator finds the view's block, or 0 if it has none."""
+    if not is_torch(view, "Tensor"):
+        address, nbytes, _ = locate(view)
+        return address if nbytes else 0
+    if hasattr(view, "__tensor_flatten__"):
+        raise TypeError(f"a {type(view).__name__} has no memory of its own: pass its local tensor")
+    storage = view.untyped_storage()
+    return int(storage.data_ptr()) if storage.nbytes() else 0
+
+
 def is_torch(value: object, name: str) -> bool:
     """Whether `value` is a `torch.<name>`, without importing torch."""
     return isinstance(value, getattr(sys.modules.get("torch"), name, ()))

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 from pinhold import _native
 from pinhold._errors import StaleHandleError
-from pinhold._views import is_torch, locate
+from pinhold._views import block_address, is_torch
 from pinhold.testing import SimulatedStream
 from pinhold.torch._groups import is_distributed
 
@@ -23,8 +23,8 @@ class Holds:
         elif stream is not None:
             self._native.run_on("auto", stream)
         for buffer in buffers:
-            address, nbytes, _ = locate(buffer)
-            if nbytes and not self._native.hold(address) and stream is not None:
+            address = block_address(buffer)
+            if address and not self._native.hold(address) and stream is not None:
                 raise not_ours(buffer)
 
     def wait(self, stream: object) -> None:
@@ -39,7 +39,7 @@ class Holds:
 
 def not_ours(buffer: object) -> ValueError:
     return ValueError(
-        f"the {type(buffer).__name__} at {locate(buffer).address:#x} is not in a live allocation "
+        f"the {type(buffer).__name__} at {block_address(buffer):#x} is not in a live allocation "
         "of pinhold's, so it cannot be held for this stream. Pass a view of one, not a copy"
     )
 

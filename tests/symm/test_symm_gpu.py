@@ -306,6 +306,8 @@ def check_overlap(world):
 
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         firsts, back = step(value)
+        # Dropped with no wait, and the capture can still end.
+        world.dispatch_async(back, splits, capacity=rows)
     for turn in range(5):
         value.fill_(10 * turn + me)
         graph.replay()

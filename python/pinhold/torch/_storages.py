@@ -3,6 +3,7 @@
 A node's recorded value would be quicker to read, but some tracers do not keep its aliasing.
 """
 
+import copy
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,11 +13,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+from torch.utils._pytree import tree_map
 
-_COLLECTIVES = ("_c10d_functional", "_c10d_functional_autograd", "c10d_functional")
+from pinhold.torch._temporaries import Watch, is_collective, is_wait, storage_key, tensors_in
+
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN = object()
 
@@ -59,7 +60,7 @@ def trace_storages(
             "trace it with torch.export.export or make_fx"
         )
     tracer = _Tracer(graph_module)
-    with torch.no_grad(), _quiet(), tracer.mode:
+    with torch.no_grad(), _leaving_no_trace(), tracer.mode:
         effects = tracer.trace(example_inputs)
 
     found = {storage.device for storage in tracer.storages.values()}
@@ -78,22 +79,24 @@ def trace_storages(
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
-    """Fake tensors log each failure, though a recorded value may stand in."""
+def _leaving_no_trace() -> Iterator[None]:
+    """Fake tensors log each failure, and a graph that fails may not leave its autocast."""
     log = logging.getLogger("torch._subclasses.fake_tensor")
     was_disabled, log.disabled = log.disabled, True
+    casts = {
+        k: (torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in ("cpu", "cuda")
+    }
+    depth = torch.autocast_increment_nesting()
     try:
         yield
     finally:
         log.disabled = was_disabled
-
-
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def _key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+        while torch.autocast_decrement_nesting() >= depth:
+            pass
+        for kind, (is_enabled, dtype) in casts.items():
+            torch.set_autocast_enabled(kind, is_enabled)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.clear_autocast_cache()
 
 
 def _number(value: Any) -> Any:
@@ -105,36 +108,14 @@ def _number(value: Any) -> Any:
     return hint
 
 
-class _Watch(TorchDispatchMode):
-    """Sees the operators inside one node."""
-
-    supports_higher_order_operators = True
-
-    def __init__(self, known: dict[int, Storage], peaks: dict[torch.device, int]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._known, self._peaks = known, peaks
-        self._alive: dict[StorageWeakRef, tuple[torch.device, int]] = {}
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **kwargs or {})
-        self._alive = {ref: size for ref, size in self._alive.items() if not ref.expired()}  # type: ignore[no-untyped-call]
-        for tensor in _tensors(result):
-            if _key(tensor) not in self._known:
-                storage = tensor.untyped_storage()
-                self._alive[StorageWeakRef(storage)] = (tensor.device, storage.nbytes())  # type: ignore[no-untyped-call]
-        for device in {device for device, _ in self._alive.values()}:
-            now = sum(size for where, size in self._alive.values() if where == device)
-            self._peaks[device] = max(self._peaks.get(device, 0), now)
-        return result
-
-
 class _Tracer(fx.Interpreter):
-    """It keeps every value, so no storage's number is ever reused."""
+    """It keeps every value, so no storage's key is ever reused."""
 
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module, garbage_collect_values=False)
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.storages: dict[int, Storage] = {}
+        self._numbers: dict[int, int] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
 
     def trace(self, example_inputs: Sequence[Any] | None) -> list[Effect]:
@@ -143,22 +124,23 @@ class _Tracer(fx.Interpreter):
         self._has_new_inputs = example_inputs is not None
         effects = []
         for node in self.graph.nodes:
-            namespace, _, name = str(node.target).partition(".")
             effect = Effect(node.name)
-            if node.op == "call_function" and namespace in _COLLECTIVES:
-                effect.is_wait = name.startswith("wait_tensor")
-                effect.is_collective = not effect.is_wait and not name.startswith("_wrap")
+            if node.op == "call_function":
+                effect.is_wait, effect.is_collective = (
+                    is_wait(node.target),
+                    is_collective(node.target),
+                )
             try:
                 self.env[node] = self._value(node, effect, given)
             except Exception as error:
                 raise ValueError(f"cannot estimate the node {node.name}: {error}") from error
-            inputs = [self.env[each] for each in node.all_input_nodes]
+            inputs, value = [self.env[each] for each in node.all_input_nodes], self.env[node]
             # Taking one result from several keeps no other alive.
-            is_a_pick = getattr(node.target, "__name__", "") == "getitem" and not _is_tensor(inputs)
-            effect.used = set() if is_a_pick else set(map(_key, _tensors(inputs)))
-            effect.results = set(map(_key, _tensors(self.env[node])))
-            effect.used |= effect.results if is_a_pick else set()
-            effect.made = self._enter(self.env[node], node.name, is_input=False)
+            if getattr(node.target, "__name__", "") == "getitem" and not _is_tensor(inputs):
+                inputs = [value]
+            effect.used = self._numbers_of(inputs)
+            effect.made = self._enter([inputs, value], node.name, is_input=False)
+            effect.results = self._numbers_of(value)
             effects.append(effect)
         if not effects or node.op != "output":
             raise ValueError("the graph has no output node")
@@ -189,28 +171,34 @@ class _Tracer(fx.Interpreter):
         arguments, options = self.fetch_args_kwargs_from_env(node)
         if effect.is_wait or node.op == "output":
             return arguments[0] if arguments else next(iter(options.values()))
-        state = self._state_of(node)
+        target = self._copy_of(node) if node.op == "call_module" else node.target
+        _check_subgraphs(arguments)
+        may_fall_back = recorded is not _UNKNOWN and not self._has_new_inputs
         try:
-            with _Watch(self.storages, effect.inner_peaks):
-                if node.op == "call_module":
-                    module = self.fetch_attr(str(node.target))
-                    return torch.func.functional_call(module, state, arguments, options)
-                return getattr(self, node.op)(node.target, arguments, options)
+            with Watch(self._numbers, effect.inner_peaks) as watch:
+                if node.op == "call_method":
+                    value = self.call_method(target, arguments, options)
+                else:
+                    value = watch.call(target, arguments, options)
+            # In a graph that was built by hand, a target may only stand for the real one.
+            if not (may_fall_back and _differ(value, recorded)):
+                return value
         except Exception:
-            if recorded is _UNKNOWN or self._has_new_inputs:
+            if not may_fall_back:
                 raise
         for each in node.all_input_nodes:
             self._pair(each.meta.get("val"), self.env[each])
         effect.inner_peaks.clear()
         return tree_map(self._stand_in_or_unknown, recorded)
 
-    def _state_of(self, node: fx.Node) -> dict[str, torch.Tensor]:
-        """Stand-ins, since a fake operator with only real arguments may really write them."""
-        if node.op != "call_module":
-            return {}
-        module = self.fetch_attr(str(node.target))
-        named = [*module.named_parameters(), *module.named_buffers()]
-        return {name: self._input(tensor, f"{node.target}.{name}") for name, tensor in named}
+    def _copy_of(self, node: fx.Node) -> Any:
+        """The node's module, with stand-ins for its tensors. Running one can change it."""
+        module, stand_ins = self.fetch_attr(str(node.target)), {}
+        for path, part in module.named_modules(prefix=str(node.target)):
+            for name, value in (vars(part) | part._parameters | part._buffers).items():
+                if isinstance(value, torch.Tensor):
+                    stand_ins[id(value)] = self._input(value, f"{path}.{name}")
+        return copy.deepcopy(module, stand_ins)
 
     def _input(self, value: Any, name: str) -> Any:
         if not isinstance(value, torch.nn.Module):
@@ -219,18 +207,24 @@ class _Tracer(fx.Interpreter):
         return value
 
     def _enter(self, value: Any, node: str, *, is_input: bool) -> list[int]:
+        """Numbers the storages that are new. One that has been resized is another."""
         new = []
-        for tensor in _tensors(value):
-            if (key := _key(tensor)) not in self.storages:
-                nbytes = tensor.untyped_storage().nbytes()
-                self.storages[key] = Storage(node, nbytes, tensor.device, is_input)
-                new.append(key)
+        for tensor in tensors_in(value):
+            key, nbytes = storage_key(tensor), tensor.untyped_storage().nbytes()
+            if key not in self._numbers or self.storages[self._numbers[key]].nbytes != nbytes:
+                self._numbers[key] = len(self.storages)
+                self.storages[self._numbers[key]] = Storage(node, nbytes, tensor.device, is_input)
+                new.append(self._numbers[key])
         return new
+
+    def _numbers_of(self, value: Any) -> set[int]:
+        keys = map(storage_key, tensors_in(value))
+        return {self._numbers[key] for key in keys if key in self._numbers}
 
     def _pair(self, recorded: Any, value: Any) -> None:
         """Lets a recorded view of a recorded input be a view of this one."""
-        for old, new in zip(_tensors(recorded), _tensors(value), strict=False):
-            self._stand_ins.setdefault(_key(old), (old, new.untyped_storage()))
+        for old, new in zip(tensors_in(recorded), tensors_in(value), strict=False):
+            self._stand_ins.setdefault(storage_key(old), (old, new.untyped_storage()))
 
     def _stand_in_or_unknown(self, value: Any) -> Any:
         is_unknown = isinstance(value, _SYMBOLS) and value.node.hint is None
@@ -242,7 +236,7 @@ class _Tracer(fx.Interpreter):
             return _number(value)
         if value.layout != torch.strided or value.is_nested or is_traceable_wrapper_subclass(value):
             raise ValueError("only plain, dense tensors are counted.")
-        if (key := _key(value)) not in self._stand_ins:
+        if (key := storage_key(value)) not in self._stand_ins:
             nbytes = _number(value.untyped_storage().nbytes())
             whole = torch.empty(nbytes, dtype=torch.uint8, device=value.device)
             self._stand_ins[key] = (value, whole.untyped_storage())
@@ -253,3 +247,21 @@ class _Tracer(fx.Interpreter):
 
 def _is_tensor(inputs: list[Any]) -> bool:
     return bool(inputs) and isinstance(inputs[0], torch.Tensor)
+
+
+def _differ(value: Any, recorded: Any) -> bool:
+    def forms(tree: Any) -> list[object]:
+        return [(t.device.type, t.dtype, *map(_number, t.shape)) for t in tensors_in(tree)]
+
+    return bool(tensors_in(recorded)) and forms(value) != forms(recorded)
+
+
+def _check_subgraphs(arguments: Sequence[Any]) -> None:
+    for argument in arguments:
+        for part in argument.modules() if isinstance(argument, fx.GraphModule) else []:
+            nodes: Any = part.graph.nodes if isinstance(part, fx.GraphModule) else []
+            if any(is_collective(node.target) for node in nodes):
+                raise ValueError(
+                    "it has a collective in a subgraph. Flatten the graph, as an exported "
+                    "program's run_decompositions({}) does"
+                )

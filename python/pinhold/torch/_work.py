@@ -1,12 +1,13 @@
 """Holds for torch's streams and collectives.
 
 A tensor from torch's own allocator has no such hold. It is kept, and then recorded on the stream
-that waits, which comes to the same.
+that waits, which comes to the same unless its storage is resized.
 """
 
 import _thread
 import os
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
@@ -14,69 +15,112 @@ from typing import Any
 import torch
 
 from pinhold import _native
-from pinhold._views import locate
+from pinhold._errors import PinholdError
+from pinhold._views import block_address
 from pinhold._work import not_ours
+
+_LONGEST_PAUSE = 0.05
 
 
 class _Held:
-    def __init__(self) -> None:
-        self.native = _native.Collective()
-        self.kept: list[Any] = []
+    """Some holds, and torch's work that they are for, if any."""
 
-    def end(self, stream: torch.Stream | None) -> None:
+    def __init__(self, work: Any, device: torch.device | None) -> None:
+        self.native, self.work, self.device = _native.Collective(), work, device
+        self.kept: list[tuple[Any, int]] = []
+
+    def current_stream(self) -> Any:
+        return self.device and torch.cuda.current_stream(self.device)
+
+    def future(self) -> Any:
+        """gloo's sends and receives have none, and can be waited for only once."""
+        with suppress(RuntimeError, AttributeError):
+            return self.work.get_future()
+
+    def wait(self, stream: Any) -> None:
+        if self.work is not None and (self.future() or not self.work.is_completed()):
+            with _on(stream):
+                self.work.wait()
+        self.end(stream)
+
+    def end(self, stream: Any) -> None:
         self.native.wait(stream)
-        for tensor in self.kept:
+        for tensor, _ in self.kept:
             if stream is not None and getattr(tensor, "is_cuda", False):
                 tensor.record_stream(stream)
-        self.kept.clear()
+        self.kept = []
+
+    def try_to_end(self) -> bool:
+        """For work that was dropped. If it has failed, the holds stay."""
+        with suppress(RuntimeError):
+            if future := self.future():
+                if not future.done():
+                    return False
+                future.value()
+                # torch calls this at once, on a stream that it has ordered behind the work.
+                future.add_done_callback(lambda _: self.end(self.current_stream()))
+            elif not self.work.is_completed() and sys.getrefcount(self.work) > 2:
+                # Whoever else has it may still wait.
+                return False
+            elif self.work.is_completed():
+                self.end(None)
+            else:
+                _thread.start_new_thread(self._wait_aside, ())
+        return True
+
+    def poll(self) -> None:
+        pause = _LONGEST_PAUSE / 64
+        while not self.try_to_end():
+            time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
+
+    def _wait_aside(self) -> None:
+        with suppress(RuntimeError):
+            self.wait(self.device and torch.cuda.Stream(self.device))  # type: ignore[no-untyped-call]
 
 
 class TorchHolds:
     def __init__(self, buffers: Iterable[object], until: Any) -> None:
-        self._needs_no_care = True
-        buffers, self._held, self._process = list(buffers), _Held(), os.getpid()
-        places = [_place(buffer) for buffer in buffers]
+        self._is_settled = True
+        buffers, self._process = list(buffers), os.getpid()
+        addresses = [block_address(buffer) for buffer in buffers]
         self._side: Any = until if isinstance(until, torch.Stream) else None
-        self._work: Any = None if self._side else until
-        self._device = until.device if self._side else _device_of(buffers)
-        self._is_captured = self._device is not None and _is_capturing()
+        held = _Held(None, until.device) if self._side else _Held(until, _device_of(buffers))
+        self._held, self._is_captured = held, held.device is not None and _is_capturing()
         if self._side or self._is_captured:
-            self._held.native.run_on("auto", self._side or self._current())
-        self._needs_no_care = False
-        for buffer, address in zip(buffers, places, strict=True):
-            if not address or self._held.native.hold(address):
+            held.native.run_on("auto", self._side or held.current_stream())
+        self._is_settled = False
+        for buffer, address in zip(buffers, addresses, strict=True):
+            if not address or held.native.hold(address):
                 continue
             if self._side and not getattr(buffer, "is_cuda", False):
                 raise not_ours(buffer)
-            self._held.kept.append(buffer.detach() if isinstance(buffer, torch.Tensor) else buffer)
+            alias = buffer.detach() if isinstance(buffer, torch.Tensor) else buffer
+            held.kept.append((alias, address))
 
     def wait(self, stream: Any) -> None:
         if stream is not None and not isinstance(stream, torch.Stream):
             raise TypeError(f"torch's work needs a torch stream, not {type(stream).__name__}")
-        stream = stream or self._current()
-        if self._work is not None:
-            with _on(stream):
-                self._work.wait()
-        self._held.end(stream)
-        self._needs_no_care = True
-
-    def _current(self) -> Any:
-        return self._device and torch.cuda.current_stream(self._device)
+        was_resized = any(block_address(kept) != address for kept, address in self._held.kept)
+        self._held.wait(stream or self._held.current_stream())
+        self._is_settled = True
+        if was_resized:
+            raise PinholdError(
+                "a tensor's storage was resized while the work was using it, so the work may have "
+                "read or overwritten other data. Only pinhold's own memory is held through that: "
+                "use pinhold.torch.install(device=True), or resize it after the wait"
+            )
 
     def __del__(self) -> None:
-        if self._needs_no_care or sys is None or sys.is_finalizing():
+        if self._is_settled or sys is None or sys.is_finalizing() or self._process != os.getpid():
             return
-        if self._process != os.getpid():
-            return
-        if self._side:
-            self._held.end(self._side)
-        elif self._is_captured:
-            # No other stream may wait for a captured collective.
-            if _is_capturing():
-                self._work.wait()
-            self._held.end(self._current())
-        else:
-            _end_when_done(self._work, self._held, self._device)
+        if self._is_captured and _is_capturing():
+            # A capture cannot end until the work has joined it again.
+            self._held.wait(self._held.current_stream())
+        elif self._side or self._is_captured:
+            self._held.end(self._side or self._held.current_stream())
+        elif not self._held.try_to_end():
+            # A callback on gloo's thread could abort the exit, and `threading` takes locks.
+            _thread.start_new_thread(self._held.poll, ())
 
 
 def _device_of(buffers: list[object]) -> torch.device | None:
@@ -87,40 +131,9 @@ def _device_of(buffers: list[object]) -> torch.device | None:
     return torch.device("cuda", torch.cuda.current_device()) if is_started else None
 
 
-def _place(buffer: Any) -> int:
-    """The address by which its block is found, or 0 if it has none."""
-    if isinstance(buffer, torch.Tensor):
-        storage = buffer.untyped_storage()
-        return storage.data_ptr() if storage.nbytes() else 0
-    address, nbytes, _ = locate(buffer)
-    return address if nbytes else 0
-
-
 def _on(stream: Any) -> AbstractContextManager[object]:
     return nullcontext() if stream is None else torch.cuda.stream(stream)
 
 
 def _is_capturing() -> bool:
     return torch.cuda.is_current_stream_capturing()
-
-
-def _end_when_done(work: Any, held: _Held, device: torch.device | None) -> None:
-    """Makes neither the caller nor its stream wait. If the work fails, the holds stay."""
-
-    # torch calls this on a stream of its own, which it has ordered behind the work.
-    def when_done(future: Any) -> None:
-        with suppress(RuntimeError):
-            future.value()
-            held.end(None if device is None else torch.cuda.current_stream(device))
-
-    def wait_aside() -> None:
-        stream: Any = device and torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
-        with suppress(RuntimeError), _on(stream):
-            work.wait()
-            held.end(stream)
-
-    try:
-        work.get_future().add_done_callback(when_done)
-    except (RuntimeError, AttributeError):
-        # Sends and receives have no future. `threading` takes locks, which a destructor may not.
-        _thread.start_new_thread(wait_aside, ())

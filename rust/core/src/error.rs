@@ -126,8 +126,8 @@ impl fmt::Display for OutOfMemory {
             .map_or("none".into(), |limit| Bytes(limit).to_string());
         write!(
             f,
-            "pinhold is out of pinned host memory: requested {}, owned {}, held {} by streams and \
-             graphs, reserved {}, limit {limit}. ",
+            "pinhold is out of pinned host memory: requested {}, owned {}, held {} by streams, \
+             graphs and collectives, reserved {}, limit {limit}. ",
             Bytes(self.requested),
             Bytes(self.owned),
             Bytes(self.held),

@@ -13,8 +13,8 @@ use crate::{Error, Result};
 
 /// The longest pickle, once it is decompressed.
 pub const MOST_BYTES: u64 = 4 << 30;
-const MOST_CONTAINERS: usize = 1 << 25;
-const MOST_ITEMS: usize = 1 << 27;
+const MOST_CONTAINERS: usize = 1 << 23;
+const MOST_ITEMS: usize = 1 << 26;
 const DEEPEST_STACK: usize = 1 << 22;
 const LONGEST_TEXT: u64 = 1 << 24;
 

@@ -106,7 +106,9 @@ impl Player<'_> {
         // Only device memory goes through this allocator.
         self.now.reserved = self.heap.reserved();
         if let Some((_, peak)) = self.trace.other {
-            (self.now.recorded, self.now.reserved) = (peak, peak);
+            // The peak leaves out pools that had ended.
+            self.now.reserved = peak.max(self.now.live);
+            self.now.recorded = self.now.reserved;
         }
         Ok(self.now)
     }

@@ -120,7 +120,7 @@ impl Heap {
         // Libraries that retry with a smaller batch look for the first sentence.
         Error::DeviceOutOfMemory(format!(
             "CUDA out of memory. Tried to allocate {}. GPU {} has {free} free. pinhold has reserved \
-             {}, of which {} is allocated and {} is held by streams and graphs. {cause}",
+             {}, of which {} is allocated and {} is held by streams, graphs and collectives. {cause}",
             Bytes(size),
             self.device,
             Bytes(reserved),

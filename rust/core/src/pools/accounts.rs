@@ -71,6 +71,8 @@ pub(crate) struct Accounts<S, K> {
     /// Of all accounts that there have been.
     driver_allocations: u64,
     default_peak: i64,
+    /// The allocator's, which no reset lowers.
+    active_peak: i64,
 }
 
 impl<S, K> Default for Accounts<S, K> {
@@ -80,6 +82,7 @@ impl<S, K> Default for Accounts<S, K> {
             private_idle: 0,
             driver_allocations: 0,
             default_peak: 0,
+            active_peak: 0,
         }
     }
 }
@@ -206,8 +209,12 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
         self.default_peak = self.default_peak.max(reserved);
         (rest.reserved_bytes.current, rest.reserved_bytes.peak) = (reserved, self.default_peak);
         // Caches count blocks of all pools together, so with other pools this is an upper bound.
-        rest.active_bytes.peak = whole.active_bytes.peak.min(self.default_peak);
+        rest.active_bytes.peak = self.active_peak.min(self.default_peak);
         rest
+    }
+
+    pub fn note_active_peak(&mut self, peak: i64) {
+        self.active_peak = self.active_peak.max(peak);
     }
 
     /// Hears that the allocator has grown to `reserved` bytes.

@@ -11,7 +11,7 @@ use crate::{BlockReport, Detail, Hold, PoolId, Stats};
 impl Ledger {
     /// The figures of all pools together, after `change` has reset some.
     pub fn stats(&mut self, change: impl FnOnce(&mut Stats)) -> Stats {
-        let (stats, blocks) = (&mut self.stats, &self.blocks);
+        let (stats, blocks) = (&mut self.stats, &mut self.blocks);
         stats.requested_bytes = self.usage.requested.max(0) as usize;
         stats.stream_held_bytes = blocks.tally.of(Hold::Stream);
         stats.collective_held_bytes = blocks.tally.of(Hold::Collective);
@@ -27,6 +27,7 @@ impl Ledger {
         stats
             .active_blocks
             .apply(std::mem::take(&mut self.usage.blocks));
+        blocks.accounts.note_active_peak(stats.active_bytes.peak);
         change(stats);
         *stats
     }
