@@ -75,6 +75,8 @@ def _run(module, name, rank, size, folder):
     os.dup2(os.open(folder / f"log{rank}", os.O_WRONLY | os.O_CREAT), 2)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     faulthandler.enable(sys.__stderr__)
+    # A shell's background job inherits an ignored SIGINT, and some tests send one.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     os.environ["PINHOLD_TEAM_TIMEOUT"] = "40"
     body = getattr(importlib.import_module(module), name).body
     offered = {"rank": rank, "size": size, "folder": folder}
@@ -110,14 +112,19 @@ def gloo(rank, size, folder):
 
 
 def nccl(rank, size, file):
-    """The same on NCCL, which lets ranks share a GPU only if it takes them for separate hosts."""
+    """The same on NCCL."""
     import torch
     import torch.distributed as dist
 
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(own_host(rank))
     gpu = torch.device("cuda:0")
     dist.init_process_group("nccl", f"file://{file}", rank=rank, world_size=size, device_id=gpu)
     return dist.group.WORLD
+
+
+def own_host(rank):
+    """NCCL lets ranks share a GPU only if these variables make it take them for separate hosts."""
+    return {"NCCL_HOSTID": f"host{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def fill(view, value):

@@ -50,8 +50,9 @@ def block_address(view: Any) -> int:
 
 
 def is_torch(value: object, name: str) -> bool:
-    """Whether `value` is a `torch.<name>`, without importing torch."""
-    return isinstance(value, getattr(sys.modules.get("torch"), name, ()))
+    """Whether `value` is a `torch.<name>`, such as `distributed.Work`, without importing torch."""
+    module, _, kind = f"torch.{name}".rpartition(".")
+    return isinstance(value, getattr(sys.modules.get(module), kind, ()))
 
 
 def lengths_of(shape: Shape) -> tuple[int, ...]:

@@ -8,7 +8,6 @@ from pinhold import _native
 from pinhold._errors import StaleHandleError
 from pinhold._views import block_address, is_torch
 from pinhold.testing import SimulatedStream
-from pinhold.torch._groups import is_distributed
 
 Result = TypeVar("Result")
 
@@ -72,7 +71,7 @@ def hold(*buffers: object, until: object) -> Work[None]:
 
 def start(buffers: Iterable[object], until: object) -> Callable[[object], None]:
     """Takes the holds, and returns what waits and ends them."""
-    if is_torch(until, "Stream") or is_distributed(until, "Work"):
+    if is_torch(until, "Stream") or is_torch(until, "distributed.Work"):
         from pinhold.torch._work import TorchHolds
 
         return TorchHolds(buffers, until).wait

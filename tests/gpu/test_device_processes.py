@@ -8,6 +8,7 @@ import pinhold.torch
 import pytest
 import torch
 from gpu_support import on_gpu, stall, values
+from ranks import own_host
 from support import MIB, PINHOLD, ROOT, isolated, output_of, run
 
 
@@ -22,10 +23,7 @@ def test_pools_are_registered_with_nccl(allocator, tmp_path):
                 tmp_path / "store",
                 allocator,
             ),
-            # NCCL lets ranks share a GPU only if it takes them for two hosts.
-            NCCL_HOSTID=f"host{number}",
-            NCCL_SOCKET_IFNAME="lo",
-            NCCL_IB_DISABLE=1,
+            **own_host(number),
             GLOO_SOCKET_IFNAME="lo",
             NCCL_DEBUG="INFO",
             NCCL_DEBUG_SUBSYS="REG",

@@ -9,7 +9,7 @@ import pytest
 import torch.distributed as dist
 from experts import placed
 from pinhold import DriverError, TeamError, symm
-from ranks import gloo, hear, on_ranks, shared, tell, values
+from ranks import gloo, hear, on_ranks, own_host, shared, tell, values
 from support import output_of
 
 
@@ -49,7 +49,7 @@ def test_two_worlds_share_their_buffers(world, folder):
 @on_ranks(3)
 def test_a_group_that_spans_nodes_is_refused_and_can_be_split(rank, size, folder):
     os.environ["PINHOLD_NODE"] = "ab"[rank == 1]
-    os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    os.environ.update(own_host(rank))
     everyone = gloo(rank, size, folder)
     with pytest.raises(TeamError, match=r"spans nodes.*init_per_node"):
         symm.init(everyone)
@@ -152,3 +152,5 @@ def test_an_exit_or_a_kill_leaves_no_file(tmp_path):
 def test_importing_starts_nothing():
     code = "import os, sys, pinhold.symm; print('torch' in sys.modules, pinhold.pools())"
     assert output_of(sys.executable, "-c", code) == "False []"
+    code = "import sys, pinhold; print('pinhold.torch' in sys.modules)"
+    assert output_of(sys.executable, "-c", code) == "False"

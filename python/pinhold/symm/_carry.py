@@ -1,6 +1,7 @@
 """The arguments and results of dispatch and combine."""
 
 import math
+import sys
 from collections.abc import Callable
 from typing import Any, SupportsIndex, TypeAlias
 
@@ -9,6 +10,7 @@ import numpy as np
 from pinhold import _work
 from pinhold._sizes import whole
 from pinhold._views import is_torch
+from pinhold.symm._arrays import notice_torch
 from pinhold.symm._exchange import Exchange
 from pinhold.symm._route import Route, Terms
 
@@ -28,6 +30,7 @@ def dispatch(
     align: SupportsIndex,
     ends: Ends | None = None,
 ) -> tuple[Any, Route]:
+    notice_torch(exchange.endpoint)
     _check_rows(exchange, x, "x")
     splits, experts = _read_splits(splits, len(exchange.ranks))
     terms = Terms(
@@ -36,15 +39,13 @@ def dispatch(
         experts=experts,
         align=whole(align, "align", 1, _LARGEST_ALIGNMENT),
     )
-    route = Route(exchange, terms, exchange.mover.new_plan(experts), np.asarray)
-    if not isinstance(x, np.ndarray):
-        import torch
-
-        route._present = torch.as_tensor
+    present = np.asarray if isinstance(x, np.ndarray) else sys.modules["torch"].as_tensor
+    route = Route(exchange, terms, exchange.mover.new_plan(experts), present)
     return _carry(x, route, True, splits, ends), route
 
 
 def combine(exchange: Exchange, out: Any, route: Route, ends: Ends | None = None) -> Any:
+    notice_torch(exchange.endpoint)
     if not isinstance(route, Route):
         raise TypeError(f"route must be one that dispatch returned, not {type(route).__name__}")
     if route._exchange is not exchange:
@@ -100,9 +101,8 @@ def _carry(source: Any, route: Route, outward: bool, splits: Any, ends: Ends | N
         np.ascontiguousarray(side).reshape(-1).view(np.uint8).reshape(len(side), width)
         for side in (source, result)
     ]
-    splits = (
-        splits if splits is None or isinstance(splits, np.ndarray) else splits.numpy(force=True)
-    )
+    if is_torch(splits, "Tensor"):
+        splits = splits.numpy(force=True)
     route._exchange.carry(
         terms, route._plan, sides[0], sides[1], str(source.dtype), outward=outward, splits=splits
     )

@@ -134,12 +134,10 @@ class Team:
         Outside a capture this calls `route.check()`, which waits for the GPU, unless `check` is
         false.
         """
-        notice_torch(self._endpoint)
         return _checked(*_carry.dispatch(self._exchange, x, splits, capacity, align), check)
 
     def combine(self, out: Any, route: Route) -> Any:
         """Sends rows back along a route, to where `dispatch` took them from."""
-        notice_torch(self._endpoint)
         return _carry.combine(self._exchange, out, route)
 
     def dispatch_async(
@@ -155,14 +153,12 @@ class Team:
 
         The memory of `x` is held until then, so it may be dropped at once, but not written.
         """
-        notice_torch(self._endpoint)
         ends: _carry.Ends = []
         out, route = _carry.dispatch(self._exchange, x, splits, capacity, align, ends)
         return Work(ends[0], lambda: _checked(out, route, check))
 
     def combine_async(self, out: Any, route: Route) -> Work[Any]:
         """`combine`, in the manner of `dispatch_async`."""
-        notice_torch(self._endpoint)
         ends: _carry.Ends = []
         result = _carry.combine(self._exchange, out, route, ends)
         return Work(ends[0], lambda: result)

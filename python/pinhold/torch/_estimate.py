@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
 if TYPE_CHECKING:
     from pinhold.torch._storages import Effect
 
 Policy = Literal["last_use", "until_wait", "side_stream"]
-_POLICIES = ("last_use", "until_wait", "side_stream")
+_POLICIES = get_args(Policy)
 
 
 class LiveStorage(NamedTuple):
@@ -86,9 +86,8 @@ def estimate_memory(
             extra, unordered = LiveStorage(effect.node, unordered, "unordered"), 0
         else:
             extra = LiveStorage(effect.node, effect.temporary_bytes(made), "temporary")
-        freed = sum(storages[key].nbytes for key in freed_at[at])
-        if extra.reason == "temporary":
             unordered = max(unordered - made, extra.nbytes)
+        freed = sum(storages[key].nbytes for key in freed_at[at])
         unordered += freed
         timeline.append(NodeMemory(effect.node, live + made + extra.nbytes, live + made - freed))
         live += made - freed

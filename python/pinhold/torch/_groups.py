@@ -1,6 +1,5 @@
 """Meeting through torch.distributed. It is imported only once the caller has given a part of it."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +8,14 @@ from typing import Any
 
 from pinhold import _native
 from pinhold._errors import TeamError
+from pinhold._views import is_torch
 
 
 class Cards:
     """A torch store, as the place where ranks leave their cards."""
 
     def __init__(self, store: Any) -> None:
-        if not is_distributed(store, "Store"):
+        if not is_torch(store, "distributed.Store"):
             kind = type(store).__name__
             raise TypeError(f"store must be a directory or a torch.distributed store, not {kind}")
         self._store = store
@@ -33,7 +33,7 @@ class Cards:
 
 def describe(group: Any) -> tuple[int, list[int], Any]:
     """This rank in the group, each one's global rank, and the group's store."""
-    if not is_distributed(group, "ProcessGroup"):
+    if not is_torch(group, "distributed.ProcessGroup"):
         raise TypeError(
             f"expected a torch.distributed process group that this rank is in, not {group!r:.80}"
         )
@@ -98,11 +98,6 @@ def _await(store: Any, keys: list[str], members: list[int], timeout: float) -> N
             absent = [m for m, key in zip(members, keys, strict=True) if not store.check([key])]
             raise TeamError(f"init_per_node timed out after {timeout}s, waiting for ranks {absent}")
         time.sleep(min(waited / 8, 0.25))
-
-
-def is_distributed(value: object, name: str) -> bool:
-    kind = getattr(sys.modules.get("torch.distributed"), name, None)
-    return kind is not None and isinstance(value, kind)
 
 
 @contextmanager

@@ -59,11 +59,11 @@ class _Held:
                 future.value()
                 # torch calls this at once, on a stream that it has ordered behind the work.
                 future.add_done_callback(lambda _: self.end(self.current_stream()))
-            elif not self.work.is_completed() and sys.getrefcount(self.work) > 2:
-                # Whoever else has it may still wait.
-                return False
             elif self.work.is_completed():
                 self.end(None)
+            elif sys.getrefcount(self.work) > 2:
+                # Whoever else has it may still wait.
+                return False
             else:
                 _thread.start_new_thread(self._wait_aside, ())
         return True

@@ -45,9 +45,13 @@ fn place<'py>(frame: &Frame<'py>) -> Option<[Bound<'py, PyAny>; 3]> {
 /// The innermost line outside the go-betweens.
 pub(crate) fn python_site() -> Option<String> {
     with_frames(|frames| {
-        let frame =
-            frames.reduce(|found, caller| if is_go_between(&found) { caller } else { found });
-        let [file, line, function] = place(&frame?)?;
+        let mut frame = frames.next()?;
+        while is_go_between(&frame)
+            && let Some(caller) = frames.next()
+        {
+            frame = caller;
+        }
+        let [file, line, function] = place(&frame)?;
         Some(format!("{file}:{line} in {function}"))
     })
 }

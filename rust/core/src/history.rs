@@ -104,7 +104,16 @@ pub fn note(home: &Home, action: Action, place: Place) {
     }
 }
 
-/// For memory whose history leaves holds out.
+/// For memory whose history leaves holds out. No lock may be held.
+#[inline]
+pub fn note_allocated(home: &Home, address: usize, size: usize) {
+    if is_on() {
+        note(home, Action::Allocate, Place::new(address, size));
+        add_stack(address);
+    }
+}
+
+/// The end of such a block.
 #[cold]
 pub fn note_gone(home: &Home, address: usize, size: usize) {
     for action in [Action::Free, Action::Reuse] {
@@ -134,7 +143,7 @@ pub fn add_stack(address: usize) {
 }
 
 impl Place {
-    pub fn new(address: usize, size: usize) -> Self {
+    fn new(address: usize, size: usize) -> Self {
         Self {
             address,
             size,

@@ -44,11 +44,7 @@ impl Endpoint {
         let room = core.take(size)?;
         let id = core.ledger().add_block(room, size, is_active);
         let address = room.start;
-        if history::is_on() {
-            let place = history::Place::new(address, size);
-            history::note(&core.pool.home, history::Action::Allocate, place);
-            history::add_stack(address);
-        }
+        history::note_allocated(&core.pool.home, address, size);
         Ok(Lent {
             claim: Claim::new(self, id),
             place: Place { address, size },

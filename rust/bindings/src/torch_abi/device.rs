@@ -1,6 +1,6 @@
 //! The table for device memory. `bridge/device_table.h` mirrors it.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{c_char, c_int, c_void};
 use std::sync::Arc;
 
 use pinhold_core::device::{
@@ -10,7 +10,7 @@ use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_core::{Error, PoolId};
 use pyo3::pyfunction;
 
-use super::{Status, TorchFilter, VERSION, guarded, last_error, stream};
+use super::{Status, TorchFilter, VERSION, guarded, last_error, stream, text};
 use crate::backend::device_allocator;
 
 /// A device of the allocator.
@@ -75,12 +75,8 @@ unsafe impl Send for TorchHooks {}
 unsafe impl Sync for TorchHooks {}
 
 fn outcome(failure: *const c_char) -> DriverResult<()> {
-    if failure.is_null() {
-        return Ok(());
-    }
     // SAFETY: the bridge keeps the text until this thread's next call of a hook.
-    let text = unsafe { CStr::from_ptr(failure) };
-    Err(DriverError::new(text.to_string_lossy()))
+    unsafe { text(failure) }.map_or(Ok(()), |cause| Err(DriverError::new(cause)))
 }
 
 impl SegmentHooks for TorchHooks {

@@ -8,7 +8,7 @@ pub(crate) mod host;
 pub(crate) mod symmetric;
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pinhold_core::driver::StreamRef;
@@ -113,4 +113,11 @@ extern "C" fn last_error() -> *const c_char {
 unsafe fn stream(handle: usize, device: c_int) -> StreamRef {
     // SAFETY: by this function's contract.
     unsafe { StreamRef::new(handle, device.try_into().ok()) }
+}
+
+/// # Safety
+/// `text` is null, or a C string that lasts for the call.
+unsafe fn text(text: *const c_char) -> Option<String> {
+    // SAFETY: by this function's contract.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
 }

@@ -1,6 +1,6 @@
 //! The table for symmetric memory. `bridge/symmetric_table.h` mirrors it.
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use pinhold_symm::{Channel, Endpoint, Error, Handle, Lent, Operation, Result, Ro
 use pinhold_symm::{Store, Team, Wait};
 use pyo3::pyfunction;
 
-use super::{Status, VERSION, guarded_with, last_error, stream};
+use super::{Status, VERSION, guarded_with, last_error, stream, text};
 use crate::backend::Backend;
 use crate::errors::run_signal_handlers;
 use crate::symm::endpoint;
@@ -25,14 +25,10 @@ struct TorchStore {
     get: extern "C" fn(*mut c_void, usize, &mut *const c_char) -> *const c_char,
 }
 
-fn text(text: *const c_char) -> Option<String> {
-    // SAFETY: by the contract of `TorchStore`.
-    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into())
-}
-
 fn outcome(failure: *const c_char) -> Result<()> {
     let explain = |cause| Error::Team(format!("the group's store failed: {cause}"));
-    text(failure).map(explain).map_or(Ok(()), Err)
+    // SAFETY: by the contract of `TorchStore`.
+    unsafe { text(failure) }.map(explain).map_or(Ok(()), Err)
 }
 
 impl Store for TorchStore {
@@ -44,7 +40,8 @@ impl Store for TorchStore {
     fn get(&mut self, rank: usize, _: &mut Wait) -> Result<Option<String>> {
         let mut card = std::ptr::null();
         outcome((self.get)(self.context, rank, &mut card))?;
-        Ok(text(card))
+        // SAFETY: by the contract of `TorchStore`.
+        Ok(unsafe { text(card) })
     }
 }
 

@@ -59,7 +59,8 @@ impl Allocation {
             .map(drop)
     }
 
-    /// Whether all work recorded on streams is done, and no collective holds it. A graph's replays cannot be seen.
+    /// Whether all work recorded on streams is done, and no collective holds it. A graph's replays
+    /// cannot be seen.
     pub fn is_idle(&self) -> Result<bool> {
         self.heap()?.is_idle(self.block().id)
     }

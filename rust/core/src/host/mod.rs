@@ -132,11 +132,7 @@ impl HostAllocator {
         interrupt: Interrupt<'_>,
     ) -> Result<Allocation> {
         let block = heap.allocate_routed(size, interrupt)?;
-        if history::is_on() {
-            let place = history::Place::new(block.address, size);
-            history::note(&self.home, history::Action::Allocate, place);
-            history::add_stack(block.address);
-        }
+        history::note_allocated(&self.home, block.address, size);
         Ok(Allocation::new(block))
     }
 

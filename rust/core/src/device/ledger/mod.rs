@@ -28,8 +28,7 @@ use crate::PoolId;
 use crate::arena::{MAX_CAPACITY, Search};
 use crate::driver::{DriverResult, Stream};
 use crate::history::Action;
-use crate::holds::{Fence, Fences};
-use crate::holds::{GraphHolds, StreamHolds, ToMark};
+use crate::holds::{Fence, Fences, GraphHolds, StreamHolds, ToMark};
 
 /// A size as the stats count it.
 #[inline]
