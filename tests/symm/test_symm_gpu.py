@@ -101,6 +101,11 @@ def test_a_peers_queued_kernels_hold_my_bytes_on_any_stream(world):
         if stream.cuda_stream == foreign.ptr:
             world.record_stream(view, stream)
         del array, view
+        # A fence that missed the stream would pass now, and the second call would find that out.
+        world.stats()
+        if stream != current():
+            current().synchronize()
+        world.stats()
         world.barrier()
         if world.rank == 0:
             torch.cuda.synchronize()
