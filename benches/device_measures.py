@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from device_workloads import WORKLOADS, Steps
-from pinhold.torch._build import load_library
+from pinhold.torch._bridges import load_library
 
 
 class Measures:

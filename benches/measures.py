@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from pinhold.torch._build import load_library
+from pinhold.torch._bridges import load_library
 
 MIB, GIB = 2**20, 2**30
 Figures = dict[str, float]

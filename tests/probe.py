@@ -3,7 +3,7 @@
 import ctypes
 
 import pinhold.torch
-from pinhold.torch._build import load_library
+from pinhold.torch._bridges import load_library
 from support import ROOT
 
 ALWAYS = ctypes.pointer(ctypes.c_bool(True))

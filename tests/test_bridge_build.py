@@ -3,13 +3,14 @@
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from pinhold.torch import _build
-from support import output_of, run
+from pinhold.torch import _bridges, _build
+from pinhold.torch._found import find_torch
+from support import PINHOLD, output_of, run
 
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 INSTALL = "import pinhold.torch; print(pinhold.torch.install())"
 REFUSED = """
 import pinhold, pinhold.torch
@@ -73,18 +74,71 @@ def test_a_torch_that_cannot_be_served_is_named(prelude, cause):
 
 
 def test_another_torch_gets_another_bridge():
-    torch = _build.find_torch()
-    builds = [torch, replace(torch, commit="0"), replace(torch, version="2.12.0")]
-    assert len({_build._fingerprint(_build.BRIDGE, build) for build in builds}) == 3
+    torch = find_torch()
+    builds = [torch, torch._replace(commit="0"), torch._replace(version="2.12.0")]
+    assert len({_bridges.library_name(_bridges.HOST, build) for build in builds}) == 3
 
 
-@pytest.mark.parametrize("source", [_build.BRIDGE, _build.DEVICE_BRIDGE, _build.SYMMETRIC_BRIDGE])
+@pytest.mark.parametrize("source", [_bridges.HOST, _bridges.DEVICE, _bridges.SYMMETRIC])
 def test_the_bridges_compile_against_the_newest_torch(source):
     if not (folder := os.environ.get("PINHOLD_TEST_NEWEST_TORCH")):
         pytest.skip("`make test` fetches the headers")
-    flags = replace(_build.find_torch(), folder=Path(folder)).compile_flags()
+    flags = _build.compile_flags(find_torch()._replace(folder=Path(folder)))
     strict = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
     done = run(
         *_build.find_compiler(), *flags, *strict, "-idirafter", _build.find_cuda_headers(), source
     )
     assert (done.returncode, done.stderr) == (0, "")
+
+
+@pytest.fixture(scope="module")
+def prebuilt(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prebuilt")
+    compiler = folder / "unoptimized"
+    compiler.write_text('#!/bin/sh\nexec c++ "$@" -O0\n')
+    compiler.chmod(0o755)
+    output_of(*PINHOLD, "build-bridge", "--out", folder / "a/b c", CXX=compiler, **NO_GPU)
+    return folder / "a/b c"
+
+
+def test_prebuilt_bridges_need_no_compiler_and_write_nothing(prebuilt, fake_gpus, tmp_path):
+    code = (
+        "import pinhold.torch as t; t.install(device=True, symmetric=True); "
+        "print(t.status().installed, t.status().device, t.status().symmetric)"
+    )
+    before = {path: path.stat().st_mtime_ns for path in [prebuilt, *prebuilt.iterdir()]}
+    bare = {"PATH": "", "CXX": "", "PINHOLD_CACHE_DIR": "", "XDG_CACHE_HOME": "", **fake_gpus}
+    for home in (tmp_path, "/dev/null/none"):
+        variables = bare | {"HOME": home, "TMPDIR": tmp_path, "PINHOLD_BRIDGE_DIR": prebuilt}
+        assert output_of(sys.executable, "-c", code, **variables) == "True True True"
+    assert before == {path: path.stat().st_mtime_ns for path in [prebuilt, *prebuilt.iterdir()]}
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_bridge_for_another_torch_is_refused_by_name_and_never_loaded(prebuilt):
+    prelude = (
+        "import atexit, sys, torch; torch.__version__ = '2.12.1+cu130'; atexit.register(lambda: "
+        "print('loaded:', 'host_allocator' in open('/proc/self/maps').read(), file=sys.stderr))"
+    )
+    said = refusal(prelude, PINHOLD_BRIDGE_DIR=prebuilt)
+    assert f"was built for torch {find_torch().version} " in said
+    assert "this is torch 2.12.1+cu130 " in said
+    assert "loaded: False" in said
+
+
+def test_a_folder_with_no_usable_bridge_is_named_and_nothing_is_compiled(prebuilt, tmp_path):
+    assert "there is no such folder" in refusal(PINHOLD_BRIDGE_DIR=tmp_path / "none")
+    assert "it has no host_allocator for torch" in refusal(PINHOLD_BRIDGE_DIR=tmp_path)
+    (library,) = prebuilt.glob("host_allocator*.so")
+    (tmp_path / library.name).write_text("damaged")
+    assert "cannot be loaded" in refusal(PINHOLD_BRIDGE_DIR=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("out", "variables", "cause"),
+    [("/dev/null/out", {}, "Not a directory"), ("out", {"CXX": "c++ -fnonsense"}, "nonsense")],
+)
+def test_build_bridge_names_its_failure(tmp_path, out, variables, cause):
+    done = run(*PINHOLD, "build-bridge", "--out", tmp_path / out, **variables)
+    assert (done.returncode, cause in done.stderr, "Traceback" in done.stderr) == (1, True, False)
+    assert not list(tmp_path.glob("out/*"))

@@ -65,10 +65,32 @@ def test_a_failed_install_stops_the_program(script, tmp_path):
     assert "that CXX names was not found" in done.stderr
 
 
-def test_the_report_names_its_rank(script):
-    script.write_text("import torch, pinhold; pinhold.host().allocate('6MiB')")
-    done = run(*PINHOLD, "run", "--report", "--backend", "cpu", script, RANK=3)
+def test_a_helper_that_imports_torch_loads_little_and_reserves_nothing(script):
+    script.write_text(
+        "import sys, torch; torch.ones(9).sum(); loaded = set(sys.modules); import pinhold.torch\n"
+        "print(loaded & {'pinhold._host', 'pinhold._report', 'pinhold.torch._build'}, "
+        "pinhold.torch.status(), pinhold.host().stats().reserved_bytes, pinhold.host().max_idle)"
+    )
+    output_of(*PINHOLD, "run", script)
+    done = run(*PINHOLD, "run", "--reserve", "1GiB", "--max-idle", "2K", "--report", script)
+    assert done.stdout.startswith("set() Status(installed=True, backend=None")
+    assert (done.stdout.split()[-2:], done.stderr) == (["0", "2048"], "")
+
+
+@pytest.mark.parametrize("variable", ["RANK", "SLURM_PROCID", "OMPI_COMM_WORLD_RANK"])
+def test_the_report_names_its_rank(script, variable):
+    script.write_text("import pinhold; pinhold.host().allocate('6MiB')")
+    done = run(*PINHOLD, "run", "--report", "--backend", "cpu", script, **{variable: 3})
     assert "pinhold (rank 3, cpu): peak pinned 6.00 MiB, driver allocations 1" in done.stderr
+
+
+def test_the_report_takes_its_rank_from_an_open_process_group(script):
+    script.write_text(
+        "import pinhold, torch.distributed as d; pinhold.host().allocate(1)\n"
+        "d.init_process_group('gloo', store=d.HashStore(), rank=0, world_size=1)"
+    )
+    done = run(*PINHOLD, "run", "--report", script, SLURM_PROCID=7, GLOO_SOCKET_IFNAME="lo")
+    assert "pinhold (rank 0, " in done.stderr
 
 
 @pytest.mark.parametrize(
@@ -77,6 +99,7 @@ def test_the_report_names_its_rank(script):
         ([], 2, "name a script"),
         (["torchrun", "x.py"], 2, "pinhold run -- torchrun"),
         (["--limit", "lots", "--", "true"], 2, "--limit is 'lots', which is not a size"),
+        (["--max-idle", "-1", "--", "true"], 2, "--max-idle is '-1', which is not a size"),
         (["--limit", "1G", "--reserve", "2G", "--", "true"], 2, "does not fit"),
         (["--", "no-such-command"], 127, "cannot run no-such-command"),
     ],

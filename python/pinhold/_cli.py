@@ -4,14 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from pinhold import _doctor, _native, _replay, _run, _settings
-from pinhold._sizes import parse_limit, parse_size
+from pinhold import _native, _run, _settings
+from pinhold._sizes import parse_bound, parse_limit, parse_size
 
 _RUN_USAGE = """\
 pinhold run [options] script.py [args ...]
        pinhold run [options] -m module [args ...]
        pinhold run [options] -- COMMAND [args ...]"""
-_TAKES_A_VALUE = ("--limit", "--reserve", "--backend")
+_TAKES_A_VALUE = ("--limit", "--reserve", "--max-idle", "--backend")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -25,6 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     run.add_argument("--device", action="store_true", help="serve device memory too")
     run.add_argument("--limit", metavar="SIZE", help="the most that each process may pin")
     run.add_argument("--reserve", metavar="SIZE", help="pin this much on first use, and keep it")
+    run.add_argument("--max-idle", metavar="SIZE", help="give back idle pinned memory above this")
     run.add_argument("--backend", choices=_settings.BACKENDS, help="default: auto")
     run.add_argument(
         "--report", action="store_true", help="print each pool's peak, waste and holds at exit"
@@ -35,19 +36,32 @@ def main(argv: Sequence[str] | None = None) -> int:
     replay.add_argument("--json", action="store_true", help="print the figures as JSON")
     replay.add_argument("--plot", metavar="OUT.png", help="draw the memory over time")
     replay.add_argument("--device", type=int, metavar="N", help="only this device")
+    about = "compile the bridges to this torch, for PINHOLD_BRIDGE_DIR; needs no GPU"
+    build = commands.add_parser("build-bridge", help=about, description=about, allow_abbrev=False)
+    build.add_argument("--out", metavar="DIR", required=True, help="made if need be")
     commands.add_parser("doctor", help="check this machine, and say how to mend each problem")
 
     own, program = _split(list(sys.argv[1:] if argv is None else argv))
     options = parser.parse_args(own)
+    # `pinhold run` does not wait for these imports.
     if options.command == "doctor":
+        from pinhold import _doctor
+
         return _doctor.main()
+    if options.command == "build-bridge":
+        from pinhold.torch import _prebuilt
+
+        return _prebuilt.main(options.out)
     if options.command == "replay":
+        from pinhold import _replay
+
         return _replay.main(
             options.file, as_json=options.json, plot=options.plot, device=options.device
         )
     settings = {
         _settings.HOST_LIMIT: options.limit,
         _settings.HOST_RESERVE: options.reserve,
+        _settings.HOST_MAX_IDLE: options.max_idle,
         _settings.BACKEND: options.backend,
         _settings.DEVICE: "1" if options.device else None,
         _settings.REPORT: "1" if options.report else None,
@@ -55,6 +69,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         parse_limit(options.limit, "--limit")
         parse_size(options.reserve or 0, "--reserve")
+        parse_bound(options.max_idle, "--max-idle")
         return _run.run(program, {name: v for name, v in settings.items() if v is not None})
     except ValueError as error:
         run.error(str(error))

@@ -4,14 +4,22 @@ import atexit
 from contextlib import suppress
 
 from pinhold import _native, _settings
-from pinhold._report import print_report
 
 
 def start_diagnostics() -> None:
     """A bad value is for `install()` and `pinhold run` to refuse: an import must not fail."""
     with suppress(ValueError):
         if _settings.report():
-            atexit.register(print_report)
+            atexit.register(_print_report)
     with suppress(ValueError):
         if events := _settings.history():
             _native.keep_history(events)
+
+
+def _print_report() -> None:
+    if _native.ended_pools() or any(
+        pool["stats"]["peak_reserved_bytes"] for pool in _native.pools(blocks=False)
+    ):
+        from pinhold._report import print_report
+
+        print_report()

@@ -2,13 +2,15 @@
 
 import resource
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
-from pinhold._host import HostAllocator, host
+from pinhold._host import HostAllocator
 from pinhold._native import format_bytes
-from pinhold.torch import _build
+from pinhold._process import allocator_from_variables, oversubscription
+from pinhold.torch import _bridges, _build, _found
 
 
 class Finding(NamedTuple):
@@ -20,11 +22,15 @@ def _check_settings() -> Finding:
     _settings.report()
     _settings.history()
     _settings.team_timeout()
-    limit, reserve = host().limit, host()._native.floor()
-    shown = "none" if limit is None else format_bytes(limit)
-    text = f"backend {_settings.backend()}, limit {shown}, reserve {format_bytes(reserve)}"
+    host = allocator_from_variables()
+    limit, reserve = host.limit(), host.floor()
+    sizes = {"limit": limit, "reserve": reserve, "max idle": host.max_idle()}
+    shown = [f"{name} {'none' if n is None else format_bytes(n)}" for name, n in sizes.items()]
+    text = f"backend {_settings.backend()}, {', '.join(shown)}"
     if max(limit or 0, reserve) > _native.memory()[0]:
         return Finding("warning", f"{text}: more than there is memory. Lower it")
+    if problem := oversubscription(limit):
+        return Finding("warning", problem)
     return Finding("ok", text)
 
 
@@ -94,24 +100,18 @@ def _check_huge_pages() -> Finding:
 
 
 def _check_torch() -> Finding:
-    torch = _build.find_torch()
+    torch = _found.find_torch()
     return Finding("ok", f"{torch.version}, for CUDA {torch.cuda}")
 
 
 def _check_compiler() -> Finding:
+    if _settings.bridge_dir():
+        return Finding("ok", f"not needed with {_settings.BRIDGE_DIR}")
     return Finding("ok", " ".join(_build.find_compiler()))
 
 
-def _check_bridge() -> Finding:
-    return Finding("ok", _build.load_bridge()._name)
-
-
-def _check_device_bridge() -> Finding:
-    return Finding("ok", _build.load_device_bridge()._name)
-
-
-def _check_symmetric_bridge() -> Finding:
-    return Finding("ok", _build.load_library(_build.SYMMETRIC_BRIDGE)._name)
+def _check_bridge(source: Path) -> Finding:
+    return Finding("ok", _bridges.load_bridge(source)._name)
 
 
 def _report(name: str, check: Callable[[], Finding], *, needed: bool = True) -> Finding:
@@ -136,7 +136,7 @@ def main() -> int:
         _report("compiler", _check_compiler, needed=False),
     ]
     if _report("torch", _check_torch, needed=False).level == "ok":
-        findings.append(_report("bridge", _check_bridge))
-        _report("device", _check_device_bridge, needed=False)
-        _report("symmetric", _check_symmetric_bridge, needed=False)
+        findings.append(_report("bridge", lambda: _check_bridge(_bridges.HOST)))
+        _report("device", lambda: _check_bridge(_bridges.DEVICE), needed=False)
+        _report("symmetric", lambda: _check_bridge(_bridges.SYMMETRIC), needed=False)
     return int(any(finding.level == "error" for finding in findings))

@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from pinhold import _native, _settings
+from pinhold import _in_place, _native, _settings
 from pinhold._pools import Pool, check_name
-from pinhold._sizes import Size, describe_limit, parse_limit, parse_size
+from pinhold._process import new_allocator, process_allocator, warn_if_oversubscribed
+from pinhold._sharing import teach_multiprocessing
+from pinhold._sizes import Size, describe_limit, parse_bound, parse_limit, parse_size
 from pinhold._stats import Stats
 from pinhold._views import Shape, element_type, lengths_of, locate
 from pinhold.testing import SimulatedGpu
@@ -31,11 +33,15 @@ class HostAllocator:
     """
 
     def __init__(
-        self, limit: Size | None = None, *, backend: str | SimulatedGpu | None = None
+        self,
+        limit: Size | None = None,
+        *,
+        backend: str | SimulatedGpu | None = None,
+        max_idle: Size | None = None,
     ) -> None:
         chosen = choose_backend(backend)
-        self._native = _native.Allocator(chosen, _settings.huge_pages(), _settings.check_hazards())
-        self.limit = limit
+        self._native = new_allocator(chosen)
+        self.limit, self.max_idle = limit, max_idle
         # Otherwise the driver starts on first use, because starting it rules CUDA out in children.
         if backend is not None and chosen == "cuda":
             self._native.backend()
@@ -53,10 +59,35 @@ class HostAllocator:
     @limit.setter
     def limit(self, limit: Size | None) -> None:
         self._native.set_limit(parse_limit(limit, "limit"))
+        warn_if_oversubscribed(self.limit)
 
-    def allocate(self, nbytes: Size) -> _native.Buffer:
-        """A buffer with arbitrary contents."""
-        return self._native.allocate(parse_size(nbytes, "nbytes"))
+    @property
+    def max_idle(self) -> int | None:
+        """Idle memory above this goes back to the OS by itself. Set it before the first request."""
+        return self._native.max_idle()
+
+    @max_idle.setter
+    def max_idle(self, max_idle: Size | None) -> None:
+        self._native.set_max_idle(parse_bound(max_idle, "max_idle"))
+
+    def allocate(self, nbytes: Size, *, shared: bool = False) -> _native.Buffer:
+        """A buffer with arbitrary contents.
+
+        `multiprocessing` sends a `shared` one to another process with no copy. Its bytes are then
+        held until that process has let go of them, or has died.
+        """
+        if not shared:
+            return self._native.allocate(parse_size(nbytes, "nbytes"))
+        teach_multiprocessing()
+        return self._native.allocate_shared(parse_size(nbytes, "nbytes"))
+
+    def register(self, obj: object) -> _native.Buffer:
+        """Pins an array, a CPU tensor, a `SharedMemory` or any other buffer where it lies.
+
+        It stays pinned, and `obj` alive, until the result is freed and nothing holds it.
+        Unpinning waits for running kernels.
+        """
+        return _in_place.register(self._native, obj)
 
     def empty(self, shape: Shape, dtype: npt.DTypeLike = float) -> npt.NDArray[Any]:
         """A C-ordered array with arbitrary contents, freed with its last view."""
@@ -104,8 +135,7 @@ _process_wide: dict[None, HostAllocator] = {}
 def host() -> HostAllocator:
     """The process-wide allocator: the one that torch uses, set up by PINHOLD_* variables."""
     if not _process_wide:
-        allocator = HostAllocator(_settings.host_limit())
-        allocator._native.set_floor(_settings.host_reserve())
-        # Racing threads agree on one with no lock, which a fork could catch held.
+        allocator = HostAllocator.__new__(HostAllocator)
+        allocator._native = process_allocator()
         _process_wide.setdefault(None, allocator)
     return _process_wide[None]

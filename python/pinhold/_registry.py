@@ -50,7 +50,7 @@ def snapshot() -> list[dict[str, Any]]:
     `blocks` has the `address`, `nbytes`, `holds` and `allocated_at` of each block that something
     holds. `bytes_by_hold` parts the reserved bytes into `owner`, `graph`, `stream` and `idle`,
     and also `registration` for a device pool and `peer` for a symmetric one.
-    `collective` is there only while one holds a freed block.
+    `collective`, and `peer` for a host pool, are there only while they hold a freed block.
     """
     everything = _native.pools(blocks=True)
     for pool in everything:

@@ -4,17 +4,18 @@ import os
 import sys
 from typing import Any
 
-from pinhold import _native
-from pinhold._host import host
+from pinhold import _native, _settings
 from pinhold._native import format_bytes
+from pinhold._process import process_allocator
 from pinhold._registry import snapshot
+from pinhold._stats import Stats
 
 _HOLDERS = {
     "owner": "live allocations",
     "graph": "graphs",
     "collective": "collectives not waited for",
     "stream": "unfinished streams",
-    "peer": "other ranks",
+    "peer": "other processes",
     "registration": "a registration",
 }
 _HEADINGS = ("pool", "peak reserved", "peak in use", "waste", "still held")
@@ -25,19 +26,24 @@ def print_report() -> None:
     for kind, device, name, count, reserved, active in _native.ended_pools():
         ended = "ended" if count == 1 else f"the largest of {count} that ended"
         rows.append(_row(kind, device, name, reserved, active, f"nothing: {ended}"))
-    if not rows:
-        return
-    rank = os.environ.get("RANK")
-    who, stats = f"rank {rank}" if rank else f"process {os.getpid()}", host().stats()
+    who, host = _who(), process_allocator()
+    stats = Stats(**host.stats())
     title = f"pinhold ({who})"
     if stats.driver_allocations:
         title = (
-            f"pinhold ({who}, {host().backend}): peak pinned "
+            f"pinhold ({who}, {host.backend()}): peak pinned "
             f"{format_bytes(stats.peak_reserved_bytes)}, "
             f"driver allocations {stats.driver_allocations}"
         )
     # One write, so that the reports of several ranks do not mix.
     sys.stderr.write(f"{title}\n{table([_HEADINGS, *rows], left=(0, 4))}\n")
+
+
+def _who() -> str:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return f"rank {distributed.get_rank()}"
+    return f"rank {rank}" if (rank := _settings.rank()) else f"process {os.getpid()}"
 
 
 def table(rows: list[tuple[str, ...]], left: tuple[int, ...]) -> str:

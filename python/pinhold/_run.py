@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from pinhold import _settings
-from pinhold._host import host
+from pinhold._process import allocator_from_variables
 
 _STARTUP = Path(__file__).parent / "_startup"
 
@@ -16,7 +16,7 @@ def run(program: list[str], settings: dict[str, str]) -> int:
     command = _command(program)
     os.environ.update(settings)
     # A bad setting is better refused here than by every rank.
-    host()
+    allocator_from_variables()
     _settings.report()
     _settings.history()
     _settings.device()

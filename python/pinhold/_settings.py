@@ -3,14 +3,16 @@
 import os
 from pathlib import Path
 
-from pinhold._sizes import parse_limit, parse_size
+from pinhold._sizes import parse_bound, parse_limit, parse_size
 
 BACKEND = "PINHOLD_BACKEND"
 DEVICE = "PINHOLD_DEVICE"
 HOST_LIMIT = "PINHOLD_HOST_LIMIT"
+HOST_MAX_IDLE = "PINHOLD_HOST_MAX_IDLE"
 HOST_RESERVE = "PINHOLD_HOST_RESERVE"
 HUGE_PAGES = "PINHOLD_HUGE_PAGES"
 REPORT = "PINHOLD_REPORT"
+BRIDGE_DIR = "PINHOLD_BRIDGE_DIR"
 CACHE_DIR = "PINHOLD_CACHE_DIR"
 CHECK = "PINHOLD_CHECK"
 HISTORY = "PINHOLD_HISTORY"
@@ -39,6 +41,10 @@ def device() -> bool:
 
 def host_limit() -> int | None:
     return parse_limit(_read(HOST_LIMIT) or None, HOST_LIMIT)
+
+
+def host_max_idle() -> int | None:
+    return parse_bound(_read(HOST_MAX_IDLE) or None, HOST_MAX_IDLE)
 
 
 def host_reserve() -> int:
@@ -90,10 +96,28 @@ def team_timeout() -> float:
     return check_timeout(seconds, TEAM_TIMEOUT)
 
 
+def bridge_dir() -> Path | None:
+    return _folder(BRIDGE_DIR)
+
+
 def cache_dir() -> Path:
-    if chosen := _read(CACHE_DIR):
-        return Path(os.path.expanduser(chosen)).absolute()
-    return Path(_read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pinhold").absolute()
+    caches = _read("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return _folder(CACHE_DIR) or Path(caches, "pinhold").absolute()
+
+
+def rank() -> str | None:
+    """As a launcher gives it."""
+    names = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
+    return next(filter(None, map(_read, names)), None)
+
+
+def ranks_on_this_machine() -> int:
+    text = _read("LOCAL_WORLD_SIZE")
+    return int(text) if text.isdecimal() and len(text) < 10 else 1
+
+
+def _folder(name: str) -> Path | None:
+    return Path(os.path.expanduser(chosen)).absolute() if (chosen := _read(name)) else None
 
 
 def _read(name: str) -> str:

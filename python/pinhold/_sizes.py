@@ -2,7 +2,6 @@
 
 import operator
 import re
-from fractions import Fraction
 from typing import SupportsIndex, TypeAlias
 
 from pinhold import _native
@@ -10,7 +9,7 @@ from pinhold import _native
 Size: TypeAlias = SupportsIndex | float | str
 
 _LARGEST = 2**64 - 1
-_TEXT = re.compile(r"(\d{1,30}(?:\.\d{0,30})?|\.\d{1,30})(e\+?\d{1,2})?\s*([a-z]*|%)")
+_TEXT = r"(?=\.?\d)(\d{0,30})(?:\.(\d{0,30}))?(?:e\+?(\d{1,2}))?\s*([a-z]*|%)"
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtp", start=1)
@@ -36,30 +35,36 @@ def parse_size(size: Size, name: str, whole: int | None = None) -> int:
     return min(count, _LARGEST)
 
 
-def parse_limit(limit: Size | None, name: str, whole: int | None = None) -> int | None:
-    """Like `parse_size`, where None or 'none' is no limit."""
-    if limit is None or (isinstance(limit, str) and limit.strip().lower() == "none"):
+def parse_bound(bound: Size | None, name: str, whole: int | None = None) -> int | None:
+    """Like `parse_size`, where None or 'none' is no bound."""
+    if bound is None or (isinstance(bound, str) and bound.strip().lower() == "none"):
         return None
-    if count := parse_size(limit, name, whole):
-        return count
-    raise ValueError(f"{name} is 0, which would refuse every request. For no limit, give None")
+    return parse_size(bound, name, whole)
+
+
+def parse_limit(limit: Size | None, name: str, whole: int | None = None) -> int | None:
+    """A bound that is not 0."""
+    if (count := parse_bound(limit, name, whole)) == 0:
+        raise ValueError(f"{name} is 0, which would refuse every request. For no limit, give None")
+    return count
 
 
 def _parse_text(text: str, name: str, whole: int | None) -> int:
-    match = _TEXT.fullmatch(text.strip().lower().replace("_", ""))
-    if not match or (match[3] != "%" and match[3] not in _UNITS):
+    match = re.fullmatch(_TEXT, text.strip().lower().replace("_", ""))
+    if not match or (match[4] != "%" and match[4] not in _UNITS):
         raise ValueError(
             f"{name} is {text[:40]!r}, which is not a size. Write a number of bytes, or text like "
             "'8GiB', '512 MB', '1.5G' or '25%', with a point for decimals and no commas"
         )
-    number = Fraction(match[1] + (match[2] or ""))
-    if match[3] == "%":
-        if number > 100:
+    digits, decimals, exponent, unit = match.groups("")
+    number, scale = int(digits + decimals) * 10 ** int(exponent or 0), 10 ** len(decimals)
+    if unit == "%":
+        if number > 100 * scale:
             raise ValueError(f"{name} is {text!r}, which is more than all of the memory")
-        return int(number * (whole or _native.memory()[0]) / 100)
-    if _UNITS[match[3]] == 1 and number.denominator != 1:
+        return int(number * (whole or _native.memory()[0]) // (100 * scale))
+    if _UNITS[unit] == 1 and number % scale:
         raise ValueError(f"{name} is {text!r}, a fraction of a byte. Add a unit, like GiB or %")
-    return int(number * _UNITS[match[3]])
+    return int(number * _UNITS[unit] // scale)
 
 
 def describe_limit(limit: int | None) -> str:

@@ -1,9 +1,25 @@
 """pinhold as PyTorch's allocator of pinned, device and symmetric memory, and an estimator."""
 
-from pinhold.torch._estimate import MemoryEstimate, estimate_memory
-from pinhold.torch._install import Status, install, status
-from pinhold.torch._mem_pool import library_path, mem_pool
-from pinhold.torch._registration import deregister_pool, register_pool
+from typing import TYPE_CHECKING
+
+from pinhold._lazy import on_first_use as _on_first_use
+from pinhold.torch._install import install
+
+if TYPE_CHECKING:
+    from pinhold.torch._estimate import MemoryEstimate, estimate_memory
+    from pinhold.torch._mem_pool import library_path, mem_pool
+    from pinhold.torch._registration import deregister_pool, register_pool
+    from pinhold.torch._status import Status, status
+else:
+    __getattr__, __dir__ = _on_first_use(
+        __name__,
+        {
+            "_estimate": ["MemoryEstimate", "estimate_memory"],
+            "_mem_pool": ["library_path", "mem_pool"],
+            "_registration": ["deregister_pool", "register_pool"],
+            "_status": ["Status", "status"],
+        },
+    )
 
 __all__ = [
     "MemoryEstimate",

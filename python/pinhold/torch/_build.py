@@ -1,12 +1,9 @@
-"""Compiling C++ against the installed torch, and caching the result."""
+"""Compiling C++ against the installed torch."""
 
 import ctypes
 import fcntl
-import hashlib
 import importlib.util
 import os
-import platform
-import re
 import shlex
 import shutil
 import subprocess
@@ -14,58 +11,25 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from pinhold import _settings
 from pinhold._errors import PinholdError
-
-BRIDGE = Path(__file__).parent / "bridge" / "host_allocator.cpp"
-DEVICE_BRIDGE = BRIDGE.with_name("device_allocator.cpp")
-SYMMETRIC_BRIDGE = BRIDGE.with_name("symmetric_allocator.cpp")
-OLDEST_TORCH = (2, 11)
+from pinhold.torch._found import Torch
 
 _COMPILERS = ("c++", "g++", "clang++")
 _COMPILE_SECONDS = 600
 
 
-@dataclass(frozen=True)
-class Torch:
-    """A build of torch."""
-
-    version: str
-    commit: str
-    cuda: str
-    cxx11_abi: bool
-    folder: Path
-
-    def compile_flags(self) -> list[str]:
-        abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(self.cxx11_abi)}"
-        return ["-std=c++20", "-O2", "-DNDEBUG", abi, "-isystem", str(self.folder / "include")]
-
-    def link_flags(self) -> list[str]:
-        # No run path: torch has loaded these by then, and a cached library may outlive this folder.
-        libraries = [f"-L{self.folder / 'lib'}", "-lc10", "-ltorch_cpu"]
-        return ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", *libraries]
+def compile_flags(torch: Torch) -> list[str]:
+    abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}"
+    return ["-std=c++20", "-O2", "-DNDEBUG", abi, "-isystem", str(torch.folder / "include")]
 
 
-def find_torch() -> Torch:
-    """Imports torch, and checks that pinhold can serve it."""
-    try:
-        import torch
-    except ImportError as error:
-        raise PinholdError(f"torch cannot be imported ({error}): pip install torch") from error
-    version = str(torch.__version__)
-    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
-        raise PinholdError(f"torch {version} is not supported: upgrade to {oldest} or later")
-    if torch.version.cuda is None:
-        raise PinholdError(
-            f"torch {version} is built without CUDA (it is CPU-only, or for other GPUs), so it has "
-            "no pinned allocator to replace: install a CUDA build of torch"
-        )
-    abi, folder = torch.compiled_with_cxx11_abi(), Path(torch.__file__).parent
-    return Torch(version, torch.version.git_version or "", torch.version.cuda, abi, folder)
+def _link_flags(torch: Torch) -> list[str]:
+    # No run path: torch has loaded these by then, and a cached library may outlive its folder.
+    libraries = [f"-L{torch.folder / 'lib'}", "-lc10", "-ltorch_cpu"]
+    return ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", *libraries]
 
 
 def find_compiler() -> list[str]:
@@ -79,7 +43,7 @@ def find_compiler() -> list[str]:
         return [found]
     raise PinholdError(
         "no C++ compiler was found, and pinhold needs one once to build its bridge to this torch: "
-        "install g++ 10 or later, or set CXX"
+        "install g++ 10 or later, set CXX, or run pinhold build-bridge where there is one"
     )
 
 
@@ -105,50 +69,25 @@ def find_cuda_headers() -> Path:
     )
 
 
-def load_bridge() -> ctypes.CDLL:
-    return load_library(BRIDGE)
-
-
-def load_device_bridge() -> ctypes.CDLL:
-    return load_library(DEVICE_BRIDGE, cuda=True)
-
-
-def load_library(source: Path, *, cuda: bool = False) -> ctypes.CDLL:
-    """Loads `source`, compiled once for each build of torch and each change to its text.
-
-    With `cuda`, it may use `c10::cuda` and the CUDA runtime.
-    """
-    torch = find_torch()
-    target = _settings.cache_dir() / f"{source.stem}-{_fingerprint(source, torch)}.so"
-    with suppress(OSError):
-        return ctypes.CDLL(str(target))
+def build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctypes.CDLL:
+    """Builds `target` in the cache, or if it must in a temporary folder."""
     with suppress(OSError):
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with _build_lock(target.with_suffix(".lock")):
             # Another rank may have built it meanwhile. A file that does not load is replaced.
             with suppress(OSError):
                 return ctypes.CDLL(str(target))
-            return _build_and_load(source, torch, target, cuda)
+            return ctypes.CDLL(str(build(source, torch, target, cuda)))
     # The cache cannot be written, or is on a mount that runs no code.
     try:
         with tempfile.TemporaryDirectory() as folder:
-            return _build_and_load(source, torch, Path(folder, target.name), cuda)
+            return ctypes.CDLL(str(build(source, torch, Path(folder, target.name), cuda)))
     except OSError as error:
         raise PinholdError(
             f"the bridge to torch cannot be built or loaded in {target.parent} or a temporary "
             f"folder ({error}). Set {_settings.CACHE_DIR} to a folder that can be written, and CXX "
             "to a compiler whose libstdc++ is no newer than the one that Python loads"
         ) from error
-
-
-def _fingerprint(source: Path, torch: Torch) -> str:
-    # Machines that differ can share a home folder.
-    system = (platform.machine(), platform.libc_ver())
-    build = (torch.version, torch.commit, torch.cuda, torch.cxx11_abi)
-    digest = hashlib.sha256(repr((build, system)).encode())
-    for path in [source, *sorted(source.parent.glob("*.h")), Path(__file__)]:
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:20]
 
 
 @contextmanager
@@ -161,11 +100,12 @@ def _build_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def _build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctypes.CDLL:
+def build(source: Path, torch: Torch, target: Path, cuda: bool) -> Path:
+    """With `cuda`, the source may use `c10::cuda` and the CUDA runtime."""
     compiler = find_compiler()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:
         output = Path(folder, target.name)
-        command = [*compiler, *torch.compile_flags(), str(source), *torch.link_flags()]
+        command = [*compiler, *compile_flags(torch), str(source), *_link_flags(torch)]
         if cuda:
             command += ["-idirafter", str(find_cuda_headers()), "-lc10_cuda"]
         failure = _run([*command, "-o", str(output)])
@@ -178,7 +118,7 @@ def _build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> cty
         with output.open("rb") as file:
             os.fsync(file.fileno())
         output.replace(target)
-    return ctypes.CDLL(str(target))
+    return target
 
 
 def _run(command: list[str]) -> str | None:

@@ -3,43 +3,24 @@
 import ctypes
 import os
 import threading
-from dataclasses import dataclass
 from typing import Any
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
-from pinhold._host import host
-from pinhold._sizes import Size, parse_limit, parse_size
-from pinhold.torch._build import SYMMETRIC_BRIDGE, load_bridge, load_device_bridge, load_library
+from pinhold._process import process_allocator, warn_if_oversubscribed
+from pinhold._sizes import Size, parse_bound, parse_limit, parse_size
+from pinhold.torch._bridges import DEVICE, HOST, SYMMETRIC, load_bridge
+from pinhold.torch._found import check_backend
 from pinhold.torch._graphs import wrap_capture_ends
-from pinhold.torch._mem_pool import check_backend
-from pinhold.torch._streams import report_new_streams
 
 _REGISTER_EVERYTHING = (
     "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
     "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
 )
 
-
-@dataclass(frozen=True, kw_only=True)
-class Status:
-    """What is installed in this process."""
-
-    installed: bool
-    """Whether torch takes its pinned memory from `pinhold.host()`."""
-    backend: str | None = None
-    """'cuda' or 'cpu', once the allocator has been used."""
-    reason: str | None = None
-    """Why pinhold is not installed."""
-    device: bool = False
-    """Whether torch takes its device memory from pinhold too."""
-    symmetric: bool = False
-    """Whether pinhold is the backend of torch's symmetric memory."""
-
-
 _lock = threading.Lock()
-_reason: str | None = "install() has not been called"
-_has_device = _has_symmetric = False
+reason: str | None = "install() has not been called"
+has_device = has_symmetric = False
 
 
 def _renew_lock() -> None:
@@ -54,6 +35,7 @@ def install(
     *,
     limit: Size | None = None,
     reserve: Size | None = None,
+    max_idle: Size | None = None,
     required: bool = True,
     device: bool | None = None,
     symmetric: bool = False,
@@ -62,43 +44,44 @@ def install(
 
     With `device`, pinhold serves device memory too, and CUDA must not have started. With
     `symmetric`, it is the backend of `torch.distributed._symmetric_memory`, which must not have
-    been used. `limit` and `reserve` are for host memory, and `reserve` is pinned on first use. A
-    setting that is not given stays as it is, so a second call is harmless.
+    been used. `limit`, `reserve` and `max_idle` are for host memory, and `reserve` is pinned on
+    first use. A setting that is not given stays as it is, so a second call is harmless.
 
     Where pinhold cannot apply, torch is left untouched, and this raises PinholdError
     or, with `required=False`, returns False.
     """
-    global _reason, _has_device, _has_symmetric
-    allocator = host()._native
+    global reason, has_device, has_symmetric
+    allocator = process_allocator()
     new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
     floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
-    _check_fits(floor, new_limit)
+    ceiling = allocator.max_idle() if max_idle is None else parse_bound(max_idle, "max_idle")
+    if floor:
+        _check_fits(floor, new_limit)
     _settings.report()
     _settings.history()
     device = _settings.device() if device is None else device
     timeout = _settings.team_timeout() if symmetric else 0
     try:
         # Not under the lock: under `pinhold run`, importing torch calls this function.
-        bridge = None if _reason is None else load_bridge()
-        device_bridge = _load_device_bridge() if device and not _has_device else None
-        symmetric_bridge = _load_symmetric_bridge() if symmetric and not _has_symmetric else None
+        bridge = None if reason is None else load_bridge(HOST)
+        device_bridge = _load_device_bridge() if device and not has_device else None
+        symmetric_bridge = _load_symmetric_bridge() if symmetric and not has_symmetric else None
         with _lock:
             # These two are first, because they can come too late.
-            if device_bridge is not None and not _has_device:
-                _attach(device_bridge.pinhold_install_device, _native.device_table())
-                report_new_streams(device_bridge)
-                _has_device = True
-            if symmetric_bridge is not None and not _has_symmetric:
+            if device_bridge is not None and not has_device:
+                _attach_device(device_bridge)
+                has_device = True
+            if symmetric_bridge is not None and not has_symmetric:
                 table = _native.symmetric_table(timeout)
                 _attach(symmetric_bridge.pinhold_install_symmetric, table)
-                _has_symmetric = True
-            if bridge is not None and _reason is not None:
+                has_symmetric = True
+            if bridge is not None and reason is not None:
                 _attach(bridge.pinhold_install_host, allocator.bridge_table())
                 wrap_capture_ends()
-                _reason = None
+                reason = None
     except PinholdError as error:
-        if _reason is not None:
-            _reason = str(error)
+        if reason is not None:
+            reason = str(error)
         if required:
             raise
         return False
@@ -106,18 +89,9 @@ def install(
         allocator.set_floor(min(floor, allocator.floor()))
         allocator.set_limit(new_limit)
         allocator.set_floor(floor)
+        warn_if_oversubscribed(new_limit)
+    allocator.set_max_idle(ceiling)
     return True
-
-
-def status() -> Status:
-    """What is installed in this process. Starts neither torch nor CUDA."""
-    return Status(
-        installed=_reason is None,
-        backend=host()._native.connected_backend() if _reason is None else None,
-        reason=_reason,
-        device=_has_device,
-        symmetric=_has_symmetric,
-    )
 
 
 def _check_fits(floor: int, limit: int | None) -> None:
@@ -138,12 +112,19 @@ def _load_device_bridge() -> ctypes.CDLL:
                 f"{name} makes NCCL register all device memory, and pinhold moves idle pages: "
                 "unset it, and use pinhold.torch.register_pool"
             )
-    return load_device_bridge()
+    return load_bridge(DEVICE)
 
 
 def _load_symmetric_bridge() -> ctypes.CDLL:
     check_backend()
-    return load_library(SYMMETRIC_BRIDGE)
+    return load_bridge(SYMMETRIC)
+
+
+def _attach_device(bridge: ctypes.CDLL) -> None:
+    from pinhold.torch._streams import report_new_streams
+
+    _attach(bridge.pinhold_install_device, _native.device_table())
+    report_new_streams(bridge)
 
 
 def _attach(attach: Any, table: int) -> None:

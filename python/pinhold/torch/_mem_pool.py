@@ -3,12 +3,12 @@
 import gc
 from typing import TYPE_CHECKING
 
-from pinhold import _native, _settings
+from pinhold import _native
 from pinhold._errors import DriverError, PinholdError
 from pinhold._pools import check_name
 from pinhold._registry import pools
 from pinhold._sizes import Size, parse_limit
-from pinhold.torch._build import find_torch
+from pinhold.torch._found import check_backend, find_torch
 
 if TYPE_CHECKING:
     import torch
@@ -54,11 +54,3 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
 def native_pool(pool: "torch.cuda.MemPool") -> _native.DevicePool | None:
     """What is behind a pool from `mem_pool`."""
     return getattr(pool, _OURS, None)
-
-
-def check_backend() -> None:
-    if _settings.backend() == "cpu" and _native.survey() is not None:
-        raise PinholdError(
-            f"{_settings.BACKEND} is cpu, and a real GPU's kernels cannot use simulated device "
-            "memory: unset it"
-        )

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use pinhold_core::{Covers, HostAllocator};
 use pyo3::prelude::*;
 
+use crate::anchor::{Anchor, without_gil};
 use crate::backend::Backend;
 use crate::buffer::Buffer;
 use crate::errors::{Detached, detached, from_core, interruptible};
@@ -38,7 +39,29 @@ impl Allocator {
         let allocation = interruptible(slf.py(), |interrupt| {
             core.allocate_or_interrupt(size, interrupt)
         })?;
-        Buffer::new(slf, allocation)
+        Buffer::new(slf, allocation, false)
+    }
+
+    fn allocate_shared<'py>(slf: &Bound<'py, Self>, size: usize) -> PyResult<Bound<'py, Buffer>> {
+        let core = &slf.get().0;
+        let allocation = interruptible(slf.py(), |stop| core.allocate_shared(size, stop))?;
+        Buffer::new(slf, allocation, false)
+    }
+
+    /// `anchor` must keep the bytes where they are.
+    fn register<'py>(
+        slf: &Bound<'py, Self>,
+        address: usize,
+        size: usize,
+        anchor: Bound<'py, PyAny>,
+        read_only: bool,
+    ) -> PyResult<Bound<'py, Buffer>> {
+        let (core, anchor) = (&slf.get().0, Anchor::new(anchor)?);
+        // SAFETY: by this method's contract, and an `Anchor` only queues its object when dropped.
+        let allocation = interruptible(slf.py(), |stop| unsafe {
+            core.register(address, size, anchor, stop)
+        })?;
+        Buffer::new(slf, allocation, read_only)
     }
 
     fn record_stream(&self, address: usize, stream: &Bound<'_, PyAny>) -> PyResult<bool> {
@@ -54,12 +77,20 @@ impl Allocator {
         detached(py, || self.0.set_limit(limit))
     }
 
+    fn max_idle(&self) -> Option<usize> {
+        self.0.max_idle()
+    }
+
+    fn set_max_idle(&self, py: Python<'_>, max_idle: Option<usize>) {
+        without_gil(py, || self.0.set_max_idle(max_idle));
+    }
+
     fn floor(&self) -> usize {
         self.0.floor()
     }
 
-    fn set_floor(&self, floor: usize) -> PyResult<()> {
-        self.0.set_floor(floor).map_err(from_core)
+    fn set_floor(&self, py: Python<'_>, floor: usize) -> PyResult<()> {
+        detached(py, || self.0.set_floor(floor))
     }
 
     fn reserve(&self, py: Python<'_>, floor: usize) -> PyResult<()> {
@@ -71,7 +102,7 @@ impl Allocator {
     }
 
     fn stats(&self, py: Python<'_>) -> Figures {
-        pools::figures(&py.detach(|| self.0.stats()))
+        pools::figures(&without_gil(py, || self.0.stats()))
     }
 
     fn create_pool(&self, name: &str, limit: Option<usize>) -> PyResult<Pool> {

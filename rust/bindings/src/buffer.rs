@@ -1,10 +1,14 @@
-//! `pinhold.Buffer`.
+//! `pinhold.Buffer`, and sending one to another process.
 
-use pinhold_core::Allocation;
+use std::io::ErrorKind;
+
+use pinhold_core::{Allocation, Loan, Ticket};
+use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::allocator::Allocator;
-use crate::errors::{detached, interruptible};
+use crate::anchor::without_gil;
+use crate::errors::{DriverError, StaleHandleError, detached, interruptible};
 use crate::memory::{BaseBuffer, Memory, Owner};
 
 /// Pinned bytes. Supports the buffer protocol, DLPack and `with`.
@@ -15,17 +19,29 @@ impl Buffer {
     pub fn new<'py>(
         allocator: &Bound<'py, Allocator>,
         allocation: Allocation,
+        read_only: bool,
     ) -> PyResult<Bound<'py, Self>> {
+        let read_only = read_only || allocation.is_read_only();
         let (py, allocator) = (allocator.py(), allocator.clone().unbind());
-        let base = BaseBuffer::new(py, Owner::Pinned(allocation), Some(allocator))?;
+        let owner = Owner::Pinned {
+            allocation,
+            read_only,
+        };
+        Self::on(py, BaseBuffer::new(py, owner, Some(allocator))?)
+    }
+
+    fn on(py: Python<'_>, base: BaseBuffer) -> PyResult<Bound<'_, Self>> {
         Bound::new(py, PyClassInitializer::from(base).add_subclass(Self))
     }
 }
 
-fn pinned<'a>(memory: &'a Bound<'_, Memory>) -> &'a Allocation {
+pub(crate) fn pinned<'a>(memory: &'a Bound<'_, Memory>) -> PyResult<&'a Allocation> {
     match &*memory.get().owner {
-        Owner::Pinned(allocation) => allocation,
-        Owner::Symmetric(_) => unreachable!("a Buffer is made of pinned memory"),
+        Owner::Pinned { allocation, .. } => Ok(allocation),
+        _ => Err(PyValueError::new_err(
+            "this buffer came from another process, and is not pinned in this one. To use it on a \
+             stream here, give it to host.register",
+        )),
     }
 }
 
@@ -34,14 +50,50 @@ impl Buffer {
     /// Whether all work recorded on streams is done, and no collective holds it. A graph's replays are not seen.
     fn is_idle(slf: &Bound<'_, Self>) -> PyResult<bool> {
         let memory = slf.as_super().get().memory(slf.py())?;
-        let allocation = pinned(&memory);
+        let allocation = pinned(&memory)?;
         detached(slf.py(), || allocation.is_idle())
     }
 
     /// Waits until `is_idle()`.
     fn wait(slf: &Bound<'_, Self>) -> PyResult<()> {
         let memory = slf.as_super().get().memory(slf.py())?;
-        let allocation = pinned(&memory);
+        let allocation = pinned(&memory)?;
         interruptible(slf.py(), |interrupt| allocation.wait(interrupt))
     }
+}
+
+/// A ticket for a shared buffer, once the work that is recorded on it is done.
+#[pyfunction]
+pub(crate) fn send_buffer(buffer: &Bound<'_, Buffer>) -> PyResult<Vec<u64>> {
+    let memory = buffer.as_super().get().memory(buffer.py())?;
+    let ticket = match &*memory.get().owner {
+        Owner::Opened(loan) => Some(loan.send()),
+        Owner::Pinned { allocation, .. } => {
+            interruptible(buffer.py(), |interrupt| allocation.ticket(interrupt))?
+        }
+        Owner::Symmetric(_) => None,
+    };
+    ticket.map(|ticket| ticket.to_numbers()).ok_or_else(|| {
+        PyTypeError::new_err(
+            "this Buffer cannot be sent to another process: allocate it with shared=True",
+        )
+    })
+}
+
+#[pyfunction]
+pub(crate) fn open_buffer(py: Python<'_>, ticket: Vec<u64>) -> PyResult<Bound<'_, Buffer>> {
+    let ticket = Ticket::from_numbers(&ticket)
+        .ok_or_else(|| PyValueError::new_err("the message about a shared buffer is malformed"))?;
+    let loan = without_gil(py, || Loan::open(&ticket)).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => StaleHandleError::new_err(
+            "this shared buffer cannot be opened: it has been freed, or the process that allocated \
+             it has ended or is in another container. Keep that process until the buffer arrives",
+        ),
+        ErrorKind::PermissionDenied => DriverError::new_err(format!(
+            "this shared buffer cannot be opened ({error}): run both processes as one user, who \
+             has not changed since they started"
+        )),
+        _ => DriverError::new_err(format!("opening a shared buffer failed: {error}")),
+    })?;
+    Buffer::on(py, BaseBuffer::new(py, Owner::Opened(loan), None)?)
 }

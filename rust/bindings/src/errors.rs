@@ -8,6 +8,8 @@ use pyo3::exceptions::PyValueError;
 use pyo3::import_exception;
 use pyo3::prelude::*;
 
+use crate::anchor::without_gil;
+
 import_exception!(pinhold._errors, CaptureError);
 import_exception!(pinhold._errors, DriverError);
 import_exception!(pinhold._errors, NotInitializedError);
@@ -20,11 +22,15 @@ pub(crate) fn from_core(error: impl Into<Error>) -> PyErr {
     let error = error.into();
     let message = error.to_string();
     match error {
-        Error::OutOfMemory(_) | Error::DeviceOutOfMemory(_) => OutOfMemoryError::new_err(message),
+        Error::OutOfMemory(_) | Error::DeviceOutOfMemory(_) | Error::TooManyShared(_) => {
+            OutOfMemoryError::new_err(message)
+        }
         Error::Driver(_) => DriverError::new_err(message),
         Error::Capturing => CaptureError::new_err(message),
         Error::Inherited | Error::PoolClosed(_) => StaleHandleError::new_err(message),
-        Error::ReserveOverLimit { .. } | Error::PoolNameTaken(_) => PyValueError::new_err(message),
+        Error::ReserveOverLimit { .. } | Error::PoolNameTaken(_) | Error::CannotRegister(_) => {
+            PyValueError::new_err(message)
+        }
         _ => PinholdError::new_err(message),
     }
 }
@@ -55,7 +61,7 @@ pub(crate) fn detached<T: Send, E: Send + Into<pinhold_symm::Error>>(
     py: Python<'_>,
     f: impl Send + FnOnce() -> Result<T, E>,
 ) -> PyResult<T> {
-    py.detach(f).map_err(from_symm)
+    without_gil(py, f).map_err(from_symm)
 }
 
 /// [`detached`], for a wait that a signal handler can end by raising.
@@ -80,7 +86,7 @@ pub(crate) fn run_signal_handlers() -> Option<PyErr> {
 
 /// Drops `value` without the GIL.
 pub(crate) fn drop_detached(value: impl Send) {
-    Python::try_attach(|py| py.detach(|| drop(value)));
+    Python::try_attach(|py| without_gil(py, || drop(value)));
 }
 
 /// A value that is dropped without the GIL.

@@ -1,6 +1,7 @@
 //! The Python module `pinhold._native`, and the C entry points for torch. Conversions only.
 
 mod allocator;
+mod anchor;
 mod backend;
 mod buffer;
 mod captures;
@@ -27,7 +28,7 @@ mod _native {
     #[pymodule_export]
     use crate::allocator::Allocator;
     #[pymodule_export]
-    use crate::buffer::Buffer;
+    use crate::buffer::{Buffer, open_buffer, send_buffer};
     #[pymodule_export]
     use crate::captures::{after_capture_fails, before_capture_ends};
     #[pymodule_export]

@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
 
-use pinhold_core::{Bytes, lock};
+use pinhold_core::{Allocation, Bytes, Loan, lock};
 use pinhold_symm::Lent;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
@@ -14,12 +14,18 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::allocator::Allocator;
+use crate::buffer::pinned;
 use crate::errors::{Detached, StaleHandleError, detached};
 use crate::symm::streams;
 use crate::{dlpack, stream};
 
 pub(crate) enum Owner {
-    Pinned(pinhold_core::Allocation),
+    Pinned {
+        allocation: Allocation,
+        read_only: bool,
+    },
+    /// Another process's shared allocation.
+    Opened(Loan),
     Symmetric(Lent),
 }
 
@@ -33,14 +39,16 @@ pub(crate) struct Memory {
 impl Owner {
     fn address(&self) -> usize {
         match self {
-            Self::Pinned(allocation) => allocation.as_ptr() as usize,
+            Self::Pinned { allocation, .. } => allocation.as_ptr() as usize,
+            Self::Opened(loan) => loan.bytes().start,
             Self::Symmetric(lent) => lent.place.address,
         }
     }
 
     fn size(&self) -> usize {
         match self {
-            Self::Pinned(allocation) => allocation.size(),
+            Self::Pinned { allocation, .. } => allocation.size(),
+            Self::Opened(loan) => loan.bytes().len(),
             Self::Symmetric(lent) => lent.place.size,
         }
     }
@@ -48,7 +56,7 @@ impl Owner {
     /// The GPU that has the bytes, unless the CPU can read them.
     fn gpu(&self) -> Option<u32> {
         match self {
-            Self::Pinned(_) => None,
+            Self::Pinned { .. } | Self::Opened(_) => None,
             Self::Symmetric(lent) => {
                 let endpoint = lent.endpoint();
                 (endpoint.backend() == "cuda").then(|| endpoint.device())
@@ -73,8 +81,9 @@ impl Memory {
             )));
         }
         let (data, len) = (owner.address() as *mut _, owner.size() as isize);
+        let read_only = matches!(**owner, Owner::Pinned { read_only, .. } if read_only).into();
         // SAFETY: the view takes a reference to `slf`, which owns `len` bytes at `data`.
-        match unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), data, len, 0, flags) } {
+        match unsafe { ffi::PyBuffer_FillInfo(view, slf.as_ptr(), data, len, read_only, flags) } {
             0 => Ok(()),
             _ => Err(PyErr::fetch(slf.py())),
         }
@@ -156,10 +165,13 @@ impl BaseBuffer {
     fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
         let (memory, stream) = (self.memory(stream.py())?, stream::extract(stream)?);
         match &*memory.get().owner {
-            Owner::Pinned(allocation) => detached(memory.py(), || allocation.record_stream(stream)),
             Owner::Symmetric(lent) => detached(memory.py(), || {
                 (lent.endpoint().record_stream(lent.place.address, stream)).map(drop)
             }),
+            _ => {
+                let allocation = pinned(&memory)?;
+                detached(memory.py(), || allocation.record_stream(stream))
+            }
         }
     }
 
@@ -188,7 +200,8 @@ impl BaseBuffer {
 
     fn __reduce__(&self) -> PyResult<()> {
         Err(PyTypeError::new_err(
-            "a Buffer cannot be pickled or copied: copy its contents, as bytes(buffer) does",
+            "a Buffer cannot be pickled or copied: copy its contents, as bytes(buffer) does. \
+             multiprocessing can send one that was allocated with shared=True",
         ))
     }
 

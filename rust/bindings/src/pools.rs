@@ -6,6 +6,7 @@ use std::sync::{Mutex, PoisonError};
 use pinhold_core::{BlockReport, Detail, PoolReport, Stats};
 use pyo3::prelude::*;
 
+use crate::anchor::without_gil;
 use crate::errors::{Detached, detached, drop_detached, from_core};
 
 /// The arguments of `pinhold.Stats`.
@@ -60,7 +61,7 @@ impl Pool {
     }
 
     fn stats(&self, py: Python<'_>) -> Figures {
-        figures(&py.detach(|| self.0.stats()))
+        figures(&without_gil(py, || self.0.stats()))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
@@ -137,7 +138,7 @@ pub(crate) fn pools(py: Python<'_>, blocks: bool) -> Vec<PoolRow> {
     } else {
         Detail::Totals
     };
-    py.detach(|| {
+    without_gil(py, || {
         pinhold_core::pools(detail)
             .into_iter()
             .map(pool_row)

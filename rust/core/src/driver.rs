@@ -36,6 +36,17 @@ impl DriverError {
     }
 }
 
+/// Why memory was not pinned in place.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Refusal {
+    /// Some of it is pinned already.
+    #[error("some of it is pinned already")]
+    Pinned,
+    /// Any other cause.
+    #[error(transparent)]
+    Failed(#[from] DriverError),
+}
+
 /// A stream as its user names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StreamRef {
@@ -150,7 +161,7 @@ impl CaptureMode {
 
 /// A GPU, or a stand-in for one.
 ///
-/// Handles passed in must have come from the same driver. Only `unregister` and `free_pinned`
+/// Handles passed in must have come from the same driver. Only the calls that unpin
 /// may wait for GPU work. Calls that reach into a capture's graph come only from threads that are
 /// in that capture, so it cannot end meanwhile.
 pub trait Driver: Send + Sync {
@@ -162,6 +173,21 @@ pub trait Driver: Send + Sync {
     fn register(&self, mapping: &Mapping) -> DriverResult<()>;
     /// Undoes [`register`](Self::register).
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()>;
+    /// [`register`](Self::register), such that neither it nor its undoing waits for GPU work or
+    /// holds up a launch. That may cost the driver some memory, once.
+    fn register_aside(&self, mapping: &Mapping) -> DriverResult<()> {
+        self.register(mapping)
+    }
+    /// Pins exactly `bytes`, which someone else has mapped. They may share a page with other pinned
+    /// bytes. `read_only` is for a shared mapping alone: on a private one CUDA never returns.
+    fn register_in_place(&self, _bytes: Range<usize>, _read_only: bool) -> Result<(), Refusal> {
+        Err(DriverError::new("the driver cannot pin memory in place").into())
+    }
+    /// Undoes [`register_in_place`](Self::register_in_place), after all queued GPU work. So a copy
+    /// that began while the bytes were pinned is safe, even if nobody recorded it.
+    fn unregister_in_place(&self, _address: usize) -> DriverResult<()> {
+        Err(DriverError::new("the driver cannot pin memory in place"))
+    }
     /// Pinned memory from the driver's own allocator, page aligned.
     fn allocate_pinned(&self, len: usize) -> DriverResult<usize>;
     /// Undoes [`allocate_pinned`](Self::allocate_pinned).

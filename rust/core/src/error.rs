@@ -61,6 +61,14 @@ pub enum Error {
     /// The allocator has an open pool of this name.
     #[error("the allocator already has a pool named {0:?}: close it, or choose another name")]
     PoolNameTaken(String),
+    /// The memory cannot be pinned in place. The text says why.
+    #[error("{0}")]
+    CannotRegister(String),
+    /// The allocator has as many shared allocations as it can.
+    #[error(
+        "an allocator can have {0} shared buffers at once, and has that many alive or open in other processes: put several arrays in one buffer"
+    )]
+    TooManyShared(usize),
     /// The caller's [`Interrupt`](crate::Interrupt) ended a wait.
     #[error("the wait was interrupted")]
     Interrupted,
@@ -109,7 +117,7 @@ pub struct OutOfMemory {
     pub requested: usize,
     /// In live allocations.
     pub owned: usize,
-    /// Freed, but still held by a stream, a graph or a collective.
+    /// Freed, but still held by a stream, a graph, a collective or another process.
     pub held: usize,
     /// Pinned in all.
     pub reserved: usize,
@@ -127,7 +135,7 @@ impl fmt::Display for OutOfMemory {
         write!(
             f,
             "pinhold is out of pinned host memory: requested {}, owned {}, held {} by streams, \
-             graphs and collectives, reserved {}, limit {limit}. ",
+             graphs, collectives and other processes, reserved {}, limit {limit}. ",
             Bytes(self.requested),
             Bytes(self.owned),
             Bytes(self.held),

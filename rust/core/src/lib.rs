@@ -31,6 +31,7 @@ pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
 pub use hazards::Hazard;
 pub use holds::{Collective, Hold};
 pub use host::{Allocation, Covers, HostAllocator};
+pub use pinhold_os::{Loan, Ticket};
 pub use pools::registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
 pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
 pub use stats::{Gauge, Stats, Timing};

@@ -127,7 +127,7 @@ pub struct Stats {
     pub stream_held_bytes: usize,
     /// Bytes that were freed, and that a graph or its private pool still holds.
     pub graph_held_bytes: usize,
-    /// Bytes that were freed, and that only the members of a team still hold.
+    /// Bytes that were freed, and that other processes still hold.
     pub peer_held_bytes: usize,
     /// Bytes that were freed, and that a collective holds until its wait.
     pub collective_held_bytes: usize,

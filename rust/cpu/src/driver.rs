@@ -4,9 +4,10 @@ use std::ops::Range;
 
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, SeenNodes, Stream, StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Refusal, SeenNodes, Stream,
+    StreamRef,
 };
-use pinhold_os::{Mapping, PageFile, page_size};
+use pinhold_os::{Mapping, PageFile, Region, page_size};
 
 use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
 use crate::machine::{Call, Copy, EventState, GraphState, MODE, Machine, OWN_STREAM, Work};
@@ -21,8 +22,7 @@ impl CpuDriver {
     ) -> DriverResult<()> {
         let mut machine = self.machine();
         machine.enter(call)?;
-        let nearest = machine.pinned.range(..address + len).next_back();
-        if nearest.is_some_and(|(start, (len, _))| start + len > address) {
+        if machine.has_pinned(address..address + len) {
             return Err(DriverError::new("the addresses are already registered"));
         }
         machine.pinned.insert(address, (len, owned));
@@ -32,6 +32,7 @@ impl CpuDriver {
     fn unpin(&self, call: Call, address: usize) -> DriverResult<()> {
         let mut machine = self.machine();
         machine.enter(call)?;
+        machine.read_only.remove(&address);
         let removed = machine.pinned.remove(&address);
         removed
             .map(drop)
@@ -70,6 +71,27 @@ impl Driver for CpuDriver {
 
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {
         self.unpin(Call::Unregister, mapping.address())
+    }
+
+    fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), Refusal> {
+        if self.machine().has_pinned(bytes.clone()) {
+            return Err(Refusal::Pinned);
+        }
+        match (Region::of(bytes.clone()), read_only) {
+            (Region::Private | Region::Shared, false) | (Region::SharedReadOnly, true) => {}
+            (Region::Private | Region::PrivateReadOnly, true) => panic!("CUDA would hang"),
+            _ => return Err(DriverError::new("the mapping does not allow that access").into()),
+        }
+        self.pin(Call::Register, bytes.start, bytes.len(), None)?;
+        if read_only {
+            self.machine().read_only.insert(bytes.start);
+        }
+        Ok(())
+    }
+
+    /// It does not wait, so that a missing hold shows.
+    fn unregister_in_place(&self, address: usize) -> DriverResult<()> {
+        self.unpin(Call::Unregister, address)
     }
 
     fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {

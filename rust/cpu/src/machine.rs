@@ -1,7 +1,7 @@
 //! The state of the simulated GPU, and the rules that it enforces.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -150,6 +150,8 @@ thread_local! {
 pub(crate) struct Machine {
     /// Lengths by address, with the mapping where the driver allocated it.
     pub pinned: BTreeMap<usize, (usize, Option<Mapping>)>,
+    /// The starts of those that no copy may write.
+    pub read_only: HashSet<usize>,
     pub streams: HashMap<usize, StreamState>,
     /// Indexed by handle. Handles are not reused, so that a destroyed one is caught.
     pub events: Vec<Option<EventState>>,
@@ -215,7 +217,19 @@ impl Machine {
                 _ => {}
             }
         }
+        if let Place::Host(to) = copy.to
+            && let Some((start, (len, _))) = self.pinned.range(..=to).next_back()
+            && to < start + len
+            && self.read_only.contains(start)
+        {
+            return Err(SimulationError::Copy("the copy's destination is read-only"));
+        }
         Ok(())
+    }
+
+    pub fn has_pinned(&self, bytes: Range<usize>) -> bool {
+        let nearest = self.pinned.range(..bytes.end).next_back();
+        nearest.is_some_and(|(start, (len, _))| start + len > bytes.start)
     }
 
     pub fn is_usable(&self, address: usize, len: usize) -> bool {

@@ -1,9 +1,10 @@
 //! Choosing a context for a call, and leaving the thread's own as it was.
 
+use std::io::Write;
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{CUcontext, CUdevice};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUlimit};
 use pinhold_core::driver::{Context, DriverError, DriverResult};
 
 use crate::library::{self, Device, call};
@@ -30,6 +31,41 @@ impl Gpu {
         // SAFETY: the pointer is to a live local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.handle)) }?;
         Ok(*self.primary.get_or_init(|| Context(context as usize)))
+    }
+
+    /// The process's one context that runs nothing, on whichever GPU asks first. Pinning and
+    /// unpinning lock their context, and unpinning waits for its kernels. A green context is
+    /// cheaper, but shares both with the primary one.
+    pub fn aside(&self) -> DriverResult<Context> {
+        static ASIDE: OnceLock<Option<Context>> = OnceLock::new();
+        let primary = self.primary()?;
+        let complain = |error: &DriverError| {
+            let _ = writeln!(
+                std::io::stderr(),
+                "pinhold: max_idle needs a second CUDA context ({error}). Without it, giving \
+                 memory back holds up launches until the running kernels end"
+            );
+        };
+        let aside = ASIDE.get_or_init(|| self.bare_context().inspect_err(complain).ok());
+        Ok(aside.unwrap_or(primary))
+    }
+
+    fn bare_context(&self) -> DriverResult<Context> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the pointers are to a live local. The new context is the thread's until the pop.
+        unsafe {
+            call!(cuCtxCreate_v2(&mut context, 0, self.handle))?;
+            // What kernels would need is half of a context's memory.
+            for limit in [
+                CUlimit::CU_LIMIT_STACK_SIZE,
+                CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE,
+                CUlimit::CU_LIMIT_PRINTF_FIFO_SIZE,
+            ] {
+                let _ = call!(cuCtxSetLimit(limit, 0));
+            }
+            call!(cuCtxPopCurrent_v2(&mut context))?;
+        }
+        Ok(Context(context as usize))
     }
 
     fn is_in_use(&self) -> bool {
@@ -71,8 +107,13 @@ impl Gpus {
         self.0.len() as u32
     }
 
-    pub fn can_register(&self) -> bool {
-        self.0.iter().all(|gpu| gpu.device.can_register)
+    pub fn check_can_register(&self) -> DriverResult<()> {
+        match self.0.iter().all(|gpu| gpu.device.can_register) {
+            true => Ok(()),
+            false => Err(DriverError::new(
+                "a GPU cannot use registered memory at its host address",
+            )),
+        }
     }
 
     pub fn get(&self, ordinal: u32) -> DriverResult<&Gpu> {

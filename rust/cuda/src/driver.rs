@@ -11,13 +11,16 @@ use cudarc::driver::sys::{
 };
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, SeenNodes, Stream, StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Refusal, SeenNodes, Stream,
+    StreamRef,
 };
 use pinhold_os::{Mapping, Placement, page_size};
 
 use crate::context::{self, Gpu, Gpus, inside};
 use crate::library::{self, call, check};
 use crate::nodes;
+
+const EVERYWHERE: u32 = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
 
 type Watcher = Option<Box<dyn FnOnce() + Send>>;
 
@@ -49,12 +52,14 @@ impl CudaDriver {
         self.bases.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(crate) fn register_near(&self, gpu: &Gpu, mapping: &Mapping) -> DriverResult<()> {
-        if !self.gpus.can_register() {
-            return Err(DriverError::new(
-                "a GPU cannot use registered memory at its host address",
-            ));
-        }
+    /// The memory is then known to every context, but unpinning it waits for `context` alone.
+    pub(crate) fn register_near(
+        &self,
+        gpu: &Gpu,
+        context: Context,
+        mapping: &Mapping,
+    ) -> DriverResult<()> {
+        self.gpus.check_can_register()?;
         let placement = Placement {
             numa_node: gpu.device.numa_node,
             huge_pages: self.huge_pages,
@@ -62,13 +67,12 @@ impl CudaDriver {
         mapping
             .populate(placement)
             .map_err(|error| DriverError::os("faulting pages in", &error))?;
-        let flags = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
         // SAFETY: the range is a live mapping.
-        inside(gpu.primary()?, || unsafe {
+        inside(context, || unsafe {
             call!(cuMemHostRegister_v2(
                 mapping.address() as *mut c_void,
                 mapping.size(),
-                flags
+                EVERYWHERE
             ))
         })
     }
@@ -139,14 +143,44 @@ impl Driver for CudaDriver {
     }
 
     fn register(&self, mapping: &Mapping) -> DriverResult<()> {
-        self.register_near(self.gpus.current()?, mapping)
+        let gpu = self.gpus.current()?;
+        self.register_near(gpu, gpu.primary()?, mapping)
+    }
+
+    fn register_aside(&self, mapping: &Mapping) -> DriverResult<()> {
+        let gpu = self.gpus.current()?;
+        self.register_near(gpu, gpu.aside()?, mapping)
     }
 
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {
+        self.unregister_in_place(mapping.address())
+    }
+
+    fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), Refusal> {
+        self.gpus.check_can_register()?;
+        let flags = EVERYWHERE | (u32::from(read_only) * sys::CU_MEMHOSTREGISTER_READ_ONLY);
+        let (start, mut kind) = (bytes.start as *mut c_void, 0u32);
+        self.on_current_gpu(|| {
+            // SAFETY: the driver checks the addresses.
+            let result = unsafe { sys::cuMemHostRegister_v2(start, bytes.len(), flags) };
+            // For memory from its own allocators, the driver says only that a value is invalid.
+            let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
+            let out = (&raw mut kind).cast();
+            // SAFETY: this attribute is 32 bits, and the pointer is to a live local.
+            let is_known = || unsafe { call!(cuPointerGetAttribute(out, attribute, start as u64)) };
+            Ok(match check("cuMemHostRegister", result) {
+                Err(_) if result == CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => {
+                    Err(Refusal::Pinned)
+                }
+                Err(_) if is_known().is_ok() => Err(Refusal::Pinned),
+                other => other.map_err(Refusal::Failed),
+            })
+        })?
+    }
+
+    fn unregister_in_place(&self, address: usize) -> DriverResult<()> {
         // SAFETY: the driver checks the address. A portable registration is known to every context.
-        self.on_current_gpu(|| unsafe {
-            call!(cuMemHostUnregister(mapping.address() as *mut c_void))
-        })
+        self.on_current_gpu(|| unsafe { call!(cuMemHostUnregister(address as *mut c_void)) })
     }
 
     fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {

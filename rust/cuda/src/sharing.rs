@@ -129,7 +129,8 @@ impl SharingDriver for CudaDriver {
     }
 
     fn register_flags(&self, device: u32, flags: &Mapping) -> DriverResult<()> {
-        self.register_near(self.gpus.get(device)?, flags)
+        let gpu = self.gpus.get(device)?;
+        self.register_near(gpu, gpu.primary()?, flags)
     }
 
     fn enqueue(&self, stream: Stream, steps: &[Step]) -> DriverResult<()> {

@@ -1,19 +1,24 @@
-//! What pinhold needs from Linux: shared pages, memory limits, fork detection and a cheap lock.
+//! What pinhold needs from Linux: shared pages and loans of them, memory limits, fork detection
+//! and a cheap lock.
 //!
 //! The system calls live here so that the allocation policy above can be safe Rust.
 
 mod biased;
 mod exit;
 mod fork;
+mod loans;
 mod memory;
 mod pages;
 mod populate;
+mod regions;
 mod words;
 
 pub use biased::{Owner, Visitor};
 pub use exit::unless_exiting;
 pub use fork::{PerProcess, Process};
+pub use loans::{Lender, Loan, LoanId, MOST_LOANS, Ticket};
 pub use memory::Memory;
 pub use pages::{Extent, HUGE_PAGE, Mapping, PageFile, page_size};
 pub use populate::{Placement, huge_pages_work};
+pub use regions::{Region, read_in, unbacked};
 pub use words::{Word, Words};

@@ -4,6 +4,7 @@
 
 use std::ffi::c_void;
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::ptr;
 use std::sync::{Mutex, PoisonError};
@@ -20,7 +21,7 @@ pub const HUGE_PAGE: usize = 2 << 20;
 /// A run of pages in a [`PageFile`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
-    offset: u64,
+    pub(crate) offset: u64,
     /// Length in bytes.
     pub len: usize,
 }
@@ -35,12 +36,23 @@ impl Extent {
         };
         (Self { len, ..self }, rest)
     }
+
+    /// The parts of a row of extents that lie in `range` of the row.
+    pub(crate) fn cut(row: &[Self], range: Range<usize>) -> Vec<Self> {
+        let mut at = 0;
+        let part = |extent: &Self| {
+            let [start, end] = [range.start, range.end].map(|n| n.clamp(at, at + extent.len) - at);
+            at += extent.len;
+            extent.split_at(end).0.split_at(start).1
+        };
+        row.iter().map(part).filter(|part| part.len > 0).collect()
+    }
 }
 
 /// A sparse file in memory. Offsets are never reused, so a stale mapping never sees new data.
 #[derive(Debug)]
 pub struct PageFile {
-    file: OwnedFd,
+    pub(crate) file: OwnedFd,
     end: Mutex<u64>,
 }
 
@@ -48,10 +60,7 @@ impl PageFile {
     /// An empty file, which is on no file system and goes with its last user.
     pub fn new() -> io::Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        Ok(Self {
-            file: rustix::fs::memfd_create("pinhold", flags)?,
-            end: Mutex::new(0),
-        })
+        Ok(Self::opened(rustix::fs::memfd_create("pinhold", flags)?))
     }
 
     /// A file of `len` zeros whose size never changes, to [`share`](Self::share).
@@ -72,6 +81,12 @@ impl PageFile {
         }
         let end = Mutex::new(len as u64);
         Ok((Self { file, end }, Extent { offset: 0, len }))
+    }
+
+    /// Only a new file may be extended.
+    pub(crate) fn opened(file: OwnedFd) -> Self {
+        let end = Mutex::new(0);
+        Self { file, end }
     }
 
     /// A descriptor to send to another process.

@@ -23,7 +23,12 @@ pub struct Words<W>(Mapping, PhantomData<W>);
 impl<W: Word> Words<W> {
     /// Maps `extent`. The mapping needs no descriptor, so `file` may then be dropped.
     pub fn map(file: &PageFile, extent: Extent) -> io::Result<Self> {
-        Ok(Self(file.map(&[extent])?, PhantomData))
+        file.map(&[extent]).map(Self::over)
+    }
+
+    /// `mapping` must have pages at all of its addresses.
+    pub(crate) fn over(mapping: Mapping) -> Self {
+        Self(mapping, PhantomData)
     }
 
     /// The mapping, for a driver to register. It must not be changed.

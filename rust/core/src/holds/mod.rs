@@ -28,7 +28,8 @@ pub enum Hold {
     Stream,
     /// Its pool is registered with a communicator.
     Registration,
-    /// A member of a team has not let go of its side of a rendezvous.
+    /// A member of a team has not let go of its side of a rendezvous, or another process has a
+    /// shared allocation open.
     Peer,
     /// A [`Collective`] has not been waited for. It ranks between a graph and a stream.
     Collective,

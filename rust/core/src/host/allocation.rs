@@ -4,12 +4,12 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use pinhold_os::Process;
+use pinhold_os::{Loan, LoanId, Process, Ticket};
 
 use super::cache;
 use super::captures::Birth;
 use super::heap::{Covers, Heap};
-use super::ledger::BlockId;
+use super::ledger::{Anchor, BlockId};
 use super::tag::Tag;
 use crate::driver::StreamRef;
 use crate::wait::Interrupt;
@@ -27,8 +27,19 @@ pub(super) struct Block {
     pub size: usize,
     /// Set for a block that was allocated in a capture that records to a pool.
     pub birth: Option<Box<Birth>>,
+    pub extra: Option<Box<Extra>>,
     /// The next block in a cache's list.
     pub next: Option<Box<Block>>,
+}
+
+/// What the owner of an unusual block has. Such a block never enters a cache.
+pub(super) enum Extra {
+    Lent(LoanId, Loan),
+    /// The anchor is here if the bytes were pinned already, and otherwise with their site.
+    InPlace {
+        read_only: bool,
+        _anchor: Option<Anchor>,
+    },
 }
 
 /// Pinned bytes with one owner. Once it is dropped and no stream or graph holds them, they are
@@ -41,6 +52,11 @@ impl Allocation {
         Self(Some(block))
     }
 
+    pub(super) fn lend_out(mut self) -> Result<Self> {
+        let block = self.0.as_mut().expect("a block until drop");
+        block.heap.clone().lend_out(block).map(|()| self)
+    }
+
     /// The first byte. The same pointer is valid in kernels.
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
@@ -50,6 +66,25 @@ impl Allocation {
     /// The size that was asked for.
     pub fn size(&self) -> usize {
         self.block().size
+    }
+
+    /// True for memory that was pinned in place and cannot be written.
+    pub fn is_read_only(&self) -> bool {
+        let extra = self.block().extra.as_deref();
+        matches!(extra, Some(Extra::InPlace { read_only, .. }) if *read_only)
+    }
+
+    /// For a shared allocation, what another process gives to [`Loan::open`]. The bytes are held
+    /// until it has done that and let go. This first waits until the allocation
+    /// [`is_idle`](Self::is_idle), because the other process cannot.
+    pub fn ticket(&self, interrupt: Interrupt<'_>) -> Result<Option<Ticket>> {
+        let Some(Extra::Lent(_, own)) = self.block().extra.as_deref() else {
+            return Ok(None);
+        };
+        if self.block().process.is_current() {
+            self.wait(interrupt)?;
+        }
+        Ok(Some(own.send()))
     }
 
     /// Holds the bytes for the work queued on `stream` so far, or for the graph it is capturing.
@@ -113,16 +148,22 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         let Some(block) = self.0.take() else { return };
         if !block.process.is_current() {
-            // The bytes and the books are the parent's.
-            return std::mem::forget(block);
+            return disown(block);
         }
-        if history::is_on() {
+        if history::is_on() && !matches!(block.extra.as_deref(), Some(Extra::InPlace { .. })) {
             history::note_gone(&block.heap.settings.pool.home, block.address, block.size);
         }
         if let Err(block) = cache::push(block) {
             Heap::free(block);
         }
     }
+}
+
+/// In a forked child the bytes and the books are the parent's, but a loan or an anchor is its own.
+#[cold]
+fn disown(mut block: Box<Block>) {
+    block.extra = None;
+    std::mem::forget(block);
 }
 
 impl fmt::Debug for Allocation {

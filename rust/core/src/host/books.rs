@@ -27,7 +27,7 @@ impl Books for Heap {
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
         self.report_caches();
         drop(self.reviewed_captures());
-        let all = self.fresh_ledger().figures(detail);
+        let all = self.settled_ledger().figures(detail);
         lock(&self.captures).noted_in(all)
     }
 

@@ -37,7 +37,7 @@ enum Source {
     Driver,
 }
 
-fn spare_memory() -> usize {
+pub(super) fn spare_memory() -> usize {
     let memory = Memory::read();
     memory
         .available
@@ -49,9 +49,15 @@ impl Heap {
     /// floor keeps is not released anyway.
     pub(super) fn should_shelter(&self, ledger: &Ledger, capacity: usize) -> bool {
         capacity <= SMALL
-            && ledger.reserved().saturating_sub(self.settings.floor()) > WIDE
+            && ledger.reserved().saturating_sub(self.floor(ledger)) > WIDE
             && ledger.sheltering + HUGE_PAGE <= ledger.reserved() / SHELTER_SHARE
             && ledger.committed() + HUGE_PAGE <= self.settings.limit()
+    }
+
+    /// The floor, as a figure of reserved bytes. Memory that is pinned in place serves no request,
+    /// so it is no part of a reserve.
+    pub(super) fn floor(&self, ledger: &Ledger) -> usize {
+        self.settings.floor().saturating_add(ledger.in_place())
     }
 
     /// Pins up to the floor.
@@ -65,7 +71,7 @@ impl Heap {
 
     fn below_floor(&self, ledger: &Ledger) -> usize {
         let most = self.settings.limit().min(MAX_CAPACITY) / page_size() * page_size();
-        let floor = self.settings.floor().min(most);
+        let floor = self.floor(ledger).min(most);
         floor.saturating_sub(ledger.committed() - ledger.in_flight.unpinning)
     }
 
@@ -84,7 +90,11 @@ impl Heap {
                 return Ok(served);
             }
             let plans = self.plans(&ledger, goal, source, frugal);
-            let (plan, len) = self.choose(&ledger, plans, spare)?;
+            let (plan, len) = match self.choose(&ledger, plans, spare) {
+                Ok((_, len)) if ledger.windows.reopen_rather_than_pin(len) => continue,
+                Err(_) if ledger.windows.reopen() => continue,
+                chosen => chosen?,
+            };
             if goal == Goal::Shelter {
                 ledger.sheltering += len;
             }
@@ -93,6 +103,7 @@ impl Heap {
             match self.pin(ledger, plan, len, source, &mut serve) {
                 Ok(Some(served)) => return Ok(served),
                 Ok(None) => {}
+                Err(_) if self.ledger().windows.reopen() => {}
                 Err(_) if source == Source::Pages => source = Source::Driver,
                 Err(_) if could_ask_less => (source, frugal) = (Source::Pages, true),
                 Err(error) => return Err(Shortage::Driver(error)),
@@ -171,8 +182,7 @@ impl Heap {
         serve: impl FnOnce(&mut Ledger) -> Option<T>,
     ) -> DriverResult<Option<T>> {
         let claim = ledger.windows.claim(plan);
-        ledger.in_flight.calls += 1;
-        ledger.in_flight.pinning += len;
+        ledger.in_flight.begin(len, 0);
         drop(ledger);
 
         let started = Instant::now();
@@ -187,8 +197,7 @@ impl Heap {
         drop(relaxed);
 
         let mut ledger = self.ledger();
-        ledger.in_flight.calls -= 1;
-        ledger.in_flight.pinning -= len;
+        ledger.in_flight.end(len, 0);
         ledger.progress += 1;
         let (pinned, new_pages) = match pinned {
             Ok(pinned) => pinned,
@@ -198,11 +207,8 @@ impl Heap {
             }
         };
         let superseded = ledger.windows.add(claim, pinned, new_pages);
-        ledger.stats.driver_allocations += 1;
-        ledger.stats.pin_time.add(started.elapsed());
-        ledger.stats.reserved_bytes.add(len);
-        ledger.note_growth();
-        ledger.stats.reserved_extents.add(usize::from(len > 0));
+        ledger.note_pinned(len, started);
+        ledger.patience.note_growth(len, started);
         let served = serve(&mut ledger);
         drop(ledger);
         superseded
@@ -223,7 +229,11 @@ impl Heap {
             .map_err(failed)?;
         let pages = [&claim.pages[0], new_pages.as_slice(), &claim.pages[1]].concat();
         let mapping = file.map(&pages).map_err(failed)?;
-        if let Err(error) = self.driver.register(&mapping) {
+        let registered = match self.settings.max_idle() {
+            usize::MAX => self.driver.register(&mapping),
+            _ => self.driver.register_aside(&mapping),
+        };
+        if let Err(error) = registered {
             if let Some(extent) = new_pages {
                 let _ = file.discard(extent);
             }

@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use pinhold_os::{PageFile, Process};
 
 use super::Settings;
-use super::allocation::Block;
+use super::allocation::{Block, Extra};
 use super::cache::{self, Caches};
 use super::ledger::{BlockId, Ledger, Lifetime, Taken, ToMark};
+use super::loans::Loans;
 use crate::arena::{SMALL, Search, capacity_for};
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
 use crate::lock;
@@ -38,6 +39,9 @@ pub(super) struct Heap {
     pub pages: OnceLock<PageFile>,
     pub caches: Mutex<Caches>,
     pub captures: Mutex<Captures>,
+    pub loans: Mutex<Loans>,
+    /// The turn to pin or unpin in place.
+    pub turn: Mutex<()>,
     pub ledger: Mutex<Ledger>,
 }
 
@@ -50,6 +54,8 @@ impl Heap {
             pages: OnceLock::new(),
             caches: Mutex::default(),
             captures: Mutex::default(),
+            loans: Mutex::default(),
+            turn: Mutex::default(),
             ledger: Mutex::default(),
         }
     }
@@ -71,6 +77,14 @@ impl Heap {
     /// A failed query only keeps its block held. Calls that wait for the block report it.
     pub fn fresh_ledger(&self) -> MutexGuard<'_, Ledger> {
         self.reclaim().0
+    }
+
+    /// [`fresh_ledger`](Self::fresh_ledger), also told what other processes have let go of, and with
+    /// ended sites unpinned. That takes system calls, and unpinning waits for running kernels.
+    pub fn settled_ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.sweep_loans();
+        let _ = self.unpin_ended_sites();
+        self.fresh_ledger()
     }
 
     /// [`fresh_ledger`](Self::fresh_ledger), and how the queries went.
@@ -146,6 +160,7 @@ impl Heap {
             capacity: capacity_for(size),
             size,
             birth: None,
+            extra: None,
             next: None,
         })
     }
@@ -153,8 +168,11 @@ impl Heap {
     /// Frees a block that the thread's cache did not take at once.
     #[inline(never)]
     pub fn free(block: Box<Block>) {
-        if let Err(block) = cache::push_with_room(block) {
-            let heap = &block.heap;
+        if let Err(mut block) = cache::push_with_room(block) {
+            let (extra, heap) = (block.extra.take(), &block.heap);
+            if let Some(Extra::InPlace { .. }) = extra.as_deref() {
+                return heap.leave_site(block.id);
+            }
             if let Some(birth) = &block.birth {
                 heap.clear_if_untouched(block.id, birth);
             }
@@ -162,6 +180,9 @@ impl Heap {
                 .reported_ledger()
                 .free(&*heap.driver, block.id, block.size);
             heap.mark(to_mark);
+            if let Some(Extra::Lent(id, own)) = extra.map(|extra| *extra) {
+                heap.leave_loan(block.id, id, own);
+            }
         }
     }
 
@@ -173,15 +194,16 @@ impl Heap {
         };
         let stream = driver.resolve(stream)?;
         // To the thread that frees, a per-thread handle would mean another stream.
-        let shared = stream.handle() != Stream::PER_THREAD;
+        // Unpinning in place waits for later work anyway, and a mark at the free would put it off.
+        let promises = stream.handle() != Stream::PER_THREAD && !ledger.is_in_place(id);
         match (driver.capture(stream)?, covers) {
             (Capture::Active(capture), _) => self.record_captured(ledger, id, stream, capture),
             (Capture::Broken, _) | (_, Covers::Captured) => {}
-            (_, Covers::UntilFreeOnLastingStream) if shared => {
+            (_, Covers::UntilFreeOnLastingStream) if promises => {
                 ledger.hold_at_free(id, stream, Lifetime::ForEver)
             }
             _ => {
-                if shared && covers == Covers::UntilFree {
+                if promises && covers == Covers::UntilFree {
                     ledger.hold_at_free(id, stream, Lifetime::Brief);
                 }
                 // Polling here bounds the queue of a buffer that is used for ever.
@@ -261,6 +283,6 @@ impl Heap {
 
     pub fn stats(&self, change: impl FnOnce(&mut Stats)) -> Stats {
         self.report_caches();
-        self.fresh_ledger().stats(change)
+        self.settled_ledger().stats(change)
     }
 }

@@ -23,15 +23,15 @@ impl Heap {
         capacity: usize,
         interrupt: Interrupt<'_>,
     ) -> Result<Box<Block>> {
+        self.sweep_loans_if_due();
         self.drain_caches();
         let shelter = self.should_shelter(&self.fresh_ledger(), capacity);
-        if shelter && let Ok(block) = self.attempt(size, capacity, true) {
-            return Ok(block);
-        }
-        match self.attempt(size, capacity, false) {
-            Err(_) => self.climb(size, capacity, Pace::new(interrupt)),
-            Ok(block) => Ok(block),
-        }
+        let sheltered = shelter.then(|| self.attempt(size, capacity, true).ok());
+        let attempt = || self.attempt(size, capacity, false);
+        let block = (sheltered.flatten().map_or_else(attempt, Ok))
+            .or_else(|_| self.climb(size, capacity, Pace::new(interrupt), attempt));
+        self.wake_upkeep();
+        block
     }
 
     fn attempt(
@@ -53,22 +53,24 @@ impl Heap {
         })
     }
 
-    fn climb(
-        self: &Arc<Self>,
+    /// Makes room for `capacity` until `attempt` succeeds.
+    pub(super) fn climb<T>(
+        &self,
         size: usize,
         capacity: usize,
         mut pace: Pace<'_>,
-    ) -> Result<Box<Block>> {
+        mut attempt: impl FnMut() -> std::result::Result<T, Shortage>,
+    ) -> Result<T> {
         let _suspension = self.suspend_caches();
         sweep_orphans();
         let mut retries = 0;
         loop {
-            let mut ledger = self.fresh_ledger();
+            let mut ledger = self.settled_ledger();
             ledger.trim_named_pools();
             let before = ledger.progress;
             drop(ledger);
-            let shortage = match self.attempt(size, capacity, false) {
-                Ok(block) => return Ok(block),
+            let shortage = match attempt() {
+                Ok(served) => return Ok(served),
                 Err(shortage) => shortage,
             };
             if self.is_hopeless(capacity, &shortage) || pace.waited() > LONGEST_WAIT {
@@ -94,7 +96,7 @@ impl Heap {
     /// Whether neither releasing nor waiting could make room, so that the refusal can be quick.
     fn is_hopeless(&self, capacity: usize, shortage: &Shortage) -> bool {
         let ledger = self.ledger();
-        let needed = ledger.taken_for_good() + capacity;
+        let needed = ledger.taken_for_good().saturating_add(capacity);
         match shortage {
             Shortage::Limit => needed > self.settings.limit(),
             Shortage::Machine { available } => {
@@ -128,6 +130,9 @@ impl Heap {
         let mut waited = false;
         while pace.waited() <= LONGEST_WAIT {
             let (ledger, polled) = self.reclaim();
+            if ledger.has_ended_sites() {
+                return Ok(true);
+            }
             if ledger.progress != since {
                 return Ok(waited || ledger.taken() > ledger.taken_for_good());
             }

@@ -3,20 +3,27 @@
 //! An allocation tries the thread's [`cache`], then the [`ledger`] under the [`heap`]'s one lock,
 //! and then [`grow`]s the [`windows`] by a [`plan`]. Where that fails it climbs the [`ladder`].
 //! [`release`] gives memory back. While a pool is in use or recording, a request is [`routed`] first.
+//!
+//! Memory that others have mapped is pinned [`in_place`], and [`loans`] share blocks with other
+//! processes. A thread does the [`upkeep`] of the former, and of the idle [`ceiling`].
 
 mod allocation;
 mod batch;
 mod books;
 mod cache;
 mod captures;
+mod ceiling;
 mod grow;
 mod heap;
+mod in_place;
 mod ladder;
 mod ledger;
+mod loans;
 mod plan;
 mod release;
 mod routed;
 mod tag;
+mod upkeep;
 mod usage;
 mod windows;
 
@@ -28,6 +35,7 @@ use pinhold_os::PerProcess;
 pub use self::allocation::Allocation;
 pub use self::heap::Covers;
 use self::heap::Heap;
+use self::upkeep::Upkeep;
 use crate::driver::{Driver, DriverResult, StreamRef};
 use crate::pools::{Detour, Entry, Home, registry};
 use crate::wait::Interrupt;
@@ -41,6 +49,8 @@ struct Settings {
     /// The default pool, whose limit is the allocator's.
     pool: Arc<Entry>,
     floor: AtomicUsize,
+    /// `usize::MAX` for no ceiling.
+    max_idle: AtomicUsize,
     /// Set while the allocator looks for hazards.
     locate: OnceLock<(Box<Locate>, Detour)>,
 }
@@ -52,6 +62,10 @@ impl Settings {
 
     fn floor(&self) -> usize {
         self.floor.load(Ordering::Relaxed)
+    }
+
+    fn max_idle(&self) -> usize {
+        self.max_idle.load(Ordering::Relaxed)
     }
 }
 
@@ -81,6 +95,7 @@ impl HostAllocator {
         let settings = Settings {
             pool: Entry::default_of(&home),
             floor: 0.into(),
+            max_idle: usize::MAX.into(),
             locate: OnceLock::new(),
         };
         registry::add_pool(&settings.pool);
@@ -136,6 +151,41 @@ impl HostAllocator {
         Ok(Allocation::new(block))
     }
 
+    /// An allocation that other processes can open by its [`ticket`](Allocation::ticket). Its bytes
+    /// are held for as long as one of them, or a forked child, has it.
+    pub fn allocate_shared(&self, size: usize, interrupt: Interrupt<'_>) -> Result<Allocation> {
+        self.allocate_or_interrupt(size, interrupt)?.lend_out()
+    }
+
+    /// Pins `size` bytes at `address` where they lie, and keeps `anchor` until they are unpinned.
+    ///
+    /// That is once the allocation is dropped and nothing holds it. It waits for running kernels,
+    /// and is done by the drop or else by a thread of the allocator. Bytes that lie within an earlier
+    /// registration share it.
+    ///
+    /// # Safety
+    /// The bytes stay mapped, on the same pages, until `anchor` is dropped. That may be on any
+    /// thread, and must not call the allocator.
+    #[allow(unsafe_code)]
+    pub unsafe fn register(
+        &self,
+        address: usize,
+        size: usize,
+        anchor: impl Send + Sync + 'static,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Allocation> {
+        if size == 0 {
+            return self.allocate_or_interrupt(0, interrupt);
+        }
+        let bytes = address..address.saturating_add(size).min(isize::MAX as usize);
+        if bytes.len() < size {
+            let why = format!("{size} bytes at {address:#x} are not in this process's memory");
+            return Err(Error::CannotRegister(why));
+        }
+        let block = (self.heap()?).pin_in_place(bytes, Box::new(anchor), interrupt)?;
+        Ok(Allocation::new(block))
+    }
+
     /// Holds the live allocation that contains `address` for `stream`'s work, or for the graph
     /// that it is capturing. False, with no driver call, if there is no such allocation.
     pub fn record_stream(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
@@ -167,6 +217,35 @@ impl HostAllocator {
         }
     }
 
+    /// The idle ceiling.
+    pub fn max_idle(&self) -> Option<usize> {
+        Some(self.settings.max_idle()).filter(|&bytes| bytes < usize::MAX)
+    }
+
+    /// Has a thread give back the idle memory above `max_idle` and the floor, once it has gone
+    /// unused for a while. What is pinned from now on goes back without holding up a launch.
+    pub fn set_max_idle(&self, max_idle: Option<usize>) {
+        let bytes = max_idle.unwrap_or(usize::MAX);
+        self.settings.max_idle.store(bytes, Ordering::Relaxed);
+        self.wake_upkeep();
+    }
+
+    /// Ends one of the idle ceiling's periods, which no thread then does. For tests, first before
+    /// there is a ceiling.
+    #[doc(hidden)]
+    pub fn end_period_by_hand(&self) {
+        if let Ok(heap) = self.heap() {
+            heap.ledger().upkeep = Upkeep::ByHand;
+            heap.end_period();
+        }
+    }
+
+    fn wake_upkeep(&self) {
+        if let Some(heap) = self.heap.get() {
+            heap.wake_upkeep();
+        }
+    }
+
     /// The size below which [`trim`](Self::trim) does not go.
     pub fn floor(&self) -> usize {
         self.settings.floor()
@@ -176,6 +255,7 @@ impl HostAllocator {
     pub fn set_floor(&self, floor: usize) -> Result<()> {
         fits(floor, self.settings.limit())?;
         self.settings.floor.store(floor, Ordering::Relaxed);
+        self.wake_upkeep();
         Ok(())
     }
 
@@ -187,6 +267,7 @@ impl HostAllocator {
         if filled.is_err() {
             self.settings.floor.store(previous, Ordering::Relaxed);
         }
+        self.wake_upkeep();
         filled
     }
 
@@ -195,9 +276,7 @@ impl HostAllocator {
     /// Where there is any, this waits for running kernels, because unpinning does.
     pub fn trim(&self) -> Result<usize> {
         release::sweep_orphans();
-        self.heap
-            .get()
-            .map_or(Ok(0), |heap| heap.trim(self.floor()))
+        self.heap.get().map_or(Ok(0), |heap| heap.trim())
     }
 
     /// A named pool, with no driver call. Its memory counts against this allocator's limit too.

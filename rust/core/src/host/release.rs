@@ -7,21 +7,29 @@ use pinhold_os::{HUGE_PAGE, PerProcess};
 
 use super::heap::Heap;
 use super::ledger::Ledger;
+use super::upkeep::Upkeep;
 use super::windows::{Dismantled, Pinned, WindowId};
 use crate::driver::{DriverError, DriverResult, Relaxed};
 use crate::lock;
 use crate::pools::ended::note_ended;
 use crate::{Detail, PoolId, Result};
 
+/// How far above the floor is not worth pinning the floor again.
+pub(super) fn floor_slack(floor: usize) -> usize {
+    (floor / 8).max(HUGE_PAGE)
+}
+
 impl Heap {
-    /// Releases what it can, down to `floor`, and returns how much.
-    pub(super) fn trim(&self, floor: usize) -> Result<usize> {
+    /// Releases what it can, down to the floor, and returns how much.
+    pub(super) fn trim(&self) -> Result<usize> {
+        self.unpin_ended_sites()?;
+        let floor = self.floor(&self.ledger());
         let mut released = self.release(|reserved, bytes| reserved - bytes >= floor)?;
         let mut ledger = self.ledger();
         ledger.holds.trim(&*self.driver);
         // An idle window that straddles the floor goes whole, and the floor is pinned again.
         let excess = ledger.reserved().saturating_sub(floor);
-        if excess.min(ledger.windows.releasable()) > (floor / 8).max(HUGE_PAGE) {
+        if excess.min(ledger.windows.releasable()) > floor_slack(self.settings.floor()) {
             drop(ledger);
             released += self.shrink_below(floor)?.min(excess);
             // If this fails, the next growth tries again.
@@ -39,10 +47,10 @@ impl Heap {
     /// returns the bytes of the ranges.
     pub(super) fn trim_pool(&self, pool: PoolId) -> Result<usize> {
         self.drain_caches();
-        let mut ledger = self.fresh_ledger();
-        let (bytes, windows) = ledger.trim_pool(pool);
+        let mut ledger = self.settled_ledger();
+        let (floor, (bytes, windows)) = (self.floor(&ledger), ledger.trim_pool(pool));
         if bytes > 0 {
-            let above_floor = |reserved, bytes| reserved - bytes >= self.settings.floor();
+            let above_floor = |reserved, bytes| reserved - bytes >= floor;
             self.release_among(ledger, |window| windows.contains(window), above_floor)?;
         }
         Ok(bytes)
@@ -51,12 +59,12 @@ impl Heap {
     /// Releases the idle windows that `wanted` accepts, given the reserved bytes and the window's.
     fn release(&self, wanted: impl Fn(usize, usize) -> bool) -> Result<usize> {
         self.drain_caches();
-        let mut ledger = self.fresh_ledger();
+        let mut ledger = self.settled_ledger();
         ledger.trim_named_pools();
         self.release_among(ledger, |_| true, wanted)
     }
 
-    fn release_among(
+    pub(super) fn release_among(
         &self,
         mut ledger: MutexGuard<'_, Ledger>,
         among: impl Fn(&WindowId) -> bool,
@@ -75,20 +83,15 @@ impl Heap {
             .filter(|p| matches!(p, Pinned::Allocated { .. }));
         let (bytes, extents) = (gone.bytes, gone.pages.len() + allocated.count());
         ledger.sheltering = 0;
-        ledger.in_flight.calls += 1;
-        ledger.in_flight.unpinning += bytes;
+        ledger.in_flight.begin(0, bytes);
         drop(ledger);
 
         let started = Instant::now();
         let unpinned = self.unpin(gone);
 
         let mut ledger = self.ledger();
-        ledger.in_flight.calls -= 1;
-        ledger.in_flight.unpinning -= bytes;
-        ledger.progress += 1;
-        ledger.stats.unpin_time.add(started.elapsed());
-        ledger.stats.reserved_bytes.remove(bytes);
-        ledger.stats.reserved_extents.remove(extents);
+        ledger.in_flight.end(0, bytes);
+        ledger.note_unpinned(bytes, extents, started);
         unpinned?;
         Ok(bytes)
     }
@@ -119,7 +122,7 @@ impl Heap {
     }
 }
 
-/// Heaps that no user can reach, with blocks that a stream or a graph still holds.
+/// Heaps that no user can reach, with blocks that something still holds.
 static ORPHANS: PerProcess<Mutex<Vec<Arc<Heap>>>> = PerProcess::new();
 
 /// Releases what the orphans no longer need. Those that are still held come back by their `drop`.
@@ -147,8 +150,12 @@ impl Drop for Heap {
         if self.ledger().has_holds() {
             let mut orphan = Heap::new(self.driver.clone(), self.settings.clone());
             std::mem::swap(&mut orphan.ledger, &mut self.ledger);
+            std::mem::swap(&mut orphan.loans, &mut self.loans);
             orphan.pages = std::mem::take(&mut self.pages);
-            lock(ORPHANS.get_or_init(Mutex::default)).push(orphan.enrol());
+            orphan.ledger().upkeep = Upkeep::Stopped;
+            let orphan = orphan.enrol();
+            orphan.wake_upkeep();
+            lock(ORPHANS.get_or_init(Mutex::default)).push(orphan);
         }
     }
 }

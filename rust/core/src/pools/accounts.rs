@@ -53,6 +53,7 @@ impl<S: Copy + Eq, K> Account<S, K> {
             stream_held_bytes: self.tally.of(Hold::Stream),
             graph_held_bytes: self.tally.of(Hold::Graph) + self.private_idle(),
             collective_held_bytes: self.tally.of(Hold::Collective),
+            peer_held_bytes: self.tally.of(Hold::Peer),
             active_bytes: self.active,
             driver_allocations: self.driver_allocations,
             reserved_bytes: self.borrowed,
@@ -192,6 +193,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
             stream_held_bytes: whole.stream_held_bytes,
             graph_held_bytes: whole.graph_held_bytes,
             collective_held_bytes: whole.collective_held_bytes,
+            peer_held_bytes: whole.peer_held_bytes,
             driver_allocations: whole
                 .driver_allocations
                 .saturating_sub(self.driver_allocations),
@@ -204,6 +206,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
             rest.stream_held_bytes -= part.stream_held_bytes;
             rest.graph_held_bytes -= part.graph_held_bytes;
             rest.collective_held_bytes -= part.collective_held_bytes;
+            rest.peer_held_bytes -= part.peer_held_bytes;
             reserved -= part.reserved_bytes.current;
         }
         self.default_peak = self.default_peak.max(reserved);

@@ -1,5 +1,8 @@
 //! The host allocator's policy, on the `cpu` driver.
 
+mod ceiling;
+mod in_place;
+mod loans;
 mod marking;
 mod named;
 mod recording;

@@ -7,6 +7,7 @@ mod device;
 mod failures;
 mod hazards;
 mod holds;
+mod in_place;
 mod oracle;
 mod pools;
 mod stress;
@@ -82,6 +83,7 @@ on_both_drivers![
     collectives::a_graph_holds_the_host_block_of_a_captured_collective,
     conformance::pinned_memory_can_be_copied,
     conformance::a_registration_is_made_and_undone_once,
+    conformance::pages_that_are_pinned_aside_can_be_copied,
     conformance::pages_can_be_registered_at_two_addresses,
     conformance::a_copy_cannot_leave_its_registration,
     conformance::an_event_stands_for_the_work_before_it,
@@ -115,6 +117,11 @@ on_both_drivers![
     holds::another_thread_may_do_anything_during_a_capture,
     holds::joining_windows_keeps_live_and_held_blocks,
     holds::a_held_block_outlives_its_allocator,
+    in_place::neighbours_in_one_page_are_pinned_and_unpinned_apart,
+    in_place::an_overlap_is_refused_and_a_part_shares_its_whole,
+    in_place::a_stream_keeps_the_bytes_pinned_and_anchored,
+    in_place::a_graph_keeps_the_bytes_pinned_and_anchored,
+    in_place::a_held_registration_can_be_taken_up_again,
     pools::only_the_captures_streams_allocate_from_its_pool,
     pools::an_untouched_block_is_reused_in_its_pool_alone,
     pools::a_block_that_a_kernel_could_read_is_not_reused,

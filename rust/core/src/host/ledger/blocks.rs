@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use slotmap::SlotMap;
+use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
+use super::in_place::Sites;
 use crate::address_map::AddressMap;
 use crate::driver::Stream;
 use crate::holds::Tally;
@@ -46,6 +47,8 @@ pub(super) struct Record {
     pub stream_holds: u32,
     pub graph_holds: u32,
     pub collective_holds: u32,
+    /// Other processes may have it open.
+    pub lent: bool,
     pub promises: SmallVec<[Promise; 1]>,
     pub origin: Option<Box<Origin>>,
 }
@@ -57,6 +60,7 @@ impl Record {
             (Hold::Owner, !self.freed),
             (Hold::Graph, self.graph_holds > 0),
             (Hold::Collective, self.collective_holds > 0),
+            (Hold::Peer, self.lent && self.freed),
             (Hold::Stream, self.stream_holds > 0),
         ]
         .into_iter()
@@ -66,6 +70,11 @@ impl Record {
     /// The hold that the block counts under.
     pub fn keeper(&self) -> Option<Hold> {
         self.holds().next()
+    }
+
+    /// Whether it is a [`Site`](super::in_place::Site)'s, and so in no window.
+    pub fn is_in_place(&self) -> bool {
+        self.span.segment.is_null()
     }
 
     pub fn pool(&self) -> PoolId {
@@ -80,7 +89,8 @@ impl Record {
 #[derive(Default)]
 pub(super) struct Blocks {
     pub records: SlotMap<BlockId, Record>,
-    pub by_address: AddressMap<BlockId>,
+    by_address: AddressMap<BlockId>,
+    pub sites: Sites,
     /// Of all pools.
     pub tally: Tally,
     pub accounts: Accounts<WindowId, BlockId>,
@@ -98,12 +108,23 @@ impl Blocks {
             stream_holds: 0,
             graph_holds: 0,
             collective_holds: 0,
+            lent: false,
             promises: SmallVec::new(),
             origin: None,
         });
-        self.by_address.insert(span.start, id);
+        if !self.records[id].is_in_place() {
+            self.by_address.insert(span.start, id);
+        }
         self.tally.shift(span.len, None, Some(Hold::Owner));
         (id, tag)
+    }
+
+    /// The block that has `address`.
+    #[inline]
+    pub fn at(&self, address: usize) -> Option<BlockId> {
+        let nearest = self.by_address.at_or_below(address);
+        let found = nearest.filter(|&id| address < self.records[id].span.end());
+        found.or_else(|| self.sites.block_at(address))
     }
 
     /// Changes what holds a block. If nothing then does, frees it and returns its length.
@@ -117,6 +138,7 @@ impl Blocks {
         let from = record.keeper();
         change(record);
         let (span, pool, to) = (record.span, record.pool(), record.keeper());
+        let is_in_place = record.is_in_place();
         self.tally.shift(span.len, from, to);
         if pool != PoolId::DEFAULT {
             if from == Some(Hold::Owner) && record.freed {
@@ -126,12 +148,15 @@ impl Blocks {
             }
             self.accounts.shift(pool, span, from, to);
             self.settle(pool, windows);
-        } else if to.is_none() {
+        } else if to.is_none() && !is_in_place {
             windows.give(span);
         }
         to.is_none().then(|| {
             self.records.remove(id);
-            self.by_address.remove(span.start);
+            match is_in_place {
+                true => self.sites.end(span.start),
+                false => self.by_address.remove(span.start),
+            }
             span.len
         })
     }

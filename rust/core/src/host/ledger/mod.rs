@@ -2,17 +2,23 @@
 
 mod blocks;
 mod graphs;
+mod in_place;
 mod pools;
 mod report;
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use pinhold_os::Extent;
 use rustc_hash::FxHashSet;
 use smallvec::SmallVec;
 
 pub(super) use self::blocks::{BlockId, Lifetime, Origin};
 use self::blocks::{Blocks, Promise, Record};
+pub(super) use self::in_place::{Anchor, Standing};
+use super::ceiling::Patience;
 use super::tag::{State, Tag};
+use super::upkeep::Upkeep;
 use super::usage::Usage;
 use super::windows::{WindowSpan, Windows};
 use crate::arena::Search;
@@ -34,6 +40,20 @@ pub(super) struct InFlight {
     pub unpinning: usize,
 }
 
+impl InFlight {
+    pub fn begin(&mut self, pinning: usize, unpinning: usize) {
+        self.calls += 1;
+        self.pinning += pinning;
+        self.unpinning += unpinning;
+    }
+
+    pub fn end(&mut self, pinning: usize, unpinning: usize) {
+        self.calls -= 1;
+        self.pinning -= pinning;
+        self.unpinning -= unpinning;
+    }
+}
+
 #[derive(Default)]
 pub(super) struct Ledger {
     pub windows: Windows,
@@ -48,7 +68,13 @@ pub(super) struct Ledger {
     pub sheltering: usize,
     /// Counts the changes after which a request that failed may succeed.
     pub progress: u64,
+    /// The most that was [`taken`](Self::taken) in the idle ceiling's current period.
+    pub peak_taken: usize,
+    pub patience: Patience,
+    pub upkeep: Upkeep,
     blocks: Blocks,
+    /// The bytes of the sites that have an owner.
+    owned_in_place: usize,
     /// The blocks that collectives hold.
     in_collectives: FxHashSet<BlockId>,
 }
@@ -69,6 +95,7 @@ impl Ledger {
     fn add_owned(&mut self, span: WindowSpan, size: usize) -> Taken {
         let (id, tag) = self.blocks.insert(span);
         self.usage.allocated(size, span.len);
+        self.peak_taken = self.peak_taken.max(self.taken());
         (id, span.start, tag)
     }
 
@@ -107,10 +134,16 @@ impl Ledger {
 
     /// The block that a user owns at `address`.
     pub fn owned_at(&self, address: usize) -> Option<BlockId> {
-        self.blocks.by_address.at_or_below(address).filter(|&id| {
-            let record = &self.blocks.records[id];
-            address < record.span.end() && record.tag.get() != State::Unowned
-        })
+        let is_owned = |&id: &BlockId| self.blocks.records[id].tag.get() != State::Unowned;
+        self.blocks.at(address).filter(is_owned)
+    }
+
+    pub fn is_in_place(&self, id: BlockId) -> bool {
+        self.blocks.records[id].is_in_place()
+    }
+
+    pub fn pages_of(&self, id: BlockId) -> Option<(Vec<Extent>, usize)> {
+        self.windows.pages_of(self.span(id))
     }
 
     pub fn span(&self, id: BlockId) -> WindowSpan {
@@ -202,13 +235,22 @@ impl Ledger {
         Some(self.holds.start_marking([id].into(), after?))
     }
 
+    /// Holds an owned block, from its free, for the processes that may have it open.
+    pub fn hold_for_peers(&mut self, id: BlockId) {
+        self.recorded(id).lent = true;
+    }
+
+    pub fn clear_of_peers(&mut self, id: BlockId) {
+        self.update(id, |record| record.lent = false);
+    }
+
     pub fn is_in_flight(&self, id: BlockId) -> bool {
         self.in_collectives.contains(&id)
     }
 
     /// The held block that starts at `address`.
     pub fn held_at(&self, address: usize) -> BlockId {
-        (self.blocks.by_address.at_or_below(address)).expect("a held block")
+        self.blocks.at(address).expect("a held block")
     }
 
     pub fn has_stream_holds(&self, id: BlockId) -> bool {
@@ -237,9 +279,10 @@ impl Ledger {
         })
     }
 
-    /// Whether a stream or a graph may still touch some memory.
+    /// Whether a stream, a graph or another process may still touch some memory.
     pub fn has_holds(&self) -> bool {
-        !self.holds.is_empty() || !self.graphs.is_empty()
+        let others = self.blocks.tally.of(Hold::Peer) + self.in_place();
+        !self.holds.is_empty() || !self.graphs.is_empty() || others > 0
     }
 
     /// Bytes that are owned, cached or held.
@@ -260,5 +303,26 @@ impl Ledger {
     /// Bytes that are pinned, or about to be.
     pub fn committed(&self) -> usize {
         self.reserved() + self.in_flight.pinning
+    }
+
+    pub fn note_pinned(&mut self, bytes: usize, started: Instant) {
+        self.stats.driver_allocations += 1;
+        self.stats.pin_time.add(started.elapsed());
+        self.stats.reserved_bytes.add(bytes);
+        self.stats.reserved_extents.add(usize::from(bytes > 0));
+        let reserved = self.stats.reserved_bytes.current;
+        self.blocks.accounts.note_growth(reserved);
+    }
+
+    pub fn note_unpinned(&mut self, bytes: usize, extents: usize, started: Instant) {
+        self.progress += 1;
+        self.stats.unpin_time.add(started.elapsed());
+        self.stats.reserved_bytes.remove(bytes);
+        self.stats.reserved_extents.remove(extents);
+    }
+
+    pub fn begin_period(&mut self) {
+        self.peak_taken = self.taken();
+        self.windows.begin_period();
     }
 }

@@ -103,11 +103,6 @@ impl Ledger {
         }
     }
 
-    pub fn note_growth(&mut self) {
-        let reserved = self.stats.reserved_bytes.current;
-        self.blocks.accounts.note_growth(reserved);
-    }
-
     fn pool_ids(&self, wanted: impl Fn(&&Account<WindowId, BlockId>) -> bool) -> Vec<PoolId> {
         let accounts = self.blocks.accounts.iter().filter(wanted);
         accounts.map(|account| account.tenure.pool.id).collect()

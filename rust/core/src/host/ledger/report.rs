@@ -15,6 +15,7 @@ impl Ledger {
         stats.requested_bytes = self.usage.requested.max(0) as usize;
         stats.stream_held_bytes = blocks.tally.of(Hold::Stream);
         stats.collective_held_bytes = blocks.tally.of(Hold::Collective);
+        stats.peer_held_bytes = blocks.tally.of(Hold::Peer);
         let in_flight = self
             .in_collectives
             .iter()
@@ -104,12 +105,11 @@ impl Ledger {
         for (id, record) in &blocks.records {
             assert!(record.keeper().is_some());
             let last_byte = record.span.end() - 1;
-            assert_eq!(blocks.by_address.at_or_below(last_byte), Some(id));
+            assert_eq!(blocks.at(last_byte), Some(id));
         }
         let idle = blocks.accounts.iter().flat_map(|a| a.idle_ranges());
-        let spans: Vec<_> = idle
-            .chain(blocks.records.values().map(|r| r.span))
-            .collect();
-        self.windows.check(spans.into_iter(), self.reserved());
+        let in_windows = blocks.records.values().filter(|r| !r.is_in_place());
+        let spans: Vec<_> = idle.chain(in_windows.map(|r| r.span)).collect();
+        (self.windows).check(spans.into_iter(), self.reserved() - self.in_place());
     }
 }

@@ -6,6 +6,8 @@
 //! block, but stay valid for the blocks that they have. A page is in exactly one outer window, and
 //! the arena has the free ranges of outer windows only.
 
+mod closing;
+
 use std::sync::Arc;
 
 use pinhold_os::{Extent, Mapping};
@@ -45,8 +47,12 @@ struct Window {
     parent: Option<(WindowId, usize)>,
     /// Bytes that were handed out at this window's addresses.
     taken: usize,
+    /// The most of those in the idle ceiling's current period.
+    peak: usize,
     /// A growth in flight will make it a part.
     claimed: bool,
+    /// It serves no new block, and joins nothing.
+    closed: bool,
 }
 
 impl Window {
@@ -107,8 +113,10 @@ pub(super) struct Dismantled {
 #[derive(Default)]
 pub(super) struct Windows {
     all: SlotMap<WindowId, Window>,
-    /// The free ranges of narrow windows, and of wide ones.
-    arenas: [Arena<WindowId>; 2],
+    /// The free ranges of narrow windows, of wide ones and of closed ones.
+    arenas: [Arena<WindowId>; 3],
+    /// What may still be pinned only because some windows are closed.
+    replacement_budget: usize,
 }
 
 impl Windows {
@@ -122,7 +130,9 @@ impl Windows {
         let span = usable
             .iter_mut()
             .find_map(|arena| arena.take(capacity, search))?;
-        self.all[span.segment].taken += span.len;
+        let window = &mut self.all[span.segment];
+        window.taken += span.len;
+        window.peak = window.peak.max(window.taken);
         Some(span)
     }
 
@@ -135,7 +145,7 @@ impl Windows {
     pub fn edges(&self) -> Vec<Edges<WindowId>> {
         let joinable = self
             .outer()
-            .filter(|(_, w)| matches!(w.pinned, Pinned::Registered(_)));
+            .filter(|(_, w)| !w.closed && matches!(w.pinned, Pinned::Registered(_)));
         let edges = joinable.map(|(id, window)| {
             let [head, tail] = self
                 .ends(id)
@@ -200,7 +210,9 @@ impl Windows {
             parts: parts.clone(),
             parent: None,
             taken: 0,
+            peak: 0,
             claimed: false,
+            closed: false,
         };
         let id = self.all.insert(window);
         let whole = self.whole(id);
@@ -240,7 +252,11 @@ impl Windows {
 
     /// The bytes that [`dismantle`](Self::dismantle) could release.
     pub fn releasable(&self) -> usize {
-        let mut next: Vec<_> = self.outer().map(|(_, window)| window).collect();
+        self.releasable_from(self.outer().map(|(_, window)| window))
+    }
+
+    fn releasable_from<'a>(&'a self, outer: impl IntoIterator<Item = &'a Window>) -> usize {
+        let mut next = Vec::from_iter(outer);
         let mut bytes = 0;
         while let Some(window) = next.pop() {
             if window.taken == 0 {
@@ -249,6 +265,13 @@ impl Windows {
             }
         }
         bytes
+    }
+
+    /// The pages of the span's window, and where it starts in them. `None` for the driver's own.
+    pub fn pages_of(&self, span: WindowSpan) -> Option<(Vec<Extent>, usize)> {
+        let mut pages = Vec::new();
+        self.collect_pages(span.segment, &mut pages);
+        (!pages.is_empty()).then(|| (pages, span.start - self.all[span.segment].start()))
     }
 
     /// The outer window that has the span's pages.
@@ -329,7 +352,10 @@ impl Windows {
     }
 
     fn tier(&self, id: WindowId) -> usize {
-        usize::from(self.all[id].len() > WIDE)
+        match &self.all[id] {
+            window if window.closed => 2,
+            window => usize::from(window.len() > WIDE),
+        }
     }
 
     fn add_free(&mut self, range: WindowSpan) {

@@ -1,0 +1,64 @@
+"""Finding the bytes of an object, and what keeps them in place while they are pinned."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from pinhold import _native
+from pinhold._views import is_torch
+
+
+def register(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
+    if is_torch(obj, "UntypedStorage") or is_torch(obj, "Tensor"):
+        return _register_torch(allocator, obj)
+    array = _as_array(obj)
+    if array.dtype.hasobject:
+        raise TypeError(f"an array of dtype {array.dtype} has Python objects, which no GPU can use")
+    _check_dense(obj, array.shape, map(abs, array.strides), array.itemsize)
+    backward = sum((n - 1) * min(s, 0) for n, s in zip(array.shape, array.strides, strict=True))
+    address = array.__array_interface__["data"][0] + (backward if array.size else 0)
+    return allocator.register(address, array.nbytes, (obj, array), not array.flags.writeable)
+
+
+def _as_array(obj: Any) -> np.ndarray[Any, Any]:
+    """An array whose life stops `obj` from being resized or closed."""
+    if isinstance(obj, np.ndarray):
+        return obj
+    # A SharedMemory is no buffer itself.
+    is_shared_memory = isinstance(getattr(obj, "buf", None), memoryview)
+    try:
+        return np.asarray(memoryview(obj.buf if is_shared_memory else obj))
+    except TypeError:
+        raise TypeError(
+            "register takes one numpy array, CPU tensor, SharedMemory, mmap or other buffer in "
+            f"host memory, not {type(obj).__name__}"
+        ) from None
+
+
+def _register_torch(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
+    from pinhold.torch._anchor import Anchor, plain_tensor
+
+    tensor = plain_tensor(obj)
+    _check_dense(obj, tensor.shape, tensor.stride(), 1)
+    if not tensor.nbytes:
+        return allocator.register(0, 0, None, False)
+    # torch asks the storage whether a tensor is pinned, and its other views must stay copyable.
+    storage = tensor.untyped_storage()
+    anchor = Anchor.of(storage)
+    with allocator.register(storage.data_ptr(), storage.nbytes(), (obj, anchor), False):
+        anchor.forbid_resizing()
+        return allocator.register(tensor.data_ptr(), tensor.nbytes, obj, False)
+
+
+def _check_dense(obj: object, shape: Iterable[int], strides: Iterable[int], unit: int) -> None:
+    axes = sorted((stride, n) for stride, n in zip(strides, shape, strict=True) if n != 1)
+    if any(n == 0 for _, n in axes):
+        return
+    for stride, length in axes:
+        if stride != unit:
+            raise ValueError(
+                f"the {type(obj).__name__} is not contiguous in any order of its axes: register "
+                "the whole that it is a view of"
+            )
+        unit *= length

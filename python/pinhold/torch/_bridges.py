@@ -1,0 +1,45 @@
+"""Loading the bridges: from PINHOLD_BRIDGE_DIR, from the cache, or newly built."""
+
+import ctypes
+import hashlib
+import os
+import platform
+from contextlib import suppress
+from pathlib import Path
+
+from pinhold import _settings
+from pinhold.torch._found import Torch, find_torch
+
+HOST = Path(__file__).parent / "bridge" / "host_allocator.cpp"
+DEVICE = HOST.with_name("device_allocator.cpp")
+SYMMETRIC = HOST.with_name("symmetric_allocator.cpp")
+
+
+def load_bridge(source: Path) -> ctypes.CDLL:
+    if folder := _settings.bridge_dir():
+        from pinhold.torch._prebuilt import load_prebuilt
+
+        return load_prebuilt(folder, source)
+    return load_library(source, cuda=source == DEVICE)
+
+
+def load_library(source: Path, *, cuda: bool = False) -> ctypes.CDLL:
+    """Loads `source`, compiled once for each build of torch and each change to its text."""
+    torch = find_torch()
+    # Machines that differ can share a home folder.
+    target = _settings.cache_dir() / library_name(source, torch, platform.libc_ver())
+    with suppress(OSError):
+        return ctypes.CDLL(str(target))
+    from pinhold.torch._build import build_and_load
+
+    return build_and_load(source, torch, target, cuda)
+
+
+def library_name(source: Path, torch: Torch, system: object = None) -> str:
+    """A name that differs for whatever must not load the library."""
+    build = (torch.version, torch.commit, torch.cuda, torch.cxx11_abi)
+    digest = hashlib.sha256(repr((build, os.uname().machine, system)).encode())
+    headers = sorted(name for name in os.listdir(source.parent) if name.endswith(".h"))
+    for path in [source, *map(source.with_name, headers), Path(__file__).with_name("_build.py")]:
+        digest.update(path.read_bytes())
+    return f"{source.stem}-{digest.hexdigest()[:20]}.so"

@@ -1,0 +1,88 @@
+//! Python objects that the core keeps, and lets go of on any thread.
+//!
+//! Dropping one needs the GIL, which must not be taken under the core's locks or behind torch's
+//! tables. So it is queued, for the end of this thread's call or else for a thread of its own.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, Once};
+use std::thread;
+
+use pinhold_core::lock;
+use pinhold_os::PerProcess;
+use pyo3::prelude::*;
+
+#[derive(Default)]
+struct Queue {
+    objects: Mutex<Vec<Py<PyAny>>>,
+    has_thread: AtomicBool,
+    /// Set once Python is ending. A thread keeps the lock while it is attached.
+    is_closed: Mutex<bool>,
+}
+
+static QUEUE: PerProcess<Queue> = PerProcess::new();
+
+thread_local! {
+    static WILL_ATTACH: Cell<bool> = const { Cell::new(false) };
+}
+
+pub(crate) struct Anchor(Option<Py<PyAny>>);
+
+impl Anchor {
+    pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
+        static WATCH: Once = Once::new();
+        let mut is_first = false;
+        WATCH.call_once(|| is_first = true);
+        if is_first {
+            let py = object.py();
+            (py.import("atexit")?).call_method1("register", (wrap_pyfunction!(close, py)?,))?;
+        }
+        Ok(Self(Some(object.unbind())))
+    }
+}
+
+impl Drop for Anchor {
+    fn drop(&mut self) {
+        let queue = QUEUE.get_or_init(Queue::default);
+        lock(&queue.objects).extend(self.0.take());
+        if WILL_ATTACH.get() || queue.has_thread.swap(true, SeqCst) {
+            return;
+        }
+        let started = thread::Builder::new().spawn(|| {
+            let is_closed = lock(&queue.is_closed);
+            if !*is_closed {
+                Python::try_attach(|py| {
+                    queue.has_thread.store(false, SeqCst);
+                    drop_queued(py);
+                });
+            }
+        });
+        if started.is_err() {
+            queue.has_thread.store(false, SeqCst);
+        }
+    }
+}
+
+/// A thread that attaches to an interpreter while it ends can crash.
+#[pyfunction]
+fn close(py: Python<'_>) {
+    py.detach(|| *lock(&QUEUE.get_or_init(Queue::default).is_closed) = true);
+}
+
+fn drop_queued(_attached: Python<'_>) {
+    if let Some(queue) = QUEUE.get() {
+        let objects = std::mem::take(&mut *lock(&queue.objects));
+        drop(objects);
+    }
+}
+
+/// Runs `f` without the GIL, and then drops the anchors that have been let go of.
+#[inline]
+pub(crate) fn without_gil<T: Send>(py: Python<'_>, f: impl Send + FnOnce() -> T) -> T {
+    let outer = WILL_ATTACH.replace(true);
+    let result = py.detach(f);
+    WILL_ATTACH.set(outer);
+    drop_queued(py);
+    result
+}

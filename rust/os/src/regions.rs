@@ -1,0 +1,117 @@
+//! What the kernel knows of addresses that someone else has mapped.
+
+use std::ffi::c_void;
+use std::fs;
+use std::ops::Range;
+
+use crate::page_size;
+
+/// How some addresses are mapped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Region {
+    /// Some are not mapped, or cannot be read.
+    Absent,
+    /// All can be written, and no write reaches a file that others see.
+    Private,
+    /// All can be written, and some are shared.
+    Shared,
+    /// All are shared, and some cannot be written.
+    SharedReadOnly,
+    /// Some cannot be written, and some are private.
+    PrivateReadOnly,
+}
+
+impl Region {
+    /// Looks `range` up, in time that grows with the process's mappings.
+    pub fn of(range: Range<usize>) -> Self {
+        let maps = fs::read("/proc/self/maps").unwrap_or_default();
+        Self::in_table(&String::from_utf8_lossy(&maps), range)
+    }
+
+    fn in_table(maps: &str, mut range: Range<usize>) -> Self {
+        let (mut read_only, mut private, mut shared) = (false, false, false);
+        for (mapped, rights) in maps.lines().filter_map(parse_row) {
+            if !range.is_empty() && mapped.contains(&range.start) && rights.contains('r') {
+                read_only |= !rights.contains('w');
+                private |= rights.contains('p');
+                shared |= rights.contains('s');
+                range.start = mapped.end;
+            }
+        }
+        match (range.is_empty(), read_only) {
+            (false, _) => Self::Absent,
+            (_, false) if shared => Self::Shared,
+            (_, false) => Self::Private,
+            (_, true) if private => Self::PrivateReadOnly,
+            (_, true) => Self::SharedReadOnly,
+        }
+    }
+}
+
+fn parse_row(row: &str) -> Option<(Range<usize>, &str)> {
+    let mut columns = row.split(' ');
+    let (start, end) = columns.next()?.split_once('-')?;
+    let number = |text| usize::from_str_radix(text, 16).ok();
+    Some((number(start)?..number(end)?, columns.next()?))
+}
+
+fn whole_pages(range: Range<usize>) -> (*mut c_void, usize) {
+    let start = range.start / page_size() * page_size();
+    (start as *mut c_void, range.end - start)
+}
+
+/// The bytes of `range` that have no memory behind them yet. 0 if that cannot be told.
+pub fn unbacked(range: Range<usize>) -> usize {
+    const STEP: usize = 1 << 30;
+    let mut pages = Vec::new();
+    let mut count = |start: usize| {
+        let (start, len) = whole_pages(start..range.end.min(start.saturating_add(STEP)));
+        pages.resize(len.div_ceil(page_size()), 0u8);
+        // SAFETY: the kernel checks the addresses, and writes one byte for each page.
+        let is_told = unsafe { libc::mincore(start, len, pages.as_mut_ptr()) } == 0;
+        is_told.then(|| pages.iter().filter(|&&page| page & 1 == 0).count() * page_size())
+    };
+    range.clone().step_by(STEP).map_while(&mut count).sum()
+}
+
+/// Reads a mapped file's pages in, as far as it can. The driver would do it under a lock that
+/// stalls every launch.
+pub fn read_in(range: Range<usize>) {
+    let (start, len) = whole_pages(range);
+    // SAFETY: the kernel checks the addresses, and this advice changes no byte.
+    unsafe { libc::madvise(start, len, libc::MADV_POPULATE_READ) };
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{HUGE_PAGE, PageFile};
+
+    #[test]
+    fn a_range_is_judged_by_all_of_its_mappings() {
+        let maps = "1000-2000 rw-p 0 00:00 0\n2000-3000 rw-s 0 00:01 7 /a b\n\
+                    3000-4000 r--s 0 fe:00 8 /c\n4000-5000 r--p 0 fe:00 8 /c\n\
+                    5000-6000 ---p 0 00:00 0\n7000-8000 rw-p 0 00:00 0\n";
+        for (range, region) in [
+            (0x1010..0x2000, Region::Private),
+            (0x1010..0x2001, Region::Shared),
+            (0x2fff..0x4000, Region::SharedReadOnly),
+            (0x3000..0x4001, Region::PrivateReadOnly),
+            (0x4000..0x5001, Region::Absent),
+            (0x7000..0x8001, Region::Absent),
+        ] {
+            assert_eq!(Region::in_table(maps, range), region);
+        }
+    }
+
+    #[test]
+    fn pages_are_unbacked_until_they_are_read_in() {
+        let (file, all) = PageFile::sealed(2 * HUGE_PAGE).unwrap();
+        let mapping = file.map(&[all]).unwrap();
+        let start = mapping.address();
+        assert_eq!(Region::of(start..start + all.len), Region::Shared);
+        assert_eq!(unbacked(start + 1..start + all.len), all.len);
+        read_in(start + 1..start + HUGE_PAGE);
+        assert_eq!(unbacked(start + 1..start + all.len), HUGE_PAGE);
+    }
+}
