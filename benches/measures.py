@@ -11,6 +11,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -124,8 +125,9 @@ def packing(seeds: int) -> Figures:
     return figures
 
 
-def stall_while_pinning() -> Figures:
-    start_empty()
+@contextmanager
+def launching() -> Iterator[Callable[[], float]]:
+    """Launches small kernels on another thread. Yields what gives their longest gap, in seconds."""
     counter, done, longest = torch.zeros(1, device="cuda"), threading.Event(), [0.0]
     counter.add_(1)
 
@@ -139,10 +141,18 @@ def stall_while_pinning() -> Figures:
     launcher = threading.Thread(target=launch)
     launcher.start()
     time.sleep(0.05)
-    spent = seconds(lambda: pinned(4 * GIB))
-    done.set()
-    launcher.join()
-    return {"stall_ms": longest[0] * 1000, "pin_4gib_s": spent}
+    try:
+        yield lambda: longest[0]
+    finally:
+        done.set()
+        launcher.join()
+
+
+def stall_while_pinning() -> Figures:
+    start_empty()
+    with launching() as longest_gap:
+        spent = seconds(lambda: pinned(4 * GIB))
+    return {"stall_ms": longest_gap() * 1000, "pin_4gib_s": spent}
 
 
 def stall(_: int) -> Figures:

@@ -9,6 +9,8 @@ from pinhold._process import process_allocator
 
 __all__ = ["install"]
 
+_CUDA_ERROR_MEMORY_ALLOCATION = 2
+
 
 class _Memory:
     """What a `PinnedMemoryPointer` keeps."""
@@ -49,10 +51,10 @@ def install() -> None:
 @functools.cache
 def _shortage() -> type[OutOfMemoryError]:
     """CuPy copies from pageable memory instead, but only after an error of its own kind."""
-    from cupy.cuda.runtime import CUDARuntimeError, errorMemoryAllocation
+    from cupy.cuda.runtime import CUDARuntimeError
 
     class Shortage(OutOfMemoryError, CUDARuntimeError):  # type: ignore[misc]
-        status = errorMemoryAllocation
+        status = _CUDA_ERROR_MEMORY_ALLOCATION
 
         def __init__(self, message: str) -> None:
             self.args = (message,)

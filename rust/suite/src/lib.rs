@@ -3,6 +3,7 @@
 mod announce;
 mod cpu;
 mod cuda;
+mod ordinary;
 
 use std::sync::Arc;
 
@@ -13,6 +14,7 @@ use pinhold_core::driver::StreamRef;
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream};
 pub use crate::cpu::CpuLane;
 pub use crate::cuda::CudaLane;
+pub use crate::ordinary::Ordinary;
 
 /// A kibibyte.
 pub const KIB: usize = 1 << 10;

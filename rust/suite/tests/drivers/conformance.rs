@@ -36,6 +36,18 @@ pub fn a_registration_is_made_and_undone_once<L: Lane>() {
     assert!(driver.unregister(&mapping).is_err());
 }
 
+pub fn pages_that_are_pinned_aside_can_be_copied<L: Lane>() {
+    let (driver, [lane]) = L::open();
+    let (file, pages) = PageFile::sealed(2 * MIB).unwrap();
+    let mapping = file.map(&[pages]).unwrap();
+    driver.register_aside(&mapping).unwrap();
+    assert!(driver.register(&mapping).is_err());
+    fill(mapping.address(), 2 * MIB, 4);
+    assert!(lane.upload(mapping.address(), 2 * MIB));
+    assert!(all_are(&lane.finish(2 * MIB), 4));
+    driver.unregister(&mapping).unwrap();
+}
+
 pub fn pages_can_be_registered_at_two_addresses<L: Lane>() {
     let (driver, [lane]) = L::open();
     let file = PageFile::new().unwrap();

@@ -1,0 +1,96 @@
+//! Shared allocations. The tests of real processes are in Python.
+
+use pinhold_core::{Allocation, Error, HostAllocator, Loan};
+use pinhold_cpu::Call;
+use pinhold_suite::{CpuLane, KIB, Lane, MIB, all_are, filled};
+
+use crate::{many, open, reserved};
+
+fn shared(host: &HostAllocator, size: usize, value: u8) -> Allocation {
+    filled(host.allocate_shared(size, &mut || false).unwrap(), value)
+}
+
+fn open_elsewhere(block: &Allocation) -> Loan {
+    Loan::open(&block.ticket(&mut || false).unwrap().unwrap()).unwrap()
+}
+
+fn has(loan: &Loan, len: usize, value: u8) -> bool {
+    // SAFETY: an opened loan maps its bytes, and nothing writes them meanwhile.
+    let bytes = unsafe { std::slice::from_raw_parts(loan.bytes().start as *const u8, len) };
+    loan.bytes().len() == len && all_are(bytes, value)
+}
+
+#[test]
+fn an_open_loan_holds_its_block_of_any_size() {
+    for size in [0, 1, 300, 4 * KIB, 3 * MIB] {
+        let (_, host) = open(None);
+        let loan = open_elsewhere(&shared(&host, size, 1));
+        let others = many(&host, 9, size).into_iter().map(|b| filled(b, 0xEE));
+        drop(others.collect::<Vec<_>>());
+        host.trim().unwrap();
+        assert!(host.stats().peer_held_bytes >= size.max(1) && has(&loan, size, 1));
+        host.check_invariants();
+        drop(loan);
+        host.trim().unwrap();
+        assert_eq!(reserved(&host), 0);
+    }
+}
+
+#[test]
+fn a_block_that_was_never_sent_or_has_come_back_is_reused_with_no_growth() {
+    let (_, host) = open(None);
+    for _ in 0..20 {
+        drop(shared(&host, 4 * MIB, 1));
+        drop(open_elsewhere(&shared(&host, 4 * MIB, 2)));
+    }
+    assert_eq!(host.stats().driver_allocations, 1);
+}
+
+#[test]
+fn a_block_across_joined_windows_opens_in_one_piece() {
+    let (_, host) = open(None);
+    drop(many(&host, 3, 2 * MIB));
+    let block = shared(&host, 6 * MIB, 0);
+    assert_eq!(reserved(&host), 6 * MIB);
+    let loan = open_elsewhere(&block);
+    for part in 0..3 {
+        let offset = 2 * MIB * part;
+        // SAFETY: the offset is inside both.
+        unsafe {
+            block.as_ptr().add(offset).write_volatile(part as u8 + 1);
+            let seen = ((loan.bytes().start + offset) as *const u8).read_volatile();
+            assert_eq!(seen, part as u8 + 1);
+        }
+    }
+}
+
+#[test]
+fn a_ticket_waits_for_recorded_work() {
+    let (gpu, host) = open(None);
+    let (lane, source, block) = (
+        CpuLane::on(&gpu),
+        shared(&host, KIB, 5),
+        shared(&host, KIB, 0),
+    );
+    lane.copy(block.as_ptr() as usize, source.as_ptr() as usize, KIB);
+    block.record_stream(lane.stream()).unwrap();
+    assert!(has(&open_elsewhere(&block), KIB, 5));
+}
+
+#[test]
+fn a_loan_outlasts_its_allocator_and_counts_against_its_limit() {
+    let (_, host) = open(Some(4 * MIB));
+    let loan = open_elsewhere(&shared(&host, 4 * MIB, 3));
+    assert!(matches!(host.allocate(KIB), Err(Error::OutOfMemory(_))));
+    drop(host);
+    assert!(has(&loan, 4 * MIB, 3));
+}
+
+#[test]
+fn memory_from_the_drivers_own_allocator_is_refused_and_given_back() {
+    let (gpu, host) = open(None);
+    gpu.fail(Call::Register, 0, usize::MAX);
+    let refusal = host.allocate_shared(MIB, &mut || false).unwrap_err();
+    assert!(refusal.to_string().contains("cannot be shared"));
+    assert_eq!(host.stats().requested_bytes, 0);
+}
