@@ -41,7 +41,8 @@ def copy_rate(to: list[torch.Tensor], sources: list[torch.Tensor]) -> float:
 
 
 def pin_state_dict(name: str, pin: Callable[[torch.Tensor], Any]) -> Figures:
-    weights, on_gpu, kept = state_dict("cpu"), state_dict("cuda"), []
+    weights, on_gpu = state_dict("cpu"), state_dict("cuda")
+    kept: list[Any] = []
     before = footprint()[0]
     spent = seconds(lambda: kept.extend(map(pin, weights)))
     added = footprint()[0] - before
@@ -78,7 +79,7 @@ def staging() -> Figures:
     on_gpu, stock = state_dict("cuda"), [pinned(size) for size in SIZES]
     pinhold.torch.install()
     buffers = [pinhold.host().allocate(size, shared=True) for size in SIZES]
-    shared = [torch.from_dlpack(buffer) for buffer in buffers]
+    shared = [torch.frombuffer(buffer, dtype=torch.uint8) for buffer in buffers]
     rates = [(copy_rate(stock, on_gpu), copy_rate(shared, on_gpu)) for _ in range(15)]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as writer:
         if writer.submit(checksums, buffers).result() != checksums([t.numpy() for t in stock]):

@@ -1,20 +1,47 @@
-"""The examples on symmetric memory, collectives, the estimator and snapshots."""
+"""The examples in the docs."""
 
 import os
 import re
+import sys
 
 import pinhold.torch
 import pytest
 from ranks import gloo, nccl, on_ranks, values
-from support import ROOT
+from support import ROOT, output_of
+
+KERNELS = pytest.mark.kernels
+
+
+def example(page, number):
+    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[number]
 
 
 def run_example(page, number):
     names = {}
-    exec(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[number], names
-    )
+    exec(example(page, number), names)
     return names
+
+
+@pytest.mark.parametrize(
+    ("page", "number", "check"),
+    [
+        ("host.md", 0, "host.stats().requested_bytes == batch.nbytes"),
+        ("host.md", 1, "pinhold.host().stats().requested_bytes == batch.nbytes"),
+        ("host.md", 2, "host.stats().held_bytes == 0"),
+        pytest.param("sharing.md", 0, "weight.cpu().equal(model.weight)", marks=KERNELS),
+        pytest.param(
+            "sharing.md",
+            1,
+            "Path('weight.bin').read_bytes() == weight.cpu().numpy().tobytes()",
+            marks=KERNELS,
+        ),
+    ],
+)
+def test_an_example_runs_as_a_program(page, number, check, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert output_of(sys.executable, "-c", f"{example(page, number)}print({check})").endswith(
+        "True"
+    )
 
 
 @pytest.mark.kernels

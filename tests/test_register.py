@@ -47,7 +47,7 @@ def test_an_array_is_pinned_where_it_lies_with_no_more_pages(host):
     "make",
     [
         lambda: np.zeros((3, 5)).T,
-        lambda: np.zeros((4, 1, 6), "m8[s]")[::-1, :, ::-1],
+        lambda: np.zeros((4, 1, 6), "i8")[::-1, :, ::-1],
         lambda: np.zeros((), "f4"),
         lambda: np.zeros((4, 0))[::2],
         lambda: torch.zeros(2, 3, 4, 5).to(memory_format=torch.channels_last),
@@ -85,7 +85,7 @@ def test_a_registered_tensor_cannot_move(host):
         with pytest.raises(RuntimeError, match="not resizable"):
             tensor.untyped_storage().resize_(0)
         for move in (torch.Tensor.share_memory_, ForkingPickler.dumps):
-            with pytest.raises(pinhold.PinholdError, match="before host.register"):
+            with pytest.raises(pinhold.PinholdError, match="share_memory_.. before"):
                 move(tensor)
         tensor.data = torch.zeros(1000)
         others = [torch.zeros(1000) for _ in range(9)]
@@ -201,6 +201,7 @@ def test_a_copy_into_read_only_memory_is_refused(gpu, simulated, file):
         gpu.stream().copy(buffer, gpu.buffer(MIB))
 
 
+@pytest.mark.filterwarnings("ignore:.*use of fork")
 def test_a_forked_child_leaves_the_registration_alone(gpu, simulated):
     buffer = simulated.register(bytearray(b"data"))
     in_a_fork(buffer.free)

@@ -114,7 +114,7 @@ def test_a_buffer_can_be_passed_on_and_pinned_where_it_arrives(host):
         first.process.kill()
         scribble(host, MIB)
         opened = second("kept.pop()")
-    with pytest.raises(ValueError, match="give it to host.register"):
+    with pytest.raises(ValueError, match="not pinned in this one"):
         opened.record_stream(0)
     with pinhold.HostAllocator().register(opened) as pinned:
         pinned.record_stream(0)
