@@ -5,6 +5,7 @@ import mmap
 import pickle
 import sys
 import weakref
+from itertools import permutations
 from multiprocessing.reduction import ForkingPickler
 from multiprocessing.shared_memory import SharedMemory
 
@@ -85,13 +86,44 @@ def test_a_registered_tensor_cannot_move(host):
         with pytest.raises(RuntimeError, match="not resizable"):
             tensor.untyped_storage().resize_(0)
         for move in (torch.Tensor.share_memory_, ForkingPickler.dumps):
-            with pytest.raises(pinhold.PinholdError, match="share_memory_.. before"):
+            with pytest.raises(pinhold.PinholdError, match="cannot move to shared"):
                 move(tensor)
         tensor.data = torch.zeros(1000)
         others = [torch.zeros(1000) for _ in range(9)]
         assert np.frombuffer(buffer, "f4").tolist() == [1] * 10
     host.register(others[0]).free()
     assert others[0].share_memory_().is_shared()
+
+
+def test_an_array_stops_the_owner_of_its_memory_from_closing_or_moving(host):
+    shared, tensor = SharedMemory(create=True, size=MIB), torch.ones(1000)
+    shared.unlink()
+    with host.register(np.ndarray(MIB, "u1", shared.buf)[9:]), pytest.raises(BufferError):
+        shared.close()
+    shared.close()
+    with host.register(memoryview(tensor.numpy()[1:])), pytest.raises(pinhold.PinholdError):
+        tensor.share_memory_()
+
+
+@isolated()
+def test_a_shared_tensor_is_sent_only_in_the_way_that_leaves_it_in_place():
+    for own, other in permutations(["file_descriptor", "file_system"]):
+        torch.multiprocessing.set_sharing_strategy(own)
+        tensor = torch.ones(1000).share_memory_()
+        with pinhold.host().register(tensor) as buffer:
+            pickle.loads(ForkingPickler.dumps(tensor))[0] = 2
+            torch.multiprocessing.set_sharing_strategy(other)
+            with pytest.raises(pinhold.PinholdError, match="same sharing strategy"):
+                ForkingPickler.dumps(tensor)
+            assert (tensor.data_ptr(), tensor[0]) == (buffer.ptr, 2)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+def test_a_forked_worker_can_send_a_registered_tensor(host):
+    tensor = torch.arange(6).view(3, 2)
+    loader = torch.utils.data.DataLoader(tensor, batch_size=None, num_workers=1, timeout=30)
+    with host.register(tensor):
+        assert torch.stack(list(loader)).equal(tensor)
 
 
 def test_tied_weights_and_neighbours_in_a_page_work(host):

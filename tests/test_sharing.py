@@ -144,7 +144,7 @@ def test_only_multiprocessing_sends_only_shared_buffers(host):
         with pytest.raises(TypeError, match="shared=True"):
             dump(obj)
     buffer.free()
-    with pytest.raises(pinhold.StaleHandleError):
+    with pytest.raises(pinhold.StaleHandleError, match="freed before it was sent"):
         ForkingPickler.dumps(buffer)
 
 

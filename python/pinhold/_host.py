@@ -85,7 +85,8 @@ class HostAllocator:
         """Pins an array, a CPU tensor, a `SharedMemory` or any other buffer where it lies.
 
         It stays pinned, and `obj` alive, until the result is freed and nothing holds it.
-        Unpinning waits for running kernels.
+        Unpinning waits for running kernels. If `obj` only borrows its memory, as a tensor from
+        `torch.frombuffer` does, the lender must not close or move it meanwhile.
         """
         return _in_place.register(self._native, obj)
 

@@ -18,11 +18,25 @@ def register(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
     _check_dense(obj, array.shape, map(abs, array.strides), array.itemsize)
     backward = sum((n - 1) * min(s, 0) for n, s in zip(array.shape, array.strides, strict=True))
     address = array.__array_interface__["data"][0] + (backward if array.size else 0)
-    return allocator.register(address, array.nbytes, (obj, array), not array.flags.writeable)
+    anchor = (obj, array, _anchor_under(array))
+    return allocator.register(address, array.nbytes, anchor, not array.flags.writeable)
+
+
+def _anchor_under(view: Any) -> object:
+    """An array keeps the owner of its memory alive, but may not stop it from closing or moving."""
+    while isinstance(view, np.ndarray | memoryview):
+        view = view.base if isinstance(view, np.ndarray) else view.obj
+    if is_torch(view, "Tensor"):
+        from pinhold.torch._anchor import Anchor
+
+        return Anchor.of(view.untyped_storage())
+    try:
+        return memoryview(view)
+    except (TypeError, ValueError):
+        return None
 
 
 def _as_array(obj: Any) -> np.ndarray[Any, Any]:
-    """An array whose life stops `obj` from being resized or closed."""
     if isinstance(obj, np.ndarray):
         return obj
     # A SharedMemory is no buffer itself.
@@ -48,7 +62,7 @@ def _register_torch(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
     anchor = Anchor.of(storage)
     with allocator.register(storage.data_ptr(), storage.nbytes(), (obj, anchor), False):
         anchor.forbid_resizing()
-        return allocator.register(tensor.data_ptr(), tensor.nbytes, obj, False)
+        return allocator.register(tensor.data_ptr(), tensor.nbytes, (obj, anchor), False)
 
 
 def _check_dense(obj: object, shape: Iterable[int], strides: Iterable[int], unit: int) -> None:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 
 from pinhold import _native
+from pinhold._errors import StaleHandleError
 
 
 @functools.cache
@@ -17,7 +18,13 @@ def teach_multiprocessing() -> None:
 
 
 def _reduce(buffer: _native.Buffer) -> tuple[Callable[..., _native.Buffer], tuple[list[int]]]:
-    return _open, (_native.send_buffer(buffer),)
+    try:
+        return _open, (_native.send_buffer(buffer),)
+    except StaleHandleError:
+        raise StaleHandleError(
+            "this buffer was freed before it was sent. A queue or a pool sends on a thread of its "
+            "own, so drop the buffer afterwards, with no free() and no `with`"
+        ) from None
 
 
 def _open(ticket: list[int]) -> _native.Buffer:

@@ -59,6 +59,22 @@ def test_a_graph_holds_a_registered_tensor(host):
     assert eventually(lambda: alive() is None)
 
 
+def test_unpinning_during_a_capture_leaves_it_whole(host):
+    out, graph = on_gpu(MIB).fill_(0), torch.cuda.CUDAGraph()
+    idle, copied = (torch.ones(MIB, dtype=torch.uint8) for _ in range(2))
+    buffer, alive = host.register(idle), weakref.ref(copied)
+    with host.register(copied):
+        stall()
+        out.copy_(copied, non_blocking=True)
+    del copied
+    with capturing(graph, torch.cuda.Stream()):
+        out.add_(3)
+        assert eventually(lambda: alive() is None)
+        buffer.free()
+    graph.replay()
+    assert (values(out), idle.is_pinned()) == ({4}, False)
+
+
 @pytest.mark.filterwarnings("ignore:The given buffer is not writable")
 @pytest.mark.parametrize("access", [mmap.ACCESS_READ, mmap.ACCESS_COPY, mmap.ACCESS_WRITE])
 def test_a_mapped_file_is_copied_or_refused_with_its_mend(host, tmp_path, access):

@@ -20,5 +20,5 @@ pub use loans::{Lender, Loan, LoanId, MOST_LOANS, Ticket};
 pub use memory::Memory;
 pub use pages::{Extent, HUGE_PAGE, Mapping, PageFile, page_size};
 pub use populate::{Placement, huge_pages_work};
-pub use regions::{Region, read_in, unbacked};
+pub use regions::{Region, cost_of_pinning, read_in};
 pub use words::{Word, Words};

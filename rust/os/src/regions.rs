@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::fs;
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
 
 use crate::page_size;
@@ -60,8 +61,33 @@ fn whole_pages(range: Range<usize>) -> (*mut c_void, usize) {
     (start as *mut c_void, range.end - start)
 }
 
-/// The bytes of `range` that have no memory behind them yet. 0 if that cannot be told.
-pub fn unbacked(range: Range<usize>) -> usize {
+/// The memory that pinning `range` would take. 0 if that cannot be told.
+pub fn cost_of_pinning(range: Range<usize>) -> usize {
+    match Region::of(range.clone()) {
+        Region::Private => not_own(range).unwrap_or(0),
+        _ => unbacked(range),
+    }
+}
+
+/// The bytes of a private range that a write would copy or allocate: pages of a file, pages that a
+/// fork shares, and those that have at most been read.
+fn not_own(range: Range<usize>) -> io::Result<usize> {
+    const OF_A_FILE: u64 = 1 << 61;
+    const PRESENT_AND_EXCLUSIVE: u64 = 1 << 63 | 1 << 56;
+    let pages = range.start / page_size()..range.end.div_ceil(page_size());
+    let (mut entry, mut count) = ([0; 8], 0);
+    let mut table = BufReader::with_capacity(1 << 16, fs::File::open("/proc/self/pagemap")?);
+    table.seek(SeekFrom::Start((pages.start * entry.len()) as u64))?;
+    for _ in pages {
+        table.read_exact(&mut entry)?;
+        let flags = u64::from_ne_bytes(entry) & (PRESENT_AND_EXCLUSIVE | OF_A_FILE);
+        count += usize::from(flags != PRESENT_AND_EXCLUSIVE);
+    }
+    Ok(count * page_size())
+}
+
+/// The bytes of `range` that have no memory behind them yet.
+fn unbacked(range: Range<usize>) -> usize {
     const STEP: usize = 1 << 30;
     let mut pages = Vec::new();
     let mut count = |start: usize| {
@@ -77,6 +103,9 @@ pub fn unbacked(range: Range<usize>) -> usize {
 /// Reads a mapped file's pages in, as far as it can. The driver would do it under a lock that
 /// stalls every launch.
 pub fn read_in(range: Range<usize>) {
+    if unbacked(range.clone()) == 0 {
+        return;
+    }
     let (start, len) = whole_pages(range);
     // SAFETY: the kernel checks the addresses, and this advice changes no byte.
     unsafe { libc::madvise(start, len, libc::MADV_POPULATE_READ) };
@@ -102,6 +131,18 @@ mod tests {
         ] {
             assert_eq!(Region::in_table(maps, range), region);
         }
+    }
+
+    #[test]
+    fn private_pages_cost_memory_until_they_are_written() {
+        let mut bytes = vec![0u8; 32 * HUGE_PAGE];
+        let start = (bytes.as_ptr() as usize).next_multiple_of(HUGE_PAGE);
+        let middle = start + HUGE_PAGE..start + 29 * HUGE_PAGE;
+        read_in(middle.clone());
+        assert_eq!(cost_of_pinning(middle.clone()), middle.len());
+        bytes.fill(1);
+        std::hint::black_box(&bytes);
+        assert_eq!(cost_of_pinning(middle), 0);
     }
 
     #[test]

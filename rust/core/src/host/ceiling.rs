@@ -11,7 +11,7 @@ use super::release::floor_slack;
 
 const SHORTEST_PERIOD: Duration = Duration::from_secs(1);
 /// Pinning again after a pause that is half as long as this is no thrashing.
-const LONGEST_PERIOD: Duration = Duration::from_secs(64);
+const LONGEST_PERIOD: Duration = Duration::from_secs(32);
 
 /// How long a period is.
 pub(super) struct Patience {
@@ -75,7 +75,7 @@ impl Heap {
         let mut ledger = self.fresh_ledger();
         let ceiling = self.ceiling(&ledger, ledger.peak_taken);
         let excess = ledger.reserved().saturating_sub(ceiling);
-        ledger.windows.close_underused(excess);
+        ledger.end_period(excess);
         if ledger.reserved() > self.ceiling(&ledger, ledger.taken()) {
             ledger.trim_named_pools();
         }
@@ -118,10 +118,10 @@ mod tests {
         assert_eq!(period_after(Patience::default(), &[(30, 1), (30, 5)]), 7);
         assert_eq!(period_after(Patience::default(), &[(99, 1), (99, 5)]), 3);
         let patient = || Patience {
-            period: Duration::from_secs(40),
+            period: Duration::from_secs(20),
             last_release: None,
         };
-        assert_eq!(period_after(patient(), &[(100, 5)]), 64);
-        assert_eq!(period_after(patient(), &[(100, 33)]), 1);
+        assert_eq!(period_after(patient(), &[(100, 5)]), 32);
+        assert_eq!(period_after(patient(), &[(100, 17)]), 1);
     }
 }

@@ -17,14 +17,16 @@ use crate::driver::{DriverError, DriverResult, Relaxed};
 const MAX_MARGIN: usize = 256 << 20;
 /// The share of the heap that may be pinned only to keep small blocks out of wide windows.
 const SHELTER_SHARE: usize = 32;
+/// The same under an idle ceiling, whose user has asked for memory to go back.
+const CEILING_SHELTER_SHARE: usize = 8;
 
 /// What a growth is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Goal {
     /// Reaching the floor.
     Floor,
-    /// A narrow window for small blocks.
-    Shelter,
+    /// A narrow window for a block of this capacity.
+    Shelter(usize),
     /// A free range of this capacity.
     Range(usize),
 }
@@ -48,10 +50,18 @@ impl Heap {
     /// Whether a block should stay out of wide windows even if that takes new pages. What the
     /// floor keeps is not released anyway.
     pub(super) fn should_shelter(&self, ledger: &Ledger, capacity: usize) -> bool {
-        capacity <= SMALL
-            && ledger.reserved().saturating_sub(self.floor(ledger)) > WIDE
-            && ledger.sheltering + HUGE_PAGE <= ledger.reserved() / SHELTER_SHARE
-            && ledger.committed() + HUGE_PAGE <= self.settings.limit()
+        let has_ceiling = self.settings.max_idle() < usize::MAX;
+        let share = match capacity {
+            ..=SMALL => SHELTER_SHARE,
+            _ if has_ceiling && capacity <= WIDE / 2 && ledger.windows.fits_in_wide(capacity) => {
+                CEILING_SHELTER_SHARE
+            }
+            _ => return false,
+        };
+        let window = capacity.next_multiple_of(HUGE_PAGE);
+        ledger.reserved().saturating_sub(self.floor(ledger)) > WIDE
+            && ledger.sheltering + window <= ledger.reserved() / share
+            && ledger.committed() + window <= self.settings.limit()
     }
 
     /// The floor, as a figure of reserved bytes. Memory that is pinned in place serves no request,
@@ -95,7 +105,7 @@ impl Heap {
                 Err(_) if ledger.windows.reopen() => continue,
                 chosen => chosen?,
             };
-            if goal == Goal::Shelter {
+            if let Goal::Shelter(_) = goal {
                 ledger.sheltering += len;
             }
             let could_ask_less =
@@ -126,7 +136,7 @@ impl Heap {
         let missing = self.below_floor(ledger);
         match goal {
             Goal::Floor => vec![Plan::top_up(&edges, missing.max(1))],
-            Goal::Shelter => vec![Plan::alone(HUGE_PAGE, 0)],
+            Goal::Shelter(capacity) => vec![Plan::alone(capacity.max(HUGE_PAGE), 0)],
             Goal::Range(capacity) if frugal => {
                 let plan = Plan::leanest(&edges, capacity);
                 vec![Plan {

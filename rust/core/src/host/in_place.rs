@@ -4,11 +4,12 @@ use std::ops::Range;
 use std::sync::{Arc, MutexGuard};
 use std::time::Instant;
 
-use pinhold_os::{Region, read_in, unbacked};
+use pinhold_os::{HUGE_PAGE, Region, cost_of_pinning, read_in};
 
 use super::allocation::{Block, Extra};
 use super::grow::spare_memory;
 use super::heap::Heap;
+use super::ladder::Need;
 use super::ledger::{Anchor, BlockId, Ledger, Standing, Taken};
 use crate::driver::{DriverResult, Refusal, Relaxed};
 use crate::wait::{Interrupt, Pace};
@@ -32,7 +33,7 @@ impl Heap {
         let mut attempt = || self.attempt_in_place(bytes.clone(), &mut anchor);
         let (taken, read_only) = match attempt() {
             Ok(answer) => answer,
-            Err(_) => self.climb(len, len, Pace::new(interrupt), attempt)?,
+            Err(_) => self.climb(Need::exactly(len), Pace::new(interrupt), attempt)?,
         }?;
         let mut block = self.block(taken, len);
         block.extra = Some(Box::new(Extra::InPlace {
@@ -83,10 +84,9 @@ impl Heap {
 
     /// Pins for writing if that can be done, and says whether it is for reading alone.
     fn register_in_place(&self, bytes: Range<usize>) -> Attempt<bool> {
-        let missing = unbacked(bytes.clone());
-        if missing > 0 {
+        if bytes.len() >= HUGE_PAGE {
             let available = spare_memory();
-            if missing > available {
+            if bytes.len() > available && cost_of_pinning(bytes.clone()) > available {
                 return Err(Shortage::Machine { available });
             }
             read_in(bytes.clone());
@@ -134,7 +134,11 @@ impl Heap {
         if !self.ledger().has_leaving_sites() {
             return Ok(());
         }
-        self.unpin_sites(&lock(&self.turn), self.fresh_ledger())
+        // Another thread may have the turn for long, so it is not taken only to look.
+        if !self.fresh_ledger().has_sites_to_unpin() {
+            return Ok(());
+        }
+        self.unpin_sites(&lock(&self.turn), self.ledger())
     }
 
     /// Goes on past a failure, and returns the first.

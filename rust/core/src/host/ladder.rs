@@ -15,6 +15,27 @@ use crate::{Error, Result, Shortage};
 /// How often to try again only because other threads changed something. Busy threads always have.
 const MAX_RETRIES: usize = 64;
 
+/// What the ladder makes room for.
+#[derive(Clone, Copy)]
+pub(super) struct Need {
+    /// As it was asked for.
+    size: usize,
+    /// What it takes of the limit.
+    capacity: usize,
+    /// What must be pinned for it at least.
+    pinned: usize,
+}
+
+impl Need {
+    pub fn exactly(size: usize) -> Self {
+        Self {
+            size,
+            capacity: size,
+            pinned: size,
+        }
+    }
+}
+
 impl Heap {
     #[cold]
     pub(super) fn allocate_by_growing(
@@ -28,8 +49,14 @@ impl Heap {
         let shelter = self.should_shelter(&self.fresh_ledger(), capacity);
         let sheltered = shelter.then(|| self.attempt(size, capacity, true).ok());
         let attempt = || self.attempt(size, capacity, false);
+        let pinned = capacity.next_multiple_of(page_size());
+        let need = Need {
+            size,
+            capacity,
+            pinned,
+        };
         let block = (sheltered.flatten().map_or_else(attempt, Ok))
-            .or_else(|_| self.climb(size, capacity, Pace::new(interrupt), attempt));
+            .or_else(|_| self.climb(need, Pace::new(interrupt), attempt));
         self.wake_upkeep();
         block
     }
@@ -44,7 +71,7 @@ impl Heap {
             return Err(Shortage::Limit);
         }
         let goal = if shelter {
-            Goal::Shelter
+            Goal::Shelter(capacity)
         } else {
             Goal::Range(capacity)
         };
@@ -53,11 +80,14 @@ impl Heap {
         })
     }
 
-    /// Makes room for `capacity` until `attempt` succeeds.
+    /// Makes room until `attempt` succeeds.
     pub(super) fn climb<T>(
         &self,
-        size: usize,
-        capacity: usize,
+        Need {
+            size,
+            capacity,
+            pinned,
+        }: Need,
         mut pace: Pace<'_>,
         mut attempt: impl FnMut() -> std::result::Result<T, Shortage>,
     ) -> Result<T> {
@@ -83,7 +113,7 @@ impl Heap {
             } else {
                 before
             };
-            if self.release_for(capacity, &shortage)? || self.await_progress(since, &mut pace)? {
+            if self.release_for(pinned, &shortage)? || self.await_progress(since, &mut pace)? {
                 continue;
             }
             retries += 1;
@@ -109,13 +139,10 @@ impl Heap {
 
     /// Releases idle memory if that can help, even below the floor. Unpinning waits for running
     /// kernels, so at the limit it is done only when it is sure to make room.
-    fn release_for(&self, capacity: usize, shortage: &Shortage) -> Result<bool> {
+    fn release_for(&self, pinned: usize, shortage: &Shortage) -> Result<bool> {
         let mut target = 0;
         if let Shortage::Limit = shortage {
-            target = self
-                .settings
-                .limit()
-                .saturating_sub(capacity.next_multiple_of(page_size()));
+            target = self.settings.limit().saturating_sub(pinned);
             let ledger = self.ledger();
             if ledger.committed() - ledger.windows.releasable() > target {
                 return Ok(false);

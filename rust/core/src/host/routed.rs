@@ -122,7 +122,7 @@ impl Heap {
         size: usize,
         interrupt: Interrupt<'_>,
     ) -> Result<MutexGuard<'_, Ledger>> {
-        let mut pace = Pace::new(interrupt);
+        let (mut pace, mut is_swept) = (Pace::new(interrupt), false);
         loop {
             let (mut ledger, polled) = self.reclaim();
             let account = ledger.account(pool);
@@ -130,6 +130,11 @@ impl Heap {
             let needed = needed.saturating_add(capacity_for(size));
             if needed <= pool.limit() {
                 return Ok(ledger);
+            }
+            if account.tally.of(Hold::Peer) > 0 && !std::mem::replace(&mut is_swept, true) {
+                drop(ledger);
+                self.sweep_loans();
+                continue;
             }
             let stats = account.stats();
             if needed - account.tally.of(Hold::Stream) > pool.limit()

@@ -79,28 +79,48 @@ fn a_steady_loop_stops_pinning_however_ragged_it_is() {
 }
 
 #[test]
-fn a_small_loop_that_never_pauses_does_not_keep_a_large_window() {
-    let (_, host) = with_ceiling(0);
-    drop(host.allocate(512 * MIB).unwrap());
-    let mut alive = VecDeque::from(many(&host, 2, 8 * MIB));
-    let step = || {
-        for _ in 0..5 {
-            alive.push_back(host.allocate(8 * MIB).unwrap());
-            alive.pop_front();
-        }
-    };
-    assert!(after_periods(&host, 4, step) <= 40 * MIB);
+fn a_smaller_loop_that_never_pauses_does_not_keep_a_large_window() {
+    for size in [8 * MIB, 48 * MIB] {
+        let (_, host) = with_ceiling(0);
+        drop(host.allocate(512 * MIB).unwrap());
+        let mut alive = VecDeque::from(many(&host, 2, size));
+        let step = || {
+            for _ in 0..5 {
+                alive.push_back(host.allocate(size).unwrap());
+                alive.pop_front();
+            }
+        };
+        assert!(after_periods(&host, 4, step) <= 4 * size);
+    }
 }
 
 #[test]
-fn a_window_that_one_block_keeps_still_serves_large_requests_and_those_at_the_limit() {
+fn a_modest_block_that_lives_on_stays_out_of_a_large_window() {
     let (_, host) = with_ceiling(0);
     drop(host.allocate(512 * MIB).unwrap());
-    let _keeper = host.allocate(MIB).unwrap();
-    after_periods(&host, 2, || {});
-    drop(host.allocate(400 * MIB).unwrap());
-    after_periods(&host, 2, || {});
-    host.set_limit(Some(512 * MIB)).unwrap();
-    drop(host.allocate(8 * MIB).unwrap());
-    assert_eq!(host.stats().driver_allocations, 1);
+    let _blocks = [2 * MIB, 30 * MIB].map(|size| host.allocate(size).unwrap());
+    assert_eq!(after_periods(&host, 2, || {}), 32 * MIB);
+}
+
+#[test]
+fn a_window_that_a_lasting_block_keeps_is_used_and_not_replaced() {
+    let (_, host) = with_ceiling(0);
+    drop(host.allocate(512 * MIB).unwrap());
+    after_periods(&host, 1, || {});
+    let _keeper = host.allocate(40 * MIB).unwrap();
+    let step = || drop(host.allocate(100 * MIB).unwrap());
+    assert_eq!(after_periods(&host, 6, step), 512 * MIB);
+}
+
+#[test]
+fn a_closed_window_still_serves_large_requests_and_those_at_the_limit() {
+    for (limit, size) in [(None, 400 * MIB), (Some(512 * MIB), 40 * MIB)] {
+        let (_, host) = with_ceiling(0);
+        drop(host.allocate(512 * MIB).unwrap());
+        let mut alive = None;
+        after_periods(&host, 3, || alive = host.allocate(40 * MIB).ok());
+        host.set_limit(limit).unwrap();
+        drop(host.allocate(size).unwrap());
+        assert_eq!(host.stats().driver_allocations, 1);
+    }
 }

@@ -93,3 +93,12 @@ fn threads_may_pin_and_drop_the_same_bytes_at_once() {
     });
     assert_eq!((reserved(&host), memory.is_anchored()), (0, false));
 }
+
+#[test]
+fn it_may_fill_the_limit_to_the_byte() {
+    let ((_, host), memory) = (open(Some(4 * MIB)), Ordinary::new(4 * MIB, 1));
+    let _first = memory.register(&host, 0..1000).unwrap();
+    drop(host.allocate(MIB).unwrap());
+    let _second = memory.register(&host, 1000..4 * MIB).unwrap();
+    assert_eq!(reserved(&host), 4 * MIB);
+}

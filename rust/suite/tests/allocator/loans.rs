@@ -94,3 +94,15 @@ fn memory_from_the_drivers_own_allocator_is_refused_and_given_back() {
     assert!(refusal.to_string().contains("cannot be shared"));
     assert_eq!(host.stats().requested_bytes, 0);
 }
+
+#[test]
+fn a_named_pool_at_its_limit_notices_what_has_come_back() {
+    let (_, host) = open(None);
+    let pool = host.create_pool("a", Some(3 * MIB)).unwrap();
+    let _scope = pool.enter().unwrap();
+    let loan = open_elsewhere(&shared(&host, 2 * MIB, 1));
+    assert!(matches!(host.allocate(2 * MIB), Err(Error::OutOfMemory(_))));
+    assert_eq!(pool.stats().peer_held_bytes, 2 * MIB);
+    drop(loan);
+    assert!(host.allocate(2 * MIB).is_ok());
+}

@@ -47,6 +47,8 @@ pub(super) struct Record {
     pub stream_holds: u32,
     pub graph_holds: u32,
     pub collective_holds: u32,
+    /// It was there when the idle ceiling's current period began.
+    pub is_old: bool,
     /// Other processes may have it open.
     pub lent: bool,
     pub promises: SmallVec<[Promise; 1]>,
@@ -108,6 +110,7 @@ impl Blocks {
             stream_holds: 0,
             graph_holds: 0,
             collective_holds: 0,
+            is_old: false,
             lent: false,
             promises: SmallVec::new(),
             origin: None,

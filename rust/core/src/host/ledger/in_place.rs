@@ -143,6 +143,11 @@ impl Ledger {
         !self.blocks.sites.ended.is_empty()
     }
 
+    /// Also while another thread is unpinning them.
+    pub fn has_sites_to_unpin(&self) -> bool {
+        self.has_ended_sites() || self.blocks.sites.is_unpinning
+    }
+
     /// The sites to unpin, and their bytes. If there are any, [`sites_unpinned`] must follow.
     ///
     /// [`sites_unpinned`]: Self::sites_unpinned

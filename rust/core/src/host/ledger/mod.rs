@@ -321,6 +321,17 @@ impl Ledger {
         self.stats.reserved_extents.remove(extents);
     }
 
+    /// Ends the idle ceiling's period by closing windows that would yield `excess` bytes.
+    pub fn end_period(&mut self, excess: usize) {
+        let mut kept = FxHashSet::default();
+        for record in self.blocks.records.values_mut() {
+            if std::mem::replace(&mut record.is_old, true) {
+                kept.insert(record.span.segment);
+            }
+        }
+        self.windows.close_underused(excess, &kept);
+    }
+
     pub fn begin_period(&mut self) {
         self.peak_taken = self.taken();
         self.windows.begin_period();

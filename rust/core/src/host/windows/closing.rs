@@ -4,24 +4,26 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
 
-use super::{WindowId, Windows};
+use super::{Window, WindowId, Windows};
 
-/// A window in use is closed only if it is at least this large, and was never half full.
+/// A window is underused if it is at least this large, and was never half full.
 const LEAST_WORTH_REPLACING: usize = 16 << 20;
 
 impl Windows {
     /// Closes the windows that the period had least use for, until they would yield `excess` bytes.
-    pub fn close_underused(&mut self, mut excess: usize) {
+    ///
+    /// Replacing one that then stays would only add memory. So a window in use is closed only if it
+    /// was underused before too, and is not among those `kept` by a block from before the period.
+    pub fn close_underused(&mut self, mut excess: usize, kept: &FxHashSet<WindowId>) {
         self.reopen();
-        let underused = |(id, window): (WindowId, &super::Window)| {
-            let (len, peak) = (window.len(), self.peak_with_parts(id));
-            match window.peak {
-                0 => Some((false, self.releasable_from([window]), id)),
-                _ if len >= LEAST_WORTH_REPLACING && peak < len / 2 => Some((true, len - peak, id)),
-                _ => None,
+        let candidate = |(id, window): (WindowId, &Window)| {
+            if window.peak == 0 {
+                return Some((false, self.releasable_from([window]), id));
             }
+            let unused = self.unused(id)?;
+            (window.was_underused && !kept.contains(&id)).then_some((true, unused, id))
         };
-        let mut found: Vec<_> = self.outer().filter_map(underused).collect();
+        let mut found: Vec<_> = self.outer().filter_map(candidate).collect();
         found.sort_by_key(|&(is_in_use, gain, _)| (is_in_use, Reverse(gain)));
         let mut chosen = FxHashSet::default();
         for (_, gain, id) in found {
@@ -57,18 +59,22 @@ impl Windows {
     }
 
     pub fn begin_period(&mut self) {
-        for window in self.all.values_mut() {
+        let underused = self.outer().filter(|&(id, _)| self.unused(id).is_some());
+        let underused: FxHashSet<_> = underused.map(|(id, _)| id).collect();
+        for (id, window) in &mut self.all {
             window.peak = window.taken;
+            window.was_underused = underused.contains(&id);
         }
     }
 
-    fn peak_with_parts(&self, id: WindowId) -> usize {
-        let (mut next, mut peak) = (vec![id], 0);
+    /// What the period did not use of a window and its parts, if that makes it underused.
+    fn unused(&self, id: WindowId) -> Option<usize> {
+        let (mut next, mut peak, len) = (vec![id], 0, self.all[id].len());
         while let Some(window) = next.pop().map(|id| &self.all[id]) {
             peak += window.peak;
             next.extend(window.children());
         }
-        peak
+        (len >= LEAST_WORTH_REPLACING && peak < len / 2).then(|| len - peak)
     }
 
     fn set_closed(&mut self, ids: &FxHashSet<WindowId>, closed: bool) {

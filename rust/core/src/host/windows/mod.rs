@@ -49,6 +49,8 @@ struct Window {
     taken: usize,
     /// The most of those in the idle ceiling's current period.
     peak: usize,
+    /// The period before that was one in which it was underused.
+    was_underused: bool,
     /// A growth in flight will make it a part.
     claimed: bool,
     /// It serves no new block, and joins nothing.
@@ -136,6 +138,10 @@ impl Windows {
         Some(span)
     }
 
+    pub fn fits_in_wide(&self, capacity: usize) -> bool {
+        self.arenas[1].fits(capacity)
+    }
+
     pub fn give(&mut self, span: WindowSpan) {
         self.all[span.segment].taken -= span.len;
         self.add_free(self.in_outer(span));
@@ -211,6 +217,7 @@ impl Windows {
             parent: None,
             taken: 0,
             peak: 0,
+            was_underused: false,
             claimed: false,
             closed: false,
         };
