@@ -17,18 +17,19 @@ test: develop $(VENV)/.dev $(HEADERS)
 	cargo test --locked
 	PINHOLD_TEST_NEWEST_TORCH=$(HEADERS)/torch $(BIN)/pytest
 
-lint: $(VENV)/.dev
+lint: develop $(VENV)/.dev
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
+	$(BIN)/stubtest pinhold._native --allowlist tests/stubtest-allowlist.txt --ignore-unused-allowlist
 
 bench:
 	cargo bench --locked
 
 develop: $(VENV)/.base
-	$(BIN)/maturin develop --release --quiet
+	$(BIN)/maturin develop --locked --release --quiet
 
 gpu-bundle: $(VENV)/.base
 	scripts/make-gpu-bundle

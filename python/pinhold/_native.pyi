@@ -1,9 +1,12 @@
 from types import TracebackType
 from typing import Any, Self, final
 
+from typing_extensions import disjoint_base
+
 VERSION: str
 LARGEST_SNAPSHOT: int
 
+@disjoint_base
 class BaseBuffer:
     @property
     def ptr(self) -> int: ...

@@ -5,6 +5,35 @@
 //!
 //! Policy works on addresses and ids. It never writes the memory that it manages, and reads it only
 //! when asked to look for hazards.
+//!
+//! # Example
+//!
+//! This runs on the simulated GPU of `pinhold-cpu`. For a real one, take the driver from
+//! `pinhold_cuda::CudaDriver::open`, and name streams with [`StreamRef::new`](driver::StreamRef::new).
+//!
+//! ```
+//! use std::sync::Arc;
+//!
+//! use pinhold_core::HostAllocator;
+//! use pinhold_cpu::{CpuDriver, DeviceBuffer, Place};
+//!
+//! let gpu = CpuDriver::default();
+//! let host = HostAllocator::new(Arc::new(gpu.clone()));
+//! let (stream, out) = (gpu.stream(), DeviceBuffer::new(vec![0; 4]));
+//!
+//! let block = host.allocate(4)?;
+//! // SAFETY: the allocation has 4 bytes, and no copy is using them.
+//! unsafe { block.as_ptr().copy_from(b"data".as_ptr(), 4) };
+//! stream.copy(Place::Device(out.clone()), Place::Host(block.as_ptr() as usize), 4)?;
+//! block.record_stream(stream.as_ref())?;
+//!
+//! drop(block);
+//! assert!(host.stats().held_bytes() > 0);
+//! stream.synchronize()?;
+//! assert_eq!(*out.bytes(), b"data");
+//! assert_eq!(host.stats().held_bytes(), 0);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 #![deny(unsafe_code)]
 
