@@ -19,6 +19,9 @@ pub struct AddressMap<V> {
     levels: [FxHashMap<usize, u64>; LEVELS],
     /// The keys of the last level.
     top: BTreeSet<usize>,
+    /// The key that was removed last, which stays in the trie. A loop often gets the same address
+    /// again, and then changes no level.
+    removed: Option<usize>,
 }
 
 impl<V> Default for AddressMap<V> {
@@ -27,6 +30,7 @@ impl<V> Default for AddressMap<V> {
             values: FxHashMap::default(),
             levels: Default::default(),
             top: BTreeSet::new(),
+            removed: None,
         }
     }
 }
@@ -35,6 +39,9 @@ impl<V: Copy> AddressMap<V> {
     pub fn insert(&mut self, address: usize, value: V) {
         let mut key = address / GRAIN;
         self.values.insert(key, value);
+        if self.removed.take_if(|removed| *removed == key).is_some() {
+            return;
+        }
         for level in &mut self.levels {
             let word = level.entry(key >> FANOUT_BITS).or_default();
             let known_above = *word != 0;
@@ -48,8 +55,15 @@ impl<V: Copy> AddressMap<V> {
     }
 
     pub fn remove(&mut self, address: usize) {
-        let mut key = address / GRAIN;
-        self.values.remove(&key);
+        let key = address / GRAIN;
+        if self.values.remove(&key).is_some()
+            && let Some(earlier) = self.removed.replace(key)
+        {
+            self.unlink(earlier);
+        }
+    }
+
+    fn unlink(&mut self, mut key: usize) {
         for level in &mut self.levels {
             let Entry::Occupied(mut word) = level.entry(key >> FANOUT_BITS) else {
                 return;
@@ -67,9 +81,16 @@ impl<V: Copy> AddressMap<V> {
     /// The value at the greatest key that is not above `address`.
     pub fn at_or_below(&self, address: usize) -> Option<V> {
         let mut key = address / GRAIN;
-        if let Some(&value) = self.values.get(&key) {
-            return Some(value);
+        loop {
+            if let Some(&value) = self.values.get(&key) {
+                return Some(value);
+            }
+            key = self.key_below(key)?;
         }
+    }
+
+    /// The trie's greatest key under `key`.
+    fn key_below(&self, mut key: usize) -> Option<usize> {
         for (height, level) in self.levels.iter().enumerate() {
             let word = level.get(&(key >> FANOUT_BITS)).copied().unwrap_or(0);
             let lower = word & ((1 << (key & DIGIT)) - 1);
@@ -81,12 +102,12 @@ impl<V: Copy> AddressMap<V> {
         Some(self.last_under(LEVELS, *self.top.range(..key).next_back()?))
     }
 
-    /// The value at the greatest key under a node that has `height` levels below it.
-    fn last_under(&self, height: usize, mut key: usize) -> V {
+    /// The greatest key under a node that has `height` levels below it.
+    fn last_under(&self, height: usize, mut key: usize) -> usize {
         for level in self.levels[..height].iter().rev() {
             key = key << FANOUT_BITS | level[&key].ilog2() as usize;
         }
-        self.values[&key]
+        key
     }
 }
 
@@ -115,6 +136,10 @@ mod tests {
                 } else if let Some(&key) = model.range(address..).next() {
                     map.remove(key);
                     model.remove(&key);
+                    if probe % 4 == 0 {
+                        map.insert(key, key);
+                        model.insert(key);
+                    }
                 }
                 for probe in [probe, address, address.saturating_sub(GRAIN)] {
                     prop_assert_eq!(map.at_or_below(probe), model.range(..=probe).next_back().copied());
@@ -123,6 +148,7 @@ mod tests {
             for key in model {
                 map.remove(key);
             }
+            map.removed.take().into_iter().for_each(|key| map.unlink(key));
             prop_assert!(map.top.is_empty() && map.levels.iter().all(FxHashMap::is_empty));
         }
     }

@@ -168,22 +168,31 @@ impl Heap {
     /// Frees a block that the thread's cache did not take at once.
     #[inline(never)]
     pub fn free(block: Box<Block>) {
-        if let Err(mut block) = cache::push_with_room(block) {
-            let (extra, heap) = (block.extra.take(), &block.heap);
-            if let Some(Extra::InPlace { .. }) = extra.as_deref() {
-                return heap.leave_site(block.id);
-            }
-            if let Some(birth) = &block.birth {
-                heap.clear_if_untouched(block.id, birth);
-            }
-            let to_mark = heap
-                .reported_ledger()
-                .free(&*heap.driver, block.id, block.size);
-            heap.mark(to_mark);
-            if let Some(Extra::Lent(id, own)) = extra.map(|extra| *extra) {
-                heap.leave_loan(block.id, id, own);
-            }
+        match cache::push_with_room(block) {
+            Ok(()) => {}
+            Err(block) if block.extra.is_some() => Self::free_unusual(block),
+            Err(block) => block.heap.end_owner_hold(&block),
         }
+    }
+
+    #[cold]
+    fn free_unusual(mut block: Box<Block>) {
+        match block.extra.take().map(|extra| *extra) {
+            Some(Extra::Lent(id, own)) => {
+                block.heap.end_owner_hold(&block);
+                block.heap.leave_loan(block.id, id, own);
+            }
+            _in_place => block.heap.leave_site(block.id),
+        }
+    }
+
+    #[inline(always)]
+    fn end_owner_hold(&self, block: &Block) {
+        if let Some(birth) = &block.birth {
+            self.clear_if_untouched(block.id, birth);
+        }
+        let to_mark = (self.reported_ledger()).free(&*self.driver, block.id, block.size);
+        self.mark(to_mark);
     }
 
     pub fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
