@@ -1,6 +1,7 @@
 //! The host allocator's policy, on the `cpu` driver.
 
 mod ceiling;
+mod faults;
 mod in_place;
 mod loans;
 mod marking;
