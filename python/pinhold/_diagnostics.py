@@ -17,9 +17,7 @@ def start_diagnostics() -> None:
 
 
 def _print_report() -> None:
-    if _native.ended_pools() or any(
-        pool["stats"]["peak_reserved_bytes"] for pool in _native.pools(blocks=False)
-    ):
-        from pinhold._report import print_report
+    # Not at the top, where it would slow the start of every process.
+    from pinhold._report import print_report
 
-        print_report()
+    print_report()

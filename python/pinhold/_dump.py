@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import tempfile
 from collections import defaultdict
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -48,9 +49,6 @@ def dump_snapshot(path: str | os.PathLike[str]) -> None:
     if path.exists() and not path.is_file():
         path.write_bytes(pickle.dumps(contents, protocol=4))
         return
-    # Not at the top, where it would slow every `import pinhold`.
-    import tempfile
-
     # An older file is replaced only by a whole one.
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         with Path(folder, "snapshot").open("wb") as file:

@@ -26,6 +26,8 @@ def print_report() -> None:
     for kind, device, name, count, reserved, active in _native.ended_pools():
         ended = "ended" if count == 1 else f"the largest of {count} that ended"
         rows.append(_row(kind, device, name, reserved, active, f"nothing: {ended}"))
+    if not rows:
+        return
     who, host = _who(), process_allocator()
     stats = Stats(**host.stats())
     title = f"pinhold ({who})"
