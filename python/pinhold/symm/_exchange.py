@@ -17,6 +17,7 @@ from pinhold.symm._host_mover import HostMover
 from pinhold.symm._route import Plan, Terms
 
 _CALLS = ("dispatch", "combine", "the backward of combine")
+_DISPATCH, _COMBINE, _BACKWARD_OF_COMBINE = range(len(_CALLS))
 _GRAIN = 256
 
 
@@ -68,7 +69,6 @@ class Exchange:
         self._turn = threading.Lock()
         self._serial = 0
         self._area: _native.SymmetricBuffer | None = None
-        self._area_serial = 0
 
     @property
     def endpoint(self) -> _native.Endpoint:
@@ -98,9 +98,12 @@ class Exchange:
         splits: Any = None,
     ) -> None:
         """Moves rows to the experts, or back. With `splits` it fills in the plan on the way."""
-        mover, call = self.mover, 0 if splits is not None else 2 if outward else 1
+        mover, call = self.mover, _COMBINE
+        if outward:
+            call = _BACKWARD_OF_COMBINE if splits is None else _DISPATCH
         start = -(-8 * (2 + len(self.ranks) * terms.experts) // _GRAIN) * _GRAIN
         with self._taking_turn(), mover.working(plan) as stream:
+            # Until the members have agreed, these leave them in step.
             harmless: tuple[type[Exception], ...] = (TeamError, OutOfMemoryError)
             try:
                 areas = self._agree(call, terms, source.shape[1], dtype, start)
@@ -140,7 +143,10 @@ class Exchange:
     def _agree(
         self, call: int, terms: Terms, width: int, dtype: str, start: int
     ) -> list[_native.SymmetricBuffer]:
-        """Returns every member's area if they are new. It raises on every member or on none."""
+        """Returns every member's area if they are new.
+
+        It raises on every member or on none, so all have the same serial and size of area.
+        """
         alike = {
             "call": call,
             "route": terms.serial,
@@ -149,18 +155,15 @@ class Exchange:
             "number of experts": terms.experts,
             "alignment": terms.align,
         }
-        own = [*alike.values(), terms.capacity, self._serial, self._area_serial]
-        notes = self.native.gather(_CALLS[call], own, self._timeout)
-        *columns, capacities, serials, area_serials = zip(*notes, strict=True)
+        notes = self.native.gather(_CALLS[call], [*alike.values(), terms.capacity], self._timeout)
+        *columns, capacities = zip(*notes, strict=True)
         for name, values in zip(alike, columns, strict=True):
             if len(set(values)) > 1:
                 raise TeamError(self._disagreement(call, name, values))
-        self._serial = max(serials) + 1
+        self._serial += 1
         terms.serial, terms.largest_capacity = terms.serial or self._serial, max(capacities)
         needed = start + terms.largest_capacity * width
-        if len(set(area_serials)) == 1 and self._area_serial and needed <= len(self._area or ()):
-            return []
-        return self._grow(_CALLS[call], needed)
+        return [] if needed <= len(self._area or ()) else self._grow(_CALLS[call], needed)
 
     def _disagreement(self, call: int, name: str, values: tuple[int, ...]) -> str:
         pairs = list(zip(self.ranks, values, strict=True))
@@ -180,10 +183,11 @@ class Exchange:
         try:
             area = self.endpoint.allocate_internal(size)
         finally:
+            # A member that is short still comes, so that none waits for it.
             notes = self.native.gather(call, [area is not None], self._timeout)
         if short := [rank for rank, note in zip(self.ranks, notes, strict=True) if not note[0]]:
             raise TeamError(f"{call} needs {size} bytes for staging, which ranks {short} lack")
         handle, _ = self.native.rendezvous(area.ptr, self._timeout)
         areas = [self.native.view(handle, member) for member in range(len(self.ranks))]
-        self._area, self._area_serial = area, self._serial
+        self._area = area
         return areas
