@@ -125,3 +125,8 @@ def test_doctor_gives_a_mend_for_each_problem(tmp_path):
     assert (done.returncode, done.stderr) == (1, "")
     for mend in ("text like '8GiB'", "install g++", "Check nvidia-smi"):
         assert mend in done.stdout
+
+
+def test_doctor_refuses_the_variables_that_install_would():
+    done = run(*PINHOLD, "doctor", PINHOLD_DEVICE="maybe")
+    assert (done.returncode, "PINHOLD_DEVICE is 'maybe'" in done.stdout) == (1, True)

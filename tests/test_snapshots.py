@@ -136,6 +136,11 @@ def test_the_report_has_each_pools_peak_waste_and_holds():
     )
 
 
+def test_the_report_needs_no_settings_of_an_allocator_that_was_never_used():
+    done = run(sys.executable, "-c", REPORTED, PINHOLD_REPORT=1, PINHOLD_HOST_LIMIT="lots")
+    assert ("host: kv" in done.stderr, "Traceback" in done.stderr) == (True, False)
+
+
 RAGGED = """
 import json, random, sys, pinhold, pinhold.torch, torch
 pinhold.torch.install()

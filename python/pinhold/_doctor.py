@@ -19,8 +19,8 @@ class Finding(NamedTuple):
 
 
 def _check_settings() -> Finding:
-    _settings.report()
-    _settings.history()
+    _settings.check_diagnostics()
+    _settings.device()
     _settings.team_timeout()
     host = allocator_from_variables()
     limit, reserve = host.limit(), host.floor()

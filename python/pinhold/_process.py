@@ -30,6 +30,10 @@ def process_allocator() -> _native.Allocator:
     return _made[None]
 
 
+def process_allocator_if_made() -> _native.Allocator | None:
+    return _made.get(None)
+
+
 def oversubscription(limit: int | None) -> str | None:
     """What is wrong, if this machine's ranks cannot all reach `limit`."""
     ranks = _settings.ranks_on_this_machine()

@@ -6,7 +6,7 @@ from typing import Any
 
 from pinhold import _native, _settings
 from pinhold._native import format_bytes
-from pinhold._process import process_allocator
+from pinhold._process import process_allocator_if_made
 from pinhold._registry import snapshot
 from pinhold._stats import Stats
 
@@ -26,19 +26,19 @@ def print_report() -> None:
     for kind, device, name, count, reserved, active in _native.ended_pools():
         ended = "ended" if count == 1 else f"the largest of {count} that ended"
         rows.append(_row(kind, device, name, reserved, active, f"nothing: {ended}"))
-    if not rows:
-        return
-    who, host = _who(), process_allocator()
-    stats = Stats(**host.stats())
-    title = f"pinhold ({who})"
-    if stats.driver_allocations:
-        title = (
-            f"pinhold ({who}, {host.backend()}): peak pinned "
-            f"{format_bytes(stats.peak_reserved_bytes)}, "
-            f"driver allocations {stats.driver_allocations}"
-        )
-    # One write, so that the reports of several ranks do not mix.
-    sys.stderr.write(f"{title}\n{table([_HEADINGS, *rows], left=(0, 4))}\n")
+    if rows:
+        # One write, so that the reports of several ranks do not mix.
+        sys.stderr.write(f"{_title()}\n{table([_HEADINGS, *rows], left=(0, 4))}\n")
+
+
+def _title() -> str:
+    host = process_allocator_if_made()
+    if host is None or not (stats := Stats(**host.stats())).driver_allocations:
+        return f"pinhold ({_who()})"
+    return (
+        f"pinhold ({_who()}, {host.backend()}): peak pinned "
+        f"{format_bytes(stats.peak_reserved_bytes)}, driver allocations {stats.driver_allocations}"
+    )
 
 
 def _who() -> str:

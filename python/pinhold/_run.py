@@ -17,8 +17,7 @@ def run(program: list[str], settings: dict[str, str]) -> int:
     os.environ.update(settings)
     # A bad setting is better refused here than by every rank.
     allocator_from_variables()
-    _settings.report()
-    _settings.history()
+    _settings.check_diagnostics()
     _settings.device()
     paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     others = [path for path in paths if path != str(_STARTUP)]

@@ -79,6 +79,12 @@ def history() -> int:
         ) from None
 
 
+def check_diagnostics() -> None:
+    """Raises for the bad values that importing pinhold has passed over."""
+    report()
+    history()
+
+
 def check_timeout(seconds: float, name: str) -> float:
     if not 0 < seconds <= _LONGEST_TIMEOUT:
         raise ValueError(

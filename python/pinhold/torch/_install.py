@@ -57,8 +57,7 @@ def install(
     ceiling = allocator.max_idle() if max_idle is None else parse_bound(max_idle, "max_idle")
     if floor:
         _check_fits(floor, new_limit)
-    _settings.report()
-    _settings.history()
+    _settings.check_diagnostics()
     device = _settings.device() if device is None else device
     timeout = _settings.team_timeout() if symmetric else 0
     try:
@@ -86,6 +85,7 @@ def install(
             raise
         return False
     if limit is not None or reserve is not None:
+        # The floor must fit in the limit after each step.
         allocator.set_floor(min(floor, allocator.floor()))
         allocator.set_limit(new_limit)
         allocator.set_floor(floor)
