@@ -2,10 +2,11 @@
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use pinhold_os::PerProcess;
+use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
 use crate::pools::Home;

@@ -55,6 +55,8 @@ mod stats;
 #[doc(hidden)]
 mod wait;
 
+use pinhold_os::sync::{Mutex, MutexGuard};
+
 pub use driver::Driver;
 pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
 pub use hazards::Hazard;
@@ -81,7 +83,7 @@ pub mod parts {
 /// After a panic the books cannot be trusted, and refusing to go on is safer than reuse.
 #[doc(hidden)]
 #[inline]
-pub fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex
         .lock()
         .expect("the allocator stopped after an internal error")

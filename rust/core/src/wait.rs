@@ -1,7 +1,8 @@
 //! Waiting by polling, so that a wait can be interrupted and is never tied to one stream.
 
-use std::thread;
 use std::time::{Duration, Instant};
+
+use pinhold_os::sync::{sleep, thread};
 
 use crate::{Error, Result};
 
@@ -48,7 +49,7 @@ impl<'a> Pace<'a> {
         if waited < SPIN {
             thread::yield_now();
         } else {
-            thread::sleep(LONGEST_SLEEP.min(waited / 16));
+            sleep(LONGEST_SLEEP.min(waited / 16));
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The allocator's side of the simulated GPU.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use pinhold_core::Driver;
@@ -8,6 +9,7 @@ use pinhold_core::driver::{
     StreamRef,
 };
 use pinhold_os::{Mapping, PageFile, Region, page_size};
+use slotmap::{DefaultKey, Key, KeyData};
 
 use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
 use crate::machine::{Call, Copy, EventState, GraphState, MODE, Machine, OWN_STREAM, Work};
@@ -40,14 +42,18 @@ impl CpuDriver {
     }
 }
 
+fn key_of(event: &Event) -> DefaultKey {
+    KeyData::from_ffi(event.0 as u64).into()
+}
+
 fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventState {
-    let slot = machine.events.get_mut(event.0).and_then(Option::as_mut);
+    let slot = machine.events.get_mut(key_of(event));
     slot.expect("an event was used after it was destroyed")
 }
 
 pub(crate) fn handle_of(stream: Stream) -> usize {
     match stream.handle() {
-        Stream::PER_THREAD => OWN_STREAM.get(),
+        Stream::PER_THREAD => OWN_STREAM.with(Cell::get),
         handle => handle,
     }
 }
@@ -170,17 +176,17 @@ impl Driver for CpuDriver {
     }
 
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode {
-        MODE.replace(mode)
+        MODE.with(|own| own.replace(mode))
     }
 
     fn create_event(&self, _: Context) -> DriverResult<Event> {
         let mut machine = self.machine();
         machine.enter(Call::CreateEvent)?;
-        machine.events.push(Some(EventState::After {
+        let key = machine.events.insert(EventState::After {
             stream: 0,
             copies: 0,
-        }));
-        Ok(Event(machine.events.len() - 1))
+        });
+        Ok(Event(key.data().as_ffi() as usize))
     }
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
@@ -242,8 +248,7 @@ impl Driver for CpuDriver {
     }
 
     fn destroy_event(&self, event: Event) {
-        self.machine().events[event.0]
-            .take()
-            .expect("an event was destroyed twice");
+        let removed = self.machine().events.remove(key_of(&event));
+        removed.expect("an event was destroyed twice");
     }
 }

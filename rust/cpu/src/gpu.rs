@@ -1,11 +1,12 @@
 //! The user's side of the simulated GPU: streams, device buffers and graphs.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, PoisonError};
 
 use pinhold_core::driver::{Stream, StreamRef};
 use pinhold_core::parts::Pace;
 use pinhold_os::PerProcess;
+use pinhold_os::sync::{Mutex, MutexGuard};
 
 use crate::machine::{
     Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState, Work,
@@ -74,10 +75,7 @@ impl CpuDriver {
     /// The number of registrations and of events that have not been given back.
     pub fn live_objects(&self) -> (usize, usize) {
         let machine = self.machine();
-        (
-            machine.pinned.len(),
-            machine.events.iter().flatten().count(),
-        )
+        (machine.pinned.len(), machine.events.len())
     }
 }
 
@@ -126,7 +124,7 @@ impl SimulatedStream {
 
     /// Makes this the calling thread's own default stream, and returns the handle of that.
     pub fn make_per_thread(&self) -> StreamRef {
-        OWN_STREAM.set(self.handle);
+        OWN_STREAM.with(|own| own.set(self.handle));
         // SAFETY: it is a default handle.
         unsafe { StreamRef::new(Stream::PER_THREAD, None) }
     }

@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use pinhold_core::driver::{CaptureMode, DriverError, DriverResult};
 use pinhold_os::Mapping;
+use pinhold_os::sync::thread_local;
 use pinhold_symm::driver::Step;
+use slotmap::{DefaultKey, SlotMap};
 
 use crate::gpu::Place;
 use crate::memory::Cards;
@@ -153,8 +155,8 @@ pub(crate) struct Machine {
     /// The starts of those that no copy may write.
     pub read_only: HashSet<usize>,
     pub streams: HashMap<usize, StreamState>,
-    /// Indexed by handle. Handles are not reused, so that a destroyed one is caught.
-    pub events: Vec<Option<EventState>>,
+    /// A handle has a generation, so that a destroyed one is caught.
+    pub events: SlotMap<DefaultKey, EventState>,
     pub graphs: HashMap<u64, GraphState>,
     pub last_graph: u64,
     pub lies_about_graphs: bool,
@@ -184,7 +186,7 @@ impl Machine {
     }
 
     pub fn forbid_unless_relaxed(&mut self, call: impl fmt::Display) -> DriverResult<()> {
-        match MODE.get() {
+        match MODE.with(Cell::get) {
             CaptureMode::RELAXED => Ok(()),
             _ => self.forbid_in_a_capture(call),
         }

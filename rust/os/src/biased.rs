@@ -5,12 +5,14 @@
 //! thread of the process execute one. Where the kernel lacks it, the owner fences for itself.
 
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicBool, Ordering, compiler_fence, fence};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{Ordering, compiler_fence, fence};
+use std::sync::{Arc, PoisonError};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use crate::PerProcess;
+use crate::sync::atomic::AtomicBool;
+use crate::sync::{Mutex, MutexGuard, thread};
 
 /// Aligned so that two owners never share a cache line.
 #[repr(align(128))]
@@ -116,7 +118,7 @@ impl<T> Visitor<T> {
         }
         for (lock, _knock) in locks.iter().zip(knocks) {
             while lock.0.owner_inside.load(Ordering::Acquire) {
-                std::thread::yield_now();
+                thread::yield_now();
             }
             // SAFETY: the owner is outside, and will see the flag before it next goes in. The door
             // keeps other visitors out.

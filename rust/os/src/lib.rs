@@ -11,6 +11,8 @@ mod memory;
 mod pages;
 mod populate;
 mod regions;
+#[doc(hidden)]
+pub mod sync;
 mod words;
 
 pub use biased::{Owner, Visitor};

@@ -4,6 +4,7 @@ mod announce;
 mod cpu;
 mod cuda;
 mod ordinary;
+mod soak;
 
 use std::sync::Arc;
 
@@ -15,6 +16,7 @@ pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream};
 pub use crate::cpu::CpuLane;
 pub use crate::cuda::CudaLane;
 pub use crate::ordinary::Ordinary;
+pub use crate::soak::Soak;
 
 /// A kibibyte.
 pub const KIB: usize = 1 << 10;

@@ -2,13 +2,14 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use pinhold_core::driver::StreamRef;
 use pinhold_core::parts::{Books, Entry, Home, add_books, add_pool};
 use pinhold_core::{Detail, Stats, lock};
 use pinhold_os::Process;
+use pinhold_os::sync::{Mutex, MutexGuard};
 
 use crate::card::{self, Card};
 use crate::driver::SharingDriver;

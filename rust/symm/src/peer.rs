@@ -1,10 +1,11 @@
 //! Other endpoints: whether they live, and which of their segments are mapped here.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
 use pinhold_core::lock;
+use pinhold_os::sync::Mutex;
 use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};

@@ -2,11 +2,12 @@
 //!
 //! Nothing here calls the driver, or waits with a lock held, because the watchdog shares it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard};
 
 use pinhold_core::lock;
+use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
 use crate::board::{Board, Failure, Meeting, Members, Note, Room};

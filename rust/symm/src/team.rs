@@ -1,8 +1,9 @@
 //! Teams: forming one, and what concerns all of its calls.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
+use std::sync::{Arc, TryLockError};
 
+use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
 use crate::board::{Board, Failure, Note, Room};

@@ -4,10 +4,11 @@
 //! number. Numbers are never reused, so a slot can be, at once, and a late reader is still right.
 
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
 
 use pinhold_core::lock;
+use pinhold_os::sync::Mutex;
 use pinhold_os::{PageFile, Words};
 
 use crate::error::Doing;

@@ -7,11 +7,12 @@ use std::convert::Infallible;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pinhold_core::lock;
+use pinhold_os::sync::Mutex;
 use rustc_hash::FxHashMap;
 
 use crate::Result;

@@ -3,7 +3,9 @@
 //! The locks are taken in the order of their fields. No wait for the GPU, no event record and no
 //! hook runs under the ledger's.
 
-use std::sync::{Arc, Mutex, MutexGuard, Once, RwLock};
+use std::sync::{Arc, Once};
+
+use pinhold_os::sync::{Mutex, MutexGuard, RwLock};
 
 use super::ledger::{Layout, Ledger, Need, Segment, Share, rounded};
 use super::shortage::Refusal;

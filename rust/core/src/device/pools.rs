@@ -1,6 +1,8 @@
 //! Pools that users make: their segments, registrations and checkpoints.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
+
+use pinhold_os::sync::MutexGuard;
 
 use super::heap::{Heap, Queue};
 use super::ledger::{Checkpoint, Layout, Ledger, Restored, Share, rounded};

@@ -1,7 +1,8 @@
 //! Giving memory back. The driver unmaps under running kernels, so the device is drained first.
 
-use std::thread;
 use std::time::{Duration, Instant};
+
+use pinhold_os::sync::sleep;
 
 use super::heap::Heap;
 use super::ledger::Retired;
@@ -60,7 +61,7 @@ impl Heap {
         self.drain()?;
         let started = Instant::now();
         while for_graphs && self.reclaimed().waits_for_a_graph() && started.elapsed() < GRAPH_LAG {
-            thread::sleep(GRAPH_POLL);
+            sleep(GRAPH_POLL);
         }
         Ok(())
     }

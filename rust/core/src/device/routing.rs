@@ -1,7 +1,8 @@
 //! A heap's side of its recordings, and of the registry.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 
+use pinhold_os::sync::MutexGuard;
 use rustc_hash::FxHashMap;
 
 use super::heap::{Heap, Queue};

@@ -8,6 +8,7 @@
 use std::cell::RefCell;
 use std::sync::{Arc, Weak};
 
+use pinhold_os::sync::thread_local;
 use pinhold_os::{Owner, Process, Visitor};
 
 use super::allocation::Block;

@@ -1,6 +1,8 @@
 //! A heap's side of its recordings, and the blocks that are born in them.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
+
+use pinhold_os::sync::MutexGuard;
 
 use super::heap::Heap;
 use super::ledger::BlockId;

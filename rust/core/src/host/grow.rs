@@ -1,8 +1,9 @@
 //! Pinning more memory.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::Instant;
 
+use pinhold_os::sync::MutexGuard;
 use pinhold_os::{Extent, HUGE_PAGE, Memory, PageFile, page_size};
 
 use super::heap::Heap;

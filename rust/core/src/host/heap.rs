@@ -1,7 +1,8 @@
 //! One process's state of an allocator, and the paths that take its lock.
 
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 
+use pinhold_os::sync::{Mutex, MutexGuard};
 use pinhold_os::{PageFile, Process};
 
 use super::Settings;

@@ -1,9 +1,10 @@
 //! Pinning memory that others have mapped, and unpinning it once nothing holds it.
 
 use std::ops::Range;
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
 use std::time::Instant;
 
+use pinhold_os::sync::MutexGuard;
 use pinhold_os::{HUGE_PAGE, Region, cost_of_pinning, read_in};
 
 use super::allocation::{Block, Extra};

@@ -1,8 +1,9 @@
 //! Giving memory back: on request, at the limit, and when a heap's last user is gone.
 
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::Arc;
 use std::time::Instant;
 
+use pinhold_os::sync::{Mutex, MutexGuard};
 use pinhold_os::{HUGE_PAGE, PerProcess};
 
 use super::heap::Heap;

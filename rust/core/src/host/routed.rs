@@ -1,6 +1,8 @@
 //! Serving a request while some pool is in use or recording, or hazards are looked for.
 
-use std::sync::{Arc, MutexGuard};
+use std::sync::Arc;
+
+use pinhold_os::sync::MutexGuard;
 
 use super::allocation::Block;
 use super::captures::Birth;

@@ -1,7 +1,7 @@
 //! What a block's owner and the ledger must both know, with no lock between them.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU8, AtomicUsize};
+use pinhold_os::sync::atomic::Ordering::Relaxed;
+use pinhold_os::sync::atomic::{AtomicU8, AtomicUsize};
 
 use crate::driver::{Context, Stream};
 

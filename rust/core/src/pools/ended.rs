@@ -1,8 +1,7 @@
 //! The peaks of pools that are gone, for a report at exit.
 
-use std::sync::{Mutex, MutexGuard};
-
 use pinhold_os::PerProcess;
+use pinhold_os::sync::{Mutex, MutexGuard};
 
 use super::{Entry, Role};
 use crate::{Stats, lock};

@@ -6,7 +6,8 @@
 //! can tell when the capture is over.
 
 use std::sync::Arc;
-use std::thread::{self, ThreadId};
+
+use pinhold_os::sync::thread::{self, ThreadId};
 
 use super::scope::Route;
 use super::{Detour, Entry, next_serial};

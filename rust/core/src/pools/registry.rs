@@ -2,9 +2,10 @@
 //!
 //! The table owns nothing, and only a pool's first allocation takes its lock.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, PoisonError, Weak};
 
 use pinhold_os::PerProcess;
+use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 

@@ -4,6 +4,8 @@ use std::cell::RefCell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
+use pinhold_os::sync::thread_local;
+
 use super::{Detour, Entry, Home, next_serial};
 
 /// A pool that a request may go to. Of several, the one with the greatest serial number wins.
