@@ -15,6 +15,32 @@ _TAKES_A_VALUE = ("--limit", "--reserve", "--max-idle", "--backend")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    parser, run = _parsers()
+    own, program = _split(list(sys.argv[1:] if argv is None else argv))
+    options = parser.parse_args(own)
+    # `pinhold run` does not wait for these imports.
+    if options.command == "doctor":
+        from pinhold import _doctor
+
+        return _doctor.main()
+    if options.command == "build-bridge":
+        from pinhold.torch import _prebuilt
+
+        return _prebuilt.main(options.out)
+    if options.command == "replay":
+        from pinhold import _replay
+
+        return _replay.main(
+            options.file, as_json=options.json, plot=options.plot, device=options.device
+        )
+    try:
+        return _run.run(program, _variables(options))
+    except ValueError as error:
+        run.error(str(error))
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
+    """That of `pinhold`, and that of `pinhold run` within it."""
     parser = argparse.ArgumentParser(prog="pinhold", description="Memory for GPU programs.")
     parser.add_argument("--version", action="version", version=f"pinhold {_native.VERSION}")
     commands = parser.add_subparsers(dest="command", required=True)
@@ -40,25 +66,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     build = commands.add_parser("build-bridge", help=about, description=about, allow_abbrev=False)
     build.add_argument("--out", metavar="DIR", required=True, help="made if need be")
     commands.add_parser("doctor", help="check this machine, and say how to mend each problem")
+    return parser, run
 
-    own, program = _split(list(sys.argv[1:] if argv is None else argv))
-    options = parser.parse_args(own)
-    # `pinhold run` does not wait for these imports.
-    if options.command == "doctor":
-        from pinhold import _doctor
 
-        return _doctor.main()
-    if options.command == "build-bridge":
-        from pinhold.torch import _prebuilt
-
-        return _prebuilt.main(options.out)
-    if options.command == "replay":
-        from pinhold import _replay
-
-        return _replay.main(
-            options.file, as_json=options.json, plot=options.plot, device=options.device
-        )
-    settings = {
+def _variables(options: argparse.Namespace) -> dict[str, str]:
+    """What the options of `pinhold run` set. Sizes are checked here, to be named as options."""
+    parse_limit(options.limit, "--limit")
+    parse_size(options.reserve or 0, "--reserve")
+    parse_bound(options.max_idle, "--max-idle")
+    variables = {
         _settings.HOST_LIMIT: options.limit,
         _settings.HOST_RESERVE: options.reserve,
         _settings.HOST_MAX_IDLE: options.max_idle,
@@ -66,13 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         _settings.DEVICE: "1" if options.device else None,
         _settings.REPORT: "1" if options.report else None,
     }
-    try:
-        parse_limit(options.limit, "--limit")
-        parse_size(options.reserve or 0, "--reserve")
-        parse_bound(options.max_idle, "--max-idle")
-        return _run.run(program, {name: v for name, v in settings.items() if v is not None})
-    except ValueError as error:
-        run.error(str(error))
+    return {name: value for name, value in variables.items() if value is not None}
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:
