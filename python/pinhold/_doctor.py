@@ -9,7 +9,8 @@ from pinhold import _native, _settings
 from pinhold._errors import PinholdError
 from pinhold._host import HostAllocator
 from pinhold._native import format_bytes
-from pinhold._process import allocator_from_variables, oversubscription
+from pinhold._oversubscription import oversubscription
+from pinhold._process import allocator_from_variables
 from pinhold.torch import _bridges, _build, _found
 
 

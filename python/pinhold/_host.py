@@ -7,12 +7,14 @@ import numpy as np
 import numpy.typing as npt
 
 from pinhold import _in_place, _native, _settings
+from pinhold._oversubscription import warn_if_oversubscribed
 from pinhold._pools import Pool, check_name
-from pinhold._process import new_allocator, process_allocator, warn_if_oversubscribed
+from pinhold._process import new_allocator, process_allocator
+from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sharing import teach_multiprocessing
 from pinhold._sizes import Size, describe_limit, parse_bound, parse_limit, parse_size
 from pinhold._stats import Stats
-from pinhold._views import Shape, element_type, lengths_of, locate
+from pinhold._views import record_view
 from pinhold.testing import SimulatedGpu
 
 
@@ -98,12 +100,7 @@ class HostAllocator:
 
     def record_stream(self, view: object, stream: object) -> None:
         """`Buffer.record_stream`, for any array, tensor or view of this allocator's memory."""
-        address, nbytes, _ = locate(view)
-        if not self._native.record_stream(address if nbytes else 0, stream) and nbytes:
-            raise ValueError(
-                f"the {type(view).__name__} at {address:#x} is not in a live allocation of this "
-                "allocator. Pass a view of its memory, not a copy"
-            )
+        record_view(self._native, view, stream, "a live allocation of this allocator")
 
     def reserve(self, size: Size) -> None:
         """Pins up to `size` now, and keeps at least that through `trim`. 0 lifts the floor."""
@@ -138,5 +135,6 @@ def host() -> HostAllocator:
     if not _process_wide:
         allocator = HostAllocator.__new__(HostAllocator)
         allocator._native = process_allocator()
+        # As in `process_allocator`, racing threads agree on one with no lock.
         _process_wide.setdefault(None, allocator)
     return _process_wide[None]

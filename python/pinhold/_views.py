@@ -1,16 +1,11 @@
-"""Other libraries' arrays: their shapes and types, and where they keep their bytes."""
+"""Where other libraries' arrays keep their bytes."""
 
-import operator
 import sys
-from collections.abc import Iterable
-from typing import Any, NamedTuple, SupportsIndex, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.typing as npt
 
-from pinhold._native import BaseBuffer
-
-Shape: TypeAlias = SupportsIndex | Iterable[SupportsIndex]
+from pinhold._native import Allocator, BaseBuffer, Endpoint
 
 
 class View(NamedTuple):
@@ -38,6 +33,17 @@ def locate(view: Any) -> View:
     return View(view.__array_interface__["data"][0], view.nbytes, view.flags.c_contiguous)
 
 
+def record_view(owner: Allocator | Endpoint, view: object, stream: object, memory: str) -> None:
+    """Records `stream` on the view's block. The error calls the owner's blocks `memory`."""
+    address, nbytes, _ = locate(view)
+    # An empty view has no block, but its stream is still checked.
+    if not owner.record_stream(address if nbytes else 0, stream) and nbytes:
+        raise ValueError(
+            f"the {type(view).__name__} at {address:#x} is not in {memory}. Pass a view of its "
+            "memory, not a copy"
+        )
+
+
 def block_address(view: Any) -> int:
     """The address by which an allocator finds the view's block, or 0 if it has none."""
     if not is_torch(view, "Tensor"):
@@ -53,19 +59,3 @@ def is_torch(value: object, name: str) -> bool:
     """Whether `value` is a `torch.<name>`, such as `distributed.Work`, without importing torch."""
     module, _, kind = f"torch.{name}".rpartition(".")
     return isinstance(value, getattr(sys.modules.get(module), kind, ()))
-
-
-def lengths_of(shape: Shape) -> tuple[int, ...]:
-    lengths = tuple(map(operator.index, shape if isinstance(shape, Iterable) else [shape]))
-    if any(length < 0 for length in lengths):
-        raise ValueError(f"shape cannot have a negative length, but is {lengths}")
-    return lengths
-
-
-def element_type(dtype: npt.DTypeLike) -> np.dtype[Any]:
-    # An empty array settles the types that have no size of their own, like `str`.
-    kind = np.dtype(dtype)
-    kind = kind if kind.itemsize else np.empty(0, kind).dtype
-    if kind.hasobject:
-        raise TypeError(f"this memory cannot hold Python objects, as dtype {kind} does")
-    return kind

@@ -9,9 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinhold import _native
+from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sizes import parse_size
-from pinhold._views import Shape, element_type, is_torch, lengths_of
+from pinhold._views import is_torch
 from pinhold.torch._graphs import wrap_capture_ends
+from pinhold.torch._stream_pool import pooled_streams
 
 
 class Layout(NamedTuple):
@@ -64,7 +66,7 @@ def notice_torch(endpoint: _native.Endpoint) -> None:
 
 def torch_streams(device: int) -> list[Any]:
     """The extension calls this before each free on a GPU, until it has given some."""
-    return _tensors().pooled_streams(device) if sys.modules.get("torch") else []
+    return pooled_streams(device) if sys.modules.get("torch") else []
 
 
 @functools.cache

@@ -7,9 +7,10 @@ from typing import Any, SupportsIndex
 from pinhold import _native, _settings
 from pinhold._errors import NotInitializedError
 from pinhold._host import choose_backend
+from pinhold._shapes import Shape
 from pinhold._sizes import Size, parse_size, whole
 from pinhold._stats import Stats
-from pinhold._views import Shape, is_torch, locate
+from pinhold._views import is_torch, record_view
 from pinhold.symm import _arrays
 from pinhold.symm._team import Team
 from pinhold.symm._timeouts import Timeout, seconds
@@ -87,12 +88,7 @@ class World(Team):
 
         torch's own streams and the default stream need none.
         """
-        address, nbytes, _ = locate(view)
-        if not self._endpoint.record_stream(address if nbytes else 0, stream) and nbytes:
-            raise ValueError(
-                f"the {type(view).__name__} at {address:#x} is not in live symmetric memory. Pass "
-                "a view of it, not a copy"
-            )
+        record_view(self._endpoint, view, stream, "live symmetric memory")
 
     def stats(self) -> Stats:
         """The figures of this process's symmetric memory on the device."""
@@ -107,6 +103,7 @@ class World(Team):
         for team in list(self._teams.values()):
             team.close()
         super().close()
+        # It keeps the endpoint, and so the memory.
         self.__dict__.pop("_roster", None)
         _open_worlds.discard(self)
 

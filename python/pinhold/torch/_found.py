@@ -39,7 +39,7 @@ def find_torch() -> Torch:
     return Torch(version, torch.version.git_version or "", torch.version.cuda, abi, folder)
 
 
-def check_backend() -> None:
+def refuse_simulated_device() -> None:
     if _settings.backend() == "cpu" and _native.survey() is not None:
         raise PinholdError(
             f"{_settings.BACKEND} is cpu, and a real GPU's kernels cannot use simulated device "

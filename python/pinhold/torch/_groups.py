@@ -1,4 +1,4 @@
-"""Meeting through torch.distributed. It is imported only once the caller has given a part of it."""
+"""Meeting through torch.distributed, which is imported only once the caller has given a group."""
 
 import time
 from collections.abc import Iterator

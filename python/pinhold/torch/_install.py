@@ -7,10 +7,11 @@ from typing import Any
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
-from pinhold._process import process_allocator, warn_if_oversubscribed
+from pinhold._oversubscription import warn_if_oversubscribed
+from pinhold._process import process_allocator
 from pinhold._sizes import Size, parse_bound, parse_limit, parse_size
 from pinhold.torch._bridges import DEVICE, HOST, SYMMETRIC, load_bridge
-from pinhold.torch._found import check_backend
+from pinhold.torch._found import refuse_simulated_device
 from pinhold.torch._graphs import wrap_capture_ends
 
 _REGISTER_EVERYTHING = (
@@ -105,7 +106,7 @@ def _check_fits(floor: int, limit: int | None) -> None:
 
 
 def _load_device_bridge() -> ctypes.CDLL:
-    check_backend()
+    refuse_simulated_device()
     for name in _REGISTER_EVERYTHING:
         if os.environ.get(name, "").strip().lower() not in ("", "0", "n", "no", "f", "false"):
             raise PinholdError(
@@ -116,7 +117,7 @@ def _load_device_bridge() -> ctypes.CDLL:
 
 
 def _load_symmetric_bridge() -> ctypes.CDLL:
-    check_backend()
+    refuse_simulated_device()
     return load_bridge(SYMMETRIC)
 
 

@@ -8,7 +8,7 @@ from pinhold._errors import DriverError, PinholdError
 from pinhold._pools import check_name
 from pinhold._registry import pools
 from pinhold._sizes import Size, parse_limit
-from pinhold.torch._found import check_backend, find_torch
+from pinhold.torch._found import find_torch, refuse_simulated_device
 
 if TYPE_CHECKING:
     import torch
@@ -27,11 +27,12 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
     `limit` bounds its segments, and a percentage is of the device. It needs no `install()`.
     """
     check_name(name)
+    # A bad limit is refused before CUDA starts, but its bytes depend on the device.
     parse_limit(limit, "limit")
     find_torch()
     import torch
 
-    check_backend()
+    refuse_simulated_device()
     if not torch.cuda.is_available():
         raise DriverError("mem_pool() needs a GPU, and torch finds none: check nvidia-smi")
     device = torch.cuda.current_device()
@@ -43,6 +44,7 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
     try:
         native = _native.DevicePool()
     except PinholdError:
+        # The entry points are few, and pools that only a cycle keeps may have them.
         gc.collect()
         native = _native.DevicePool()
     pool = torch.cuda.MemPool(torch._C._cuda_customAllocator(*native.entry_points()))

@@ -115,6 +115,7 @@ class _Tracer(fx.Interpreter):
         super().__init__(module, garbage_collect_values=False)
         self.mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
         self.storages: dict[int, Storage] = {}
+        self._has_new_inputs = False
         self._numbers: dict[int, int] = {}
         self._stand_ins: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
 
@@ -235,7 +236,7 @@ class _Tracer(fx.Interpreter):
         if not isinstance(value, torch.Tensor):
             return _number(value)
         if value.layout != torch.strided or value.is_nested or is_traceable_wrapper_subclass(value):
-            raise ValueError("only plain, dense tensors are counted.")
+            raise ValueError("only plain, dense tensors are counted")
         if (key := storage_key(value)) not in self._stand_ins:
             nbytes = _number(value.untyped_storage().nbytes())
             whole = torch.empty(nbytes, dtype=torch.uint8, device=value.device)

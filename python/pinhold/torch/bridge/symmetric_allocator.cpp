@@ -19,7 +19,7 @@ class Gpu {
  public:
   Gpu(const Endpoint* endpoint, int device) : endpoint(endpoint), device_(c10::kCUDA, device) {}
 
-  // Does for torch's tensors what `pooled_streams` in _tensors.py does for pinhold's.
+  // Does for torch's tensors what _stream_pool.py does for pinhold's, which has the reasons.
   bool include_streams() {
     const auto* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
     const auto has_none = [&] {
