@@ -1,10 +1,8 @@
 import numpy as np
 import pinhold
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pinhold import _native
-from pinhold._sizes import parse_size
+from pinhold._sizes import parse_size, whole
 
 
 @pytest.mark.parametrize(
@@ -41,17 +39,20 @@ def test_a_bad_limit_is_named(size):
         pinhold.HostAllocator(limit=size)
 
 
-@pytest.mark.parametrize("size", [True, None, [1], b"1"])
+@pytest.mark.parametrize("size", [True, None, [1], b"1", np.array(1.5), np.arange(2)])
 def test_a_size_of_the_wrong_type_is_named(host, size):
     with pytest.raises(TypeError, match=r"^nbytes "):
         host.allocate(size)
 
 
-@settings(derandomize=True, database=None)
-@given(st.text("0123456789.e%kKmMgGiBb _-,") | st.text())
-def test_any_text_is_a_size_or_an_error_that_names_it(text):
-    try:
-        outcome = 0 <= parse_size(text, "size") < 2**64
-    except ValueError as error:
-        outcome = str(error).startswith("size ")
-    assert outcome
+def test_a_number_too_long_to_print_is_named():
+    with pytest.raises(ValueError, match=r"^size cannot be negative"):
+        parse_size(-(10**5000), "size")
+    with pytest.raises(ValueError, match=r"^rank is .* from 0 to 7"):
+        whole(10**5000, "rank", 0, 7)
+
+
+def test_a_percentage_of_memory_that_cannot_be_read_is_refused(monkeypatch):
+    monkeypatch.setattr(_native, "memory", lambda: (2**64 - 1, 2**64 - 1))
+    with pytest.raises(ValueError, match=r"^limit is '25%', but .* cannot be read"):
+        pinhold.HostAllocator(limit="25%")

@@ -25,12 +25,10 @@ def parse_size(size: Size, name: str, whole: int | None = None) -> int:
         if not size.is_integer():
             raise ValueError(f"{name} must be a whole number of bytes, not {size!r}")
         count = int(size)
-    elif hasattr(size, "__index__") and not isinstance(size, bool):
-        count = operator.index(size)
     else:
-        raise TypeError(f"{name} must be an int or text like '8GiB', not {type(size).__name__}")
+        count = _index(size, name, "an int or text like '8GiB'")
     if count < 0:
-        raise ValueError(f"{name} cannot be negative, but is {count}")
+        raise ValueError(f"{name} cannot be negative, but is {_shown(count)}")
     # No machine has the largest size either, so the answer to it is the same.
     return min(count, _LARGEST)
 
@@ -51,19 +49,25 @@ def parse_limit(limit: Size | None, name: str, whole: int | None = None) -> int 
 
 def _parse_text(text: str, name: str, whole: int | None) -> int:
     match = re.fullmatch(_TEXT, text.strip().lower().replace("_", ""))
+    subject = f"{name} is {text[:40]!r}"
     if not match or (match[4] != "%" and match[4] not in _UNITS):
         raise ValueError(
-            f"{name} is {text[:40]!r}, which is not a size. Write a number of bytes, or text like "
+            f"{subject}, which is not a size. Write a number of bytes, or text like "
             "'8GiB', '512 MB', '1.5G' or '25%', with a point for decimals and no commas"
         )
     digits, decimals, exponent, unit = match.groups("")
     number, scale = int(digits + decimals) * 10 ** int(exponent or 0), 10 ** len(decimals)
     if unit == "%":
         if number > 100 * scale:
-            raise ValueError(f"{name} is {text!r}, which is more than all of the memory")
-        return int(number * (whole or _native.memory()[0]) // (100 * scale))
+            raise ValueError(f"{subject}, which is more than all of the memory")
+        if (total := whole or _native.memory()[0]) == _LARGEST:
+            raise ValueError(
+                f"{subject}, but the size of the memory cannot be read from /proc/meminfo. Check "
+                "that /proc is mounted and that descriptors are left, or give a number of bytes"
+            )
+        return int(number * total // (100 * scale))
     if _UNITS[unit] == 1 and number % scale:
-        raise ValueError(f"{name} is {text!r}, a fraction of a byte. Add a unit, like GiB or %")
+        raise ValueError(f"{subject}, a fraction of a byte. Add a unit, like GiB or %")
     return int(number * _UNITS[unit] // scale)
 
 
@@ -72,8 +76,21 @@ def describe_limit(limit: int | None) -> str:
 
 
 def whole(value: SupportsIndex, name: str, least: int, most: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
-    if not least <= (number := operator.index(value)) <= most:
-        raise ValueError(f"{name} is {number}, but must be from {least} to {most}")
+    if not least <= (number := _index(value, name, "an int")) <= most:
+        raise ValueError(f"{name} is {_shown(number)}, but must be from {least} to {most}")
     return number
+
+
+def _index(value: SupportsIndex, name: str, wanted: str) -> int:
+    # An array has `__index__` whatever is in it, so only the call tells.
+    try:
+        if not isinstance(value, bool):
+            return operator.index(value)
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be {wanted}, not {type(value).__name__}")
+
+
+def _shown(number: int) -> str:
+    """Python refuses to print a very long int."""
+    return str(number) if abs(number) < 10**40 else "a number of more than 40 digits"
