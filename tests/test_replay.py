@@ -201,6 +201,7 @@ BAD = {
     "is truncated: it ends after": GOOD[:-20],
     "gzip data ends too soon": gzip.compress(GOOD)[:-4],
     "damaged gzip data": gzip.compress(GOOD)[:-8] + bytes(8),
+    "CRC check failed": gzip.compress(GOOD + bytes(3 * MIB))[:-8] + bytes(8),
     "looks like JSON": b'{"traceEvents": []}',
     "not a pickle": gzip.compress(bytes(MIB)),
     "damaged at byte": b"\x80\x04}r\xff\xff\xff\x7f.",

@@ -52,7 +52,8 @@ def _replay(file: str) -> list[Row]:
             with gzip.open(stream) as unzipped:
                 rows = _native.replay(unzipped)
                 # The checksum is read only at the end.
-                unzipped.read(1)
+                while unzipped.read(2**20) and unzipped.tell() <= _native.LARGEST_SNAPSHOT:
+                    pass
                 return rows
     except ValueError as error:
         cause = str(error)
