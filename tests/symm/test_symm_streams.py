@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 import pytest
-from pinhold import TeamError, symm
+from pinhold import TeamError, hold, symm
 from pinhold.testing import SimulatedGpu
 from ranks import die, hear, on_ranks, shared, tell, values
 from support import MIB, eventually
@@ -133,3 +133,17 @@ def test_a_deadline_counts_from_when_the_stream_gets_there(rank, size, folder):
     world.barrier()
     stream.synchronize()
     world.check()
+
+
+@on_ranks(1)
+def test_a_graph_holds_a_buffer_that_was_held_in_its_capture(rank, size, folder):
+    _, stream, world = simulate(rank, size, folder)
+    buffer = world.allocate(MIB)
+    graph = stream._native.begin_capture()
+    hold(buffer, until=stream)
+    graph.end_capture()
+    address = buffer.ptr
+    buffer.free()
+    stream.synchronize()
+    assert world.stats().graph_held_bytes == MIB
+    assert world.allocate(MIB).ptr != address

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use pinhold_core::{Covers, HostAllocator};
 use pyo3::prelude::*;
 
-use crate::anchor::{Anchor, without_gil};
+use crate::anchor::Anchor;
 use crate::backend::Backend;
 use crate::buffer::Buffer;
-use crate::errors::{Detached, detached, from_core, interruptible};
+use crate::errors::from_core;
+use crate::gil::{Detached, detached, interruptible, without_gil};
 use crate::pools::{self, Figures, Pool};
 use crate::{frames, stream, torch_abi};
 

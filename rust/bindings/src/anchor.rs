@@ -4,9 +4,9 @@
 //! tables. So it is queued, for the end of this thread's call or else for a thread of its own.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Mutex, Once};
 use std::thread;
 
 use pinhold_core::lock;
@@ -31,10 +31,8 @@ pub(crate) struct Anchor(Option<Py<PyAny>>);
 
 impl Anchor {
     pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
-        static WATCH: Once = Once::new();
-        let mut is_first = false;
-        WATCH.call_once(|| is_first = true);
-        if is_first {
+        static IS_WATCHING: AtomicBool = AtomicBool::new(false);
+        if !IS_WATCHING.swap(true, SeqCst) {
             let py = object.py();
             (py.import("atexit")?).call_method1("register", (wrap_pyfunction!(close, py)?,))?;
         }
@@ -77,11 +75,11 @@ fn drop_queued(_attached: Python<'_>) {
     }
 }
 
-/// Runs `f` without the GIL, and then drops the anchors that have been let go of.
+/// Runs `f`, and then drops the anchors that have been let go of.
 #[inline]
-pub(crate) fn without_gil<T: Send>(py: Python<'_>, f: impl Send + FnOnce() -> T) -> T {
+pub(crate) fn dropping_anchors<T>(py: Python<'_>, f: impl FnOnce() -> T) -> T {
     let outer = WILL_ATTACH.replace(true);
-    let result = py.detach(f);
+    let result = f();
     WILL_ATTACH.set(outer);
     drop_queued(py);
     result

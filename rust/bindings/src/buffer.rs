@@ -7,8 +7,8 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::allocator::Allocator;
-use crate::anchor::without_gil;
-use crate::errors::{DriverError, StaleHandleError, detached, interruptible};
+use crate::errors::{DriverError, StaleHandleError};
+use crate::gil::{detached, interruptible, without_gil};
 use crate::memory::{BaseBuffer, Memory, Owner};
 
 /// Pinned bytes. Supports the buffer protocol, DLPack and `with`.

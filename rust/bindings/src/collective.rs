@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use pinhold_core::{Driver, Result, lock};
+use pinhold_core::{Driver, Error, Result, lock};
 use pyo3::prelude::*;
 
 use crate::backend::Backend;
-use crate::errors::{Detached, detached, interruptible};
+use crate::gil::{Detached, detached, interruptible};
 use crate::stream;
 
 /// The lock is taken only without the GIL.
@@ -56,7 +56,13 @@ impl Collective {
         let stream = stream.map(stream::extract).transpose()?;
         interruptible(py, |interrupt| match stream {
             Some(stream) => lock(&self.holds).wait_on(stream),
-            None => lock(&self.holds).wait(interrupt),
+            // The lock is let go before signal handlers run, since one may wait for this too.
+            None => loop {
+                let outcome = lock(&self.holds).wait(&mut || true);
+                if !matches!(outcome, Err(Error::Interrupted)) || interrupt() {
+                    break outcome;
+                }
+            },
         })
     }
 }

@@ -6,7 +6,8 @@ use pinhold_core::device::{Heap, Registration};
 use pinhold_core::{Pool, PoolId};
 use pyo3::prelude::*;
 
-use crate::errors::{PinholdError, detached, drop_detached};
+use crate::errors::PinholdError;
+use crate::gil::{detached, drop_detached, without_gil};
 use crate::shim::{self, SLOTS, Slot};
 
 /// It comes before torch's pool, which needs its entry points, and is opened with that pool's id.
@@ -58,7 +59,7 @@ impl DevicePool {
     /// In the order in which they were made.
     fn segment_sizes(&self, py: Python<'_>) -> Vec<usize> {
         let segments = |(heap, pool): &(&Heap, Pool)| heap.segments(Some(pool.id()));
-        let mut segments = py.detach(|| self.open.get().map_or_else(Vec::new, segments));
+        let mut segments = without_gil(py, || self.open.get().map_or_else(Vec::new, segments));
         segments.sort_by_key(|segment| segment.serial);
         segments.iter().map(|segment| segment.len).collect()
     }
@@ -68,7 +69,7 @@ impl DevicePool {
             true => Registration::Symmetric,
             false => Registration::Local,
         };
-        py.detach(|| match self.open.get() {
+        without_gil(py, || match self.open.get() {
             Some((heap, pool)) if registered => heap.register(pool.id(), how),
             Some((heap, pool)) => heap.deregister(pool.id(), how),
             None => {}

@@ -9,6 +9,7 @@ use pinhold_core::parts::{self, Ended};
 use pyo3::prelude::*;
 
 use crate::frames::python_stack;
+use crate::gil::without_gil;
 
 type Id = (u64, u64);
 /// The allocator, its kind and its device.
@@ -30,7 +31,7 @@ type EndedRow = (&'static str, Option<u32>, String, u64, usize, usize);
 
 #[pyfunction]
 pub(crate) fn keep_history(py: Python<'_>, most_events: usize) {
-    py.detach(|| history::keep(most_events, python_stack));
+    without_gil(py, || history::keep(most_events, python_stack));
 }
 
 /// The events under torch's names, and their stacks.
@@ -43,7 +44,7 @@ pub(crate) fn history_events(py: Python<'_>) -> (Vec<(Origin, Event)>, Vec<Strin
             stacks.len() - 1
         })
     };
-    let events = py.detach(history::events);
+    let events = without_gil(py, history::events);
     let rows = events.iter().map(|event| {
         let action = match event.action {
             Action::Allocate => "alloc",
@@ -95,7 +96,7 @@ pub(crate) fn device_segments(py: Python<'_>) -> Vec<(u64, SegmentRow)> {
             pieces.collect(),
         )
     };
-    let all = py.detach(parts::device_segments).into_iter();
+    let all = without_gil(py, parts::device_segments).into_iter();
     all.flat_map(|(allocator, segments)| segments.into_iter().map(move |s| (allocator, row(s))))
         .collect()
 }

@@ -10,6 +10,7 @@ mod device_pool;
 mod dlpack;
 mod errors;
 mod frames;
+mod gil;
 mod history;
 mod memory;
 mod pools;

@@ -15,7 +15,8 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::allocator::Allocator;
 use crate::buffer::pinned;
-use crate::errors::{Detached, StaleHandleError, detached};
+use crate::errors::StaleHandleError;
+use crate::gil::{Detached, detached};
 use crate::symm::streams;
 use crate::{dlpack, stream};
 

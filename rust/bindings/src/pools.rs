@@ -6,8 +6,8 @@ use std::sync::{Mutex, PoisonError};
 use pinhold_core::{BlockReport, Detail, PoolReport, Stats};
 use pyo3::prelude::*;
 
-use crate::anchor::without_gil;
-use crate::errors::{Detached, detached, drop_detached, from_core};
+use crate::errors::from_core;
+use crate::gil::{Detached, detached, drop_detached, without_gil};
 
 /// The arguments of `pinhold.Stats`.
 pub(crate) type Figures = HashMap<&'static str, usize>;
@@ -49,7 +49,7 @@ impl Pool {
 
     fn enter(&self) -> PyResult<Scope> {
         let scope = self.0.enter().map_err(from_core)?;
-        Ok(Scope(Mutex::new(Some(scope))))
+        Ok(Scope(Detached::new(Mutex::new(Some(scope)))))
     }
 
     fn limit(&self) -> Option<usize> {
@@ -78,7 +78,7 @@ impl Pool {
 }
 
 #[pyclass(frozen, module = "pinhold._native")]
-pub(crate) struct Scope(Mutex<Option<pinhold_core::Scope>>);
+pub(crate) struct Scope(Detached<Mutex<Option<pinhold_core::Scope>>>);
 
 #[pymethods]
 impl Scope {

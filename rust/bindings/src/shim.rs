@@ -136,23 +136,18 @@ unsafe extern "C" fn pinhold_malloc(
 }
 
 /// Frees a block for later requests on the stream that it was allocated for. A named pool's goes
-/// back to the driver, because torch frees one only when it wants the memory for something else.
+/// back to the driver.
 #[unsafe(no_mangle)]
 extern "C" fn pinhold_free(address: *mut c_void, _size: isize, _device: c_int, _: *mut c_void) {
     let address = address as usize;
     let _ = catch_unwind(|| {
-        let owner = ALLOCATOR
-            .heaps()
-            .find_map(|heap| Some((heap, heap.pool_of(address)?)));
-        match owner.filter(|(heap, _)| heap.free(address)) {
-            Some((_, PoolId::DEFAULT)) => {}
-            // It fails only once the context is lost, or the process is ending.
-            Some((heap, _)) => drop(heap.trim_where(|pool| pool != PoolId::DEFAULT)),
-            // A forked child has no heap, and its parent's blocks are none of its business.
-            None if address == 0 || ALLOCATOR.heaps().count() == 0 => {}
-            None => complain(format!(
+        if address != 0
+            && ALLOCATOR.free_uncached(address).is_none()
+            && !ALLOCATOR.may_have_inherited()
+        {
+            complain(format!(
                 "pinhold_free ignores {address:#x}: it is not a live block of pinhold_malloc"
-            )),
+            ));
         }
     });
 }

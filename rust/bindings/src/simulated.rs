@@ -7,7 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
 use crate::backend::DEFAULT_GPU;
-use crate::errors::{detached, from_simulation};
+use crate::errors::from_simulation;
+use crate::gil::{detached, without_gil};
 
 #[pyclass(frozen, module = "pinhold._native")]
 pub(crate) struct Gpu(pub CpuDriver);
@@ -87,7 +88,7 @@ impl GpuStream {
     }
 
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.synchronize()).map_err(from_simulation)
+        without_gil(py, || self.0.synchronize()).map_err(from_simulation)
     }
 
     fn begin_capture(&self) -> PyResult<GpuGraph> {
@@ -109,6 +110,6 @@ impl GpuGraph {
     }
 
     fn replay(&self, py: Python<'_>) -> PyResult<()> {
-        py.detach(|| self.0.replay()).map_err(from_simulation)
+        without_gil(py, || self.0.replay()).map_err(from_simulation)
     }
 }

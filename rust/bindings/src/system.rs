@@ -4,7 +4,7 @@ use pinhold_core::Bytes;
 use pinhold_os::Memory;
 use pyo3::prelude::*;
 
-use crate::errors::detached;
+use crate::gil::detached;
 
 /// A GPU's name, its NUMA node, and whether it can use registered memory.
 type Device = (String, Option<u32>, bool);

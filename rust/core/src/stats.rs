@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::holds::{Hold, Tally};
+
 /// A quantity that rises and falls, with its peak and its running totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
@@ -157,6 +159,28 @@ impl Stats {
             + self.graph_held_bytes
             + self.peer_held_bytes
             + self.collective_held_bytes
+    }
+
+    /// Counts a block of `len` bytes, of which `size` were asked for, under the first of `holds`.
+    #[doc(hidden)]
+    pub fn count(&mut self, holds: &[Hold], size: usize, len: usize) {
+        self.in_flight_bytes += usize::from(holds.contains(&Hold::Collective)) * len;
+        match holds.first() {
+            Some(Hold::Owner) => self.requested_bytes += size,
+            Some(Hold::Graph) => self.graph_held_bytes += len,
+            Some(Hold::Stream) => self.stream_held_bytes += len,
+            Some(Hold::Collective) => self.collective_held_bytes += len,
+            Some(Hold::Peer) => self.peer_held_bytes += len,
+            Some(Hold::Registration) | None => {}
+        }
+    }
+
+    /// Sets the held bytes. A private pool's idle ones count for its graphs.
+    pub(crate) fn set_held(&mut self, tally: &Tally, private_idle: usize) {
+        self.stream_held_bytes = tally.of(Hold::Stream);
+        self.graph_held_bytes = tally.of(Hold::Graph) + private_idle;
+        self.collective_held_bytes = tally.of(Hold::Collective);
+        self.peer_held_bytes = tally.of(Hold::Peer);
     }
 
     pub(crate) fn reset_peaks(&mut self) {

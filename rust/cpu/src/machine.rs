@@ -31,22 +31,15 @@ pub enum Call {
 }
 
 /// Something that a real GPU would refuse, or get wrong.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SimulationError {
     /// A copy's memory is not pinned in one piece, or is too small.
+    #[error("{0}")]
     Copy(&'static str),
     /// A capture or a graph was misused.
+    #[error("{0}")]
     Capture(&'static str),
 }
-
-impl fmt::Display for SimulationError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Copy(message) | Self::Capture(message)) = self;
-        f.write_str(message)
-    }
-}
-
-impl std::error::Error for SimulationError {}
 
 #[derive(Clone)]
 pub(crate) struct Copy {

@@ -15,6 +15,8 @@ use crate::{Error, Result};
 const MOST_LIVE_BYTES: usize = DEVICE_BYTES / 4;
 const MOST_STREAMS: usize = 1024;
 const MOST_POOLS: usize = 4096;
+/// Each has arenas of its own.
+const MOST_PAIRS: usize = MOST_POOLS + MOST_STREAMS;
 const MOST_SAMPLES: usize = 2000;
 const STEPS_BETWEEN_INTERRUPTS: usize = 1024;
 
@@ -78,6 +80,8 @@ struct Player<'a> {
     addresses: Vec<usize>,
     streams: FxHashMap<u64, usize>,
     pools: FxHashSet<PoolId>,
+    /// The streams that have allocated from each pool.
+    pairs: FxHashSet<(PoolId, usize)>,
     now: Sample,
     /// What the recorded allocator had at the last request.
     recorded_before: usize,
@@ -100,6 +104,7 @@ impl Player<'_> {
                 self.now.recorded = self.now.recorded.saturating_sub(size);
                 if let Some(pool) = pool.filter(|pool| self.pools.remove(pool)) {
                     self.heap.release_pool(pool);
+                    self.pairs.retain(|&(other, _)| other != pool);
                 }
             }
         }
@@ -129,6 +134,7 @@ impl Player<'_> {
             self.heap.begin_pool(pool, Box::new(Nothing))?;
             self.heap.end_pool(pool);
         }
+        self.pairs.insert((pool, number));
         self.check_limits()?;
         // SAFETY: the driver never follows a handle. These are none of the default ones.
         let stream = unsafe { StreamRef::new(8 * (number + 1), None) };
@@ -143,6 +149,10 @@ impl Player<'_> {
             format!("{MOST_STREAMS} streams")
         } else if self.pools.len() > MOST_POOLS {
             format!("{MOST_POOLS} pools")
+        } else if self.pairs.len() > MOST_PAIRS {
+            format!("{MOST_PAIRS} pairs of a pool and a stream")
+        } else if self.heap.reserved() > DEVICE_BYTES {
+            format!("{} reserved at once", Bytes(DEVICE_BYTES))
         } else {
             return Ok(());
         };
@@ -161,6 +171,7 @@ pub(crate) fn run(trace: &Trace, interrupt: Interrupt<'_>) -> Result<Outcome> {
         addresses: vec![0; trace.blocks.len()],
         streams: FxHashMap::default(),
         pools: FxHashSet::default(),
+        pairs: FxHashSet::default(),
         now: Sample::default(),
         recorded_before: 0,
     };

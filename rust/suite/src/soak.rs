@@ -88,7 +88,7 @@ impl<L: Lane + Sync, const N: usize> Soak<L, N> {
             host.trim().unwrap();
             let stats = host.stats();
             let bytes = stats.active_bytes.current + stats.reserved_bytes.current;
-            bytes as usize + stats.requested_bytes as usize
+            bytes as usize + stats.requested_bytes
         });
         let on_device = self.device.heaps().map(|heap| {
             heap.trim().unwrap();

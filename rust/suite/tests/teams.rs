@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use pinhold_cpu::{Call, CpuDriver, DeviceCall};
-use pinhold_suite::MIB;
+use pinhold_suite::{CpuLane, Lane, MIB};
 use pinhold_symm::{Channel, Directory, Endpoint, Error, Lent, Operation, Roster, Team, Wait};
 
 const AMPLE: Duration = Duration::from_secs(30);
@@ -91,6 +91,36 @@ fn a_driver_failure_fails_a_rendezvous_on_every_member_or_on_none() {
             [call != CreatePage || after == 0; 3],
             "{call:?} {after}"
         );
+    }
+}
+
+#[test]
+fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
+    let calls = [Call::CreateEvent, Call::RecordEvent, Call::QueryEvent];
+    for (call, after) in calls.into_iter().flat_map(|c| [(c, 0), (c, 1), (c, 2)]) {
+        on_ranks(2, |gpu, _, team| {
+            let (lane, endpoint, other) = (CpuLane::on(gpu), team.endpoint(), 1 - team.rank());
+            gpu.fail(call, after, 2);
+            for round in 0..3 {
+                let buffer = holding(team, MIB, 2 * round + team.rank() as u64);
+                let paired = within(AMPLE, |w| team.rendezvous(buffer.place.address, 0, w));
+                let view = team.view(paired.unwrap().handle, other).unwrap();
+                lane.upload(view.place.address, 8);
+                for _ in 0..=after {
+                    assert!((endpoint.record_stream(view.place.address, lane.stream())).unwrap());
+                }
+                drop((view, buffer));
+                barrier(team);
+                endpoint.stats().unwrap();
+                drop([(); 2].map(|()| holding(team, MIB, u64::MAX)));
+                barrier(team);
+                assert_eq!(lane.finish(8), (2 * round + other as u64).to_ne_bytes());
+            }
+            assert!(gpu.calls(call) > after);
+            gpu.fail(call, 0, 0);
+            endpoint.stats().unwrap();
+            barrier(team);
+        });
     }
 }
 

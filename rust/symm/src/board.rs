@@ -170,3 +170,43 @@ impl Board {
         let _ = self.words[LANE_KEYS + lane].compare_exchange(key, 0, SeqCst, SeqCst);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::seat::{Member, Purpose, Seat};
+    use crate::{Error, Wait, fuzz};
+
+    #[test]
+    fn a_call_on_a_scribbled_board_ends_with_a_result_or_a_teams_error() {
+        let (mut rng, mut outcomes) = (fastrand::Rng::with_seed(1), [0; 2]);
+        for _ in 0..300 {
+            let size = [1, 2, 3, MOST_MEMBERS][rng.usize(..4)];
+            let (board, _) = Board::create(size).unwrap();
+            for word in &board.words[..WORDS] {
+                word.store(fuzz::word(&mut rng) * rng.u64(..2), SeqCst);
+            }
+            let members = (0..size).map(|rank| Member { rank, life: None });
+            let seat = Seat::new(board, rng.usize(..size), members.collect());
+            let mut never = || false;
+            let wait = &mut Wait::new(Duration::from_micros(100), &mut never);
+            let purpose = Purpose {
+                scope: 1,
+                number: rng.u16(..),
+                is_barrier: true,
+            };
+            let met = seat.gather("a call", Room::Gather, &Note::default(), wait);
+            let lane = seat.lane("a call", purpose, wait);
+            for result in [
+                met.map(|(_, notes)| notes.len() == size),
+                lane.map(|l| l < LANES),
+            ] {
+                outcomes[usize::from(result.is_ok())] += 1;
+                assert!(matches!(result, Ok(true) | Err(Error::Team(_))));
+            }
+        }
+        assert!(outcomes[0] > 0 && outcomes[1] > 0);
+    }
+}

@@ -9,11 +9,14 @@
 #![forbid(unsafe_code)]
 
 mod board;
+mod books;
 mod card;
 pub mod driver;
 mod endpoint;
 mod error;
 mod flags;
+#[cfg(test)]
+mod fuzz;
 mod ledger;
 mod peer;
 mod post;
@@ -21,6 +24,7 @@ mod rendezvous;
 mod roster;
 mod seat;
 mod segment;
+mod shared;
 mod signals;
 mod store;
 mod supply;
@@ -37,6 +41,7 @@ pub use error::{Error, Result};
 pub use rendezvous::{Handle, Paired};
 pub use roster::Roster;
 pub use seat::Channel;
+pub use shared::active_allocations;
 pub use signals::Operation;
 pub use store::{Directory, Store};
 pub use team::Team;

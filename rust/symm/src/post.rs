@@ -259,4 +259,45 @@ mod tests {
         let refused = ask(&name, 7).err().unwrap();
         assert!(refused.to_string().contains("malformed"));
     }
+
+    #[test]
+    fn a_post_survives_random_requests() {
+        let (name, _post, _offered) = post_for(geteuid(), "text");
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let mut request = 7u64.to_ne_bytes().to_vec();
+            request.resize_with(rng.usize(..20), || rng.u8(..));
+            let caller = open_socket(SocketFlags::empty()).unwrap();
+            net::connect(&caller, &address(&name).unwrap()).unwrap();
+            net::send(&caller, &request, SendFlags::NOSIGNAL).unwrap();
+            let answer = net::recv(&caller, &mut [0; 64], RecvFlags::empty());
+            assert_eq!(answer.is_ok_and(|(_, len)| len > 0), request.len() == 8);
+        }
+    }
+
+    #[test]
+    fn a_random_answer_is_a_parcel_only_if_it_is_well_formed() {
+        let name = format!("test/{}", random().unwrap());
+        let listener = open_socket(SocketFlags::empty()).unwrap();
+        net::bind(&listener, &address(&name).unwrap()).unwrap();
+        net::listen(&listener, 1).unwrap();
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..300 {
+            let mut answer = vec![rng.u8(..3)];
+            answer.resize_with(rng.usize(1..2 * MOST_BYTES), || rng.u8(..));
+            let mut callers = Vec::new();
+            let fetched = fetch(&name, 7, || {
+                callers.push(net::accept(&listener).unwrap());
+                net::send(&callers[0], &answer, SendFlags::NOSIGNAL).unwrap();
+                Ok(())
+            });
+            match fetched {
+                Ok(parcel) => {
+                    assert!(answer[0] == FOUND && answer.len() <= MOST_BYTES);
+                    assert!(parcel.unwrap().files.is_empty());
+                }
+                Err(error) => assert!(error.to_string().contains("malformed")),
+            }
+        }
+    }
 }

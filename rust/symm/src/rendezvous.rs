@@ -120,7 +120,7 @@ struct Ready {
 impl Team {
     /// The rendezvous that the allocation at `address` has had in this team. This is local.
     #[inline]
-    pub fn cached(&self, address: usize) -> Result<Option<Paired>> {
+    fn cached(&self, address: usize) -> Result<Option<Paired>> {
         self.check()?;
         let ledger = self.core().ledger();
         let (_, block) = ledger.block_at(address).ok_or_else(|| unknown(address))?;
@@ -130,8 +130,8 @@ impl Team {
         }))
     }
 
-    /// Pairs the allocation at `address` with one of the same size from each member, unless it is
-    /// [`cached`](Self::cached). Each side also gets a signal pad of `pad` zeros.
+    /// Pairs the allocation at `address` with one of the same size from each member, unless it has
+    /// been already. Each side also gets a signal pad of `pad` zeros.
     ///
     /// It succeeds on every member or on none, and the team stays usable.
     pub fn rendezvous(&self, address: usize, pad: usize, wait: &mut Wait) -> Result<Paired> {
@@ -397,5 +397,23 @@ mod tests {
                 assert!(Offer::from_note(&note).is_none(), "{first} {field} {value}");
             }
         }
+    }
+
+    #[test]
+    fn a_random_offer_is_refused_or_lies_in_its_segments() {
+        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
+        for _ in 0..200_000 {
+            let mut note: Note = std::array::from_fn(|_| crate::fuzz::word(&mut rng));
+            if rng.bool() {
+                (note[7], note[10]) = (0, 0);
+            }
+            let parts = Offer::from_note(&note).into_iter().flat_map(|o| o.parts);
+            for part in parts.filter(|part| part.segment != 0) {
+                let end = u128::from(part.offset) + u128::from(part.size);
+                assert!(end <= part.segment_len.into() && part.offset < part.segment_len);
+                accepted += 1;
+            }
+        }
+        assert!(accepted > 100);
     }
 }

@@ -7,11 +7,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use pinhold_core::driver::{Capture, Stream, StreamRef};
-use pinhold_core::parts::{Books, Figures, Home, Keys, note_ended};
-use pinhold_core::{Covers, Detail, Hazard, PoolId, history};
+use pinhold_core::parts::{Figures, note_ended};
+use pinhold_core::{Detail, history};
 use pinhold_os::unless_exiting;
-use rustc_hash::FxHashMap;
-use slotmap::{Key, KeyData};
 
 use crate::endpoint::Core;
 use crate::error::Doing;
@@ -102,7 +100,7 @@ impl Core {
     }
 
     /// False if `choose` finds nothing.
-    fn hold(
+    pub fn hold(
         &self,
         stream: Stream,
         choose: impl FnOnce(&crate::ledger::Ledger) -> Ids,
@@ -169,57 +167,5 @@ impl Drop for Core {
         note_ended(&self.pool, &ledger.segments.stats);
         ledger.fences.holds.trim(&*self.gpu.driver);
         ledger.streams.trim(&*self.gpu.driver);
-    }
-}
-
-impl Books for Core {
-    fn home(&self) -> &Home {
-        &self.pool.home
-    }
-
-    fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
-        FxHashMap::from_iter([(PoolId::DEFAULT, self.report(detail))])
-    }
-
-    fn settle(&self, _: PoolId) {}
-
-    fn trim_pool(&self, _: PoolId) -> pinhold_core::Result<usize> {
-        Ok(self.trim())
-    }
-
-    /// The other kinds of cover are torch's, for its pinned memory.
-    fn record(
-        &self,
-        address: usize,
-        stream: StreamRef,
-        covers: Covers,
-    ) -> pinhold_core::Result<bool> {
-        Ok(matches!(covers, Covers::Queued) && self.record_at(address, stream)?)
-    }
-
-    /// Nothing tells which addresses a graph's kernels use, so it holds all that they could have.
-    fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
-        if let Ok(stream) = self.gpu.driver.resolve(stream)
-            && let Ok(Capture::Active(_)) = self.gpu.driver.capture(stream)
-        {
-            let _ = self.hold(stream, |ledger| ledger.within_reach());
-        }
-        Vec::new()
-    }
-
-    fn after_capture_fails(&self) {}
-
-    fn hold_for_collective(&self, address: usize) -> Keys {
-        let ids = self.ledger().hold_for_collective(address);
-        ids.iter().map(|id| id.data().as_ffi()).collect()
-    }
-
-    fn end_collective(&self, key: u64, after: Option<StreamRef>) -> pinhold_core::Result<()> {
-        let id = Id::from(KeyData::from_ffi(key));
-        if let Some(stream) = after {
-            self.hold(self.gpu.driver.resolve(stream)?, |_| [id].into())?;
-        }
-        self.ledger().end_collective(id);
-        Ok(())
     }
 }

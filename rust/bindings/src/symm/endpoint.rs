@@ -1,10 +1,8 @@
-//! This process's endpoints.
+//! Endpoints.
 
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::Arc;
 
-use pinhold_core::lock;
-use pinhold_os::PerProcess;
 use pinhold_symm::{Directory, Store};
 use pyo3::prelude::*;
 
@@ -12,43 +10,20 @@ use super::store::PythonStore;
 use super::team::{Roster, Team};
 use super::{Buffer, buffer, waiting};
 use crate::backend::Backend;
-use crate::errors::{Detached, detached};
+use crate::gil::{Detached, detached};
 use crate::pools::{Figures, figures};
 use crate::stream;
 
-/// An endpoint, and whether its backend was chosen by name.
-type Listed = (Weak<pinhold_symm::Endpoint>, bool);
-
-fn listed() -> MutexGuard<'static, Vec<Listed>> {
-    static ALL: PerProcess<Mutex<Vec<Listed>>> = PerProcess::new();
-    lock(ALL.get_or_init(Mutex::default))
-}
-
-/// Every world on a device, and torch's backend, share an endpoint, and so their buffers.
 pub(crate) fn open(
     backend: &Backend,
     device: Option<u32>,
 ) -> pinhold_symm::Result<Arc<pinhold_symm::Endpoint>> {
-    let (driver, is_named) = (backend.connect(false)?, backend.is_named());
-    let device = device.map_or_else(|| driver.current_device(), Ok)?;
-    let mut all = listed();
-    all.retain(|(endpoint, _)| endpoint.strong_count() > 0);
-    let shared = all.iter().filter(|&&(_, shared)| shared && is_named);
-    let mut shared = shared.filter_map(|(endpoint, _)| endpoint.upgrade());
-    if let Some(found) = shared.find(|e| (e.backend(), e.device()) == (driver.name(), device)) {
-        return Ok(found);
-    }
-    let endpoint = pinhold_symm::Endpoint::open(driver, device)?;
-    all.push((Arc::downgrade(&endpoint), is_named));
-    Ok(endpoint)
+    pinhold_symm::Endpoint::of_process(backend.connect(false)?, device, backend.is_named())
 }
 
 #[pyfunction]
 pub(crate) fn active_allocations(py: Python<'_>) -> PyResult<usize> {
-    detached(py, || {
-        let all: Vec<_> = listed().iter().filter_map(|(e, _)| e.upgrade()).collect();
-        (all.iter().map(|e| e.active_allocations())).sum::<pinhold_symm::Result<_>>()
-    })
+    detached(py, pinhold_symm::active_allocations)
 }
 
 #[pyfunction]

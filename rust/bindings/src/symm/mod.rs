@@ -11,7 +11,7 @@ use pinhold_symm::{Lent, Wait};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use crate::errors::interruptible;
+use crate::gil::interruptible;
 use crate::memory::{BaseBuffer, Owner};
 
 /// Symmetric bytes, this rank's or another's. Supports DLPack and `with`, and on the `cpu` backend

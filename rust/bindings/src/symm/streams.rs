@@ -6,7 +6,7 @@ use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
-use crate::errors::detached;
+use crate::gil::detached;
 use crate::stream;
 
 fn include(py: Python<'_>, endpoint: &Endpoint) -> PyResult<()> {

@@ -7,7 +7,7 @@ use pinhold_symm::{Channel, Error, Handle, Operation, Result};
 use pyo3::prelude::*;
 
 use super::{Buffer, buffer, waiting};
-use crate::errors::{Detached, detached};
+use crate::gil::{Detached, detached, without_gil};
 use crate::stream;
 
 #[pyclass(frozen, module = "pinhold._native")]
@@ -63,16 +63,16 @@ impl Team {
     }
 
     fn is_spent(&self, py: Python<'_>) -> bool {
-        py.detach(|| self.open().map_or(true, |team| team.is_spent()))
+        without_gil(py, || self.open().map_or(true, |team| team.is_spent()))
     }
 
     fn break_off(&self, py: Python<'_>) {
-        py.detach(|| self.open().iter().for_each(|team| team.break_off()));
+        without_gil(py, || self.open().iter().for_each(|team| team.break_off()));
     }
 
     fn close(&self, py: Python<'_>) {
         let team = lock(&self.0).take();
-        py.detach(|| team.into_iter().for_each(|team| team.close()));
+        without_gil(py, || team.into_iter().for_each(|team| team.close()));
     }
 
     fn gather(

@@ -159,8 +159,7 @@ table! {
         device.call(|heap| heap.allocate(size, queue.into()).map(|new| *address = new))
     }
     fn free(all: &DeviceAllocator, address: usize) {
-        // A forked child has no heap, and its parent's blocks are none of its business.
-        guarded(|| Ok(Status::found(all.free(address).is_some() || all.heaps().count() == 0)))
+        guarded(|| Ok(Status::found(all.free(address).is_some() || all.may_have_inherited())))
     }
     fn record(device: Device, address: usize, queue: &TorchQueue) {
         device.call(|heap| heap.record_stream(address, queue.into()).map(drop))

@@ -10,7 +10,7 @@ use pyo3::pyfunction;
 
 use super::{Status, VERSION, guarded_with, last_error, stream, text};
 use crate::backend::Backend;
-use crate::errors::run_signal_handlers;
+use crate::gil::run_signal_handlers;
 use crate::symm::endpoint;
 
 /// Never dropped.

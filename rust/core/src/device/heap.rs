@@ -156,8 +156,7 @@ impl Heap {
             let taken = ledger.take(lane, size, capacity, Search::Thorough);
             taken.expect("the lane has grown to fit")
         });
-        let marks = ledger.fences.raise(&*self.driver);
-        drop(self.mark(ledger, marks, |ledger| &mut ledger.fences.holds));
+        drop(self.raise_fence(ledger));
         Ok((address?, stream))
     }
 
@@ -181,12 +180,6 @@ impl Heap {
     /// that it is capturing. False if no live block starts at `address`.
     pub fn record_stream(&self, address: usize, queue: Queue) -> Result<bool> {
         Ok(self.ledger().record(address, queue)?)
-    }
-
-    pub(super) fn end_collective_hold(&self, address: usize, after: Option<Stream>) {
-        let mut ledger = self.ledger();
-        let marks = ledger.end_collective(address, after);
-        drop(self.mark(ledger, marks, |ledger| &mut ledger.holds));
     }
 
     /// Makes fences wait for a lasting stream of this device, though it has no block.
@@ -294,12 +287,15 @@ impl Heap {
     /// The ledger, with every hold ended that can be. Never waits.
     pub(super) fn reclaimed(&self) -> MutexGuard<'_, Ledger> {
         let _relaxed = Relaxed::enter(&*self.driver);
-        let mut ledger = self.poll_streams(self.ledger());
-        let marks = ledger.fences.raise(&*self.driver);
-        let mut ledger = self.mark(ledger, marks, |ledger| &mut ledger.fences.holds);
+        let mut ledger = self.raise_fence(self.poll_streams(self.ledger()));
         ledger.poll_graphs();
         ledger.poll_fences();
         ledger
+    }
+
+    fn raise_fence<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
+        let marks = ledger.fences.raise(&*self.driver);
+        self.mark(ledger, marks, |ledger| &mut ledger.fences.holds)
     }
 
     #[inline(never)]
@@ -312,7 +308,7 @@ impl Heap {
 
     /// Takes the marks, if there are any, with the ledger let go.
     #[inline(never)]
-    fn mark<'a, K: Copy + Eq>(
+    pub(super) fn mark<'a, K: Copy + Eq>(
         &'a self,
         ledger: MutexGuard<'a, Ledger>,
         marks: Vec<ToMark<K>>,

@@ -4,6 +4,7 @@
 //! stream. A request that misses makes its lane [`grow`], by new pages or, where [`thrift`] says
 //! so, by idle ones that it moves. Their old addresses last until a fence passes.
 
+mod books;
 mod driver;
 mod heap;
 mod lane;
@@ -24,8 +25,8 @@ pub use self::heap::{Heap, Queue};
 pub use self::ledger::{BlockState, Checkpoint, Piece, Restored, Segment};
 pub use self::pools::{Registration, SegmentHooks};
 pub use self::stats::{DeviceStats, Gauges};
-use crate::Result;
 use crate::driver::{DriverError, DriverResult};
+use crate::{PoolId, Result};
 
 type Connect = dyn Fn() -> DriverResult<Arc<dyn DeviceDriver>> + Send + Sync;
 
@@ -78,6 +79,23 @@ impl DeviceAllocator {
     #[inline]
     pub fn free(&self, address: usize) -> Option<&Heap> {
         self.heaps().find(|heap| heap.free(address))
+    }
+
+    /// [`free`](Self::free) for a caller that caches a named pool's blocks itself. It frees one only
+    /// when it wants the memory for something else, so that goes back to the driver.
+    pub fn free_uncached(&self, address: usize) -> Option<&Heap> {
+        let (heap, pool) = (self.heaps()).find_map(|heap| Some((heap, heap.pool_of(address)?)))?;
+        let was_live = heap.free(address);
+        if was_live && pool != PoolId::DEFAULT {
+            // It fails only once the context is lost, or the process is ending.
+            let _ = heap.trim_where(|pool| pool != PoolId::DEFAULT);
+        }
+        was_live.then_some(heap)
+    }
+
+    /// Whether an unknown address may be a block from before a fork, and so no fault to free.
+    pub fn may_have_inherited(&self) -> bool {
+        self.heaps().next().is_none()
     }
 
     #[cold]

@@ -142,7 +142,17 @@ impl Heap {
             ledger.share(pool).promised -= len;
             foreign = Some(supplied?.ok_or(Refusal::Supplier)?);
         }
-        let lane = ledger.open_lane(pool, size, queue)?;
+        // A trim may have closed the lane while the supplier ran.
+        let lane = match ledger.open_lane(pool, size, queue) {
+            Ok(lane) => lane,
+            Err(error) => {
+                drop(ledger);
+                if let Some((supplier, address)) = supplier.zip(foreign) {
+                    supplier.removing(address, len);
+                }
+                return Err(error.into());
+            }
+        };
         let address = ledger.add_segment(lane, len, foreign, size)?;
         drop(ledger);
         if let Some(Err(error)) = hooks.map(|hooks| hooks.added(address, len)) {

@@ -1,5 +1,6 @@
 //! Giving memory back. The driver unmaps under running kernels, so the device is drained first.
 
+use std::sync::TryLockError;
 use std::time::{Duration, Instant};
 
 use pinhold_os::sync::sleep;
@@ -11,14 +12,17 @@ use crate::{PoolId, Result, lock};
 
 /// The driver says that a graph is gone some time after it is destroyed and idle.
 const GRAPH_LAG: Duration = Duration::from_millis(20);
-const GRAPH_POLL: Duration = Duration::from_micros(100);
+const POLL: Duration = Duration::from_micros(100);
 
 impl Heap {
     /// Releases the idle pages of the default pool and of the pools that are over, and returns how
     /// many bytes. Where there are any, it waits for the device. In a capture it does nothing.
     pub fn trim(&self) -> Result<usize> {
         let released = self.trim_where(|_| true)?;
-        self.ledger().thrift.start_over();
+        let mut ledger = self.ledger();
+        ledger.thrift.start_over();
+        ledger.holds.trim(&*self.driver);
+        ledger.fences.holds.trim(&*self.driver);
         Ok(released)
     }
 
@@ -50,6 +54,19 @@ impl Heap {
         Ok(released)
     }
 
+    /// Keeps releases out for as long as the result lives. A foreign free may come back for the
+    /// gate, so that is not kept while one is waited for.
+    pub(super) fn exclude_releases(&self) -> impl Sized {
+        loop {
+            let gate = lock(&self.gate);
+            match self.foreign_frees.try_write() {
+                Err(TryLockError::WouldBlock) => drop(gate),
+                no_free => return (gate, no_free),
+            }
+            sleep(POLL);
+        }
+    }
+
     /// Waits for the holds that will end by themselves. The gate must be held, with no capture.
     fn outwait_holds(&self) -> Result<()> {
         let mut ledger = self.reclaimed();
@@ -61,7 +78,7 @@ impl Heap {
         self.drain()?;
         let started = Instant::now();
         while for_graphs && self.reclaimed().waits_for_a_graph() && started.elapsed() < GRAPH_LAG {
-            sleep(GRAPH_POLL);
+            sleep(POLL);
         }
         Ok(())
     }

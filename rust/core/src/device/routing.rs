@@ -1,27 +1,25 @@
-//! A heap's side of its recordings, and of the registry.
+//! A heap's side of its recordings.
 
 use std::sync::Arc;
 
 use pinhold_os::sync::MutexGuard;
-use rustc_hash::FxHashMap;
 
 use super::heap::{Heap, Queue};
-use super::ledger::{Layout, Ledger, Segment, Share};
-use crate::driver::{Driver, Stream, StreamRef};
+use super::ledger::{Layout, Ledger, Share};
+use crate::driver::{Driver, Stream};
 use crate::holds::Graph;
+use crate::pools::Entry;
 use crate::pools::captures::{Captures, Keeper};
 use crate::pools::recording::Recording;
-use crate::pools::registry::{self, Books, Keys};
+use crate::pools::registry;
 use crate::pools::tenure::Tenure;
-use crate::pools::{Entry, Figures, Home};
-use crate::{Covers, Detail, Filter, Hazard, PoolId, PoolReport, Result, lock};
+use crate::{Detail, Filter, PoolId, PoolReport, Result, lock};
 
 impl Heap {
     /// As [`HostAllocator::begin_pool`](crate::HostAllocator::begin_pool), except that a graph holds
     /// the pool's pages, and its blocks are reused in stream order.
     pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
-        let no_release = || (lock(&self.gate), self.foreign_frees.write());
-        let _no_release = filter.announces_capture().then(no_release);
+        let _no_release = filter.announces_capture().then(|| self.exclude_releases());
         lock(&self.captures).begin(self, id, filter)
     }
 
@@ -79,7 +77,7 @@ impl Heap {
         self.reviewed_captures().recordings.iter().any(is_a_capture)
     }
 
-    fn reviewed_captures(&self) -> MutexGuard<'_, Captures> {
+    pub(super) fn reviewed_captures(&self) -> MutexGuard<'_, Captures> {
         let mut captures = lock(&self.captures);
         captures.review(self);
         captures
@@ -134,56 +132,5 @@ impl Keeper for Heap {
             ledger.graphs.end(graph);
         }
         ledger.release_begin(pool);
-    }
-}
-
-impl Books for Heap {
-    fn home(&self) -> &Home {
-        &self.home
-    }
-
-    fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
-        drop(self.reviewed_captures());
-        let all = self.reclaimed().figures(detail);
-        lock(&self.captures).noted_in(all)
-    }
-
-    fn settle(&self, pool: PoolId) {
-        self.ledger().settle(pool);
-    }
-
-    fn trim_pool(&self, pool: PoolId) -> Result<usize> {
-        self.trim_where(|other| other == pool)
-    }
-
-    /// The addresses that are offered to every allocator are the host's.
-    fn record(&self, _: usize, _: StreamRef, _: Covers) -> Result<bool> {
-        Ok(false)
-    }
-
-    fn hold_for_collective(&self, address: usize) -> Keys {
-        let is_held = self.ledger().hold_for_collective(address);
-        Keys::from_iter(is_held.then_some(address as u64))
-    }
-
-    fn end_collective(&self, key: u64, after: Option<StreamRef>) -> Result<()> {
-        let after = after
-            .map(|stream| self.driver.resolve(stream))
-            .transpose()?;
-        self.end_collective_hold(key as usize, after);
-        Ok(())
-    }
-
-    fn segments(&self) -> Vec<Segment> {
-        self.segments(None)
-    }
-
-    fn before_capture_ends(&self, _: StreamRef) -> Vec<Hazard> {
-        lock(&self.captures).watch_graphs_that_hold(self);
-        Vec::new()
-    }
-
-    fn after_capture_fails(&self) {
-        drop(self.reviewed_captures());
     }
 }

@@ -8,10 +8,8 @@ use std::collections::VecDeque;
 
 use smallvec::smallvec;
 
-use crate::driver::{Capture, Driver, Stream};
+use crate::driver::{Driver, Stream};
 use crate::holds::{StreamHolds, ToMark};
-
-use crate::device::DeviceDriver;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fence(u64);
@@ -70,14 +68,5 @@ impl Fences {
             self.open.pop_front();
             self.passed += 1;
         }
-    }
-
-    /// Whether a fence would hold `stream` back for nothing. No capture may start meanwhile.
-    pub fn all_idle_but(&self, driver: &dyn DeviceDriver, stream: Stream) -> bool {
-        self.streams.iter().all(|&other| {
-            other == stream
-                || matches!(driver.capture(other), Ok(Capture::None))
-                    && matches!(driver.is_idle(other), Ok(true))
-        })
     }
 }

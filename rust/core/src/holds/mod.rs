@@ -16,7 +16,24 @@ pub use self::fences::{Fence, Fences};
 pub use self::graphs::{Graph, GraphHolds};
 pub use self::streams::{Blocks, Mark, StreamHolds, ToMark};
 
-/// The kinds of hold. A block that has several counts under the first.
+/// Which of a stream's work a hold is for. On a capturing stream each means the whole graph.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum Covers {
+    /// The work queued so far. The stream may be destroyed afterwards.
+    Queued,
+    /// All work queued until the block is freed, as torch's `record_event` promises. The stream
+    /// must live until then.
+    UntilFree,
+    /// The same, for a stream that is never destroyed. This is the cheapest, since the event can
+    /// be put off and shared with other blocks.
+    UntilFreeOnLastingStream,
+    /// No eager work.
+    Captured,
+}
+
+/// The kinds of hold. A block that has several counts under the first of its
+/// [`holds`](crate::BlockReport::holds).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Hold {
@@ -31,7 +48,7 @@ pub enum Hold {
     /// A member of a team has not let go of its side of a rendezvous, or another process has a
     /// shared allocation open.
     Peer,
-    /// A [`Collective`] has not been waited for. It ranks between a graph and a stream.
+    /// A [`Collective`] has not been waited for.
     Collective,
 }
 

@@ -8,12 +8,12 @@ use pinhold_os::{Loan, LoanId, Process, Ticket};
 
 use super::cache;
 use super::captures::Birth;
-use super::heap::{Covers, Heap};
+use super::heap::Heap;
 use super::ledger::{Anchor, BlockId};
 use super::tag::Tag;
 use crate::driver::StreamRef;
 use crate::wait::Interrupt;
-use crate::{Error, Result, history};
+use crate::{Covers, Error, Result, history};
 
 /// A block that is out of the arena: with its owner, or in a thread's cache.
 pub(super) struct Block {

@@ -5,33 +5,17 @@ use std::sync::{Arc, OnceLock};
 use pinhold_os::sync::{Mutex, MutexGuard};
 use pinhold_os::{PageFile, Process};
 
-use super::Settings;
 use super::allocation::{Block, Extra};
 use super::cache::{self, Caches};
 use super::ledger::{BlockId, Ledger, Lifetime, Taken, ToMark};
 use super::loans::Loans;
+use super::settings::Settings;
 use crate::arena::{SMALL, Search, capacity_for};
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
 use crate::lock;
 use crate::pools::captures::Captures;
 use crate::wait::{Interrupt, Pace};
-use crate::{Error, Result, Stats};
-
-/// Which of a stream's work a hold is for. On a capturing stream each means the whole graph.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(C)]
-pub enum Covers {
-    /// The work queued so far. The stream may be destroyed afterwards.
-    Queued,
-    /// All work queued until the block is freed, as torch's `record_event` promises. The stream
-    /// must live until then.
-    UntilFree,
-    /// The same, for a stream that is never destroyed. This is the cheapest, since the event can
-    /// be put off and shared with other blocks.
-    UntilFreeOnLastingStream,
-    /// No eager work.
-    Captured,
-}
+use crate::{Covers, Error, Result, Stats};
 
 pub(super) struct Heap {
     pub driver: Arc<dyn Driver>,

@@ -95,32 +95,21 @@ impl Heap {
         let _relaxed = Relaxed::enter(&*self.driver);
         let register = |read_only| self.driver.register_in_place(bytes.clone(), read_only);
         // Looking a mapping up takes longer than pinning a small one, so it waits for a failure.
-        let (outcome, region) = match register(false) {
-            Err(Refusal::Failed(error)) if !error.out_of_memory => {
-                match Region::of(bytes.clone()) {
-                    Region::SharedReadOnly => (register(true), Some(Region::SharedReadOnly)),
-                    region => (Err(error.into()), Some(region)),
+        let refusal = match register(false) {
+            Ok(()) => return Ok(Ok(false)),
+            Err(refusal) => refusal,
+        };
+        let region = Region::of(bytes.clone());
+        let refusal = match refusal {
+            Refusal::Failed(error) if !error.out_of_memory && region == Region::SharedReadOnly => {
+                match register(true) {
+                    Ok(()) => return Ok(Ok(true)),
+                    Err(refusal) => refusal,
                 }
             }
-            outcome => (outcome, None),
+            refusal => refusal,
         };
-        let why = match (outcome, region) {
-            (Ok(()), _) => return Ok(Ok(region.is_some())),
-            (Err(Refusal::Pinned), _) => PINNED.into(),
-            (_, Some(Region::Absent)) => "some of them are not mapped for reading".into(),
-            (_, Some(Region::PrivateReadOnly)) => "they are in a private read-only mapping, which \
-                CUDA cannot pin. Map the file as shared, as mmap.ACCESS_READ does"
-                .into(),
-            (Err(Refusal::Failed(error)), Some(Region::Shared)) if !error.out_of_memory => format!(
-                "{error}. Linux does not pin a file on disk for writing: map it read-only, or keep \
-                 it in /dev/shm"
-            ),
-            (Err(Refusal::Failed(error)), Some(Region::SharedReadOnly)) if !error.out_of_memory => {
-                format!("{error}. They are read-only, which not every GPU supports: copy them")
-            }
-            (Err(Refusal::Failed(error)), _) => return Err(Shortage::Driver(error)),
-        };
-        Ok(Err(refused(bytes, &why)))
+        Ok(Err(refused(bytes, &explain(refusal, region)?)))
     }
 
     /// Ends one owner's claim. What nothing holds is unpinned now, and the rest by the upkeep.
@@ -171,6 +160,28 @@ impl Heap {
 
 const PINNED: &str = "some or all of them are pinned already, by an allocator or another library. \
                       Pinned memory needs no registering";
+
+/// Why some bytes cannot be pinned, unless it is a shortage.
+fn explain(refusal: Refusal, region: Region) -> std::result::Result<String, Shortage> {
+    let Refusal::Failed(error) = refusal else {
+        return Ok(PINNED.into());
+    };
+    Ok(match region {
+        _ if error.out_of_memory => return Err(Shortage::Driver(error)),
+        Region::Absent => "some of them are not mapped for reading".into(),
+        Region::PrivateReadOnly => "they are in a private read-only mapping, which CUDA cannot \
+                                    pin. Map the file as shared, as mmap.ACCESS_READ does"
+            .into(),
+        Region::Shared => format!(
+            "{error}. Linux does not pin a file on disk for writing: map it read-only, or keep it \
+             in /dev/shm"
+        ),
+        Region::SharedReadOnly => {
+            format!("{error}. They are read-only, which not every GPU supports: copy them")
+        }
+        _ => return Err(Shortage::Driver(error)),
+    })
+}
 
 fn overlap(bytes: Range<usize>, other: Range<usize>) -> Error {
     let why = format!(

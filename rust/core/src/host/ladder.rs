@@ -46,19 +46,31 @@ impl Heap {
     ) -> Result<Box<Block>> {
         self.sweep_loans_if_due();
         self.drain_caches();
+        let block = self.grow_or_climb(size, capacity, interrupt);
+        self.wake_upkeep();
+        block
+    }
+
+    fn grow_or_climb(
+        self: &Arc<Self>,
+        size: usize,
+        capacity: usize,
+        interrupt: Interrupt<'_>,
+    ) -> Result<Box<Block>> {
         let shelter = self.should_shelter(&self.fresh_ledger(), capacity);
-        let sheltered = shelter.then(|| self.attempt(size, capacity, true).ok());
+        if shelter && let Ok(block) = self.attempt(size, capacity, true) {
+            return Ok(block);
+        }
         let attempt = || self.attempt(size, capacity, false);
-        let pinned = capacity.next_multiple_of(page_size());
+        if let Ok(block) = attempt() {
+            return Ok(block);
+        }
         let need = Need {
             size,
             capacity,
-            pinned,
+            pinned: capacity.next_multiple_of(page_size()),
         };
-        let block = (sheltered.flatten().map_or_else(attempt, Ok))
-            .or_else(|_| self.climb(need, Pace::new(interrupt), attempt));
-        self.wake_upkeep();
-        block
+        self.climb(need, Pace::new(interrupt), attempt)
     }
 
     fn attempt(

@@ -13,6 +13,8 @@ use crate::{Error, Result, lock};
 
 /// The share of a run of growth that may go to asking about loans, at a system call for each.
 const SWEEP_SHARE: u32 = 8;
+/// So few are asked about at every growth.
+const FEW_LOANS: usize = 8;
 
 /// Its lock is taken before the ledger's.
 #[derive(Default)]
@@ -77,7 +79,7 @@ impl Heap {
         for (block, _) in loans.outstanding.extract_if(.., is_back) {
             self.ledger().clear_of_peers(block);
         }
-        let is_slow = loans.outstanding.len() > SWEEP_SHARE as usize;
+        let is_slow = loans.outstanding.len() > FEW_LOANS;
         loans.next_sweep = is_slow.then(|| started + SWEEP_SHARE * started.elapsed());
     }
 

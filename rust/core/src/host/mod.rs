@@ -22,52 +22,27 @@ mod loans;
 mod plan;
 mod release;
 mod routed;
+mod settings;
 mod tag;
 mod upkeep;
 mod usage;
 mod windows;
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use pinhold_os::PerProcess;
 
 pub use self::allocation::Allocation;
-pub use self::heap::Covers;
 use self::heap::Heap;
+use self::settings::Settings;
 use self::upkeep::Upkeep;
 use crate::driver::{Driver, DriverResult, StreamRef};
-use crate::pools::{Detour, Entry, Home, registry};
+use crate::pools::{Detour, Home, registry};
 use crate::wait::Interrupt;
-use crate::{Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats, history, lock};
-
-/// Says where the calling thread is in its program.
-type Locate = dyn Fn() -> Option<String> + Send + Sync;
-
-/// What exists before the heap does, and what a forked child keeps.
-struct Settings {
-    /// The default pool, whose limit is the allocator's.
-    pool: Arc<Entry>,
-    floor: AtomicUsize,
-    /// `usize::MAX` for no ceiling.
-    max_idle: AtomicUsize,
-    /// Set while the allocator looks for hazards.
-    locate: OnceLock<(Box<Locate>, Detour)>,
-}
-
-impl Settings {
-    fn limit(&self) -> usize {
-        self.pool.limit()
-    }
-
-    fn floor(&self) -> usize {
-        self.floor.load(Ordering::Relaxed)
-    }
-
-    fn max_idle(&self) -> usize {
-        self.max_idle.load(Ordering::Relaxed)
-    }
-}
+use crate::{
+    Covers, Detail, Error, Filter, Pool, PoolId, PoolReport, Result, Stats, history, lock,
+};
 
 type Connect = dyn Fn() -> DriverResult<Arc<dyn Driver>> + Send + Sync;
 
@@ -92,12 +67,7 @@ impl HostAllocator {
         connect: impl Fn() -> DriverResult<Arc<dyn Driver>> + Send + Sync + 'static,
     ) -> Self {
         let home = Home::new("host", None);
-        let settings = Settings {
-            pool: Entry::default_of(&home),
-            floor: 0.into(),
-            max_idle: usize::MAX.into(),
-            locate: OnceLock::new(),
-        };
+        let settings = Settings::new(&home);
         registry::add_pool(&settings.pool);
         Self {
             home,

@@ -48,17 +48,15 @@ impl<S: Copy + Eq, K> Account<S, K> {
     }
 
     pub fn stats(&self) -> Stats {
-        Stats {
+        let mut stats = Stats {
             requested_bytes: self.requested,
-            stream_held_bytes: self.tally.of(Hold::Stream),
-            graph_held_bytes: self.tally.of(Hold::Graph) + self.private_idle(),
-            collective_held_bytes: self.tally.of(Hold::Collective),
-            peer_held_bytes: self.tally.of(Hold::Peer),
             active_bytes: self.active,
             driver_allocations: self.driver_allocations,
             reserved_bytes: self.borrowed,
             ..Stats::default()
-        }
+        };
+        stats.set_held(&self.tally, self.private_idle());
+        stats
     }
 
     fn private_idle(&self) -> usize {

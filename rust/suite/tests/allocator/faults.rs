@@ -6,7 +6,9 @@ use pinhold_suite::{CpuLane, KIB, Lane, MIB, Ordinary, all_are, filled};
 
 use crate::{open, reserved};
 
-const CALLS: [Call; 6] = [
+const CALLS: [Call; 8] = [
+    Call::AllocatePinned,
+    Call::FreePinned,
     Call::Register,
     Call::Unregister,
     Call::WatchGraph,
@@ -56,12 +58,15 @@ fn workload(gpu: &CpuDriver, host: &HostAllocator, memory: &Ordinary) {
     drop((scribble(), loan));
 }
 
-#[test]
-fn each_failure_is_a_typed_error_or_is_recovered_from() {
+/// Fails each call in turn, and returns how many of each kind the workload makes.
+fn sweep(can_register: bool) -> [usize; CALLS.len()] {
     let attempt = |fault: Option<(Call, usize)>| {
         let ((gpu, host), memory) = (open(Some(24 * MIB)), Ordinary::new(KIB, 4));
         host.end_period_by_hand();
         fault.inspect(|&(call, after)| gpu.fail(call, after, 1));
+        if !can_register {
+            gpu.fail(Call::Register, 0, usize::MAX);
+        }
         workload(&gpu, &host, &memory);
         let counts = CALLS.map(|call| gpu.calls(call));
         fault.inspect(|&(call, _)| gpu.fail(call, 0, 0));
@@ -69,17 +74,27 @@ fn each_failure_is_a_typed_error_or_is_recovered_from() {
         // A graph that cannot be watched holds for ever, and what cannot be unpinned stays mapped.
         let failed = fault.map(|(call, _)| call);
         if failed != Some(Call::WatchGraph) {
-            let stuck = usize::from(failed == Some(Call::Unregister));
+            let stuck = usize::from(matches!(failed, Some(Call::Unregister | Call::FreePinned)));
             assert_eq!(reserved(&host), 0, "{fault:?}");
             assert_eq!(gpu.live_objects(), (stuck, 0), "{fault:?}");
             assert!(stuck == 1 || !memory.is_anchored());
         }
         counts
     };
-    for (call, count) in CALLS.into_iter().zip(attempt(None)) {
-        assert!(count > 0, "the workload never makes {call:?}");
-        for after in 0..count {
-            attempt(Some((call, after)));
-        }
+    let counts = attempt(None);
+    for (call, count) in CALLS.into_iter().zip(counts) {
+        (0..count).for_each(|after| _ = attempt(Some((call, after))));
+    }
+    counts
+}
+
+#[test]
+fn each_failure_is_a_typed_error_or_is_recovered_from() {
+    let [usual, fallback] = [true, false].map(sweep);
+    for (index, call) in CALLS.into_iter().enumerate() {
+        assert!(
+            usual[index] + fallback[index] > 0,
+            "no workload makes {call:?}"
+        );
     }
 }

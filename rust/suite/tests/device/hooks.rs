@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, OnceLock, Weak};
 use std::time::Duration;
 
 use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
@@ -38,6 +38,8 @@ struct Supplier {
     removed: AtomicUsize,
     /// A removal meets another thread here, and then takes its time.
     meeting: Option<Barrier>,
+    /// It then empties this allocator's cache.
+    caller: OnceLock<Weak<Rig>>,
 }
 
 impl SegmentHooks for Supplier {
@@ -62,6 +64,9 @@ impl SegmentHooks for Supplier {
         if let Some(meeting) = &self.meeting {
             meeting.wait();
             std::thread::sleep(Duration::from_millis(50));
+        }
+        if let Some(rig) = self.caller.get().and_then(Weak::upgrade) {
+            rig.heap().trim().unwrap();
         }
         self.removed.fetch_add(1, SeqCst);
     }
@@ -112,12 +117,14 @@ fn a_segment_that_could_not_be_announced_is_never_used() {
 }
 
 #[test]
-fn no_capture_starts_while_another_allocator_frees() {
+fn no_capture_starts_while_another_allocator_frees_and_calls_back() {
     let meeting = Some(Barrier::new(2));
     let (rig, supplier) = routed_to(Supplier {
         meeting,
         ..Supplier::default()
     });
+    let rig = Arc::new(rig);
+    supplier.caller.get_or_init(|| Arc::downgrade(&rig));
     let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
     rig.free([rig.take(8)]);
     assert!(heap.end_pool(ID) && heap.release_pool(ID) && heap.release_pool(ID));

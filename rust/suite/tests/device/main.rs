@@ -1,5 +1,6 @@
 //! The device allocator's policy, on the `cpu` driver.
 
+mod faults;
 mod hooks;
 mod packing;
 mod pools;
@@ -66,5 +67,7 @@ impl Rig {
             (self.reserved(), self.gpu.live_device_objects()),
             (0, [0; 3])
         );
+        let (_, events) = self.gpu.live_objects();
+        assert_eq!(events, 0);
     }
 }

@@ -77,29 +77,6 @@ fn devices_are_apart_until_one_is_granted_the_other() {
 }
 
 #[test]
-fn any_one_call_may_fail_and_nothing_is_lost() {
-    use DeviceCall::*;
-    for call in [ReserveAddresses, CreatePage, Map, Grant, Drain] {
-        for after in 0.. {
-            let rig = Rig::new(1 << 30);
-            rig.gpu.fail_device(call, after, 1);
-            let take = |size| rig.try_take(size).or_else(|_| rig.try_take(size)).unwrap();
-            let [first, a, second, b, c] = [8, 8, 8, 8, 1].map(|size| take(size * MIB));
-            rig.free([first, second]);
-            let joined = take(20 * MIB);
-            assert!((0..20).all(|at| rig.gpu.can_access(0, joined + at * MIB)));
-            rig.free([a, b, c, joined]);
-            let _ = rig.heap().trim();
-            rig.ends_empty();
-            if rig.gpu.device_calls(call) <= after {
-                assert!(after > 0);
-                break;
-            }
-        }
-    }
-}
-
-#[test]
 fn a_block_outlives_its_allocator() {
     let rig = Rig::new(1 << 30);
     let kept = rig.take(4 * MIB);

@@ -4,7 +4,7 @@ use pinhold_core::device::{DeviceAllocator, Queue};
 use pinhold_core::{Collective, Detail, Error, HostAllocator};
 use pinhold_suite::{KIB, Lane, MIB, all_are};
 
-use crate::{address, ends_empty, new, scribble};
+use crate::{address, ends_empty, eventually, new, scribble};
 
 const SIZE: usize = 4 * KIB;
 
@@ -133,4 +133,34 @@ pub fn a_graph_holds_the_host_block_of_a_captured_collective<L: Lane>() {
     assert!(all_are(&side.finish(SIZE), 7));
     drop(graph);
     ends_empty(&host);
+}
+
+pub fn a_graph_holds_the_device_block_of_a_captured_collective<L: Lane>() {
+    let (driver, [main, side]) = L::open();
+    let all = DeviceAllocator::new(driver.clone());
+    let (heap, stream, lasting) = (all.device(0).unwrap(), main.stream(), true);
+    let take = || heap.allocate(SIZE, Queue { stream, lasting }).unwrap();
+    let held = || heap.pools(Detail::Totals)[0].stats.graph_held_bytes;
+    // With no stream of its own, as for torch's work, only the wait shows the capture.
+    for has_a_stream in [true, false] {
+        let block = take();
+        let graph = main.capture(|| {
+            let mut collective = Collective::default();
+            main.fork(&side, || {
+                side.copy(block, block + SIZE / 2, 8);
+                if has_a_stream {
+                    collective.run_on(driver.clone(), side.stream()).unwrap();
+                }
+                assert!(collective.hold(block).unwrap());
+            });
+            assert!(heap.free(block));
+            collective.wait_on(main.stream()).unwrap();
+        });
+        let next = take();
+        assert_eq!((next == block, held()), (false, SIZE));
+        assert!(heap.free(next));
+        drop(graph.unwrap());
+        eventually(|| held() == 0);
+        heap.check_invariants();
+    }
 }

@@ -35,14 +35,7 @@ impl Ledger {
                 }
                 Kind::Seat(..) => continue,
             };
-            stats.in_flight_bytes += usize::from(holds.contains(&Hold::Collective)) * room.len;
-            match holds[0] {
-                Hold::Owner => stats.requested_bytes += size,
-                Hold::Graph => stats.graph_held_bytes += room.len,
-                Hold::Collective => stats.collective_held_bytes += room.len,
-                Hold::Stream => stats.stream_held_bytes += room.len,
-                _ => stats.peer_held_bytes += room.len,
-            }
+            stats.count(&holds, size, room.len);
             if detail == Detail::Blocks {
                 blocks.push(BlockReport::new(room.start, room.len, holds));
             }

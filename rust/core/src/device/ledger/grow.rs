@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 
 use super::{Layout, Ledger, Retired, rounded};
 use crate::PoolId;
-use crate::device::driver::GRANULE;
+use crate::device::driver::{DeviceDriver, GRANULE};
 use crate::device::lane::{Extent, LaneId, Page, SMALL, Site};
 use crate::device::shortage::Refusal;
 use crate::device::thrift::page_size;
-use crate::driver::DriverResult;
+use crate::driver::{Capture, DriverResult, Stream};
+use crate::holds::Fences;
 
 /// Addresses are not endless, and a program may have thousands of graphs. So a pool other than the
 /// default one reserves this many times what it needs so far.
@@ -213,7 +214,8 @@ impl Ledger {
             }
             if lane.key.stream == key.stream
                 || lane.fence.is_some_and(|f| self.fences.has_passed(f))
-                || *all_idle.get_or_insert_with(|| self.fences.all_idle_but(&*self.driver, stream))
+                || *all_idle
+                    .get_or_insert_with(|| all_idle_but(&self.fences, &*self.driver, stream))
             {
                 donors.extend(idle.into_iter().map(|extent| Donor { lane: id, extent }));
             } else {
@@ -289,4 +291,13 @@ impl Ledger {
 /// How much must be mapped at the site, or in a new region if there is none.
 fn need_of(site: Option<Site>, capacity: usize) -> usize {
     site.map_or(capacity.next_multiple_of(GRANULE), |site| site.need)
+}
+
+/// Whether a fence would hold `stream` back for nothing. No capture may start meanwhile.
+fn all_idle_but(fences: &Fences, driver: &dyn DeviceDriver, stream: Stream) -> bool {
+    fences.streams().iter().all(|&other| {
+        other == stream
+            || matches!(driver.capture(other), Ok(Capture::None))
+                && matches!(driver.is_idle(other), Ok(true))
+    })
 }

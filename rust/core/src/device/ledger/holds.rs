@@ -47,11 +47,13 @@ impl Ledger {
         }
     }
 
-    /// Holds an owned block for the graph that `stream` is capturing.
+    /// Holds a block for the graph that `stream` is capturing.
     pub fn hold_for_capture(&mut self, address: usize, stream: Stream, capture: u64) {
         let graph = self.graphs.open_capture(&*self.driver, stream, capture);
         if self.graphs.add(graph, Held::Block(address)) {
-            self.block(address).graph_holds += 1;
+            let block = self.block(address);
+            block.graph_holds += 1;
+            self.kept_for_graphs += usize::from(!block.owned && block.graph_holds == 1);
             self.graph_may_end = true;
         }
     }
@@ -108,14 +110,27 @@ impl Ledger {
     }
 
     /// Ends a collective's hold. A block serves only its own stream, so a wait there is enough.
-    pub fn end_collective(&mut self, address: usize, after: Option<Stream>) -> Vec<ToMark<usize>> {
-        let own = self.lanes[self.blocks[&address].lane].stream;
+    /// After a captured wait, the graph holds a block of the default pool.
+    pub fn end_collective(
+        &mut self,
+        address: usize,
+        mut after: Option<Stream>,
+    ) -> DriverResult<Vec<ToMark<usize>>> {
+        let lane = &self.lanes[self.blocks[&address].lane];
+        let own = lane.stream;
+        if let Some(stream) = after.filter(|_| lane.key.pool == PoolId::DEFAULT)
+            && let Capture::Active(capture) = self.driver.capture(stream)?
+        {
+            self.hold_for_capture(address, stream, capture);
+            after = None;
+        }
         let other = after.filter(|&stream| stream != own || stream.handle() == Stream::PER_THREAD);
         let block = self.block(address);
         block.collective_holds -= 1;
         block.stream_holds += u32::from(other.is_some());
         self.recycle_if_unheld(address);
-        Vec::from_iter(other.map(|stream| self.holds.start_marking(smallvec![address], stream)))
+        let mark = |stream| self.holds.start_marking(smallvec![address], stream);
+        Ok(Vec::from_iter(other.map(mark)))
     }
 
     /// Ends the stream holds whose work is done. One whose event cannot be queried stays.

@@ -129,16 +129,10 @@ impl Ledger {
                 holds.push(Hold::Registration);
             }
             let figures = all.entry(pool).or_default();
-            figures.stats.in_flight_bytes +=
-                usize::from(holds.contains(&Hold::Collective)) * extent.len;
-            match holds.first() {
-                None => return,
-                Some(Hold::Owner) => figures.stats.requested_bytes += size,
-                Some(Hold::Graph) => figures.stats.graph_held_bytes += extent.len,
-                Some(Hold::Stream) => figures.stats.stream_held_bytes += extent.len,
-                Some(Hold::Collective) => figures.stats.collective_held_bytes += extent.len,
-                Some(Hold::Peer | Hold::Registration) => {}
+            if holds.is_empty() {
+                return;
             }
+            figures.stats.count(&holds, size, extent.len);
             figures
                 .blocks
                 .extend((detail == Detail::Blocks).then_some(BlockReport {

@@ -56,7 +56,8 @@ pub(super) struct Record {
 }
 
 impl Record {
-    /// The longest first. A cached block counts as owned.
+    /// The longest first, so a block counts under a stream only if a wait would free it. A cached
+    /// block counts as owned.
     pub fn holds(&self) -> impl Iterator<Item = Hold> {
         [
             (Hold::Owner, !self.freed),

@@ -33,6 +33,8 @@ pub(super) struct Sites {
     ended: Vec<Site>,
     /// Of both kinds.
     bytes: usize,
+    /// Of those that have an owner.
+    owned_bytes: usize,
     is_unpinning: bool,
 }
 
@@ -72,7 +74,7 @@ impl Ledger {
 
     /// Whether a site has lost its owners, and is not unpinned yet.
     pub fn has_leaving_sites(&self) -> bool {
-        self.in_place() > self.owned_in_place || self.blocks.sites.is_unpinning
+        self.in_place() > self.blocks.sites.owned_bytes || self.blocks.sites.is_unpinning
     }
 
     /// Adds the owned block of bytes that have just been pinned.
@@ -97,7 +99,7 @@ impl Ledger {
         };
         self.blocks.sites.by_start.insert(start, site);
         self.blocks.sites.bytes += len;
-        self.owned_in_place += len;
+        self.blocks.sites.owned_bytes += len;
         taken
     }
 
@@ -112,7 +114,7 @@ impl Ledger {
         }
         if self.count_owners(id, 1) == 1 {
             self.usage.requested += whole.len() as i64;
-            self.owned_in_place += whole.len();
+            self.blocks.sites.owned_bytes += whole.len();
             self.update(id, |record| record.freed = false);
         }
         let tag = self.blocks.records[id].tag.clone();
@@ -127,7 +129,7 @@ impl Ledger {
             return SmallVec::new();
         }
         let len = self.span(id).len;
-        self.owned_in_place -= len;
+        self.blocks.sites.owned_bytes -= len;
         self.free(driver, id, len)
     }
 

@@ -73,8 +73,6 @@ pub(super) struct Ledger {
     pub patience: Patience,
     pub upkeep: Upkeep,
     blocks: Blocks,
-    /// The bytes of the sites that have an owner.
-    owned_in_place: usize,
     /// The blocks that collectives hold.
     in_collectives: FxHashSet<BlockId>,
 }
@@ -262,13 +260,12 @@ impl Ledger {
         while let Some((graph, blocks)) = self.graphs.next_ended() {
             self.end_graph(graph, blocks);
         }
-        self.holds.poll(driver, |id| {
-            let end = |record: &mut Record| record.stream_holds -= 1;
-            if let Some(len) = self.blocks.update(id, &mut self.windows, end) {
-                self.usage.reusable(len);
-                self.progress += 1;
-            }
-        })
+        let mut ended = SmallVec::<[BlockId; 8]>::new();
+        let polled = self.holds.poll(driver, |id| ended.push(id));
+        for &id in &ended {
+            self.update(id, |record| record.stream_holds -= 1);
+        }
+        polled
     }
 
     /// Whether waiting for streams will free a block, of `pool` if one is given.

@@ -13,15 +13,12 @@ impl Ledger {
     pub fn stats(&mut self, change: impl FnOnce(&mut Stats)) -> Stats {
         let (stats, blocks) = (&mut self.stats, &mut self.blocks);
         stats.requested_bytes = self.usage.requested.max(0) as usize;
-        stats.stream_held_bytes = blocks.tally.of(Hold::Stream);
-        stats.collective_held_bytes = blocks.tally.of(Hold::Collective);
-        stats.peer_held_bytes = blocks.tally.of(Hold::Peer);
+        stats.set_held(&blocks.tally, blocks.accounts.private_idle());
         let in_flight = self
             .in_collectives
             .iter()
             .map(|&id| blocks.records[id].span.len);
         stats.in_flight_bytes = in_flight.sum();
-        stats.graph_held_bytes = blocks.tally.of(Hold::Graph) + blocks.accounts.private_idle();
         stats
             .active_bytes
             .apply(std::mem::take(&mut self.usage.bytes));

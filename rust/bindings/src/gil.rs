@@ -1,0 +1,77 @@
+//! Calls and drops that run without the GIL. Any of them may wait behind the driver, which may wait
+//! for a callback that needs it.
+
+use std::ops::Deref;
+
+use pinhold_core::Interrupt;
+use pyo3::prelude::*;
+
+use crate::anchor::dropping_anchors;
+use crate::errors::from_symm;
+
+/// Runs `f` without the GIL.
+#[inline]
+pub(crate) fn without_gil<T: Send>(py: Python<'_>, f: impl Send + FnOnce() -> T) -> T {
+    dropping_anchors(py, || py.detach(f))
+}
+
+/// [`without_gil`], with an error as an exception.
+pub(crate) fn detached<T: Send, E: Send + Into<pinhold_symm::Error>>(
+    py: Python<'_>,
+    f: impl Send + FnOnce() -> Result<T, E>,
+) -> PyResult<T> {
+    without_gil(py, f).map_err(from_symm)
+}
+
+/// [`detached`], for a wait that a signal handler can end by raising.
+pub(crate) fn interruptible<T: Send, E: Send + Into<pinhold_symm::Error>>(
+    py: Python<'_>,
+    f: impl Send + FnOnce(Interrupt<'_>) -> Result<T, E>,
+) -> PyResult<T> {
+    let mut raised = None;
+    let result = detached(py, || {
+        f(&mut || {
+            raised = run_signal_handlers();
+            raised.is_some()
+        })
+    });
+    raised.map_or(result, Err)
+}
+
+/// What a handler raised.
+pub(crate) fn run_signal_handlers() -> Option<PyErr> {
+    Python::try_attach(|py| py.check_signals().err()).flatten()
+}
+
+/// Drops `value` without the GIL.
+pub(crate) fn drop_detached(value: impl Send) {
+    Python::try_attach(|py| without_gil(py, || drop(value)));
+}
+
+/// A value that is dropped without the GIL.
+pub(crate) struct Detached<T: Send>(Option<T>);
+
+impl<T: Send> Detached<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    /// For its owner's `drop`.
+    pub fn leak(&mut self) {
+        std::mem::forget(self.0.take());
+    }
+}
+
+impl<T: Send> Deref for Detached<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("a value until drop")
+    }
+}
+
+impl<T: Send> Drop for Detached<T> {
+    fn drop(&mut self) {
+        drop_detached(self.0.take());
+    }
+}

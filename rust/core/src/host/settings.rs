@@ -1,0 +1,43 @@
+//! An allocator's settings.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use crate::pools::{Detour, Entry, Home};
+
+/// Says where the calling thread is in its program.
+pub(super) type Locate = dyn Fn() -> Option<String> + Send + Sync;
+
+/// What exists before the heap does, and what a forked child keeps.
+pub(super) struct Settings {
+    /// The default pool, whose limit is the allocator's.
+    pub pool: Arc<Entry>,
+    pub floor: AtomicUsize,
+    /// `usize::MAX` for no ceiling.
+    pub max_idle: AtomicUsize,
+    /// Set while the allocator looks for hazards.
+    pub locate: OnceLock<(Box<Locate>, Detour)>,
+}
+
+impl Settings {
+    pub fn new(home: &Arc<Home>) -> Self {
+        Self {
+            pool: Entry::default_of(home),
+            floor: 0.into(),
+            max_idle: usize::MAX.into(),
+            locate: OnceLock::new(),
+        }
+    }
+
+    pub fn limit(&self) -> usize {
+        self.pool.limit()
+    }
+
+    pub fn floor(&self) -> usize {
+        self.floor.load(Ordering::Relaxed)
+    }
+
+    pub fn max_idle(&self) -> usize {
+        self.max_idle.load(Ordering::Relaxed)
+    }
+}
