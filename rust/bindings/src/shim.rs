@@ -5,14 +5,13 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
-use std::io::Write;
 use std::panic::catch_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
 
 use pinhold_core::device::{DeviceAllocator, Heap, Queue};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{PoolId, Result};
-use pinhold_os::PerProcess;
+use pinhold_os::{PerProcess, warn};
 
 use crate::backend::device_allocator;
 
@@ -85,7 +84,7 @@ pub(crate) fn heap(device: c_int) -> Result<&'static Heap> {
 fn complain(message: String) {
     let mut slots = slots();
     if slots.last_complaint != message {
-        let _ = writeln!(std::io::stderr(), "pinhold: {message}");
+        warn(&message);
         slots.last_complaint = message;
     }
 }

@@ -11,7 +11,13 @@ use pyo3::types::{PyBool, PyInt};
 /// The result is valid while the caller keeps `stream`.
 pub(crate) fn extract(stream: &Bound<'_, PyAny>) -> PyResult<StreamRef> {
     let py = stream.py();
-    let handle = if let Some(handle) = first_of(stream, &["cuda_stream", "ptr", "native_handle"])? {
+    let of_torch = stream.getattr_opt(intern!(py, "cuda_stream"))?;
+    // Arrays and buffers have a `ptr` too, and the driver would follow it. A missing attribute is
+    // slow to look up, so torch's streams are spared that.
+    let is_memory = of_torch.is_none() && first_of(stream, &["nbytes", "mem", "size"])?.is_some();
+    let handle = if let Some(handle) = of_torch {
+        handle
+    } else if let Some(handle) = first_of(stream, &["ptr", "native_handle"])? {
         handle
     } else if let Some(protocol) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
         if protocol.is_callable() {
@@ -26,8 +32,6 @@ pub(crate) fn extract(stream: &Bound<'_, PyAny>) -> PyResult<StreamRef> {
     } else {
         stream.clone()
     };
-    // Arrays and buffers have a `ptr` too, and the driver would follow it.
-    let is_memory = first_of(stream, &["nbytes", "mem", "size"])?.is_some();
     if is_memory || !handle.is_instance_of::<PyInt>() || handle.is_instance_of::<PyBool>() {
         return Err(PyTypeError::new_err(format!(
             "stream must be a torch, CuPy or cuda.core stream, or a raw handle as an int, not {}",

@@ -74,6 +74,7 @@ slotmap::new_key_type! { struct NodeId; }
 
 struct Node<S> {
     span: Span<S>,
+    bin: usize,
     previous: Option<NodeId>,
     next: Option<NodeId>,
 }
@@ -120,12 +121,16 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         };
         let before = same_segment(self, self.by_end.get(&span.start));
         let after = same_segment(self, self.by_start.get(&span.end()));
-        for id in [before, after].into_iter().flatten() {
-            let neighbour = self.unlink(id);
-            span.start = span.start.min(neighbour.start);
-            span.len += neighbour.len;
+        let Some(kept) = before.or(after) else {
+            return self.link(span);
+        };
+        if let Some(after) = after.filter(|&after| after != kept) {
+            span.len += self.unlink(after).len;
         }
-        self.link(span);
+        let neighbour = self.nodes[kept].span;
+        span.start = span.start.min(neighbour.start);
+        span.len += neighbour.len;
+        self.resize(kept, span);
     }
 
     /// Takes a span of `capacity`, which [`capacity_for`] gave, from a range that fits closely.
@@ -133,18 +138,24 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// Small spans come from the range's end, so that one which lives long is not left between the
     /// large ones.
     pub fn take(&mut self, capacity: usize, search: Search) -> Option<Span<S>> {
-        let range = self.unlink(self.find(capacity, search)?);
+        let id = self.find(capacity, search)?;
+        let range = self.nodes[id].span;
         let align = if capacity < ALIGN { GRAIN } else { ALIGN };
         let start = match capacity {
             ..=SMALL => (range.end() - capacity) & !(align - 1),
             _ => range.start.next_multiple_of(align),
         };
-        for rest in [
+        let (head, tail) = (
             range.clip(0, start),
             range.clip(start + capacity, usize::MAX),
-        ] {
-            if rest.len > 0 {
-                self.link(rest);
+        );
+        match (head.len, tail.len) {
+            (0, 0) => _ = self.unlink(id),
+            (0, _) => self.resize(id, tail),
+            (_, 0) => self.resize(id, head),
+            _ => {
+                self.resize(id, head);
+                self.link(tail);
             }
         }
         Some(range.clip(start, start + capacity))
@@ -227,46 +238,67 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     }
 
     fn link(&mut self, span: Span<S>) {
-        let bin = bin_of(span.room(ALIGN));
-        let next = self.bins[bin];
         let id = self.nodes.insert(Node {
             span,
+            bin: 0,
             previous: None,
-            next,
+            next: None,
         });
-        if let Some(next) = next {
-            self.nodes[next].previous = Some(id);
-        }
-        self.bins[bin] = Some(id);
-        self.filled[bin / 64] |= 1 << (bin % 64);
-        self.filled_words |= 1 << (bin / 64);
+        self.enter_bin(id);
         self.by_start.insert(span.start, id);
         self.by_end.insert(span.end(), id);
     }
 
     fn unlink(&mut self, id: NodeId) -> Span<S> {
-        let Node {
-            span,
-            previous,
-            next,
-        } = self.nodes.remove(id).expect("a linked node");
-        let bin = bin_of(span.room(ALIGN));
+        self.leave_bin(id);
+        let span = self.nodes.remove(id).expect("a linked node").span;
+        self.by_start.remove(&span.start);
+        self.by_end.remove(&span.end());
+        span
+    }
+
+    /// Moves one end of a range, which is half the work of replacing it.
+    fn resize(&mut self, id: NodeId, span: Span<S>) {
+        self.leave_bin(id);
+        let old = std::mem::replace(&mut self.nodes[id].span, span);
+        self.enter_bin(id);
+        let (index, from, to) = match old.start == span.start {
+            true => (&mut self.by_end, old.end(), span.end()),
+            false => (&mut self.by_start, old.start, span.start),
+        };
+        index.remove(&from);
+        index.insert(to, id);
+    }
+
+    #[inline(always)]
+    fn enter_bin(&mut self, id: NodeId) {
+        let node = &mut self.nodes[id];
+        let bin = bin_of(node.span.room(ALIGN));
+        let next = self.bins[bin].replace(id);
+        (node.bin, node.previous, node.next) = (bin, None, next);
+        if let Some(next) = next {
+            self.nodes[next].previous = Some(id);
+        }
+        self.filled[bin / 64] |= 1 << (bin % 64);
+        self.filled_words |= 1 << (bin / 64);
+    }
+
+    #[inline(always)]
+    fn leave_bin(&mut self, id: NodeId) {
+        let node = &self.nodes[id];
+        let (bin, previous, next) = (node.bin, node.previous, node.next);
         match previous {
             Some(previous) => self.nodes[previous].next = next,
             None => self.bins[bin] = next,
         }
         if let Some(next) = next {
             self.nodes[next].previous = previous;
-        }
-        if self.bins[bin].is_none() {
+        } else if previous.is_none() {
             self.filled[bin / 64] &= !(1 << (bin % 64));
             if self.filled[bin / 64] == 0 {
                 self.filled_words &= !(1 << (bin / 64));
             }
         }
-        self.by_start.remove(&span.start);
-        self.by_end.remove(&span.end());
-        span
     }
 }
 

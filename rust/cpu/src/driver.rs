@@ -118,7 +118,7 @@ impl Driver for CpuDriver {
         if stream.handle() >= FIRST_STREAM && !self.machine().streams.contains_key(&stream.handle())
         {
             return Err(DriverError::new(
-                "the stream is not of this allocator's simulated GPU",
+                "the stream has been destroyed, or is not of this allocator's simulated GPU",
             ));
         }
         Ok(stream.in_context(Context(0)))

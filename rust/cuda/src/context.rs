@@ -1,6 +1,5 @@
 //! Choosing a context for a call, and leaving the thread's own as it was.
 
-use std::io::Write;
 use std::ptr;
 use std::sync::OnceLock;
 
@@ -40,11 +39,10 @@ impl Gpu {
         static ASIDE: OnceLock<Option<Context>> = OnceLock::new();
         let primary = self.primary()?;
         let complain = |error: &DriverError| {
-            let _ = writeln!(
-                std::io::stderr(),
-                "pinhold: max_idle needs a second CUDA context ({error}). Without it, giving \
+            pinhold_os::warn(format_args!(
+                "max_idle needs a second CUDA context ({error}). Without it, giving \
                  memory back holds up launches until the running kernels end"
-            );
+            ));
         };
         let aside = ASIDE.get_or_init(|| self.bare_context().inspect_err(complain).ok());
         Ok(aside.unwrap_or(primary))

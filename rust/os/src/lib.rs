@@ -13,6 +13,7 @@ mod populate;
 mod regions;
 #[doc(hidden)]
 pub mod sync;
+mod warn;
 mod words;
 
 pub use biased::{Owner, Visitor};
@@ -23,4 +24,5 @@ pub use memory::Memory;
 pub use pages::{Extent, HUGE_PAGE, Mapping, PageFile, page_size};
 pub use populate::{Placement, huge_pages_work};
 pub use regions::{Region, cost_of_pinning, read_in};
+pub use warn::warn;
 pub use words::{Word, Words};

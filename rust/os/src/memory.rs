@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Memory figures in bytes: the tightest of the machine's and of every enclosing cgroup's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,9 +42,18 @@ const LAYOUTS: [Layout; 2] = [
 ];
 
 impl Memory {
-    /// Reads the current figures. One that cannot be read sets no bound.
+    /// Reads the current figures. A process that cannot, as when it has no descriptor left, gets the
+    /// last that were read. Before any, there is no bound.
     pub fn read() -> Self {
-        Self::read_under(Path::new("/"))
+        static LAST: [AtomicUsize; 2] = [const { AtomicUsize::new(usize::MAX) }; 2];
+        let now = Self::read_under(Path::new("/"));
+        if now.total < usize::MAX {
+            LAST[0].store(now.total, Relaxed);
+            LAST[1].store(now.available, Relaxed);
+            return now;
+        }
+        let [total, available] = LAST.each_ref().map(|figure| figure.load(Relaxed));
+        Self { total, available }
     }
 
     fn read_under(root: &Path) -> Self {

@@ -144,9 +144,20 @@ impl PageFile {
                 MapFlags::SHARED | MapFlags::FIXED,
                 &self.file,
                 extent.offset,
-            )?;
+            )
+            .map_err(mapping_error)?;
         }
         Ok(())
+    }
+}
+
+fn mapping_error(errno: rustix::io::Errno) -> io::Error {
+    match errno {
+        rustix::io::Errno::AGAIN => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            "the process locks all its memory (mlockall), and is at its limit (ulimit -l)",
+        ),
+        errno => errno.into(),
     }
 }
 
@@ -164,7 +175,8 @@ impl Mapping {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let start = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)?
+            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)
+                .map_err(mapping_error)?
         };
         Ok(Self {
             reservation: start as usize,

@@ -20,13 +20,17 @@ pub enum Region {
     SharedReadOnly,
     /// Some cannot be written, and some are private.
     PrivateReadOnly,
+    /// The kernel's table could not be read, for this `errno`.
+    Unknown(i32),
 }
 
 impl Region {
     /// Looks `range` up, in time that grows with the process's mappings.
     pub fn of(range: Range<usize>) -> Self {
-        let maps = fs::read("/proc/self/maps").unwrap_or_default();
-        Self::in_table(&String::from_utf8_lossy(&maps), range)
+        match fs::read("/proc/self/maps") {
+            Ok(maps) => Self::in_table(&String::from_utf8_lossy(&maps), range),
+            Err(error) => Self::Unknown(error.raw_os_error().unwrap_or(libc::EIO)),
+        }
     }
 
     fn in_table(maps: &str, mut range: Range<usize>) -> Self {

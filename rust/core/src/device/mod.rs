@@ -18,7 +18,7 @@ mod thrift;
 
 use std::sync::{Arc, OnceLock};
 
-use pinhold_os::PerProcess;
+use pinhold_os::{PerProcess, Process};
 
 pub use self::driver::{DeviceDriver, GRANULE, Memory, PageHandle};
 pub use self::heap::{Heap, Queue};
@@ -41,6 +41,7 @@ struct Devices {
 pub struct DeviceAllocator {
     devices: PerProcess<Devices>,
     connect: Box<Connect>,
+    born_in: Process,
 }
 
 impl DeviceAllocator {
@@ -56,6 +57,7 @@ impl DeviceAllocator {
         Self {
             devices: PerProcess::new(),
             connect: Box::new(connect),
+            born_in: Process::current(),
         }
     }
 
@@ -95,7 +97,7 @@ impl DeviceAllocator {
 
     /// Whether an unknown address may be a block from before a fork, and so no fault to free.
     pub fn may_have_inherited(&self) -> bool {
-        self.heaps().next().is_none()
+        !self.born_in.is_current()
     }
 
     #[cold]

@@ -12,7 +12,7 @@ use super::grow::spare_memory;
 use super::heap::Heap;
 use super::ladder::Need;
 use super::ledger::{Anchor, BlockId, Ledger, Standing, Taken};
-use crate::driver::{DriverResult, Refusal, Relaxed};
+use crate::driver::{DriverError, DriverResult, Refusal, Relaxed};
 use crate::wait::{Interrupt, Pace};
 use crate::{Bytes, Error, Result, Shortage, lock};
 
@@ -179,7 +179,14 @@ fn explain(refusal: Refusal, region: Region) -> std::result::Result<String, Shor
         Region::SharedReadOnly => {
             format!("{error}. They are read-only, which not every GPU supports: copy them")
         }
-        _ => return Err(Shortage::Driver(error)),
+        Region::Unknown(errno) => {
+            let cause = std::io::Error::from_raw_os_error(errno);
+            let unread = DriverError::os("reading /proc/self/maps", &cause);
+            return Err(Shortage::Driver(DriverError::new(format!(
+                "{error}, and {unread}"
+            ))));
+        }
+        Region::Private => return Err(Shortage::Driver(error)),
     })
 }
 

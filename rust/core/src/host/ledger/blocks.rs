@@ -93,6 +93,8 @@ impl Record {
 pub(super) struct Blocks {
     pub records: SlotMap<BlockId, Record>,
     by_address: AddressMap<BlockId>,
+    /// Of the last block to go. Its owner may not have dropped it yet.
+    spare_tag: Option<Arc<Tag>>,
     pub sites: Sites,
     /// Of all pools.
     pub tally: Tally,
@@ -102,7 +104,8 @@ pub(super) struct Blocks {
 impl Blocks {
     /// Adds an owned block.
     pub fn insert(&mut self, span: WindowSpan) -> (BlockId, Arc<Tag>) {
-        let tag = Arc::new(Tag::default());
+        let spare = self.spare_tag.take_if(|tag| Arc::strong_count(tag) == 1);
+        let tag = spare.unwrap_or_default();
         tag.set(State::Unused);
         let id = self.records.insert(Record {
             span,
@@ -156,7 +159,7 @@ impl Blocks {
             windows.give(span);
         }
         to.is_none().then(|| {
-            self.records.remove(id);
+            self.spare_tag = self.records.remove(id).map(|record| record.tag);
             match is_in_place {
                 true => self.sites.end(span.start),
                 false => self.by_address.remove(span.start),
