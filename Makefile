@@ -4,26 +4,32 @@ BIN := $(VENV)/bin
 # The bridge is also compiled against this torch's headers.
 NEWEST_TORCH := 2.14.1
 HEADERS := build/torch-$(NEWEST_TORCH)
+MODEL := --package pinhold-suite --features shuttle --test model
 
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: run test lint bench develop gpu-bundle clean
+.PHONY: run test lint soak valgrind bench develop gpu-bundle clean
 
 run: develop
 	$(BIN)/python examples/staging.py
 
 test: develop $(VENV)/.dev $(HEADERS)
 	cargo test --locked
+	cargo test --locked $(MODEL)
 	PINHOLD_TEST_NEWEST_TORCH=$(HEADERS)/torch $(BIN)/pytest
 
 lint: develop $(VENV)/.dev
 	cargo fmt --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked $(MODEL) -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
 	$(BIN)/mypy
 	$(BIN)/stubtest pinhold._native --allowlist tests/stubtest-allowlist.txt --ignore-unused-allowlist
+
+soak:
+	cargo run --locked --release --package pinhold-suite --bin soak
 
 bench:
 	cargo bench --locked

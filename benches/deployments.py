@@ -19,6 +19,7 @@ import pinhold
 import pinhold.torch
 import torch
 from measures import GIB, MIB, Figures, footprint, launching, medians, pinned, seconds
+from tables import print_table
 
 # The matrices and norms of a layer of Llama-3-8B, in bf16. One more tensor makes it 8 GiB.
 LAYER = [2 * 4096 * width for width in (4096, 1024, 1024, 4096, 14336, 14336, 14336, 1, 1)]
@@ -168,12 +169,12 @@ def main() -> None:
         torch.zeros(1, device="cuda")
         print(json.dumps(MEASURES[options.inside]()))
         return
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n\n| Measure | |\n|---|--:|")
+    figures: Figures = {}
     for name in options.only:
         command = [sys.executable, __file__, "--inside", name]
         runs = [json.loads(subprocess.check_output(command)) for _ in range(options.repeats)]
-        for label, figure in medians(runs).items():
-            print(f"| {label} | {figure:.4g} |")
+        figures |= medians(runs)
+    print_table(["Measure", "Figure"], figures.items())
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from device_workloads import WORKLOADS
+from tables import print_table
 
 # The words after `python`, the allocator's configuration, and the name that torch then gives it.
 PEERS = {
@@ -123,11 +124,13 @@ def main() -> None:
     finally:
         for peer in peers:
             peer.process.communicate()
-        print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n")
-        print("| Measure | " + " | ".join(PEERS) + " |\n|---|" + "--:|" * len(PEERS))
-        for label in peers[-1].figures:
-            cells = [f"{statistics.median(peer.figures[label]):.5g}" for peer in peers]
-            print(f"| {label} | " + " | ".join(cells) + " |")
+        print_table(
+            ["Measure", *PEERS],
+            (
+                [label, *(statistics.median(peer.figures[label]) for peer in peers)]
+                for label in peers[-1].figures
+            ),
+        )
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from pinhold.torch import estimate_memory
+from tables import print_table
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves
@@ -79,17 +80,16 @@ def measured_peak(graph: Any, inputs: tuple[Any, ...]) -> int:
 def run_rank(rank: int, folder: str) -> None:
     os.environ.update(NCCL_HOSTID=f"host{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
     dist.init_process_group("nccl", f"file://{folder}/store", rank=rank, world_size=2)
-    lines = [f"{torch.cuda.get_device_name()}, torch {torch.__version__}\n"]
-    lines += ["| Graph | Estimated (MiB) | Measured | By `last_use` |\n|---|--:|--:|--:|"]
+    rows: list[list[float | str]] = []
     for name, make in CASES.items():
         function, inputs = make()
         graph = make_fx(function, tracing_mode="fake")(*inputs)
         peaks = [estimate_memory(graph).peak_bytes, measured_peak(graph, inputs)]
         peaks.append(estimate_memory(graph, "last_use").peak_bytes)
-        lines.append(f"| {name} | " + " | ".join(f"{peak / 2**20:.1f}" for peak in peaks) + " |")
+        rows.append([name, *(f"{peak / 2**20:.1f}" for peak in peaks)])
     dist.destroy_process_group()
     if rank == 0:
-        print(*lines, sep="\n")
+        print_table(["Peak (MiB)", "Estimated", "Measured", "By `last_use`"], rows)
 
 
 if __name__ == "__main__":

@@ -19,6 +19,8 @@ from pinhold.torch._bridges import load_library
 
 MIB, GIB = 2**20, 2**30
 Figures = dict[str, float]
+# Layers, the hidden, key and MLP widths, and the vocabulary.
+MODELS = {"qwen": (28, 3584, 512, 18944, 152064), "llama": (32, 4096, 1024, 14336, 128256)}
 
 
 def pinned(nbytes: int) -> torch.Tensor:
@@ -61,16 +63,20 @@ def hot_paths(_: int) -> Figures:
     return {name: statistics.median(loop(*case) for _ in range(5)) for name, case in cases.items()}
 
 
+def weight_sizes(model: str) -> list[int]:
+    layers, h, kv, m, vocabulary = MODELS[model]
+    elements = [h * h, kv * h, kv * h, h * h, h * m, h * m, h * m] * layers
+    return [2 * count for count in elements + [vocabulary * h] * 2]
+
+
 def weights(_: int) -> Figures:
-    def pin(name: str, layers: int, h: int, kv: int, m: int, vocabulary: int) -> Figures:
-        elements = [h * h, kv * h, kv * h, h * h, h * m, h * m, h * m] * layers
-        sizes = [2 * count for count in elements + [vocabulary * h] * 2]
+    def pin(model: str) -> Figures:
+        sizes = weight_sizes(model)
         start_empty()
         spent = seconds(lambda: [pinned(size) for size in sizes])
-        return {f"{name}_s": spent, f"{name}_ratio": peak_pinned() / sum(sizes)}
+        return {f"{model}_s": spent, f"{model}_ratio": peak_pinned() / sum(sizes)}
 
-    qwen = pin("qwen", 28, 3584, 512, 18944, 152064)
-    return qwen | pin("llama", 32, 4096, 1024, 14336, 128256)
+    return pin("qwen") | pin("llama")
 
 
 def ragged(rng: random.Random) -> Iterator[int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from measures import MIB, medians
+from tables import print_table
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 PROGRAMS = ("offload_layers", "offload_activations", "decode_graph")
@@ -26,7 +27,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PROGRAMS, default=PROGRAMS)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
-    print("| Measure | " + " | ".join(PEERS) + " |\n|---|" + "--:|" * len(PEERS))
+    rows: list[list[float | str]] = []
     for program in options.only:
         runs: dict[str, list[Any]] = {peer: [] for peer in PEERS}
         for peer in [*PEERS] * options.rounds:
@@ -35,8 +36,9 @@ def main() -> None:
         if len({json.dumps(run.pop("results")) for each in runs.values() for run in each}) > 1:
             raise SystemExit(f"the allocators' results differ in {program}")
         for key, (label, scale) in ROWS.items():
-            cells = [f"{medians(runs[peer])[key] * scale:.5g}" for peer in PEERS]
-            print(f"| `{program}`: {label} | {' | '.join(cells)} |")
+            figures = [medians(runs[peer])[key] * scale for peer in PEERS]
+            rows.append([f"`{program}`: {label}", *figures])
+    print_table(["Measure", *PEERS], rows)
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 from pinhold import symm
+from tables import print_table
 from torch._C._distributed_c10d import TCPStore
 
 Figures = dict[str, float]
@@ -131,17 +132,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2, 4])
     sizes = parser.parse_args().ranks
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} cores\n")
-    print("| Measure | Ranks | " + " | ".join(PEERS) + " |\n|---|--:|" + "--:|" * len(PEERS))
     # A lone rank shows what dispatch costs when no other shares the GPU.
     results = {
         size: [slowest(peer, size) if size > 1 or peer == PEERS[2] else {} for peer in PEERS]
         for size in sizes
     }
-    for key, label in ROWS.items():
-        for size, peers in results.items():
-            cells = [f"{figures[key]:.4g}" if key in figures else "" for figures in peers]
-            print(f"| {label} | {size} | " + " | ".join(cells) + " |")
+    print_table(
+        ["Measure", "Ranks", *PEERS],
+        (
+            [label, size, *(figures.get(key, "") for figures in peers)]
+            for key, label in ROWS.items()
+            for size, peers in results.items()
+        ),
+    )
 
 
 if __name__ == "__main__":

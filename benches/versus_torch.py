@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-import torch
 from measures import MEASURES, Figures, medians
+from tables import print_table
 
 HERE = Path(__file__).parent
 TUNED = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
@@ -22,9 +22,9 @@ PEERS = {
 ROWS = {
     "hit_ns": "Allocate and free 4 KiB, 1 thread (ns)",
     "hit_8_ns": "The same on each of 8 threads (ns)",
-    "record_ns": "With `record_event`, 1 thread (ns)",
+    "record_ns": "4 KiB with `record_event`, 1 thread (ns)",
     "large_ns": "Allocate and free 4 MiB, 1 thread (ns)",
-    "large_record_ns": "With `record_event` (ns)",
+    "large_record_ns": "4 MiB with `record_event`, 1 thread (ns)",
     "qwen_ratio": "Qwen2.5-7B weights: pinned over requested",
     "llama_ratio": "Llama-3-8B weights: pinned over requested",
     "qwen_s": "Qwen2.5-7B weights: time to pin (s)",
@@ -102,11 +102,8 @@ def main() -> None:
         for peer, more in training(options.rounds).items():
             figures[peer] |= more
 
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, {os.cpu_count()} cores\n")
-    print("| Measure | " + " | ".join(PEERS) + " |\n|---|" + "--:|" * len(PEERS))
-    for key, label in ROWS.items():
-        if key in figures["stock"]:
-            print(f"| {label} | " + " | ".join(f"{figures[p][key]:.4g}" for p in PEERS) + " |")
+    keys = [key for key in ROWS if key in figures["stock"]]
+    print_table(["Measure", *PEERS], ([ROWS[k], *(figures[p][k] for p in PEERS)] for k in keys))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,68 @@
+"""The README's figures and the plot, both taken from the tables of docs/benchmarks.md."""
+
+from pages import PAGE, ROOT, cells, replace
+from tables import markdown
+
+# For each table: pinhold's column, and titles by row. torch's default is the first column.
+HEADLINES = {
+    ("pinned", 2): {
+        "Qwen2.5-7B weights: pinned over requested": "Pinned over requested, Qwen2.5-7B weights",
+        "Qwen2.5-7B weights: time to pin (s)": "Time to pin them (s)",
+        "Ragged buffers: peak pinned over peak live": "Peak pinned over peak live, ragged buffers",
+        "Allocate and free 4 KiB, 1 thread (ns)": "Pinned: allocate and free 4 KiB (ns)",
+        "The same on each of 8 threads (ns)": "The same on each of 8 threads (ns)",
+        "Longest launch stall meanwhile (ms)": "Longest launch stall while pinning 4 GiB (ms)",
+    },
+    ("programs", 1): {
+        "`offload_activations`: peak pinned (MiB)": "Peak pinned, offloading activations (MiB)",
+    },
+    ("device", 3): {
+        "ragged: peak reserved (MiB)": "Device: peak reserved, GPT-2 on ragged batches (MiB)",
+        "generation: peak reserved (MiB)": "The same for generation with a growing cache (MiB)",
+    },
+    ("device-paths", 3): {"Allocate and free 4 KiB (ns)": "Device: allocate and free 4 KiB (ns)"},
+    ("symmetric", 1): {
+        "Allocate 1 KiB and rendezvous (µs) | 2": (
+            "Symmetric, 2 ranks sharing a GPU: allocate and rendezvous (µs)"
+        ),
+        "GPU memory for 1,000 buffers of 1 KiB, a rank (MiB) | 2": (
+            "GPU memory for 1,000 such buffers of 1 KiB (MiB)"
+        ),
+    },
+}
+
+
+def rows() -> list[tuple[str, str, str]]:
+    return [
+        (title, cells(table, row)[0], cells(table, row)[column])
+        for (table, column), titles in HEADLINES.items()
+        for row, title in titles.items()
+    ]
+
+
+def table() -> str:
+    return markdown(["Measure", "torch", "pinhold"], rows())
+
+
+def plot() -> None:
+    """A panel for each, since their units differ. Every axis starts at zero."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    figure = Figure((10, 7), layout="constrained")
+    panels = figure.subplots(len(rows()) // 2, 2, squeeze=False).T.flat
+    for panel, (title, *texts) in zip(panels, rows(), strict=True):
+        values = [float(text.replace(",", "")) for text in texts]
+        bars = panel.barh(["torch", "pinhold"], values, color=["#9a9a9a", "#1f6fb2"])
+        panel.bar_label(bars, texts, padding=4)
+        panel.set(xticks=[], xlim=(0, 1.15 * max(values)), ylim=(1.5, -0.5))
+        panel.set_title(title, loc="left", fontsize=10)
+        panel.spines[["top", "right", "bottom"]].set_visible(False)
+    # These keep the file small, and the same for the same figures.
+    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pinhold"}):
+        figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
+
+
+def publish() -> None:
+    replace(ROOT / "README.md", "headlines", table())
+    plot()
