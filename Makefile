@@ -5,6 +5,7 @@ BIN := $(VENV)/bin
 NEWEST_TORCH := 2.14.1
 HEADERS := build/torch-$(NEWEST_TORCH)
 MODEL := --package pinhold-suite --features shuttle --test model
+VALGRIND := valgrind --quiet --error-exitcode=1 --fair-sched=yes
 
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
@@ -30,6 +31,9 @@ lint: develop $(VENV)/.dev
 
 soak:
 	cargo run --locked --release --package pinhold-suite --bin soak
+
+valgrind:
+	cargo test --locked --tests --no-fail-fast --config 'target."cfg(all())".runner = "$(VALGRIND)"'
 
 bench:
 	cargo bench --locked

@@ -3,7 +3,7 @@
 from pages import PAGE, ROOT, cells, replace
 from tables import markdown
 
-# For each table: pinhold's column, and titles by row. torch's default is the first column.
+# By table and pinhold's column, the rows' titles. Those before it are torch's, default first.
 HEADLINES = {
     ("pinned", 2): {
         "Qwen2.5-7B weights: pinned over requested": "Pinned over requested, Qwen2.5-7B weights",
@@ -32,16 +32,26 @@ HEADLINES = {
 }
 
 
-def rows() -> list[tuple[str, str, str]]:
+COLUMNS = ["torch", "torch, best setting", "pinhold"]
+
+
+def number(text: str) -> float:
+    return float(text.replace(",", ""))
+
+
+def rows() -> list[list[str]]:
+    def figures(found: list[str], column: int) -> list[str]:
+        return [found[0], min(found[:column], key=number), found[column]]
+
     return [
-        (title, cells(table, row)[0], cells(table, row)[column])
+        [title, *figures(cells(table, row), column)]
         for (table, column), titles in HEADLINES.items()
         for row, title in titles.items()
     ]
 
 
 def table() -> str:
-    return markdown(["Measure", "torch", "pinhold"], rows())
+    return markdown(["Measure", *COLUMNS], rows())
 
 
 def plot() -> None:
@@ -49,13 +59,13 @@ def plot() -> None:
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
-    figure = Figure((10, 7), layout="constrained")
+    figure = Figure((12, 8), layout="constrained")
     panels = figure.subplots(len(rows()) // 2, 2, squeeze=False).T.flat
     for panel, (title, *texts) in zip(panels, rows(), strict=True):
-        values = [float(text.replace(",", "")) for text in texts]
-        bars = panel.barh(["torch", "pinhold"], values, color=["#9a9a9a", "#1f6fb2"])
+        values = [number(text) for text in texts]
+        bars = panel.barh(COLUMNS, values, color=["#bdbdbd", "#858585", "#1f6fb2"])
         panel.bar_label(bars, texts, padding=4)
-        panel.set(xticks=[], xlim=(0, 1.15 * max(values)), ylim=(1.5, -0.5))
+        panel.set(xticks=[], xlim=(0, 1.15 * max(values)), ylim=(2.5, -0.5))
         panel.set_title(title, loc="left", fontsize=10)
         panel.spines[["top", "right", "bottom"]].set_visible(False)
     # These keep the file small, and the same for the same figures.

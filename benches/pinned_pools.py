@@ -144,7 +144,7 @@ def measure(open_pool: Callable[[], Pool]) -> Figures:
 
     torch.zeros(1, device="cuda")
     packed = medians([run(partial(packing, seed)) for seed in range(SEEDS)])
-    return run(hit) | run(weights) | packed | run(stall)
+    return run(hit) | run(weights) | packed | medians([run(stall) for _ in range(3)])
 
 
 def main() -> None:

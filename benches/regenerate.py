@@ -72,7 +72,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="*", choices=TABLES, default=list(TABLES))
     for name in parser.parse_args().only:
-        replace(PAGE, name, TABLES[name]())
+        print(figures := TABLES[name](), flush=True)
+        replace(PAGE, name, figures)
     headlines.publish()
 
 

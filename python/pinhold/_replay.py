@@ -9,7 +9,7 @@ from typing import Any
 
 from pinhold import _native
 from pinhold._native import format_bytes
-from pinhold._report import table
+from pinhold._table import table
 
 Row = dict[str, Any]
 

@@ -9,6 +9,7 @@ from pinhold._native import format_bytes
 from pinhold._process import process_allocator_if_made
 from pinhold._registry import snapshot
 from pinhold._stats import Stats
+from pinhold._table import table
 
 _HOLDERS = {
     "owner": "live allocations",
@@ -46,16 +47,6 @@ def _who() -> str:
     if distributed and distributed.is_available() and distributed.is_initialized():
         return f"rank {distributed.get_rank()}"
     return f"rank {rank}" if (rank := _settings.rank()) else f"process {os.getpid()}"
-
-
-def table(rows: list[tuple[str, ...]], left: tuple[int, ...]) -> str:
-    """The columns that are not in `left` are set to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = [
-        [(cell.ljust if i in left else cell.rjust)(widths[i]) for i, cell in enumerate(row)]
-        for row in rows
-    ]
-    return "\n".join(f"  {'  '.join(row)}".rstrip() for row in cells)
 
 
 def _live_row(pool: dict[str, Any]) -> tuple[str, ...]:

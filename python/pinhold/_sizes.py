@@ -17,10 +17,10 @@ _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
 }
 
 
-def parse_size(size: Size, name: str, whole: int | None = None) -> int:
-    """The bytes in `size`. Errors call it `name`. A percentage is of `whole`, or of host memory."""
+def parse_size(size: Size, name: str, total: int | None = None) -> int:
+    """The bytes in `size`. Errors call it `name`. A percentage is of `total`, or of host memory."""
     if isinstance(size, str):
-        count = _parse_text(size, name, whole)
+        count = _parse_text(size, name, total)
     elif isinstance(size, float):
         if not size.is_integer():
             raise ValueError(f"{name} must be a whole number of bytes, not {size!r}")
@@ -33,21 +33,21 @@ def parse_size(size: Size, name: str, whole: int | None = None) -> int:
     return min(count, _LARGEST)
 
 
-def parse_bound(bound: Size | None, name: str, whole: int | None = None) -> int | None:
+def parse_bound(bound: Size | None, name: str, total: int | None = None) -> int | None:
     """Like `parse_size`, where None or 'none' is no bound."""
     if bound is None or (isinstance(bound, str) and bound.strip().lower() == "none"):
         return None
-    return parse_size(bound, name, whole)
+    return parse_size(bound, name, total)
 
 
-def parse_limit(limit: Size | None, name: str, whole: int | None = None) -> int | None:
+def parse_limit(limit: Size | None, name: str, total: int | None = None) -> int | None:
     """A bound that is not 0."""
-    if (count := parse_bound(limit, name, whole)) == 0:
+    if (count := parse_bound(limit, name, total)) == 0:
         raise ValueError(f"{name} is 0, which would refuse every request. For no limit, give None")
     return count
 
 
-def _parse_text(text: str, name: str, whole: int | None) -> int:
+def _parse_text(text: str, name: str, total: int | None) -> int:
     match = re.fullmatch(_TEXT, text.strip().lower().replace("_", ""))
     subject = f"{name} is {text[:40]!r}"
     if not match or (match[4] != "%" and match[4] not in _UNITS):
@@ -60,7 +60,7 @@ def _parse_text(text: str, name: str, whole: int | None) -> int:
     if unit == "%":
         if number > 100 * scale:
             raise ValueError(f"{subject}, which is more than all of the memory")
-        if (total := whole or _native.memory()[0]) == _LARGEST:
+        if (total := total or _native.memory()[0]) == _LARGEST:
             raise ValueError(
                 f"{subject}, but the size of the memory cannot be read from /proc/meminfo. Check "
                 "that /proc is mounted and that descriptors are left, or give a number of bytes"

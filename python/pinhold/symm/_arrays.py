@@ -3,7 +3,6 @@
 import functools
 import importlib
 import math
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +11,7 @@ from pinhold import _native
 from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sizes import parse_size
 from pinhold._views import is_torch
-from pinhold.torch._graphs import wrap_capture_ends
-from pinhold.torch._stream_pool import pooled_streams
+from pinhold.symm._torch_use import notice_torch
 
 
 class Layout(NamedTuple):
@@ -56,17 +54,6 @@ def empty(endpoint: _native.Endpoint, shape: Shape, dtype: Any) -> Any:
     nbytes = parse_size(math.prod(layout.shape) * dtype.itemsize, "the size")
     notice_torch(endpoint)
     return layout.over(endpoint.allocate(nbytes))
-
-
-def notice_torch(endpoint: _native.Endpoint) -> None:
-    """Makes torch's graphs hold symmetric memory, once the program has imported it."""
-    if sys.modules.get("torch") and endpoint.backend == "cuda":
-        wrap_capture_ends()
-
-
-def torch_streams(device: int) -> list[Any]:
-    """The extension calls this before each free on a GPU, until it has given some."""
-    return pooled_streams(device) if sys.modules.get("torch") else []
 
 
 @functools.cache

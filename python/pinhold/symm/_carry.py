@@ -10,9 +10,9 @@ import numpy as np
 from pinhold import _work
 from pinhold._sizes import whole
 from pinhold._views import is_torch
-from pinhold.symm._arrays import notice_torch
 from pinhold.symm._exchange import Exchange
 from pinhold.symm._route import Route, Terms
+from pinhold.symm._torch_use import notice_torch
 
 Ends: TypeAlias = list[Callable[[object], None]]
 """Given for an asynchronous call, which adds what waits for it."""

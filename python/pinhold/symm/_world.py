@@ -14,6 +14,7 @@ from pinhold._views import is_torch, record_view
 from pinhold.symm import _arrays
 from pinhold.symm._team import Team
 from pinhold.symm._timeouts import Timeout, seconds
+from pinhold.symm._torch_use import notice_torch
 from pinhold.testing import SimulatedGpu
 from pinhold.torch import _groups, status
 
@@ -35,7 +36,7 @@ class World(Team):
         timeout: float,
         global_ranks: list[int] | None,
     ) -> None:
-        _arrays.notice_torch(endpoint)
+        notice_torch(endpoint)
         self._roster, native = endpoint.assemble(store, rank, size, timeout)
         super().__init__(native, endpoint, tuple(range(size)), rank, timeout)
         self._global_ranks = global_ranks or list(range(size))
@@ -73,7 +74,7 @@ class World(Team):
 
     def allocate(self, nbytes: Size) -> _native.SymmetricBuffer:
         """A buffer with arbitrary contents. This is local."""
-        _arrays.notice_torch(self._endpoint)
+        notice_torch(self._endpoint)
         return self._endpoint.allocate(parse_size(nbytes, "nbytes"))
 
     def empty(self, shape: Shape, dtype: Any = float) -> Any:

@@ -57,5 +57,7 @@ class _Carry(torch.autograd.Function):
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
     dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    width = math.prod(tensor.shape[1:]) * tensor.itemsize
-    return dense.as_strided([dense.numel()], [1]).view(torch.uint8).view(len(tensor), width)
+    count, width = dense.shape[0], math.prod(dense.shape[1:])
+    if not width:
+        return dense.new_empty((count, 0), dtype=torch.uint8)
+    return dense.as_strided((count, width), (width, 1)).view(torch.uint8)

@@ -30,6 +30,8 @@ class DeviceMover:
         self._endpoint, self._rank, self._size, self._timeout = endpoint, rank, size, timeout
         self._on_gpu = endpoint.backend == "cuda"
         self._device = torch.device("cuda", endpoint.device) if self._on_gpu else "cpu"
+        # torch takes a number faster than a device.
+        self._index = endpoint.device
         self._last_stream: torch.cuda.Stream | None = None
         self._side: torch.cuda.Stream | None = None
         self._area = self._distances = torch.empty(0)
@@ -44,7 +46,7 @@ class DeviceMover:
         shapes = [(self._size * experts, 4), (experts, 4), (experts, self._size), (experts + 1,)]
         sent, held, counts, offsets = map(self._empty, shapes)
         stream = self._stream()
-        is_captured = _is_capturing(stream)
+        is_captured = self._is_capturing()
         # A replay must not clear the faults of earlier ones, so they start outside the graph.
         faults = self._constant([0] * 6) if is_captured else self._empty((6,))
         return Plan(sent, held, counts, offsets, faults, stream, is_captured)
@@ -56,13 +58,13 @@ class DeviceMover:
             return
         # All calls share the staging area. Between a graph and eager work, the user keeps order.
         last, self._last_stream = self._last_stream or stream, stream
-        if last != stream and _is_capturing(last) == _is_capturing(stream):
+        if last != stream and _is_capturing(last) == self._is_capturing():
             stream.wait_stream(last)
         if plan.stream != stream:
             plan.sent.record_stream(stream)
             plan.held.record_stream(stream)
         try:
-            with torch.cuda.device(self._device):
+            with torch.cuda.device(self._index):
                 yield stream
             if plan.filled is None and not plan.is_captured:
                 plan.filled = stream.record_event()
@@ -79,8 +81,9 @@ class DeviceMover:
         return self._side
 
     def announce(self, terms: Terms, splits: Any) -> None:
+        count = splits.shape[0]
         _kernels.announce[(1,)](
-            self._area, splits, terms.rows, terms.capacity, len(splits), _ceil_pow2(len(splits))
+            self._area, splits, terms.rows, terms.capacity, count, _ceil_pow2(count)
         )
 
     def fill(self, plan: Plan, terms: Terms) -> None:
@@ -100,7 +103,7 @@ class DeviceMover:
 
     def take_fault(self, plan: Plan, check: Callable[[], None]) -> list[int]:
         stream = self._stream()
-        if _is_capturing(stream):
+        if self._is_capturing():
             raise CaptureError("route.check() waits for the GPU: call it after a replay")
         if stream is not None:
             # Polling lets Ctrl-C in. The stream's own waits have deadlines.
@@ -114,18 +117,24 @@ class DeviceMover:
         return faults[:3] if faults[0] else faults[3:]
 
     def _move(self, rows: torch.Tensor, table: torch.Tensor, start: int, is_push: bool) -> None:
-        count, width = rows.shape
+        (count, width), runs = rows.shape, table.shape[0]
         if count and width:
             columns = min(_ceil_pow2(width), _WIDEST_TILE)
             height = min(_TILE_BYTES // columns, _TALLEST_TILE)
             tiles = -(-count // height) * -(-width // columns)
             _kernels.move[(tiles,)](
-                *(rows, self._area, self._distances, table, count, len(table), start),
-                *((len(table) - 1).bit_length(), width, height, columns, is_push),
+                *(rows, self._area, self._distances, table, count, runs, start),
+                *((runs - 1).bit_length(), width, height, columns, is_push),
             )
 
     def _stream(self) -> torch.cuda.Stream | None:
-        return torch.cuda.current_stream(self._device) if self._on_gpu else None
+        return torch.cuda.current_stream(self._index) if self._on_gpu else None
+
+    def _is_capturing(self) -> bool:
+        if not self._on_gpu:
+            return False
+        with torch.cuda.device(self._index):
+            return torch.cuda.is_current_stream_capturing()
 
     def _empty(self, shape: tuple[int, ...]) -> torch.Tensor:
         return torch.empty(shape, dtype=torch.int64, device=self._device)
@@ -138,8 +147,6 @@ def _ceil_pow2(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-def _is_capturing(stream: torch.cuda.Stream | None) -> bool:
-    if stream is None:
-        return False
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
     with torch.cuda.stream(stream):
         return torch.cuda.is_current_stream_capturing()

@@ -36,7 +36,7 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
     if not torch.cuda.is_available():
         raise DriverError("mem_pool() needs a GPU, and torch finds none: check nvidia-smi")
     device = torch.cuda.current_device()
-    most = parse_limit(limit, "limit", whole=_native.DevicePool.device_bytes(device))
+    most = parse_limit(limit, "limit", total=_native.DevicePool.device_bytes(device))
     # Now, because torch can abort if a MemPool is dropped while another is in use.
     if any((p.device, p.name) == (device, name) and p.use_count for p in pools()):
         raise ValueError(f"GPU {device} already has a pool named {name!r}: choose another name")

@@ -4,13 +4,14 @@ use std::sync::{Mutex, RwLock};
 
 use fastrand::Rng;
 use pinhold_core::device::{DeviceAllocator, Queue};
-use pinhold_core::{Allocation, Covers, HostAllocator, Pool};
+use pinhold_core::{Allocation, Covers, Error, HostAllocator, Pool};
 
 use crate::{Lane, MIB, SLOT_BYTES, all_are, filled, holds};
 
 /// How many blocks a thread keeps, of each of the two kinds of step.
 const KEPT: usize = 24;
-const LIMIT: usize = 256 * MIB;
+/// Less than the threads would take, so that requests wait, release and are refused.
+const LIMIT: usize = 16 * MIB;
 const COVERS: [Covers; 3] = [
     Covers::Queued,
     Covers::UntilFree,
@@ -29,7 +30,7 @@ pub struct Soak<L, const N: usize> {
     device: DeviceAllocator,
     lanes: [L; N],
     mailbox: Mutex<Vec<Filled>>,
-    /// A wait for the GPU would break another thread's capture.
+    /// Waiting for the GPU, or growing on the device, would break an unannounced capture.
     no_capture: RwLock<()>,
 }
 
@@ -83,7 +84,8 @@ impl<L: Lane + Sync, const N: usize> Soak<L, N> {
     /// ends a graph's holds in its own time.
     pub fn leftover(&self) -> usize {
         self.mailbox.lock().unwrap().drain(..).for_each(check);
-        assert!(self.trimmed.stats().reserved_bytes.peak as usize <= LIMIT);
+        let peaks = [&self.trimmed, &self.steady].map(|host| host.stats().reserved_bytes.peak);
+        assert_eq!(peaks.map(|peak| peak as usize > LIMIT), [false, true]);
         let on_host = [&self.steady, &self.trimmed].map(|host| {
             host.trim().unwrap();
             let stats = host.stats();
@@ -143,8 +145,12 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
         };
         let _scope = (is_varied && rng.u8(..16) == 0).then(|| soak.pool.enter().unwrap());
         let host = [&soak.steady, &soak.trimmed][rng.usize(..2)];
+        let block = match host.allocate(size) {
+            Err(Error::OutOfMemory(_)) => soak.steady.allocate(size),
+            other => other,
+        };
         let value = rng.u8(..);
-        (filled(host.allocate(size).unwrap(), value), value)
+        (filled(block.unwrap(), value), value)
     }
 
     fn act_on(&mut self, (block, value): Filled) {
@@ -220,7 +226,9 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
             lasting: true,
         };
         let heap = self.soak.device.device(0).unwrap();
+        let no_capture = self.soak.no_capture.read();
         let address = heap.allocate(block.size(), queue).unwrap();
+        drop(no_capture);
         (self.lane).copy(address, block.as_ptr() as usize, block.size());
         self.record(block);
         self.stored = Some((address, block.size(), value));

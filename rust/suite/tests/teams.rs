@@ -5,6 +5,7 @@ use std::sync::{Arc, Barrier};
 use std::thread;
 use std::time::Duration;
 
+use pinhold_core::{Collective, Hold};
 use pinhold_cpu::{Call, CpuDriver, DeviceCall};
 use pinhold_suite::{CpuLane, Lane, MIB};
 use pinhold_symm::{Channel, Directory, Endpoint, Error, Lent, Operation, Roster, Team, Wait};
@@ -122,6 +123,36 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
             barrier(team);
         });
     }
+}
+
+#[test]
+fn a_stream_a_graph_and_a_collective_each_keep_a_buffer() {
+    on_ranks(1, |gpu, _, team| {
+        let (lane, endpoint) = (CpuLane::on(gpu), team.endpoint());
+        for hold in [Hold::Stream, Hold::Graph, Hold::Collective] {
+            let buffer = holding(team, MIB, 7);
+            let (address, mut collective) = (buffer.place.address, Collective::default());
+            let send = || {
+                lane.upload(address, 8);
+                assert!(endpoint.record_stream(address, lane.stream()).unwrap());
+            };
+            let graph = (hold == Hold::Graph).then(|| lane.capture(send).unwrap());
+            match hold {
+                Hold::Stream => send(),
+                Hold::Collective => {
+                    assert!(lane.upload(address, 8) && collective.hold(address).unwrap())
+                }
+                _ => {}
+            }
+            drop(buffer);
+            assert_eq!(endpoint.stats().unwrap().held_bytes(), MIB, "{hold:?}");
+            drop([(); 2].map(|()| holding(team, MIB, u64::MAX)));
+            graph.inspect(|graph| lane.replay(graph));
+            assert_eq!(lane.finish(8), 7u64.to_ne_bytes());
+            collective.wait(&mut || false).unwrap();
+            assert_eq!(endpoint.stats().unwrap().held_bytes(), 0);
+        }
+    });
 }
 
 #[test]

@@ -11,7 +11,7 @@ use crate::stream;
 
 fn include(py: Python<'_>, endpoint: &Endpoint) -> PyResult<()> {
     static LIST: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let list = LIST.import(py, "pinhold.symm._arrays", "torch_streams")?;
+    let list = LIST.import(py, "pinhold.symm._torch_use", "torch_streams")?;
     let streams = list.call1((endpoint.device(),))?;
     let streams = streams.try_iter()?.map(|stream| stream::extract(&stream?));
     let streams = streams.collect::<PyResult<Vec<_>>>()?;

@@ -8,6 +8,7 @@ use pinhold_os::sync::sleep;
 use super::heap::Heap;
 use super::ledger::Retired;
 use crate::driver::Relaxed;
+use crate::holds::sweep_stranded;
 use crate::{PoolId, Result, lock};
 
 /// The driver says that a graph is gone some time after it is destroyed and idle.
@@ -18,6 +19,7 @@ impl Heap {
     /// Releases the idle pages of the default pool and of the pools that are over, and returns how
     /// many bytes. Where there are any, it waits for the device. In a capture it does nothing.
     pub fn trim(&self) -> Result<usize> {
+        sweep_stranded();
         let released = self.trim_where(|_| true)?;
         let mut ledger = self.ledger();
         ledger.thrift.start_over();

@@ -2,12 +2,13 @@
 
 use std::sync::Arc;
 
-use pinhold_os::Process;
+use pinhold_os::sync::Mutex;
+use pinhold_os::{PerProcess, Process};
 
 use crate::driver::{Capture, Driver, DriverError, Event, Relaxed, StreamRef};
 use crate::pools::registry::{self, Books};
 use crate::wait::{Interrupt, Pace};
-use crate::{Covers, Error, Result};
+use crate::{Covers, Error, Result, lock};
 
 /// The point in a stream's work at which a collective is done.
 struct Finish {
@@ -15,6 +16,8 @@ struct Finish {
     name: StreamRef,
     event: Option<Event>,
     is_captured: bool,
+    /// Its stream may no longer be used.
+    is_stranded: bool,
 }
 
 /// Holds blocks of any of this process's allocators, whatever their owners do, until a wait.
@@ -58,6 +61,7 @@ impl Collective {
     /// Says that the collective is the work queued on `stream` so far. Call it once, before any
     /// `hold`. The stream must live for as long as this value.
     pub fn run_on(&mut self, driver: Arc<dyn Driver>, name: StreamRef) -> Result<()> {
+        sweep_stranded();
         let stream = driver.resolve(name)?;
         let capture = driver.capture(stream)?;
         if capture == Capture::Blocked {
@@ -69,6 +73,7 @@ impl Collective {
             name,
             event: None,
             is_captured,
+            is_stranded: false,
         });
         let _relaxed = Relaxed::enter(&*finish.driver);
         let event = finish.driver.create_event(stream.context())?;
@@ -98,14 +103,12 @@ impl Collective {
             if finish.is_captured {
                 return Err(Error::Capturing);
             }
-            let (driver, event, mut pace) =
-                (&*finish.driver, finish.event()?, Pace::new(interrupt));
-            let is_done = || {
-                let _relaxed = Relaxed::enter(driver);
-                driver.will_wait_for(event);
-                driver.event_done(event)
-            };
-            while !is_done()? {
+            let mut pace = Pace::new(interrupt);
+            loop {
+                finish.driver.will_wait_for(finish.event()?);
+                if finish.is_done()? {
+                    break;
+                }
                 pace.pause()?;
             }
         }
@@ -130,13 +133,45 @@ impl Finish {
         let missing = || DriverError::new("the driver could not record the collective's event");
         Ok(self.event.as_ref().ok_or_else(missing)?)
     }
+
+    fn is_done(&self) -> Result<bool> {
+        let _relaxed = Relaxed::enter(&*self.driver);
+        Ok(self.driver.event_done(self.event()?)?)
+    }
+
+    /// Whether it is eager work on a stream that has begun a capture since.
+    fn is_behind_a_capture(&self) -> bool {
+        let capture = (self.driver.resolve(self.name)).and_then(|s| self.driver.capture(s));
+        !self.is_captured && matches!(capture, Ok(Capture::Active(_) | Capture::Broken))
+    }
+}
+
+/// Eager collectives that were dropped while their stream was capturing. Neither an event on that
+/// stream nor its graph would cover their work, so they wait for their own events.
+static STRANDED: PerProcess<Mutex<Vec<Collective>>> = PerProcess::new();
+
+/// Ends those whose work is done. No allocator's lock may be held.
+pub(crate) fn sweep_stranded() {
+    if let Some(stranded) = STRANDED.get() {
+        let all = std::mem::take(&mut *lock(stranded));
+        drop(all);
+    }
 }
 
 impl Drop for Collective {
     fn drop(&mut self) {
         match self.finish.take() {
-            Some(finish) if self.process.is_current() => {
-                let _ = self.end(Some(finish.name));
+            Some(mut finish) if self.process.is_current() => {
+                finish.is_stranded = finish.is_stranded || finish.is_behind_a_capture();
+                if finish.is_stranded && !matches!(finish.is_done(), Ok(true)) {
+                    let waiting = Self {
+                        held: std::mem::take(&mut self.held),
+                        finish: Some(finish),
+                        process: self.process,
+                    };
+                    return lock(STRANDED.get_or_init(Mutex::default)).push(waiting);
+                }
+                let _ = self.end((!finish.is_stranded).then_some(finish.name));
                 let _relaxed = Relaxed::enter(&*finish.driver);
                 (finish.event.into_iter()).for_each(|event| finish.driver.destroy_event(event));
             }

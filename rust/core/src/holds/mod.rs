@@ -12,6 +12,7 @@ mod graphs;
 mod streams;
 
 pub use self::collective::Collective;
+pub(crate) use self::collective::sweep_stranded;
 pub use self::fences::{Fence, Fences};
 pub use self::graphs::{Graph, GraphHolds};
 pub use self::streams::{Blocks, Mark, StreamHolds, ToMark};

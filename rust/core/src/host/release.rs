@@ -11,6 +11,7 @@ use super::ledger::Ledger;
 use super::upkeep::Upkeep;
 use super::windows::{Dismantled, Pinned, WindowId};
 use crate::driver::{DriverError, DriverResult, Relaxed};
+use crate::holds::sweep_stranded;
 use crate::lock;
 use crate::pools::ended::note_ended;
 use crate::{Detail, PoolId, Result};
@@ -128,6 +129,7 @@ static ORPHANS: PerProcess<Mutex<Vec<Arc<Heap>>>> = PerProcess::new();
 
 /// Releases what the orphans no longer need. Those that are still held come back by their `drop`.
 pub(super) fn sweep_orphans() {
+    sweep_stranded();
     if let Some(orphans) = ORPHANS.get() {
         let heaps = std::mem::take(&mut *lock(orphans));
         drop(heaps);

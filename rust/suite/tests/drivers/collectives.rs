@@ -154,6 +154,7 @@ pub fn a_graph_holds_the_device_block_of_a_captured_collective<L: Lane>() {
                 assert!(collective.hold(block).unwrap());
             });
             assert!(heap.free(block));
+            assert_eq!(held(), SIZE * usize::from(has_a_stream));
             collective.wait_on(main.stream()).unwrap();
         });
         let next = take();
@@ -163,4 +164,21 @@ pub fn a_graph_holds_the_device_block_of_a_captured_collective<L: Lane>() {
         eventually(|| held() == 0);
         heap.check_invariants();
     }
+}
+
+pub fn an_eager_collective_that_is_dropped_in_a_capture_keeps_its_hold<L: Lane>() {
+    let (driver, [side]) = L::open();
+    let host = HostAllocator::new(driver.clone());
+    let block = new(&host, SIZE, 7);
+    side.stall();
+    side.upload(address(&block), SIZE);
+    let collective = holding(driver, &side, address(&block));
+    drop(block);
+    drop(side.capture(|| drop(collective)).unwrap());
+    assert_eq!(host.stats().collective_held_bytes, SIZE);
+    scribble(&host, SIZE);
+    assert!(all_are(&side.finish(SIZE), 7));
+    // Another test's thread may be looking at it.
+    eventually(|| host.trim().is_ok() && host.stats().held_bytes() == 0);
+    ends_empty(&host);
 }

@@ -82,6 +82,7 @@ on_both_drivers![
     collectives::a_device_block_is_reused_at_once_only_on_the_stream_that_waited,
     collectives::a_graph_holds_the_host_block_of_a_captured_collective,
     collectives::a_graph_holds_the_device_block_of_a_captured_collective,
+    collectives::an_eager_collective_that_is_dropped_in_a_capture_keeps_its_hold,
     conformance::pinned_memory_can_be_copied,
     conformance::a_registration_is_made_and_undone_once,
     conformance::pages_that_are_pinned_aside_can_be_copied,

@@ -1,0 +1,19 @@
+"""Following torch's streams and captures, once a program has imported it."""
+
+import sys
+from typing import Any
+
+from pinhold import _native
+from pinhold.torch._graphs import wrap_capture_ends
+from pinhold.torch._stream_pool import pooled_streams
+
+
+def notice_torch(endpoint: _native.Endpoint) -> None:
+    """Makes torch's graphs hold symmetric memory, once the program has imported it."""
+    if sys.modules.get("torch") and endpoint.backend == "cuda":
+        wrap_capture_ends()
+
+
+def torch_streams(device: int) -> list[Any]:
+    """The extension calls this before each free on a GPU, until it has given some."""
+    return pooled_streams(device) if sys.modules.get("torch") else []

@@ -1,0 +1,93 @@
+"""Takes each hold out of a copy of the source in turn, and fails unless a Rust test objects."""
+
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parent.parent
+
+
+class Removal(NamedTuple):
+    tests: str
+    file: str
+    old: str
+    new: str
+
+
+HOST = "core/src/host/ledger/blocks.rs"
+DEVICE = "core/src/device/ledger/mod.rs"
+SYMM = "symm/src/ledger/mod.rs"
+HELD = "self.graph_holds | self.stream_holds | self.collective_holds"
+REMOVALS = {
+    "host, stream": Removal("drivers", HOST, "self.stream_holds > 0", "false"),
+    "host, stream, in a cache": Removal(
+        "drivers", "core/src/host/batch.rs", "mark.is_reached(driver)", "true"
+    ),
+    "host, graph": Removal("drivers", HOST, "self.graph_holds > 0", "false"),
+    "host, collective": Removal("drivers", HOST, "self.collective_holds > 0", "false"),
+    "host, peer": Removal("allocator", HOST, "self.lent && self.freed", "false"),
+    "host, owner, in a cache": Removal(
+        "drivers", "core/src/host/cache.rs", "block.tag.set(State::Unused);", ""
+    ),
+    "device, stream": Removal("drivers", DEVICE, " || !block.streams.is_empty()", ""),
+    "device, graph": Removal("drivers", DEVICE, HELD, "self.stream_holds | self.collective_holds"),
+    "device, graph, on its pool": Removal(
+        "drivers", "core/src/pools/tenure.rs", "self.graphs == 0 && ", ""
+    ),
+    "device, collective": Removal("drivers", DEVICE, HELD, "self.graph_holds | self.stream_holds"),
+    "device, fence": Removal(
+        "drivers", "core/src/holds/fences.rs", "fence.0 < self.passed", "true"
+    ),
+    "device, registration": Removal(
+        "device", "core/src/device/ledger/shares.rs", "self.registrations == 0 && ", ""
+    ),
+    "symmetric, stream": Removal(
+        "teams", "symm/src/ledger/holds.rs", "if ids.is_empty()\n", "if true\n"
+    ),
+    "symmetric, graph": Removal("teams", SYMM, "self.graphs + ", ""),
+    "symmetric, collective": Removal("teams", SYMM, " + self.collectives", ""),
+    "symmetric, peer": Removal("teams", SYMM, "peer.holds(*ticket)", "false"),
+}
+
+
+def failing_tests(copy: Path, tests: str) -> list[str]:
+    command = ["cargo", "test", "--locked", "--package", "pinhold-suite", "--test", tests]
+    variables = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target" / "removals")}
+    done = subprocess.run(
+        command, cwd=copy, env=variables, capture_output=True, text=True, check=False, timeout=900
+    )
+    if "\nrunning " not in done.stdout:
+        raise SystemExit(done.stderr)
+    return re.findall(r"^test (\S+) \.\.\. FAILED", done.stdout, re.M)
+
+
+def is_noticed(copy: Path, name: str, removal: Removal) -> bool:
+    file = copy / "rust" / removal.file
+    source = file.read_text()
+    file.write_text(source.replace(removal.old, removal.new))
+    failed = failing_tests(copy, removal.tests)
+    file.write_text(source)
+    print(f"{name}: {len(failed)} tests fail", *failed[:1], flush=True)
+    return bool(failed)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for part in ("rust", "benches"):
+            shutil.copytree(ROOT / part, copy / part)
+        for part in ("Cargo.toml", "Cargo.lock"):
+            shutil.copy(ROOT / part, copy)
+        for tests in {removal.tests for removal in REMOVALS.values()}:
+            if failed := failing_tests(copy, tests):
+                raise SystemExit(f"these fail with every hold in place: {failed}")
+        if missed := [name for name, each in REMOVALS.items() if not is_noticed(copy, name, each)]:
+            raise SystemExit(f"no test notices the loss of: {missed}")
+
+
+if __name__ == "__main__":
+    main()
