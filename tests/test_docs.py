@@ -246,3 +246,9 @@ def test_every_link_leads_somewhere(page):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert os.path.exists(target), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+
+
+def test_the_readmes_figures_are_those_of_the_benchmarks(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benches")
+    headlines, pages = map(importlib.import_module, ["headlines", "pages"])
+    assert pages.part(PAGES["README"], "headlines") == headlines.table()

@@ -117,6 +117,8 @@ pub fn read_in(range: Range<usize>) {
 
 #[cfg(test)]
 mod tests {
+    use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
+
     use super::*;
     use crate::{HUGE_PAGE, PageFile};
 
@@ -139,13 +141,16 @@ mod tests {
 
     #[test]
     fn private_pages_cost_memory_until_they_are_written() {
-        let mut bytes = vec![0u8; 32 * HUGE_PAGE];
-        let start = (bytes.as_ptr() as usize).next_multiple_of(HUGE_PAGE);
+        let (len, access) = (32 * HUGE_PAGE, ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: the kernel picks the address.
+        let bytes = unsafe { mmap_anonymous(std::ptr::null_mut(), len, access, MapFlags::PRIVATE) };
+        let bytes = bytes.unwrap().cast::<u8>();
+        let start = (bytes as usize).next_multiple_of(HUGE_PAGE);
         let middle = start + HUGE_PAGE..start + 29 * HUGE_PAGE;
         read_in(middle.clone());
         assert_eq!(cost_of_pinning(middle.clone()), middle.len());
-        bytes.fill(1);
-        std::hint::black_box(&bytes);
+        // SAFETY: they are mapped, and are this test's alone.
+        unsafe { bytes.write_bytes(1, len) };
         assert_eq!(cost_of_pinning(middle), 0);
     }
 

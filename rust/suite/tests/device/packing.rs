@@ -51,7 +51,8 @@ fn ragged_steps_waste_little() {
 
 #[test]
 fn a_growing_cache_wastes_little_and_seldom_moves_however_often_it_is_made() {
-    let (rig, tokens) = (Rig::new(CARD), 1000);
+    // A lane reserves twice the card, and valgrind has few addresses.
+    let (rig, tokens) = (Rig::new(8 << 30), 1000);
     let weights = rig.take(300 * MIB);
     for pass in 1..=4 {
         let mut cache: Vec<_> = (0..24).map(|_| rig.take(48 * KIB)).collect();
