@@ -54,24 +54,27 @@ REMOVALS = {
 }
 
 
-def failing_tests(copy: Path, tests: str) -> list[str]:
+def first_failure(copy: Path, tests: str) -> str | None:
+    """Where a test first panics. The books are wrong by then, so the run may end in an abort."""
     command = ["cargo", "test", "--locked", "--package", "pinhold-suite", "--test", tests]
+    command += ["--", "--nocapture"]
     variables = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target" / "removals")}
     done = subprocess.run(
         command, cwd=copy, env=variables, capture_output=True, text=True, check=False, timeout=900
     )
     if "\nrunning " not in done.stdout:
         raise SystemExit(done.stderr)
-    return re.findall(r"^test (\S+) \.\.\. FAILED", done.stdout, re.M)
+    places = re.findall(r"panicked at (rust/suite/\S+):", done.stderr)
+    return places[0] if done.returncode and places else None
 
 
 def is_noticed(copy: Path, name: str, removal: Removal) -> bool:
     file = copy / "rust" / removal.file
     source = file.read_text()
     file.write_text(source.replace(removal.old, removal.new))
-    failed = failing_tests(copy, removal.tests)
+    failed = first_failure(copy, removal.tests)
     file.write_text(source)
-    print(f"{name}: {len(failed)} tests fail", *failed[:1], flush=True)
+    print(f"{name}: {failed or 'NOT NOTICED'}", flush=True)
     return bool(failed)
 
 
@@ -83,8 +86,8 @@ def main() -> None:
         for part in ("Cargo.toml", "Cargo.lock"):
             shutil.copy(ROOT / part, copy)
         for tests in {removal.tests for removal in REMOVALS.values()}:
-            if failed := failing_tests(copy, tests):
-                raise SystemExit(f"these fail with every hold in place: {failed}")
+            if failed := first_failure(copy, tests):
+                raise SystemExit(f"a test fails with every hold in place: {failed}")
         if missed := [name for name, each in REMOVALS.items() if not is_noticed(copy, name, each)]:
             raise SystemExit(f"no test notices the loss of: {missed}")
 

@@ -12,12 +12,13 @@ from fault_support import (
     pool_entry_points,
     world_of_one,
 )
-from pinhold._cli import main
 from support import (
     KIB,
     MIB,
+    PINHOLD,
     filled,
     isolated,
+    run,
     stderr_of_c,
 )
 from test_device import entry_points
@@ -127,7 +128,6 @@ def test_a_huge_request_for_device_or_symmetric_memory_is_refused():
         assert world.allocate(KIB).nbytes == KIB
 
 
-def test_a_huge_reserve_is_refused_by_the_command_line(capsys):
-    with pytest.raises(SystemExit, match="2"):
-        main(["run", "--limit", str(2**63 - 1), "--reserve", str(2**63), "--", "/no/program"])
-    assert "a reserve of 8.00 EiB does not fit" in capsys.readouterr().err
+def test_a_huge_reserve_is_refused_by_the_command_line():
+    done = run(*PINHOLD, "run", "--limit", 2**63 - 1, "--reserve", 2**63, "--", "/no/program")
+    assert (done.returncode, "a reserve of 8.00 EiB does not fit" in done.stderr) == (2, True)
