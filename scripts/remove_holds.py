@@ -18,25 +18,36 @@ class Removal(NamedTuple):
     new: str
 
 
-HOST = "core/src/host/ledger/blocks.rs"
 DEVICE = "core/src/device/ledger/mod.rs"
 SYMM = "symm/src/ledger/mod.rs"
 HELD = "self.graph_holds | self.stream_holds | self.collective_holds"
 REMOVALS = {
-    "host, stream": Removal("drivers", HOST, "self.stream_holds > 0", "false"),
+    "host, stream": Removal(
+        "drivers", "core/src/host/ledger/blocks.rs", "self.stream_holds > 0", "false"
+    ),
     "host, stream, in a cache": Removal(
         "drivers", "core/src/host/batch.rs", "mark.is_reached(driver)", "true"
     ),
-    "host, graph": Removal("drivers", HOST, "self.graph_holds > 0", "false"),
-    "host, collective": Removal("drivers", HOST, "self.collective_holds > 0", "false"),
-    "host, peer": Removal("allocator", HOST, "self.lent && self.freed", "false"),
+    "host, graph": Removal(
+        "drivers", "core/src/host/ledger/graphs.rs", "self.graphs.add(graph, id)", "false"
+    ),
+    "any memory, collective": Removal(
+        "drivers",
+        "core/src/holds/collective.rs",
+        "Ok(self.held.len() > before)",
+        "let found = self.held.len() > before; self.end(None).map(|()| found)",
+    ),
+    "host, peer": Removal("allocator", "core/src/host/loans.rs", "l.take_back(id)", "true"),
     "host, owner, in a cache": Removal(
         "drivers", "core/src/host/cache.rs", "block.tag.set(State::Unused);", ""
     ),
     "device, stream": Removal("drivers", DEVICE, " || !block.streams.is_empty()", ""),
     "device, graph": Removal("drivers", DEVICE, HELD, "self.stream_holds | self.collective_holds"),
     "device, graph, on its pool": Removal(
-        "drivers", "core/src/pools/tenure.rs", "self.graphs == 0 && ", ""
+        "drivers",
+        "core/src/device/ledger/holds.rs",
+        "self.graphs.add(graph, Held::Pool(pool))",
+        "false",
     ),
     "device, collective": Removal("drivers", DEVICE, HELD, "self.graph_holds | self.stream_holds"),
     "device, fence": Removal(
@@ -82,7 +93,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         copy = Path(folder)
         for part in ("rust", "benches"):
-            shutil.copytree(ROOT / part, copy / part)
+            # With their old times, cargo would keep the last run's build.
+            shutil.copytree(ROOT / part, copy / part, copy_function=shutil.copy)
         for part in ("Cargo.toml", "Cargo.lock"):
             shutil.copy(ROOT / part, copy)
         for tests in {removal.tests for removal in REMOVALS.values()}:

@@ -101,13 +101,15 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
     for (call, after) in calls.into_iter().flat_map(|c| [(c, 0), (c, 1), (c, 2)]) {
         on_ranks(2, |gpu, _, team| {
             let (lane, endpoint, other) = (CpuLane::on(gpu), team.endpoint(), 1 - team.rank());
+            // Only rank 0 copies, so nothing but its ticket keeps rank 1's buffer.
+            let copies = usize::from(team.rank() == 0);
             gpu.fail(call, after, 2);
             for round in 0..3 {
                 let buffer = holding(team, MIB, 2 * round + team.rank() as u64);
                 let paired = within(AMPLE, |w| team.rendezvous(buffer.place.address, 0, w));
                 let view = team.view(paired.unwrap().handle, other).unwrap();
-                lane.upload(view.place.address, 8);
-                for _ in 0..=after {
+                for _ in 0..copies * (after + 1) {
+                    lane.upload(view.place.address, 8);
                     assert!((endpoint.record_stream(view.place.address, lane.stream())).unwrap());
                 }
                 drop((view, buffer));
@@ -115,9 +117,9 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
                 endpoint.stats().unwrap();
                 drop([(); 2].map(|()| holding(team, MIB, u64::MAX)));
                 barrier(team);
-                assert_eq!(lane.finish(8), (2 * round + other as u64).to_ne_bytes());
+                assert!(copies == 0 || lane.finish(8) == (2 * round + 1).to_ne_bytes());
             }
-            assert!(gpu.calls(call) > after);
+            assert!(copies == 0 || gpu.calls(call) > after);
             gpu.fail(call, 0, 0);
             endpoint.stats().unwrap();
             barrier(team);
