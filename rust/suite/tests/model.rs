@@ -44,6 +44,9 @@ struct Rig {
     host: Arc<HostAllocator>,
 }
 
+/// What one thread does.
+type Part = Box<dyn FnOnce(&Rig) + Send>;
+
 /// An allocation that checks at its drop that nobody else has written it.
 struct Stamped(Allocation, u8);
 
@@ -94,8 +97,8 @@ impl Rig {
     }
 
     /// Runs each part on a thread, and then checks that all memory can be given back.
-    fn race(self, parts: Vec<Box<dyn FnOnce(&Rig) + Send>>) {
-        let spawn = |part: Box<dyn FnOnce(&Rig) + Send>| {
+    fn race(self, parts: Vec<Part>) {
+        let spawn = |part: Part| {
             let rig = self.clone();
             thread::spawn(move || part(&rig))
         };
@@ -112,7 +115,7 @@ impl Rig {
 }
 
 /// Overwrites what is free, two blocks at a time.
-fn churn(size: usize, value: u8) -> Box<dyn FnOnce(&Rig) + Send> {
+fn churn(size: usize, value: u8) -> Part {
     Box::new(move |rig| {
         for _ in 0..3 {
             drop((rig.take(size, value), rig.take(size, !value)));
@@ -120,7 +123,7 @@ fn churn(size: usize, value: u8) -> Box<dyn FnOnce(&Rig) + Send> {
     })
 }
 
-fn trim_and_count() -> Box<dyn FnOnce(&Rig) + Send> {
+fn trim_and_count() -> Part {
     Box::new(|rig| {
         rig.host.trim().unwrap();
         rig.host.stats();
