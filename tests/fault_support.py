@@ -1,12 +1,11 @@
 """What the tests of faults share."""
 
-import ctypes
 import tempfile
 from contextlib import contextmanager
 
 import numpy as np
 import pinhold
-from pinhold import _native, symm
+from pinhold import symm
 
 
 @contextmanager
@@ -47,13 +46,3 @@ def is_empty(host):
 
 def device_bytes(figure="requested_bytes"):
     return sum(getattr(pool.stats, figure) for pool in pinhold.pools() if pool.kind == "device")
-
-
-def pool_entry_points():
-    """What `mem_pool` gives to torch, and the object that keeps them."""
-    pool, word = _native.DevicePool(), ctypes.c_void_p
-    pool.open(0, (0, 1), "named", None)
-    malloc, free = pool.entry_points()
-    malloc = ctypes.CFUNCTYPE(word, ctypes.c_ssize_t, ctypes.c_int, word)(malloc)
-    free = ctypes.CFUNCTYPE(None, word, ctypes.c_ssize_t, ctypes.c_int, word)(free)
-    return malloc, lambda address: free(address, 0, 0, None), pool

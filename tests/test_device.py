@@ -6,6 +6,7 @@ import sys
 import pinhold
 import pinhold.torch
 import pytest
+from c_support import entry_points
 from support import MIB, PINHOLD, ROOT, in_a_fork, isolated, output_of, run, stderr_of_c
 
 BACKEND = "import torch; print(torch.cuda.get_allocator_backend())"
@@ -62,14 +63,6 @@ pinhold.torch.install(device=True)
 """
     errors = run(sys.executable, "-c", code, **fake_gpus, **variables).stderr
     assert cause in errors.partition("\npinhold.PinholdError: ")[2], errors
-
-
-def entry_points():
-    library, word = ctypes.CDLL(pinhold.torch.library_path()), ctypes.c_void_p
-    malloc, free = library.pinhold_malloc, library.pinhold_free
-    malloc.argtypes, malloc.restype = [ctypes.c_ssize_t, ctypes.c_int, word], word
-    free.argtypes, free.restype = [word, ctypes.c_ssize_t, ctypes.c_int, word], None
-    return malloc, lambda address: free(address, 0, 0, None)
 
 
 @isolated(PINHOLD_BACKEND="cpu")

@@ -6,22 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pinhold
 import pytest
-from fault_support import (
-    device_bytes,
-    is_empty,
-    pool_entry_points,
-    world_of_one,
-)
-from support import (
-    KIB,
-    MIB,
-    PINHOLD,
-    filled,
-    isolated,
-    run,
-    stderr_of_c,
-)
-from test_device import entry_points
+from c_support import entry_points, pool_entry_points
+from fault_support import device_bytes, is_empty, world_of_one
+from support import KIB, MIB, PINHOLD, filled, isolated, run, stderr_of_c
 
 # Each side of where a signed word overflows, and where rounding up overflows an unsigned one.
 HUGE = [2**62, 2**63 - 2 * MIB, 2**63 - 1, 2**63, 2**63 + 1, 2**64 - 2 * MIB, 2**64 - 1, 2**64]

@@ -3,17 +3,10 @@
 import numpy as np
 import pinhold
 import pytest
+from c_support import entry_points
 from fault_support import device_bytes, is_empty, stamped, ways_to_pin, world_of_one
 from pinhold import _native
-from support import (
-    KIB,
-    MIB,
-    eventually,
-    filled,
-    isolated,
-    stderr_of_c,
-)
-from test_device import entry_points
+from support import KIB, MIB, eventually, filled, isolated, stderr_of_c
 
 
 @pytest.mark.parametrize("way", ["plain", "pool", "shared", "register"])

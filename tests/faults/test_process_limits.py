@@ -12,24 +12,11 @@ from multiprocessing.reduction import ForkingPickler
 
 import pinhold
 import pytest
-from fault_support import (
-    device_bytes,
-    is_empty,
-    stamped,
-    ways_to_pin,
-    world_of_one,
-)
+from c_support import entry_points
+from fault_support import device_bytes, is_empty, stamped, ways_to_pin, world_of_one
 from pinhold import _doctor, symm
 from ranks import fill, on_ranks, values
-from support import (
-    KIB,
-    MIB,
-    eventually,
-    filled,
-    isolated,
-    stderr_of_c,
-)
-from test_device import entry_points
+from support import KIB, MIB, eventually, filled, isolated, stderr_of_c
 
 NO_DESCRIPTORS = os.strerror(errno.EMFILE)
 

@@ -10,23 +10,9 @@ from pathlib import Path
 
 import pinhold
 import pytest
-from fault_support import (
-    device_bytes,
-    is_empty,
-    pool_entry_points,
-    stamped,
-    ways_to_pin,
-    world_of_one,
-)
-from support import (
-    KIB,
-    MIB,
-    eventually,
-    in_a_fork,
-    isolated,
-    stderr_of_c,
-)
-from test_device import entry_points
+from c_support import entry_points, pool_entry_points
+from fault_support import device_bytes, is_empty, stamped, ways_to_pin, world_of_one
+from support import KIB, MIB, eventually, in_a_fork, isolated, stderr_of_c
 
 
 def on_a_thread(body):

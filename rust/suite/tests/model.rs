@@ -88,7 +88,7 @@ impl Rig {
         Stamped(block, value)
     }
 
-    fn send(&self, block: Stamped, stream: &SimulatedStream, covers: Covers) -> Sent {
+    fn send(&self, block: &Stamped, stream: &SimulatedStream, covers: Covers) -> Sent {
         let address = block.0.as_ptr() as usize;
         let sent = Sent::queue(stream, address, block.1);
         let recorded = self.host.record_stream(address, stream.as_ref(), covers);
@@ -161,10 +161,7 @@ fn another_thread_frees_a_block_that_is_in_a_copy() {
             let stream = rig.gpu.stream();
             let sent = [(CACHED, 1), (CACHED, 2), (UNCACHED, 3)].map(|(size, value)| {
                 let block = rig.take(size, value);
-                let (address, covers) =
-                    (block.0.as_ptr() as usize, Covers::UntilFreeOnLastingStream);
-                let sent = Sent::queue(&stream, address, value);
-                assert!((rig.host.record_stream(address, stream.as_ref(), covers)).unwrap());
+                let sent = rig.send(&block, &stream, Covers::UntilFreeOnLastingStream);
                 post.send(block).unwrap();
                 sent
             });
@@ -191,7 +188,7 @@ fn a_batch_is_marked_and_reclaimed_while_it_is_drained() {
         let stage = |rig: &Rig| {
             let (stream, covers) = (rig.gpu.stream(), Covers::UntilFreeOnLastingStream);
             for values in [1..4, 4..8] {
-                let send = |value| rig.send(rig.take(SIZE, value), &stream, covers);
+                let send = |value| rig.send(&rig.take(SIZE, value), &stream, covers);
                 let sent: Vec<_> = values.map(send).collect();
                 rig.take(SIZE, 8);
                 stream.synchronize().unwrap();
@@ -210,7 +207,7 @@ fn requests_at_the_limit_wait_for_copies_and_are_not_refused() {
         let stage = |first: u8, covers| {
             Box::new(move |rig: &Rig| {
                 let stream = rig.gpu.stream();
-                let send = |value| rig.send(rig.take(MIB, value), &stream, covers);
+                let send = |value| rig.send(&rig.take(MIB, value), &stream, covers);
                 let sent = [first, first + 1, first + 2].map(send);
                 stream.synchronize().unwrap();
                 sent.iter().for_each(Sent::check);
@@ -249,7 +246,7 @@ fn a_graph_is_released_while_others_allocate_and_trim() {
             let stream = rig.gpu.stream();
             let graph = stream.begin_capture().unwrap();
             let sent = [(CACHED, 1), (UNCACHED, 2)]
-                .map(|(size, value)| rig.send(rig.take(size, value), &stream, Covers::Queued));
+                .map(|(size, value)| rig.send(&rig.take(size, value), &stream, Covers::Queued));
             graph.end_capture().unwrap();
             stream.launch(&graph).unwrap();
             drop(graph);
