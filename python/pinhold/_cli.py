@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from pinhold import _native, _run, _settings
-from pinhold._sizes import parse_bound, parse_limit, parse_size
+from pinhold._sizes import missing_unit, parse_bound, parse_limit, parse_size
 
 _RUN_USAGE = """\
 pinhold run [options] script.py [args ...]
@@ -49,6 +49,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
         "run", usage=_RUN_USAGE, help=about, description=about, allow_abbrev=False
     )
     run.add_argument("--device", action="store_true", help="serve device memory too")
+    run.add_argument("--symmetric", action="store_true", help="serve symmetric memory too")
     run.add_argument("--limit", metavar="SIZE", help="the most that each process may pin")
     run.add_argument("--reserve", metavar="SIZE", help="pin this much on first use, and keep it")
     run.add_argument("--max-idle", metavar="SIZE", help="give back idle pinned memory above this")
@@ -75,14 +76,23 @@ def _variables(options: argparse.Namespace) -> dict[str, str]:
     parse_size(options.reserve or 0, "--reserve")
     parse_bound(options.max_idle, "--max-idle")
     variables = {
-        _settings.HOST_LIMIT: options.limit,
-        _settings.HOST_RESERVE: options.reserve,
-        _settings.HOST_MAX_IDLE: options.max_idle,
+        _settings.HOST_LIMIT: _with_unit(options.limit, "--limit"),
+        _settings.HOST_RESERVE: _with_unit(options.reserve, "--reserve"),
+        _settings.HOST_MAX_IDLE: _with_unit(options.max_idle, "--max-idle"),
         _settings.BACKEND: options.backend,
         _settings.DEVICE: "1" if options.device else None,
+        _settings.SYMMETRIC: "1" if options.symmetric else None,
         _settings.REPORT: "1" if options.report else None,
     }
     return {name: value for name, value in variables.items() if value is not None}
+
+
+def _with_unit(size: str | None, option: str) -> str | None:
+    """Warns here of a unit that seems to be missing, so that no rank does so again."""
+    if problem := missing_unit(size or None, option):
+        print(f"pinhold run: warning: {problem}", file=sys.stderr)
+        return f"{size}B"
+    return size
 
 
 def _split(words: list[str]) -> tuple[list[str], list[str]]:

@@ -5,6 +5,7 @@ Every process that imports torch under `pinhold run` makes it, so this imports n
 
 from pinhold import _native, _settings
 from pinhold._oversubscription import warn_if_oversubscribed
+from pinhold._sizes import warn_of_missing_units
 
 _made: dict[None, _native.Allocator] = {}
 
@@ -25,6 +26,7 @@ def process_allocator() -> _native.Allocator:
     if not _made:
         # Racing threads agree on one with no lock, which a fork could catch held.
         warn_if_oversubscribed(_made.setdefault(None, allocator_from_variables()).limit())
+        warn_of_missing_units(_settings.host_sizes())
     return _made[None]
 
 

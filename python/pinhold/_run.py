@@ -19,6 +19,8 @@ def run(program: list[str], settings: dict[str, str]) -> int:
     allocator_from_variables()
     _settings.check_diagnostics()
     _settings.device()
+    if _settings.symmetric():
+        _settings.team_timeout()
     paths = os.environ["PYTHONPATH"].split(os.pathsep) if os.environ.get("PYTHONPATH") else []
     others = [path for path in paths if path != str(_STARTUP)]
     os.environ["PYTHONPATH"] = os.pathsep.join([str(_STARTUP), *others])

@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from pinhold._sizes import parse_bound, parse_limit, parse_size
+from pinhold._sizes import Size, parse_bound, parse_limit, parse_size
 
 BACKEND = "PINHOLD_BACKEND"
 DEVICE = "PINHOLD_DEVICE"
@@ -16,6 +16,7 @@ BRIDGE_DIR = "PINHOLD_BRIDGE_DIR"
 CACHE_DIR = "PINHOLD_CACHE_DIR"
 CHECK = "PINHOLD_CHECK"
 HISTORY = "PINHOLD_HISTORY"
+SYMMETRIC = "PINHOLD_SYMMETRIC"
 TEAM_TIMEOUT = "PINHOLD_TEAM_TIMEOUT"
 
 BACKENDS = ("auto", "cuda", "cpu")
@@ -37,6 +38,15 @@ def backend() -> str:
 
 def device() -> bool:
     return _switch(DEVICE, default=False)
+
+
+def symmetric() -> bool:
+    return _switch(SYMMETRIC, default=False)
+
+
+def host_sizes() -> dict[str, Size | None]:
+    """As they are written."""
+    return {name: _read(name) or None for name in (HOST_LIMIT, HOST_RESERVE, HOST_MAX_IDLE)}
 
 
 def host_limit() -> int | None:

@@ -2,6 +2,7 @@
 
 import operator
 import re
+import warnings
 from typing import SupportsIndex, TypeAlias
 
 from pinhold import _native
@@ -9,6 +10,8 @@ from pinhold import _native
 Size: TypeAlias = SupportsIndex | float | str
 
 _LARGEST = 2**64 - 1
+# Memory is pinned this much at a time, so a smaller setting is hardly meant as bytes.
+_LEAST_PLAUSIBLE = 2 << 20
 _TEXT = r"(?=\.?\d)(\d{0,30})(?:\.(\d{0,30}))?(?:e\+?(\d{1,2}))?\s*([a-z]*|%)"
 _UNITS = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: base**power
@@ -45,6 +48,23 @@ def parse_limit(limit: Size | None, name: str, total: int | None = None) -> int 
     if (count := parse_bound(limit, name, total)) == 0:
         raise ValueError(f"{name} is 0, which would refuse every request. For no limit, give None")
     return count
+
+
+def missing_unit(size: Size | None, name: str) -> str | None:
+    """What is wrong, if a valid setting is a small number of bytes and does not say so."""
+    has_unit = isinstance(size, str) and not size.strip()[-1].isdigit()
+    if size is None or has_unit or not 0 < (count := parse_size(size, name)) < _LEAST_PLAUSIBLE:
+        return None
+    return (
+        f"{name} has no unit, so it means {count} bytes. Write {count}MiB or {count}GiB, or "
+        f"{count}B if that is what you want"
+    )
+
+
+def warn_of_missing_units(sizes: dict[str, Size | None]) -> None:
+    for name, size in sizes.items():
+        if problem := missing_unit(size, name):
+            warnings.warn(f"pinhold: {problem}", RuntimeWarning, stacklevel=3)
 
 
 def _parse_text(text: str, name: str, total: int | None) -> int:

@@ -20,6 +20,8 @@ from pinhold.torch._found import Torch
 _COMPILERS = ("c++", "g++", "clang++")
 _COMPILE_SECONDS = 600
 
+_has_announced = False
+
 
 def compile_flags(torch: Torch) -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}"
@@ -77,10 +79,12 @@ def build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctyp
             # Another rank may have built it meanwhile. A file that does not load is replaced.
             with suppress(OSError):
                 return ctypes.CDLL(str(target))
+            _announce(torch)
             return ctypes.CDLL(str(build(source, torch, target, cuda)))
     # The cache cannot be written, or is on a mount that runs no code.
     try:
         with tempfile.TemporaryDirectory() as folder:
+            _announce(torch)
             return ctypes.CDLL(str(build(source, torch, Path(folder, target.name), cuda)))
     except OSError as error:
         raise PinholdError(
@@ -88,6 +92,15 @@ def build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctyp
             f"folder ({error}). Set {_settings.CACHE_DIR} to a folder that can be written, and CXX "
             "to a compiler whose libstdc++ is no newer than the one that Python loads"
         ) from error
+
+
+def _announce(torch: Torch) -> None:
+    """For someone who is waiting at a terminal. A log has no use for it."""
+    global _has_announced
+    if not _has_announced and os.isatty(2):
+        _has_announced = True
+        line = f"pinhold: compiling for torch {torch.version}, which takes up to a minute, once\n"
+        os.write(2, line.encode())
 
 
 @contextmanager

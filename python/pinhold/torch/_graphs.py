@@ -10,6 +10,7 @@ from typing import Any
 
 from pinhold import _native
 from pinhold._capture import ending_capture
+from pinhold.torch._debug_mode import leaving_holds_to_executable, watch_debug_mode
 
 
 @functools.cache
@@ -19,9 +20,10 @@ def wrap_capture_ends() -> None:
     end, leave = torch.cuda.CUDAGraph.capture_end, torch.cuda.graph.__exit__
 
     @functools.wraps(end)
-    def capture_end(*arguments: Any, **options: Any) -> Any:
-        with ending_capture(torch.cuda.current_stream()):
-            return end(*arguments, **options)
+    def capture_end(self: torch.cuda.CUDAGraph, *arguments: Any, **options: Any) -> Any:
+        stream = torch.cuda.current_stream()
+        with ending_capture(stream), leaving_holds_to_executable(self, stream):
+            return end(self, *arguments, **options)
 
     # This takes the hazards before `capture_end` can, and raises with the caller's stream restored.
     @functools.wraps(leave)
@@ -34,3 +36,4 @@ def wrap_capture_ends() -> None:
 
     torch.cuda.CUDAGraph.capture_end = capture_end  # type: ignore[method-assign]
     torch.cuda.graph.__exit__ = leave_graph  # type: ignore[method-assign]
+    watch_debug_mode()

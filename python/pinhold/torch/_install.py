@@ -3,16 +3,19 @@
 import ctypes
 import os
 import threading
-from typing import Any
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
 from pinhold._oversubscription import warn_if_oversubscribed
 from pinhold._process import process_allocator
-from pinhold._sizes import Size, parse_bound, parse_limit, parse_size
-from pinhold.torch._bridges import DEVICE, HOST, SYMMETRIC, load_bridge
+from pinhold._sizes import Size, parse_bound, parse_limit, parse_size, warn_of_missing_units
+from pinhold.torch._bridges import DEVICE, HOST, load_bridge
 from pinhold.torch._found import refuse_simulated_device
 from pinhold.torch._graphs import wrap_capture_ends
+from pinhold.torch._streams import report_external_streams
+from pinhold.torch._symmetric_bridge import SymmetricBridge
 
 _REGISTER_EVERYTHING = (
     "TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
@@ -22,6 +25,20 @@ _REGISTER_EVERYTHING = (
 _lock = threading.Lock()
 reason: str | None = "install() has not been called"
 has_device = has_symmetric = False
+
+
+class _Bridges(NamedTuple):
+    """Those that are to be put in."""
+
+    host: ctypes.CDLL | None
+    device: ctypes.CDLL | None
+    symmetric: SymmetricBridge | None
+
+
+class _Sizes(NamedTuple):
+    limit: int | None
+    floor: int
+    max_idle: int | None
 
 
 def _renew_lock() -> None:
@@ -39,7 +56,7 @@ def install(
     max_idle: Size | None = None,
     required: bool = True,
     device: bool | None = None,
-    symmetric: bool = False,
+    symmetric: bool | None = None,
 ) -> bool:
     """Makes `pinhold.host()` torch's pinned allocator, without starting CUDA.
 
@@ -48,10 +65,10 @@ def install(
     been used. `limit`, `reserve` and `max_idle` are for host memory, and `reserve` is pinned on
     first use. A setting that is not given stays as it is, so a second call is harmless.
 
-    Where pinhold cannot apply, torch is left untouched, and this raises PinholdError
+    Where any part cannot apply, nothing changes, and this raises PinholdError
     or, with `required=False`, returns False.
     """
-    global reason, has_device, has_symmetric
+    global reason
     allocator = process_allocator()
     new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
     floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
@@ -60,39 +77,73 @@ def install(
         _check_fits(floor, new_limit)
     _settings.check_diagnostics()
     device = _settings.device() if device is None else device
+    symmetric = _settings.symmetric() if symmetric is None else symmetric
     timeout = _settings.team_timeout() if symmetric else 0
+    # Now, because a warning can be an error.
+    warn_of_missing_units({"limit": limit, "reserve": reserve, "max_idle": max_idle})
+    warn_if_oversubscribed(new_limit)
     try:
         # Not under the lock: under `pinhold run`, importing torch calls this function.
-        bridge = None if reason is None else load_bridge(HOST)
-        device_bridge = _load_device_bridge() if device and not has_device else None
-        symmetric_bridge = _load_symmetric_bridge() if symmetric and not has_symmetric else None
+        bridges = _Bridges(
+            host=None if reason is None else load_bridge(HOST),
+            device=_load_device_bridge() if device and not has_device else None,
+            symmetric=_load_symmetric_bridge() if symmetric and not has_symmetric else None,
+        )
         with _lock:
-            # These two are first, because they can come too late.
-            if device_bridge is not None and not has_device:
-                _attach_device(device_bridge)
-                has_device = True
-            if symmetric_bridge is not None and not has_symmetric:
-                table = _native.symmetric_table(timeout)
-                _attach(symmetric_bridge.pinhold_install_symmetric, table)
-                has_symmetric = True
-            if bridge is not None and reason is not None:
-                _attach(bridge.pinhold_install_host, allocator.bridge_table())
-                wrap_capture_ends()
-                reason = None
+            _apply(bridges, _Sizes(new_limit, floor, ceiling), timeout)
     except PinholdError as error:
         if reason is not None:
             reason = str(error)
         if required:
             raise
         return False
-    if limit is not None or reserve is not None:
-        # The floor must fit in the limit after each step.
-        allocator.set_floor(min(floor, allocator.floor()))
-        allocator.set_limit(new_limit)
-        allocator.set_floor(floor)
-        warn_if_oversubscribed(new_limit)
-    allocator.set_max_idle(ceiling)
     return True
+
+
+def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
+    """Does all or nothing. Each step that can fail is undone if a later one does."""
+    global reason, has_device, has_symmetric
+    allocator = process_allocator()
+    # Another thread may have come first.
+    host = bridges.host if reason is not None else None
+    device = bridges.device if not has_device else None
+    symmetric = bridges.symmetric if not has_symmetric else None
+    with ExitStack() as undo:
+        if device:
+            _attach(device.pinhold_install_device, _native.device_table())
+            undo.callback(device.pinhold_uninstall_device)
+        if symmetric:
+            _attach(symmetric.library.pinhold_install_symmetric, _native.symmetric_table(timeout))
+            undo.callback(symmetric.library.pinhold_uninstall_symmetric)
+        undo.callback(
+            _set_sizes, _Sizes(allocator.limit(), allocator.floor(), allocator.max_idle())
+        )
+        _set_sizes(sizes)
+        # This is last because it cannot be undone: another thread may pin at once.
+        if host:
+            _attach(host.pinhold_install_host, allocator.bridge_table())
+        undo.pop_all()
+    reason, has_device, has_symmetric = (
+        None,
+        has_device or bool(device),
+        has_symmetric or bool(symmetric),
+    )
+    if host:
+        wrap_capture_ends()
+    if device:
+        report_external_streams(device)
+    if symmetric:
+        symmetric.watch_pool()
+
+
+def _set_sizes(sizes: _Sizes) -> None:
+    allocator = process_allocator()
+    if (sizes.limit, sizes.floor) != (allocator.limit(), allocator.floor()):
+        # The floor must fit in the limit after each step.
+        allocator.set_floor(min(sizes.floor, allocator.floor()))
+        allocator.set_limit(sizes.limit)
+        allocator.set_floor(sizes.floor)
+    allocator.set_max_idle(sizes.max_idle)
 
 
 def _check_fits(floor: int, limit: int | None) -> None:
@@ -116,16 +167,9 @@ def _load_device_bridge() -> ctypes.CDLL:
     return load_bridge(DEVICE)
 
 
-def _load_symmetric_bridge() -> ctypes.CDLL:
+def _load_symmetric_bridge() -> SymmetricBridge:
     refuse_simulated_device()
-    return load_bridge(SYMMETRIC)
-
-
-def _attach_device(bridge: ctypes.CDLL) -> None:
-    from pinhold.torch._streams import report_new_streams
-
-    _attach(bridge.pinhold_install_device, _native.device_table())
-    report_new_streams(bridge)
+    return SymmetricBridge()
 
 
 def _attach(attach: Any, table: int) -> None:

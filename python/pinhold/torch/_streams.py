@@ -1,21 +1,31 @@
-"""Telling the device allocator of streams that may never allocate, such as one for copies.
+"""Telling the device allocator of streams that torch has not made, and that may never allocate.
 
-Its fences cover only the streams that it knows, and torch has no call that lists them.
+The bridge lists torch's own streams itself. Nothing lists the others.
 """
 
 import ctypes
+import functools
 from typing import Any
 
 
-def report_new_streams(bridge: ctypes.CDLL) -> None:
+def report_external_streams(bridge: ctypes.CDLL) -> None:
     import torch
 
     report = bridge.pinhold_include_stream
     report.argtypes, report.restype = [ctypes.c_int64, ctypes.c_int], None
+    construct, convert = torch.cuda.ExternalStream.__new__, torch._C._cuda_getStreamFromExternal
 
-    def __init__(self: torch.cuda.Stream, *_: Any, **options: Any) -> None:
-        # With an id, the object stands for a stream that exists already.
-        if "stream_id" not in options:
-            report(self.stream_id, self.device_index)
+    @functools.wraps(construct)
+    def new_external_stream(*arguments: Any, **options: Any) -> Any:
+        stream = construct(*arguments, **options)
+        report(stream.stream_id, stream.device_index)
+        return stream
 
-    torch.cuda.Stream.__init__ = __init__  # type: ignore[method-assign,assignment]
+    @functools.wraps(convert)
+    def get_stream_from_external(*arguments: Any) -> Any:
+        stream_id, device, _ = fields = convert(*arguments)
+        report(stream_id, device)
+        return fields
+
+    torch.cuda.ExternalStream.__new__ = staticmethod(new_external_stream)  # type: ignore[method-assign]
+    torch._C._cuda_getStreamFromExternal = get_stream_from_external

@@ -20,6 +20,8 @@ pub(crate) enum Backend {
     Auto,
     Cuda,
     Cpu,
+    /// `Auto`, where torch has found a GPU.
+    OfTorch,
     Simulated(CpuDriver),
 }
 
@@ -49,6 +51,14 @@ impl Backend {
         Self::named(&name.to_string_lossy())
     }
 
+    /// For memory that torch's kernels will use, which is simulated only if that is asked for.
+    pub fn for_torch() -> DriverResult<Self> {
+        Ok(match Self::from_variable()? {
+            Self::Auto => Self::OfTorch,
+            named => named,
+        })
+    }
+
     pub fn is_named(&self) -> bool {
         !matches!(self, Self::Simulated(_))
     }
@@ -57,11 +67,15 @@ impl Backend {
         match self {
             Self::Cpu => return Ok(Arc::new(DEFAULT_GPU.clone())),
             Self::Simulated(gpu) => return Ok(Arc::new(gpu.clone())),
-            Self::Auto | Self::Cuda => {}
+            Self::Auto | Self::Cuda | Self::OfTorch => {}
         }
         match (CudaDriver::open(huge_pages)?, self) {
             (Some(cuda), _) => Ok(Arc::new(cuda)),
             (None, Self::Auto) => Ok(Arc::new(DEFAULT_GPU.clone())),
+            (None, Self::OfTorch) => Err(DriverError::new(
+                "torch has a GPU, but libcuda.so.1 cannot be loaded or shows none. Check \
+                 LD_LIBRARY_PATH and LD_PRELOAD, or run pinhold doctor",
+            )),
             (None, _) => Err(DriverError::new(
                 "the cuda backend found no NVIDIA driver or no visible GPU. Check nvidia-smi and \
                  CUDA_VISIBLE_DEVICES, or use the auto or cpu backend",
@@ -76,6 +90,6 @@ impl Backend {
 }
 
 /// A device allocator that connects on first use.
-pub(crate) fn device_allocator() -> DeviceAllocator {
-    DeviceAllocator::lazy(|| Ok(Backend::from_variable()?.connect(false)?))
+pub(crate) fn device_allocator(backend: fn() -> DriverResult<Backend>) -> DeviceAllocator {
+    DeviceAllocator::lazy(move || Ok(backend()?.connect(false)?))
 }

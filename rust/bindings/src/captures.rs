@@ -2,7 +2,8 @@
 
 use pyo3::prelude::*;
 
-use crate::gil::without_gil;
+use crate::backend::Backend;
+use crate::gil::{detached, without_gil};
 use crate::stream;
 
 /// The capture's hazards, in words.
@@ -16,4 +17,21 @@ pub(crate) fn before_capture_ends(stream: &Bound<'_, PyAny>) -> PyResult<Vec<Str
 #[pyfunction]
 pub(crate) fn after_capture_fails(py: Python<'_>) {
     without_gil(py, pinhold_core::after_capture_fails);
+}
+
+/// The id of the CUDA capture that `stream` is in.
+#[pyfunction]
+pub(crate) fn capture_id(stream: &Bound<'_, PyAny>) -> PyResult<Option<u64>> {
+    let (py, stream) = (stream.py(), stream::extract(stream)?);
+    detached(py, || {
+        let driver = Backend::Auto.connect(false)?;
+        Ok::<_, pinhold_core::Error>(driver.capture(driver.resolve(stream)?)?.id())
+    })
+}
+
+/// Leaves a capture's holds to its executable. Its graph must be live, and never be used again.
+#[pyfunction]
+pub(crate) fn release_from_graph(py: Python<'_>, capture: u64) {
+    // SAFETY: by this function's contract.
+    without_gil(py, || unsafe { pinhold_cuda::release_from_graph(capture) });
 }

@@ -6,6 +6,7 @@ use pinhold_core::device::{Heap, Registration};
 use pinhold_core::{Pool, PoolId};
 use pyo3::prelude::*;
 
+use crate::backend::Backend;
 use crate::errors::PinholdError;
 use crate::gil::{detached, drop_detached, without_gil};
 use crate::shim::{self, SLOTS, Slot};
@@ -32,7 +33,11 @@ impl DevicePool {
 
     #[staticmethod]
     fn device_bytes(py: Python<'_>, device: i32) -> PyResult<usize> {
-        detached(py, || shim::heap(device)?.memory().map(|m| m.total))
+        detached(py, || {
+            // The entry points would fall back to simulated memory.
+            Backend::for_torch()?.connect(false)?;
+            shim::heap(device)?.memory().map(|m| m.total)
+        })
     }
 
     fn entry_points(&self) -> (usize, usize) {

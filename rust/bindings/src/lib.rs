@@ -31,7 +31,9 @@ mod _native {
     #[pymodule_export]
     use crate::buffer::{Buffer, open_buffer, send_buffer};
     #[pymodule_export]
-    use crate::captures::{after_capture_fails, before_capture_ends};
+    use crate::captures::{
+        after_capture_fails, before_capture_ends, capture_id, release_from_graph,
+    };
     #[pymodule_export]
     use crate::collective::Collective;
     #[pymodule_export]

@@ -13,9 +13,10 @@ use pinhold_core::driver::StreamRef;
 use pinhold_core::{PoolId, Result};
 use pinhold_os::{PerProcess, warn};
 
-use crate::backend::device_allocator;
+use crate::backend::{Backend, device_allocator};
 
-static ALLOCATOR: LazyLock<DeviceAllocator> = LazyLock::new(device_allocator);
+static ALLOCATOR: LazyLock<DeviceAllocator> =
+    LazyLock::new(|| device_allocator(Backend::from_variable));
 
 type Malloc = unsafe extern "C" fn(isize, c_int, *mut c_void) -> *mut c_void;
 

@@ -65,6 +65,13 @@ impl StreamRef {
         Self { handle, device }
     }
 
+    /// A device's default stream.
+    #[doc(hidden)]
+    pub fn default_of(device: u32) -> Self {
+        let (handle, device) = (0, Some(device));
+        Self { handle, device }
+    }
+
     /// The driver's handle.
     pub fn handle(self) -> usize {
         self.handle
@@ -108,6 +115,15 @@ impl Stream {
     /// The driver's handle.
     pub fn handle(self) -> usize {
         self.handle
+    }
+
+    /// The stream that a default handle means in `context`. Any other handle carries its own.
+    #[doc(hidden)]
+    pub fn as_seen_from(self, context: Context) -> Self {
+        match self.handle {
+            ..=Self::PER_THREAD => Self { context, ..self },
+            _ => self,
+        }
     }
 
     /// The context that the stream's events must come from.
@@ -193,8 +209,18 @@ pub trait Driver: Send + Sync {
     /// Undoes [`allocate_pinned`](Self::allocate_pinned).
     fn free_pinned(&self, address: usize) -> DriverResult<()>;
 
-    /// Finds the stream's context.
+    /// Finds the stream's context. That of a default handle is the calling thread's, if the thread
+    /// has one on the stream's device.
     fn resolve(&self, stream: StreamRef) -> DriverResult<Stream>;
+    /// For a default stream that has just been resolved, that of its device's primary context.
+    /// Other contexts, such as green ones, can be destroyed, so this is the stream to remember.
+    fn in_primary_context(&self, stream: Stream) -> Stream {
+        stream
+    }
+    /// For a default stream of a primary context, what its handle means to the calling thread now.
+    fn in_current_context(&self, stream: Stream) -> Stream {
+        stream
+    }
     /// The stream's capture state.
     fn capture(&self, stream: Stream) -> DriverResult<Capture>;
     /// Calls `done`, on any thread, once the graph that `stream` is capturing and all its
@@ -217,6 +243,11 @@ pub trait Driver: Send + Sync {
     /// Sets the calling thread's capture mode, and returns the previous one.
     fn swap_capture_mode(&self, mode: CaptureMode) -> CaptureMode;
 
+    /// Whether creating or recording an event can block. CUDA's calls do, for as long as another
+    /// thread is unpinning or is launching into a full queue. Querying an event never does.
+    fn can_block(&self) -> bool {
+        true
+    }
     /// An event for the streams of `context`.
     fn create_event(&self, context: Context) -> DriverResult<Event>;
     /// Makes `event` stand for the work queued on `stream` so far.
@@ -232,6 +263,13 @@ pub trait Driver: Send + Sync {
     }
     /// Frees the event, done or not.
     fn destroy_event(&self, event: Event);
+}
+
+/// The streams that hold a block which was recorded on `stream` and is being freed. torch records
+/// its event now, so a default handle also means the stream of the freeing thread's context.
+pub(crate) fn streams_at_free(driver: &dyn Driver, stream: Stream) -> impl Iterator<Item = Stream> {
+    let current = Some(driver.in_current_context(stream)).filter(|&current| current != stream);
+    std::iter::once(stream).chain(current)
 }
 
 /// Keeps the calling thread in relaxed capture mode, so that its calls cannot break a capture.

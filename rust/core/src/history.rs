@@ -16,6 +16,7 @@ use crate::{PoolId, lock};
 const STACK_LAG: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub enum Action {
     Allocate,
     /// The owner has let go.
@@ -41,6 +42,7 @@ pub struct Event {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 pub struct Place {
     pub address: usize,
     pub size: usize,

@@ -75,7 +75,7 @@ pub mod parts {
     pub use crate::arena::{Arena, GRAIN, PAGE, Search, Span, capacity_for};
     pub use crate::holds::{Fence, Fences, Graph, GraphHolds, StreamHolds, ToMark};
     pub use crate::pools::ended::{Ended, ended_pools, note_ended};
-    pub use crate::pools::registry::{Books, Keys, add_books, add_pool, device_segments};
+    pub use crate::pools::registry::{Books, Keys, add_books, add_pool, catch_up, device_segments};
     pub use crate::pools::{Entry, Figures, Home};
     pub use crate::wait::Pace;
 }

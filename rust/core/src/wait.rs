@@ -1,8 +1,12 @@
 //! Waiting by polling, so that a wait can be interrupted and is never tied to one stream.
 
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::mpsc::{RecvTimeoutError, channel};
 use std::time::{Duration, Instant};
 
 use pinhold_os::sync::{sleep, thread};
+use pinhold_os::{PerProcess, unless_exiting};
 
 use crate::{Error, Result};
 
@@ -52,5 +56,53 @@ impl<'a> Pace<'a> {
             sleep(LONGEST_SLEEP.min(waited / 16));
         }
         Ok(())
+    }
+}
+
+/// A call that is not blocked takes microseconds.
+const BRIEFLY: Duration = Duration::from_millis(10);
+
+/// Makes calls that can block on the GPU, for callers that must not.
+pub(crate) struct Background {
+    name: &'static str,
+    /// How many calls have outlasted their caller's wait, and are still running.
+    blocked: PerProcess<AtomicUsize>,
+}
+
+impl Background {
+    pub const fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            blocked: PerProcess::new(),
+        }
+    }
+
+    /// Runs `call` on a new thread, and waits for it unless it blocks. It is left out while an
+    /// earlier one is blocked, since the driver would block this one too.
+    pub fn run_briefly(&'static self, call: impl FnOnce() + Send + 'static) {
+        let blocked = self.blocked.get_or_init(AtomicUsize::default);
+        if blocked.load(SeqCst) > 0 {
+            return;
+        }
+        let ((running, news), (verdict, was_late)) = (channel(), channel());
+        let body = move || {
+            let _ = running.send(());
+            unless_exiting(call);
+            drop(running);
+            if was_late.recv().is_ok() {
+                blocked.fetch_sub(1, SeqCst);
+            }
+        };
+        let started = std::thread::Builder::new()
+            .name(self.name.into())
+            .spawn(body);
+        // The time that the thread takes to start says nothing of the GPU.
+        if started.is_ok()
+            && news.recv().is_ok()
+            && news.recv_timeout(BRIEFLY) == Err(RecvTimeoutError::Timeout)
+        {
+            blocked.fetch_add(1, SeqCst);
+            let _ = verdict.send(());
+        }
     }
 }

@@ -12,7 +12,9 @@ use pinhold_os::{Mapping, PageFile, Region, page_size};
 use slotmap::{DefaultKey, Key, KeyData};
 
 use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
-use crate::machine::{Call, Copy, EventState, GraphState, MODE, Machine, OWN_STREAM, Work};
+use crate::machine::{
+    CONTEXT, Call, Copy, EventState, GraphState, MODE, Machine, OWN_STREAM, PRIMARY, Work,
+};
 
 impl CpuDriver {
     fn pin(
@@ -32,6 +34,7 @@ impl CpuDriver {
     }
 
     fn unpin(&self, call: Call, address: usize) -> DriverResult<()> {
+        self.wait_until_unblocked();
         let mut machine = self.machine();
         machine.enter(call)?;
         machine.read_only.remove(&address);
@@ -46,7 +49,7 @@ fn key_of(event: &Event) -> DefaultKey {
     KeyData::from_ffi(event.0 as u64).into()
 }
 
-fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventState {
+pub(crate) fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventState {
     let slot = machine.events.get_mut(key_of(event));
     slot.expect("an event was used after it was destroyed")
 }
@@ -54,6 +57,7 @@ fn event_state<'a>(machine: &'a mut Machine, event: &Event) -> &'a mut EventStat
 pub(crate) fn handle_of(stream: Stream) -> usize {
     match stream.handle() {
         Stream::PER_THREAD => OWN_STREAM.with(Cell::get),
+        0 => stream.context().0,
         handle => handle,
     }
 }
@@ -121,7 +125,15 @@ impl Driver for CpuDriver {
                 "the stream has been destroyed, or is not of this allocator's simulated GPU",
             ));
         }
-        Ok(stream.in_context(Context(0)))
+        Ok(self.in_current_context(stream.in_context(PRIMARY)))
+    }
+
+    fn in_primary_context(&self, stream: Stream) -> Stream {
+        stream.as_seen_from(PRIMARY)
+    }
+
+    fn in_current_context(&self, stream: Stream) -> Stream {
+        stream.as_seen_from(CONTEXT.with(Cell::get))
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
@@ -179,7 +191,12 @@ impl Driver for CpuDriver {
         MODE.with(|own| own.replace(mode))
     }
 
+    fn can_block(&self) -> bool {
+        self.machine().is_blocked
+    }
+
     fn create_event(&self, _: Context) -> DriverResult<Event> {
+        self.wait_until_unblocked();
         let mut machine = self.machine();
         machine.enter(Call::CreateEvent)?;
         let key = machine.events.insert(EventState::After {
@@ -190,6 +207,7 @@ impl Driver for CpuDriver {
     }
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
+        self.wait_until_unblocked();
         let mut machine = self.machine();
         machine.enter(Call::RecordEvent)?;
         let stream = handle_of(stream);
@@ -207,11 +225,11 @@ impl Driver for CpuDriver {
     fn event_done(&self, event: &Event) -> DriverResult<bool> {
         let mut machine = self.machine();
         machine.enter(Call::QueryEvent)?;
-        match *event_state(&mut machine, event) {
-            EventState::After { stream, copies } => Ok(machine
-                .streams
-                .get(&stream)
-                .is_none_or(|stream| stream.done >= copies)),
+        match event_state(&mut machine, event).clone() {
+            EventState::After { stream, copies } => Ok(machine.has_done(stream, copies)),
+            EventState::AfterAll(points) => Ok(points
+                .into_iter()
+                .all(|(stream, copies)| machine.has_done(stream, copies))),
             EventState::Captured(capture) => {
                 machine.break_capture(capture);
                 Err(DriverError::new(
@@ -232,7 +250,7 @@ impl Driver for CpuDriver {
     fn wait_event(&self, stream: Stream, event: &Event) -> DriverResult<()> {
         let (mut machine, waiter) = (self.machine(), handle_of(stream));
         let capture = machine.streams.get(&waiter).and_then(|state| state.capture);
-        match (*event_state(&mut machine, event), capture) {
+        match (event_state(&mut machine, event).clone(), capture) {
             (EventState::After { stream, copies }, None) if waiter >= FIRST_STREAM => {
                 machine.submit(waiter, Work::After { stream, copies });
             }

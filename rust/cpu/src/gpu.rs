@@ -3,13 +3,13 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError};
 
-use pinhold_core::driver::{Stream, StreamRef};
+use pinhold_core::driver::{Context, Stream, StreamRef};
 use pinhold_core::parts::Pace;
 use pinhold_os::PerProcess;
 use pinhold_os::sync::{Mutex, MutexGuard};
 
 use crate::machine::{
-    Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState, Work,
+    CONTEXT, Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState, Work,
 };
 
 /// Handles are unique in the process, and are no valid address, so any other driver refuses them.
@@ -42,6 +42,20 @@ impl CpuDriver {
 
     pub(crate) fn finish(&self, stream: usize) {
         self.persist(|machine| machine.advance(stream, usize::MAX).then_some(()));
+    }
+
+    pub(crate) fn wait_until_unblocked(&self) {
+        self.persist(|machine| (!machine.is_blocked).then_some(()));
+    }
+
+    /// Runs `body` as if behind a long kernel: meanwhile, creating or recording an event, unpinning
+    /// and unmapping block.
+    #[doc(hidden)]
+    pub fn while_blocked<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.machine().is_blocked = true;
+        let result = body();
+        self.machine().is_blocked = false;
+        result
     }
 
     /// A new stream.
@@ -127,6 +141,16 @@ impl SimulatedStream {
         OWN_STREAM.with(|own| own.set(self.handle));
         // SAFETY: it is a default handle.
         unsafe { StreamRef::new(Stream::PER_THREAD, None) }
+    }
+
+    /// Runs `body` with a green context current, whose default stream is this one. `body` is given
+    /// the default handle.
+    #[doc(hidden)]
+    pub fn in_green_context<T>(&self, body: impl FnOnce(StreamRef) -> T) -> T {
+        let previous = CONTEXT.with(|context| context.replace(Context(self.handle)));
+        let result = body(StreamRef::default_of(0));
+        CONTEXT.with(|context| context.set(previous));
+        result
     }
 
     /// Queues a copy, or adds it to the graph being captured. Like CUDA, it tells no allocator.

@@ -6,7 +6,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use pinhold_core::driver::{CaptureMode, DriverError, DriverResult};
+use pinhold_core::driver::{CaptureMode, Context, DriverError, DriverResult};
 use pinhold_os::Mapping;
 use pinhold_os::sync::thread_local;
 use pinhold_symm::driver::Step;
@@ -71,7 +71,7 @@ pub(crate) struct StreamState {
     pub failure: Option<SimulationError>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub(crate) enum EventState {
     /// Done once this many of the stream's copies are.
     After {
@@ -79,6 +79,8 @@ pub(crate) enum EventState {
         copies: usize,
     },
     Captured(u64),
+    /// Done once that much of each stream's work is.
+    AfterAll(Vec<(usize, usize)>),
 }
 
 /// Tells a graph's watchers when the graph and its replays are over.
@@ -135,10 +137,14 @@ impl Faults {
     }
 }
 
+pub(crate) const PRIMARY: Context = Context(0);
+
 thread_local! {
     pub(crate) static MODE: Cell<CaptureMode> = const { Cell::new(CaptureMode(0)) };
     /// The stream that the per-thread handle means. It starts as one with no work.
     pub(crate) static OWN_STREAM: Cell<usize> = const { Cell::new(0) };
+    /// The thread's context. A green one is named by its default stream.
+    pub(crate) static CONTEXT: Cell<Context> = const { Cell::new(PRIMARY) };
 }
 
 #[derive(Default)]
@@ -153,6 +159,8 @@ pub(crate) struct Machine {
     pub graphs: HashMap<u64, GraphState>,
     pub last_graph: u64,
     pub lies_about_graphs: bool,
+    /// Whether the calls that can block on a GPU do so now.
+    pub is_blocked: bool,
     pub cards: Cards,
     faults: [Faults; Call::QueryEvent as usize + 1],
 }
@@ -290,6 +298,10 @@ impl Machine {
             state.failure = result.err().or(state.failure.take());
         }
         true
+    }
+
+    pub fn has_done(&self, stream: usize, copies: usize) -> bool {
+        (self.streams.get(&stream)).is_none_or(|stream| stream.done >= copies)
     }
 
     pub fn break_capture(&mut self, capture: u64) {

@@ -1,14 +1,15 @@
 //! Simulated device memory: real pages at real addresses, which the host can read and write too.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, HashMap};
 
-use pinhold_core::device::{DeviceDriver, GRANULE, Memory, PageHandle};
-use pinhold_core::driver::{DriverError, DriverResult, Stream};
+use pinhold_core::device::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
+use pinhold_core::driver::{DriverError, DriverResult, Event, Stream};
 use pinhold_os::{Extent, Mapping, PageFile};
 
 use crate::CpuDriver;
-use crate::driver::handle_of;
-use crate::machine::Faults;
+use crate::driver::{event_state, handle_of};
+use crate::machine::{CONTEXT, EventState, Faults, PRIMARY};
 
 /// The calls for device memory that can be counted and made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -196,6 +197,13 @@ impl DeviceDriver for CpuDriver {
         Ok(self.machine().cards.memory(device))
     }
 
+    fn current_context(&self, _: u32) -> CurrentContext {
+        match CONTEXT.with(Cell::get) {
+            PRIMARY => CurrentContext::Primary,
+            _ => CurrentContext::Secondary,
+        }
+    }
+
     fn peers(&self, device: u32) -> Vec<u32> {
         (0..self.device_count()).filter(|&p| p != device).collect()
     }
@@ -267,6 +275,7 @@ impl DeviceDriver for CpuDriver {
     }
 
     fn unmap(&self, address: usize, len: usize) -> DriverResult<()> {
+        self.wait_until_unblocked();
         let cards = &mut self.machine().cards;
         cards.enter(DeviceCall::Unmap)?;
         let mapped = cards
@@ -294,6 +303,15 @@ impl DeviceDriver for CpuDriver {
         };
         machine.break_capture(capture);
         Err(invalid("a capturing stream cannot be queried"))
+    }
+
+    fn record_context_event(&self, _: u32, event: &Event) -> DriverResult<()> {
+        let machine = &mut *self.machine();
+        machine.forbid_in_a_capture("an event for the context")?;
+        let ends = machine.streams.iter();
+        let ends = ends.map(|(&stream, state)| (stream, state.done + state.queue.len()));
+        *event_state(machine, event) = EventState::AfterAll(ends.collect());
+        Ok(())
     }
 
     /// Simulated streams belong to no device, so this runs them all.

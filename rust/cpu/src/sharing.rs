@@ -99,7 +99,6 @@ impl SharingDriver for CpuDriver {
         }
         // SAFETY: the range is mapped, and the machine's lock keeps it so.
         unsafe { bytes.as_ptr().copy_to(address as *mut u8, bytes.len()) };
-        // SAFETY: it is a default handle.
-        Ok(unsafe { StreamRef::new(0, None) }.in_context(Context(0)))
+        Ok(StreamRef::default_of(0).in_context(Context(0)))
     }
 }

@@ -4,6 +4,7 @@ use std::ptr;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUlimit};
+use pinhold_core::device::CurrentContext;
 use pinhold_core::driver::{Context, DriverError, DriverResult};
 
 use crate::library::{self, Device, call};
@@ -30,6 +31,31 @@ impl Gpu {
         // SAFETY: the pointer is to a live local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.handle)) }?;
         Ok(*self.primary.get_or_init(|| Context(context as usize)))
+    }
+
+    /// The thread's context, and what it is to this GPU.
+    #[inline]
+    pub fn current_context(&self) -> (Option<Context>, CurrentContext) {
+        let Ok(Some(context)) = current() else {
+            return (None, CurrentContext::None);
+        };
+        let kind = if self.primary.get() == Some(&context) {
+            CurrentContext::Primary
+        } else if current_device() != Some(self.handle) {
+            CurrentContext::Elsewhere
+        } else if self.primary().is_ok_and(|primary| primary == context) {
+            CurrentContext::Primary
+        } else {
+            CurrentContext::Secondary
+        };
+        (Some(context), kind)
+    }
+
+    /// The thread's context, if it is this GPU's and is not the primary one.
+    #[inline]
+    pub fn secondary(&self) -> Option<Context> {
+        let (context, kind) = self.current_context();
+        context.filter(|_| kind == CurrentContext::Secondary)
     }
 
     /// The process's one context that runs nothing, on whichever GPU asks first. Pinning and
@@ -124,19 +150,30 @@ impl Gpus {
         self.0.get(ordinal as usize).ok_or_else(missing)
     }
 
+    /// The GPU that `context` is known to be the primary context of.
+    pub fn with_primary(&self, context: Context) -> Option<&Gpu> {
+        (self.0.iter()).find(|gpu| gpu.primary.get() == Some(&context))
+    }
+
     /// The thread's GPU. A thread that has none borrows one in use, so that a loader thread of
     /// rank 3 makes no context on GPU 0.
     pub fn current(&self) -> DriverResult<&Gpu> {
-        let mut handle = 0;
-        // SAFETY: the pointer is to a live local.
-        let found = match unsafe { call!(cuCtxGetDevice(&mut handle)) } {
-            Ok(()) => self.0.iter().find(|gpu| gpu.handle == handle),
-            Err(_) => self.0.iter().find(|gpu| gpu.is_in_use()),
+        let found = match current_device() {
+            Some(handle) => self.0.iter().find(|gpu| gpu.handle == handle),
+            None => self.0.iter().find(|gpu| gpu.is_in_use()),
         };
         found.map_or_else(|| self.get(0), Ok)
     }
 }
 
+fn current_device() -> Option<CUdevice> {
+    let mut handle = 0;
+    // SAFETY: the pointer is to a live local.
+    unsafe { call!(cuCtxGetDevice(&mut handle)) }.ok()?;
+    Some(handle)
+}
+
+#[inline]
 pub(crate) fn current() -> DriverResult<Option<Context>> {
     let mut context = ptr::null_mut();
     // SAFETY: the pointer is to a live local.

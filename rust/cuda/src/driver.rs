@@ -18,11 +18,10 @@ use pinhold_os::{Mapping, Placement, page_size};
 
 use crate::context::{self, Gpu, Gpus, inside};
 use crate::library::{self, call, check};
-use crate::nodes;
+use crate::symbols::raw_call;
+use crate::{nodes, user_objects};
 
 const EVERYWHERE: u32 = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGISTER_DEVICEMAP;
-
-type Watcher = Option<Box<dyn FnOnce() + Send>>;
 
 /// The machine's NVIDIA GPUs.
 pub struct CudaDriver {
@@ -101,14 +100,14 @@ fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
         let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
         // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
         let result = unsafe {
-            sys::cuStreamGetCaptureInfo_v2(
+            raw_call!(cuStreamGetCaptureInfo_v2(
                 handle,
                 &mut status,
                 &mut id,
                 graph,
                 ptr::null_mut(),
                 ptr::null_mut(),
-            )
+            ))
         };
         if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
             return Ok(Capture::Blocked);
@@ -122,19 +121,13 @@ fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
     })
 }
 
-fn captured_graph(stream: Stream) -> DriverResult<CUgraph> {
+/// The graph, and the id of its capture.
+fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
     let mut graph = ptr::null_mut();
     let capture = capture_info(stream, &mut graph)?.id();
     capture
-        .map(|_| graph)
+        .map(|capture| (graph, capture))
         .ok_or_else(|| DriverError::new("the stream is not capturing"))
-}
-
-unsafe extern "C" fn run_watcher(watcher: *mut c_void) {
-    // SAFETY: the pointer is the box that `on_graph_gone` gave away, and this is its only use.
-    if let Some(done) = *unsafe { Box::from_raw(watcher.cast::<Watcher>()) } {
-        done();
-    }
 }
 
 impl Driver for CudaDriver {
@@ -162,7 +155,7 @@ impl Driver for CudaDriver {
         let (start, mut kind) = (bytes.start as *mut c_void, 0u32);
         self.on_current_gpu(|| {
             // SAFETY: the driver checks the addresses.
-            let result = unsafe { sys::cuMemHostRegister_v2(start, bytes.len(), flags) };
+            let result = unsafe { raw_call!(cuMemHostRegister_v2(start, bytes.len(), flags)) };
             // For memory from its own allocators, the driver says only that a value is invalid.
             let attribute = sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
             let out = (&raw mut kind).cast();
@@ -217,11 +210,29 @@ impl Driver for CudaDriver {
             unsafe { call!(cuStreamGetCtx(handle as CUstream, &mut context)) }?;
             Context(context as usize)
         } else if let Some(ordinal) = stream.device() {
-            self.gpus.get(ordinal)?.primary()?
+            let gpu = self.gpus.get(ordinal)?;
+            gpu.secondary().map_or_else(|| gpu.primary(), Ok)?
         } else {
             context::current()?.map_or_else(|| self.gpus.current()?.primary(), Ok)?
         };
         Ok(stream.in_context(context))
+    }
+
+    fn in_primary_context(&self, stream: Stream) -> Stream {
+        if stream.handle() > Stream::PER_THREAD
+            || self.gpus.with_primary(stream.context()).is_some()
+        {
+            return stream;
+        }
+        let primary = inside(stream.context(), || self.gpus.current()?.primary());
+        primary.map_or(stream, |primary| stream.as_seen_from(primary))
+    }
+
+    fn in_current_context(&self, stream: Stream) -> Stream {
+        let gpu = (stream.handle() <= Stream::PER_THREAD)
+            .then(|| self.gpus.with_primary(stream.context()));
+        let secondary = gpu.flatten().and_then(Gpu::secondary);
+        secondary.map_or(stream, |context| stream.as_seen_from(context))
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
@@ -229,7 +240,7 @@ impl Driver for CudaDriver {
         // This is the cheaper call, and nearly always the only one.
         let result = with_stream(stream, |handle| {
             // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
-            Ok(unsafe { sys::cuStreamIsCapturing(handle, &mut status) })
+            Ok(unsafe { raw_call!(cuStreamIsCapturing(handle, &mut status)) })
         })?;
         match (result, status) {
             (CUresult::CUDA_SUCCESS, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) => {
@@ -240,35 +251,16 @@ impl Driver for CudaDriver {
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
-        let graph = captured_graph(stream)?;
-        inside(stream.context(), || {
-            let watcher: *mut Watcher = Box::into_raw(Box::new(Some(done)));
-            let no_sync = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
-            let mut object = ptr::null_mut();
-            // SAFETY: the user object owns `watcher` once it exists, and this function holds a
-            // reference to it until the end, so `run_watcher` cannot have run before then.
-            unsafe {
-                call!(cuUserObjectCreate(
-                    &mut object,
-                    watcher.cast(),
-                    Some(run_watcher),
-                    1,
-                    no_sync
-                ))
-                .inspect_err(|_| drop(Box::from_raw(watcher)))?;
-                let retained = call!(cuGraphRetainUserObject(graph, object, 1, 0));
-                if retained.is_err() {
-                    *watcher = None;
-                }
-                let _ = call!(cuUserObjectRelease(object, 1));
-                retained
-            }
+        let (graph, capture) = captured_graph(stream)?;
+        // SAFETY: the graph lives until its capture ends, which the caller rules out.
+        inside(stream.context(), || unsafe {
+            user_objects::watch(graph, capture, done)
         })
     }
 
     fn captured_nodes(&self, stream: Stream) -> DriverResult<usize> {
         // SAFETY: the graph lives until its capture ends, which the caller rules out.
-        unsafe { nodes::count(captured_graph(stream)?) }
+        unsafe { nodes::count(captured_graph(stream)?.0) }
     }
 
     fn captured_reads(
@@ -276,7 +268,7 @@ impl Driver for CudaDriver {
         stream: Stream,
         seen: &mut SeenNodes,
     ) -> DriverResult<Vec<Range<usize>>> {
-        let graph = captured_graph(stream)?;
+        let (graph, _) = captured_graph(stream)?;
         // SAFETY: as above.
         inside(stream.context(), || unsafe { nodes::reads(graph, seen) })
     }
@@ -288,7 +280,7 @@ impl Driver for CudaDriver {
             _ => CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED,
         };
         // SAFETY: the pointer is to a live local. The call fails only once the driver has shut down.
-        let _ = unsafe { sys::cuThreadExchangeStreamCaptureMode(&mut mode) };
+        let _ = unsafe { raw_call!(cuThreadExchangeStreamCaptureMode(&mut mode)) };
         CaptureMode(mode as u32)
     }
 
@@ -311,7 +303,7 @@ impl Driver for CudaDriver {
 
     fn event_done(&self, event: &Event) -> DriverResult<bool> {
         // SAFETY: the event is this driver's.
-        match unsafe { sys::cuEventQuery(event.0 as CUevent) } {
+        match unsafe { raw_call!(cuEventQuery(event.0 as CUevent)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
         }
@@ -326,6 +318,6 @@ impl Driver for CudaDriver {
 
     fn destroy_event(&self, event: Event) {
         // SAFETY: the event is this driver's, and is given up.
-        let _ = unsafe { sys::cuEventDestroy_v2(event.0 as CUevent) };
+        let _ = unsafe { raw_call!(cuEventDestroy_v2(event.0 as CUevent)) };
     }
 }

@@ -8,6 +8,10 @@ mod library;
 mod memory;
 mod nodes;
 mod sharing;
+mod symbols;
+mod user_objects;
 
 pub use driver::CudaDriver;
 pub use library::{Device, Survey, survey};
+#[doc(hidden)]
+pub use user_objects::release_from_graph;

@@ -4,17 +4,19 @@ use std::ffi::{CStr, c_char, c_int};
 use std::ptr;
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute, CUresult};
+use cudarc::driver::sys::{CUdevice, CUdevice_attribute, CUresult};
 use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_os::Process;
 
-/// cudarc panics on a missing symbol. Every symbol used here is in this version.
+use crate::symbols::{library, raw_call};
+
+/// Every function that pinhold cannot do without is in this version.
 const OLDEST_DRIVER: c_int = 12_000;
 
 /// Makes a driver call, and names it in the error.
 macro_rules! call {
     ($name:ident($($argument:expr),* $(,)?)) => {
-        $crate::library::check(stringify!($name), cudarc::driver::sys::$name($($argument),*))
+        $crate::library::check(stringify!($name), $crate::symbols::raw_call!($name($($argument),*)))
     };
 }
 pub(crate) use call;
@@ -32,7 +34,7 @@ fn describe(name: &str, result: CUresult) -> DriverError {
     let mut text = ptr::null();
     // SAFETY: the driver writes null or a pointer to a static string.
     let text = unsafe {
-        let _ = sys::cuGetErrorString(result, &mut text);
+        let _ = raw_call!(cuGetErrorString(result, &mut text));
         if text.is_null() {
             c"unknown error"
         } else {
@@ -60,12 +62,11 @@ pub(crate) fn start() -> DriverResult<bool> {
     {
         return Err(DriverError::new(FORKED));
     }
-    // SAFETY: loading the library runs only its own initialisers.
-    if !unsafe { sys::is_culib_present() } {
+    if library().is_none() {
         return Ok(false);
     }
     // SAFETY: the library is present, and 0 is the only valid flag.
-    match unsafe { sys::cuInit(0) } {
+    match unsafe { raw_call!(cuInit(0)) } {
         CUresult::CUDA_SUCCESS => {}
         CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(false),
         result => {

@@ -1,16 +1,18 @@
 //! The driver calls for device memory.
 
 use cudarc::driver::sys::{
-    self, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc, CUmemAllocationGranularity_flags,
-    CUmemAllocationProp, CUmemAllocationType, CUmemLocation, CUmemLocationType, CUresult,
+    CUcontext, CUdevice_attribute, CUevent, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemLocationType, CUresult,
 };
-use pinhold_core::device::{DeviceDriver, GRANULE, Memory, PageHandle};
-use pinhold_core::driver::{DriverError, DriverResult, Stream};
+use pinhold_core::device::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
+use pinhold_core::driver::{DriverError, DriverResult, Event, Stream};
 
 use crate::CudaDriver;
 use crate::context::{Gpu, inside};
 use crate::driver::with_stream;
 use crate::library::{attribute, call, check};
+use crate::symbols::raw_call;
 
 const FILE_DESCRIPTOR: u32 = 1;
 const FABRIC: u32 = 8;
@@ -134,6 +136,23 @@ impl DeviceDriver for CudaDriver {
         Ok(Memory { free, total })
     }
 
+    fn total_memory(&self, device: u32) -> DriverResult<usize> {
+        let mut total = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe {
+            call!(cuDeviceTotalMem_v2(
+                &mut total,
+                self.gpus.get(device)?.handle
+            ))
+        }?;
+        Ok(total)
+    }
+
+    fn current_context(&self, device: u32) -> CurrentContext {
+        let gpu = self.gpus.get(device);
+        gpu.map_or(CurrentContext::None, |gpu| gpu.current_context().1)
+    }
+
     fn peers(&self, device: u32) -> Vec<u32> {
         let can_access = |&peer: &u32| {
             let (Ok(peer), Ok(owner), mut can) = (self.gpus.get(peer), self.gpus.get(device), 0)
@@ -198,17 +217,37 @@ impl DeviceDriver for CudaDriver {
     fn is_idle(&self, stream: Stream) -> DriverResult<bool> {
         with_stream(stream, |handle| {
             // SAFETY: the stream is live by `StreamRef`'s contract.
-            match unsafe { sys::cuStreamQuery(handle) } {
+            match unsafe { raw_call!(cuStreamQuery(handle)) } {
                 CUresult::CUDA_ERROR_NOT_READY => Ok(false),
                 result => check("cuStreamQuery", result).map(|()| true),
             }
         })
     }
 
-    fn drain(&self, device: u32) -> DriverResult<()> {
-        // SAFETY: the call has no argument.
-        inside(self.gpus.get(device)?.primary()?, || unsafe {
-            call!(cuCtxSynchronize())
-        })
+    fn record_context_event(&self, device: u32, event: &Event) -> DriverResult<()> {
+        let gpu = self.gpus.get(device)?;
+        if gpu.secondary().is_some() && !is_current_context_green() {
+            return Err(DriverError::new("one event cannot cover two contexts"));
+        }
+        let (primary, event) = (gpu.primary()?.0 as CUcontext, event.0 as CUevent);
+        // SAFETY: the context is retained, and the event is this driver's.
+        unsafe { call!(cuCtxRecordEvent(primary, event)) }
     }
+
+    fn drain(&self, device: u32) -> DriverResult<()> {
+        let gpu = self.gpus.get(device)?;
+        // The primary context's work includes that of its green contexts, and of no other.
+        for context in gpu.secondary().into_iter().chain([gpu.primary()?]) {
+            // SAFETY: the call has no argument.
+            inside(context, || unsafe { call!(cuCtxSynchronize()) })?;
+        }
+        Ok(())
+    }
+}
+
+fn is_current_context_green() -> bool {
+    let mut green = std::ptr::null_mut();
+    // SAFETY: the stream is a default one, and the pointer is to a live local.
+    unsafe { call!(cuStreamGetGreenCtx(std::ptr::null_mut(), &mut green)) }.is_ok()
+        && !green.is_null()
 }

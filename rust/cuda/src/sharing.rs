@@ -96,8 +96,7 @@ impl SharingDriver for CudaDriver {
     }
 
     fn default_stream(&self, device: u32) -> DriverResult<Option<Stream>> {
-        // SAFETY: it is a default handle.
-        let stream = unsafe { StreamRef::new(0, None) };
+        let stream = StreamRef::default_of(device);
         Ok(Some(stream.in_context(self.gpus.get(device)?.primary()?)))
     }
 

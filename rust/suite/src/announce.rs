@@ -14,7 +14,12 @@ thread_local! {
 
 /// Runs `body` with the lane's stream as the thread's current one.
 pub fn on_stream<T>(lane: &impl Lane, body: impl FnOnce() -> T) -> T {
-    let previous = CURRENT.replace(Some(lane.stream()));
+    with_current_stream(lane.stream(), body)
+}
+
+/// Runs `body` with `stream` as the thread's current one.
+pub fn with_current_stream<T>(stream: StreamRef, body: impl FnOnce() -> T) -> T {
+    let previous = CURRENT.replace(Some(stream));
     let result = body();
     CURRENT.set(previous);
     result

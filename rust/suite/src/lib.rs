@@ -12,7 +12,7 @@ use pinhold_core::Allocation;
 use pinhold_core::device::DeviceDriver;
 use pinhold_core::driver::StreamRef;
 
-pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream};
+pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};
 pub use crate::cpu::CpuLane;
 pub use crate::cuda::CudaLane;
 pub use crate::ordinary::Ordinary;

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use pinhold_core::{Collective, Hold};
-use pinhold_cpu::{Call, CpuDriver, DeviceCall};
+use pinhold_cpu::{Call, CpuDriver, DeviceBuffer, DeviceCall, Place};
 use pinhold_suite::{CpuLane, Lane, MIB};
 use pinhold_symm::{Channel, Directory, Endpoint, Error, Lent, Operation, Roster, Team, Wait};
 
@@ -93,6 +93,58 @@ fn a_driver_failure_fails_a_rendezvous_on_every_member_or_on_none() {
             "{call:?} {after}"
         );
     }
+}
+
+#[test]
+fn parts_are_paired_anew_unless_every_member_names_the_same_rendezvous() {
+    on_ranks(2, |_, _, team| {
+        let (rank, other) = (team.rank(), 1 - team.rank());
+        let buffer = team.endpoint().allocate(MIB).unwrap();
+        let part = |index: usize| buffer.place.address + 512 * index;
+        for index in 0..3 {
+            // SAFETY: the word is aligned, and is in the buffer.
+            unsafe { (part(index) as *mut usize).write(index) };
+        }
+        let pair = |index, previous| {
+            let handle = within(AMPLE, |w| {
+                team.rendezvous_part(part(index), previous, 64, w)
+            });
+            let [theirs, _] = team.addresses(*handle.as_ref().unwrap()).unwrap()[other];
+            // SAFETY: the rendezvous keeps the word, and its owner wrote it before.
+            (handle.unwrap(), unsafe { (theirs as *const usize).read() })
+        };
+        let [first, second] = [0, 1].map(|index| pair(index, None).0);
+        assert_eq!(pair(0, Some(first)), (first, 0));
+
+        let (crossed, seen) = pair(rank, Some([first, second][rank]));
+        assert_eq!(seen, other);
+        assert!(matches!(
+            team.addresses([first, second][rank]),
+            Err(Error::Stale)
+        ));
+
+        let (handle, seen) = pair([0, 2][rank], [Some(crossed), None][rank]);
+        assert_eq!(seen, [2, 0][rank]);
+        team.unpair(handle);
+        assert!(matches!(team.addresses(handle), Err(Error::Stale)));
+    });
+}
+
+#[test]
+fn a_buffer_that_is_dropped_in_a_green_context_waits_for_its_default_stream() {
+    on_ranks(1, |gpu, _, team| {
+        let (green, buffer) = (gpu.stream(), holding(team, MIB, 7));
+        let (from, out) = (
+            Place::Host(buffer.place.address),
+            DeviceBuffer::new(vec![0; 8]),
+        );
+        green.copy(Place::Device(out.clone()), from, 8).unwrap();
+        green.in_green_context(|_| drop(buffer));
+        assert_eq!(team.endpoint().stats().unwrap().stream_held_bytes, MIB);
+        let _next = holding(team, MIB, 9);
+        green.synchronize().unwrap();
+        assert_eq!(*out.bytes(), 7u64.to_ne_bytes());
+    });
 }
 
 #[test]

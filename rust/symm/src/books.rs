@@ -1,6 +1,6 @@
 //! An endpoint, as the registry sees it.
 
-use pinhold_core::driver::{Capture, StreamRef};
+use pinhold_core::driver::{Capture, Driver, StreamRef};
 use pinhold_core::parts::{Books, Figures, Home, Keys};
 use pinhold_core::{Covers, Detail, Hazard, PoolId};
 use rustc_hash::FxHashMap;
@@ -15,7 +15,16 @@ impl Books for Core {
     }
 
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
-        FxHashMap::from_iter([(PoolId::DEFAULT, self.report(detail))])
+        FxHashMap::from_iter([(PoolId::DEFAULT, self.ledger().report(detail))])
+    }
+
+    fn events_due(&self) -> Option<&dyn Driver> {
+        Some(&*self.gpu.driver)
+    }
+
+    fn record_events(&self) {
+        self.peers().iter().for_each(|peer| peer.life.look());
+        self.reclaim();
     }
 
     fn settle(&self, _: PoolId) {}

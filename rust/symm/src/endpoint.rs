@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use pinhold_core::driver::StreamRef;
-use pinhold_core::parts::{Books, Entry, Home, add_books, add_pool};
+use pinhold_core::parts::{Books, Entry, Home, add_books, add_pool, catch_up};
 use pinhold_core::{Detail, Stats, lock};
 use pinhold_os::Process;
 use pinhold_os::sync::{Mutex, MutexGuard};
@@ -149,7 +149,8 @@ impl Endpoint {
     pub fn include_streams(&self, streams: &[StreamRef]) -> Result<()> {
         let core = self.core()?;
         for &stream in streams {
-            let stream = core.gpu.driver.resolve(stream)?;
+            let driver = &core.gpu.driver;
+            let stream = driver.in_primary_context(driver.resolve(stream)?);
             core.ledger().fences.include(stream);
         }
         (self.has_included_streams).fetch_or(!streams.is_empty(), SeqCst);
@@ -174,7 +175,9 @@ impl Endpoint {
 
     /// Its figures, with what has ended reclaimed first.
     pub fn stats(&self) -> Result<Stats> {
-        Ok(self.core()?.report(Detail::Totals).stats)
+        let core = self.core()?;
+        catch_up(self.core.clone());
+        Ok(core.ledger().report(Detail::Totals).stats)
     }
 
     /// Gives idle segments back, and returns their bytes. If a team has been closed, this also

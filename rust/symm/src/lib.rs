@@ -18,6 +18,7 @@ mod flags;
 #[cfg(test)]
 mod fuzz;
 mod ledger;
+mod offer;
 mod peer;
 mod post;
 mod rendezvous;

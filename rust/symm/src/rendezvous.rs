@@ -6,19 +6,17 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::GRANULE;
 use pinhold_core::lock;
-use pinhold_core::parts::GRAIN;
 use rustc_hash::FxHashSet;
 
 use crate::board::{Members, Note, Room};
 use crate::card::gpu_name;
 use crate::endpoint::Claim;
 use crate::ledger::{Id, Pairing};
+use crate::offer::{Offer, Part, is_to_keep, note_to_keep};
 use crate::post::{self, Offered, Parcel};
 use crate::seat::{bit, each, scope_of};
 use crate::segment::Segment;
-use crate::team::IN_RENDEZVOUS;
 use crate::{Error, Lent, Place, Result, Team, Wait};
 
 const CALL: &str = "rendezvous";
@@ -46,65 +44,6 @@ pub struct Paired {
     pub handle: Handle,
     /// This member's whole allocation.
     pub place: Place,
-}
-
-/// Bytes in a member's segment.
-#[derive(Clone, Copy, Default)]
-struct Part {
-    /// The segment's ticket, or 0 for a signal pad that was not asked for.
-    segment: u64,
-    segment_len: u64,
-    offset: u64,
-    size: u64,
-}
-
-/// What a member brings. One that could not get ready brings the default, so that none waits.
-#[derive(Clone, Copy, Default)]
-struct Offer {
-    ticket: u64,
-    has_new_segment: bool,
-    /// The buffer, and the signal pad.
-    parts: [Part; 2],
-}
-
-impl Part {
-    fn is_sound(&self) -> bool {
-        let end = self.offset.checked_add(self.size.max(1));
-        end.is_some_and(|end| end <= self.segment_len)
-            && self.offset.is_multiple_of(GRAIN as u64)
-            && self.segment_len.is_multiple_of(GRANULE as u64)
-            && self.segment_len < 1 << 48
-    }
-}
-
-impl Offer {
-    fn to_note(self) -> Note {
-        let mut note = Note::default();
-        note[..3].copy_from_slice(&[IN_RENDEZVOUS, self.ticket, self.has_new_segment.into()]);
-        let parts = self
-            .parts
-            .map(|p| [p.segment, p.segment_len, p.offset, p.size]);
-        note[3..11].copy_from_slice(parts.as_flattened());
-        note
-    }
-
-    /// `None` unless the member is ready, and each part lies within its segment.
-    fn from_note(note: &Note) -> Option<Self> {
-        let parts = [3, 7].map(|at| Part {
-            segment: note[at],
-            segment_len: note[at + 1],
-            offset: note[at + 2],
-            size: note[at + 3],
-        });
-        let [buffer, pad] = parts;
-        let has_no_pad = pad.segment == 0 && pad.size == 0;
-        let pad_is_sound = has_no_pad || pad.segment != 0 && pad.is_sound();
-        (buffer.segment != 0 && buffer.is_sound() && pad_is_sound).then_some(Self {
-            ticket: note[1],
-            has_new_segment: note[2] != 0,
-            parts,
-        })
-    }
 }
 
 /// This member's part in a rendezvous that is under way.
@@ -142,9 +81,58 @@ impl Team {
         if let Some(paired) = self.cached(address)? {
             return Ok(paired);
         }
-        let ready = self.get_ready(address, pad, &known, wait);
+        self.pair(address, false, pad, &mut known, wait)
+    }
+
+    /// A rendezvous of the bytes from `address` on, for a caller that caches and divides allocations
+    /// itself, and so may give each member a different one. It is collective every time.
+    ///
+    /// `previous` is this address's last. It is returned if every member names the same rendezvous,
+    /// and otherwise goes stale.
+    pub fn rendezvous_part(
+        &self,
+        address: usize,
+        previous: Option<Handle>,
+        pad: usize,
+        wait: &mut Wait,
+    ) -> Result<Handle> {
+        self.check()?;
+        let mut known = self.turn(CALL, wait)?;
+        let scope_of = |Handle(id)| Some(self.core().ledger().paired(id, self.claim.id)?.0.scope);
+        if let Some((previous, scope)) = previous.zip(previous.and_then(scope_of)) {
+            let note = note_to_keep(scope);
+            let (_, notes) = self.gather_notes(CALL, &note, wait)?;
+            if notes.iter().all(|other| *other == note) {
+                return Ok(previous);
+            }
+        }
+        let paired = self.pair(address, true, pad, &mut known, wait)?;
+        previous.inspect(|&previous| self.unpair(previous));
+        Ok(paired.handle)
+    }
+
+    /// Makes a handle stale, as dropping its allocation would.
+    pub fn unpair(&self, Handle(id): Handle) {
+        if self.endpoint().core().is_ok() && self.core().ledger().unpair_one(id, self.claim.id) {
+            self.core().let_go(id);
+        }
+    }
+
+    fn pair(
+        &self,
+        address: usize,
+        is_part: bool,
+        pad: usize,
+        known: &mut FxHashSet<u64>,
+        wait: &mut Wait,
+    ) -> Result<Paired> {
+        let ready = self.get_ready(address, is_part, pad, known, wait);
         let offer = ready.as_ref().map_or(Offer::default(), |ready| ready.offer);
-        let gathered = self.gather_notes(CALL, &offer.to_note(), wait);
+        let mut gathered = self.gather_notes(CALL, &offer.to_note(), wait);
+        // Those who proposed to keep a rendezvous now know that they need a new one.
+        if (gathered.as_ref()).is_ok_and(|(_, notes)| notes.iter().any(is_to_keep)) {
+            gathered = self.gather_notes(CALL, &offer.to_note(), wait);
+        }
         let (ready, (round, notes)) = (ready?, gathered?);
         let offers = self.agree(&notes)?;
 
@@ -180,6 +168,7 @@ impl Team {
     fn get_ready(
         &self,
         address: usize,
+        is_part: bool,
         pad_size: usize,
         known: &FxHashSet<u64>,
         wait: &mut Wait,
@@ -214,8 +203,9 @@ impl Team {
             ticket: ticket.number,
             has_new_segment: !new.is_empty(),
             parts,
+            start: u64::from(is_part) * (address - place.address) as u64,
         };
-        let id = ledger.add_pairing(id, &self.seat, ticket, pad);
+        let id = ledger.add_pairing(id, &self.seat, ticket, pad, is_part);
         drop(ledger);
         let claim = Claim::new(self.endpoint(), id);
 
@@ -277,6 +267,9 @@ impl Team {
                     mapped.push(segment);
                 }
             }
+        }
+        for ([buffer, _], offer) in sides.iter_mut().zip(offers) {
+            *buffer += offer.start as usize;
         }
         self.amend(ready, |pairing| {
             (pairing.sides, pairing.mapped) = (sides, mapped);
@@ -362,58 +355,4 @@ fn unknown(address: usize) -> Error {
         "the memory at {address:#x} is not a live symmetric allocation of this rank: give one from \
          allocate() or empty(), or a view of one"
     ))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn an_offer_that_leaves_its_segment_is_refused() {
-        let part = Part {
-            segment: 9,
-            segment_len: GRANULE as u64,
-            offset: 512,
-            size: GRANULE as u64 - 512,
-        };
-        let offer = Offer {
-            parts: [part; 2],
-            ..Offer::default()
-        };
-        assert!(Offer::from_note(&offer.to_note()).is_some());
-        assert!(Offer::from_note(&Offer::default().to_note()).is_none());
-        for first in [3, 7] {
-            for (field, value) in [
-                (0, 0),
-                (1, 4096),
-                (1, 1 << 62),
-                (2, 768),
-                (2, 8),
-                (2, u64::MAX - 255),
-                (3, u64::MAX),
-            ] {
-                let mut note = offer.to_note();
-                note[first + field] = value;
-                assert!(Offer::from_note(&note).is_none(), "{first} {field} {value}");
-            }
-        }
-    }
-
-    #[test]
-    fn a_random_offer_is_refused_or_lies_in_its_segments() {
-        let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
-        for _ in 0..200_000 {
-            let mut note: Note = std::array::from_fn(|_| crate::fuzz::word(&mut rng));
-            if rng.bool() {
-                (note[7], note[10]) = (0, 0);
-            }
-            let parts = Offer::from_note(&note).into_iter().flat_map(|o| o.parts);
-            for part in parts.filter(|part| part.segment != 0) {
-                let end = u128::from(part.offset) + u128::from(part.size);
-                assert!(end <= part.segment_len.into() && part.offset < part.segment_len);
-                accepted += 1;
-            }
-        }
-        assert!(accepted > 100);
-    }
 }

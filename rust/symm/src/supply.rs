@@ -110,7 +110,7 @@ impl Core {
     }
 
     fn out_of_memory(&self, size: usize, cause: &DriverError) -> Error {
-        let stats = self.report(Detail::Totals).stats;
+        let stats = self.ledger().report(Detail::Totals).stats;
         let message = format!(
             "pinhold is out of symmetric memory on device {}: requested {}, owned {}, held {} by \
              peers and {} by streams, graphs and collectives, reserved {} ({cause}). Free symmetric buffers on \

@@ -6,9 +6,10 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use pinhold_core::device::CurrentContext;
 use pinhold_core::driver::{Capture, Stream, StreamRef};
-use pinhold_core::parts::{Figures, note_ended};
-use pinhold_core::{Detail, history};
+use pinhold_core::history;
+use pinhold_core::parts::note_ended;
 use pinhold_os::unless_exiting;
 
 use crate::endpoint::Core;
@@ -54,6 +55,7 @@ impl Core {
     }
 
     pub fn let_go(&self, id: Id) {
+        self.hold_for_current_context(id);
         let mut ledger = self.ledger();
         if history::is_on()
             && let Some(Place { address, size }) = ledger.place_of_block(id)
@@ -64,6 +66,19 @@ impl Core {
         drop(ledger);
         if is_urgent {
             self.follow_streams();
+        }
+    }
+
+    /// A green context has a default stream of its own, which no fence covers.
+    fn hold_for_current_context(&self, id: Id) {
+        let (driver, device) = (&self.gpu.driver, self.gpu.device);
+        if driver.current_context(device) == CurrentContext::Secondary
+            && let Ok(stream) = driver.resolve(StreamRef::default_of(device))
+        {
+            let _ = self.hold(stream, |ledger| {
+                let place = ledger.place_of_block(id);
+                place.map_or_else(|| [id].into(), |place| ledger.users_of(place.address))
+            });
         }
     }
 
@@ -122,12 +137,6 @@ impl Core {
             }
         }
         Ok(found)
-    }
-
-    pub fn report(&self, detail: Detail) -> Figures {
-        self.peers().iter().for_each(|peer| peer.life.look());
-        self.reclaim();
-        self.ledger().report(detail)
     }
 
     pub fn trim(&self) -> usize {

@@ -7,7 +7,7 @@
 
 namespace pinhold {
 
-constexpr uint32_t kTableVersion = 3;
+constexpr uint32_t kTableVersion = 4;
 
 enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
 

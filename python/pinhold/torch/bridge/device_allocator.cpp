@@ -1,11 +1,16 @@
 // Forwards torch's CUDAAllocator calls to the Rust core. It holds no policy.
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
+#include <c10/util/ScopeExit.h>
 
+#include "allocator_options.h"
 #include "common.h"
 #include "device_hooks.h"
 #include "device_reports.h"
+#include "device_uncached.h"
+#include "stream_pool.h"
 
 namespace pinhold {
 namespace {
@@ -19,9 +24,31 @@ constexpr uint8_t kPriority = 1;
 
 // A deleter has no context but the address, which torch also needs to be all of it.
 DeviceTable table;
+// Never deleted: tensors are freed until the process ends.
+Trackers& trackers = *new Trackers;
 
 Status check(Status status) {
-  return checked(status, table.last_error);
+  if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
+    // A tracker may call the core again.
+    const std::string message = table.last_error();
+    trackers.deliver();
+    raise(status, message.c_str());
+  }
+  trackers.deliver();
+  return status;
+}
+
+// The default stream, and then the side streams.
+size_t list_streams(int device, uintptr_t* handles) noexcept {
+  static_assert(kPriorities * kStreamsInAPool < kMostStreams);
+  std::vector<uintptr_t> streams;
+  if (!quietly([&] { return streams = pooled_streams(device), true; })) {
+    // No driver resolves this, so the core learns that there are streams which it cannot name.
+    streams = {UINTPTR_MAX};
+  }
+  handles[0] = 0;
+  std::copy(streams.begin(), streams.end(), handles + 1);
+  return streams.size() + 1;
 }
 
 Device on(DeviceIndex device) {
@@ -54,7 +81,10 @@ Status free_block(void* address) {
   if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
     tell_profiler(address, true);
   }
-  return table.free(table.all, address);
+  trace_deallocation(address);
+  const Status status = table.free(table.all, address);
+  trackers.deliver();
+  return status;
 }
 
 // Destructors call this, so it cannot throw.
@@ -82,11 +112,26 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {}
 
   std::string name() override {
-    return "pinhold";
+    return is_parsing_options_ ? previous_->name() : "pinhold";
   }
 
   void init(int device_count) override {
+    parse_options_with([] { caching::CUDAAllocatorConfig::instance(); });
     device_count_ = device_count;
+    warn_of_earlier_options(Memory::Device);
+    if (caching::CUDAAllocatorConfig::per_process_memory_fraction() < 1) {
+      apply_configured_fraction();
+    }
+    start_tracing();
+  }
+
+  // `torchs` is torch's own parser of the CUDA options.
+  void set_options(const std::string& text, const OptionsHook& torchs) {
+    parse_options_with([&] { torchs ? torchs(text) : void(); });
+    warn_of_options(text, Memory::Device);
+    if (parse_options(text).contains("per_process_memory_fraction")) {
+      apply_configured_fraction();
+    }
   }
 
   bool initialized() override {
@@ -95,11 +140,15 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   c10::DataPtr allocate(size_t size) override {
     const DeviceIndex device = current_device();
+    if (C10_UNLIKELY(!is_caching())) {
+      void* address = allocate_uncached(size);
+      return {address, address, &free_uncached, c10::Device(c10::kCUDA, device)};
+    }
     return owner_of(allocate_on(device, size), device);
   }
 
   void* raw_alloc(size_t size) override {
-    return allocate_on(current_device(), size);
+    return is_caching() ? allocate_on(current_device(), size) : allocate_uncached(size);
   }
 
   // Requests are routed by the current stream.
@@ -108,15 +157,19 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
     const c10::cuda::CUDAStreamGuard guard(
         handle == current.stream() ? current : c10::cuda::getStreamFromExternal(handle, device));
-    return allocate_on(device, size);
+    return raw_alloc(size);
   }
 
+  // A block may be from before caching was turned off.
   void raw_delete(void* address) override {
+    if (!is_caching() && !is_cached(address)) {
+      return free_uncached(address);
+    }
     TORCH_CHECK(check(free_block(address)) == Status::Ok, "invalid device pointer: ", address);
   }
 
   c10::DeleterFnPtr raw_deleter() const override {
-    return &deleter;
+    return is_caching() ? &deleter : &free_uncached;
   }
 
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
@@ -128,17 +181,15 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   // A MemPool's destructor names its pool, and an exception there would end the process.
   void emptyCache(MempoolId_t pool) override {
     const Status status = table.trim(table.all, id_of(pool));
-    if (pool == MempoolId_t{0, 0}) {
-      check(status);
-    }
+    check(pool == MempoolId_t{0, 0} ? status : Status::Ok);
   }
 
   void enable(bool value) override {
-    TORCH_CHECK(value, "pinhold's caching cannot be turned off: install it without device=True");
+    is_enabled_ = value;
   }
 
   bool isEnabled() const override {
-    return true;
+    return is_enabled_;
   }
 
   double getMemoryFraction(DeviceIndex device) override {
@@ -168,15 +219,22 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
     caching::SnapshotInfo info{};
-    auto take = [&](const SegmentRow& row) { info.segments.push_back(to_torch(row)); };
-    check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
+    info.segments = segments(pool);
+    for (int device = 0; trackers.is_on() && device < device_count_; ++device) {
+      size_t active = 0;
+      for (const auto& segment : info.segments) {
+        active += segment.device == device ? segment.active_size : 0;
+      }
+      trackers.tell(TraceEntry::SNAPSHOT, device, {0, active, id_of(pool), nullptr});
+    }
     info.device_traces.resize(device_count_);
+    info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
     info.config_metadata.max_split_size = SIZE_MAX;
     return info;
   }
 
   void* getBaseAllocation(void* pointer, size_t* size) override {
-    for (const auto& segment : snapshot({0, 0}, false).segments) {
+    for (const auto& segment : segments({0, 0})) {
       if (reinterpret_cast<size_t>(pointer) - segment.address < segment.total_size) {
         if (size != nullptr) {
           *size = segment.total_size;
@@ -189,7 +247,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
     std::vector<caching::StreamSegmentSize> sizes;
-    for (const auto& segment : snapshot({0, 0}, false).segments) {
+    for (const auto& segment : segments({0, 0})) {
       if (segment.device == device && segment.is_expandable) {
         const auto stream = static_cast<cudaStream_t>(segment.stream);
         sizes.emplace_back(stream, !segment.is_large, segment.total_size);
@@ -220,7 +278,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   void createOrIncrefPool(
       DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> supplier) override {
-    const PoolHooks hooks{device, pool, std::move(supplier), trackers_};
+    const PoolHooks hooks{device, pool, std::move(supplier), trackers};
     check(table.open_pool(on(device), id_of(pool), hooks.for_core()));
   }
 
@@ -296,7 +354,8 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
-    trackers_.add(std::move(tracker));
+    trackers.add(std::move(tracker));
+    start_tracing();
   }
 
   // Newer releases of torch require this. It is for an option of their own allocator.
@@ -340,6 +399,42 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     return answer;
   }
 
+  static std::vector<caching::SegmentInfo> segments(MempoolId_t pool) {
+    std::vector<caching::SegmentInfo> all;
+    auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
+    check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
+    return all;
+  }
+
+  static bool is_cached(void* address) {
+    int device = 0;
+    Usage usage{};
+    return table.usage(table.all, address, &device, &usage) == Status::Ok;
+  }
+
+  bool is_caching() const {
+    return is_enabled_.load(std::memory_order_relaxed) && !variable_forbids_caching();
+  }
+
+  // torch's parser asserts that a `backend` option names the current allocator.
+  static void parse_options_with(auto parser) {
+    const bool outer = std::exchange(is_parsing_options_, true);
+    const auto restore = c10::make_scope_exit([&] { is_parsing_options_ = outer; });
+    parser();
+  }
+
+  void apply_configured_fraction() {
+    for (DeviceIndex device = 0; device < device_count_; ++device) {
+      setMemoryFraction(caching::CUDAAllocatorConfig::per_process_memory_fraction(), device);
+    }
+  }
+
+  void start_tracing() {
+    for (DeviceIndex device = 0; trackers.is_on() && device < device_count_; ++device) {
+      check(table.start_tracing(on(device)));
+    }
+  }
+
   // Asking the runtime costs as much as all the rest of a cached request.
   DeviceIndex current_device() const {
     return device_count_ == 1 ? 0 : c10::cuda::current_device();
@@ -349,27 +444,49 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     if (size == 0) {
       return nullptr;
     }
-    // Programs that call the driver count on a first tensor to make a context current.
+    // Programs that call the driver count on a first tensor to make a context current. One that
+    // the thread has already, such as a green one, stays.
     thread_local bool has_context = false;
     if (C10_UNLIKELY(!has_context)) {
-      c10::cuda::set_device(device, /*force=*/true);
+      if (!ask<bool>(table.thread_has_context, on(device))) {
+        c10::cuda::set_device(device, /*force=*/true);
+      }
       has_context = true;
     }
     void* address = nullptr;
     const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
-    const Status status = table.allocate(on(device), size, queue, &address);
-    if (C10_UNLIKELY(status != Status::Ok)) {
-      fail(status, device, size);
+    if (const Status status = table.allocate(on(device), size, queue, &address);
+        C10_UNLIKELY(status != Status::Ok)) {
+      address = retry_or_fail(status, device, size, queue);
     }
+    trackers.deliver();
+    trace_allocation(address);
     if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
       tell_profiler(address, false);
     }
     return address;
   }
 
-  [[noreturn]] C10_NOINLINE void fail(Status status, DeviceIndex device, size_t size) {
-    // An observer may call the core again.
-    const std::string message = table.last_error();
+  // Libraries register callbacks that free the tensors which they cache.
+  static bool run_free_memory_callbacks() {
+    bool has_freed = false;
+    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
+      has_freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
+    }
+    return has_freed;
+  }
+
+  C10_NOINLINE void* retry_or_fail(Status status, DeviceIndex device, size_t size, Queue queue) {
+    // A callback, a tracker or an observer may call the core again.
+    std::string message = table.last_error();
+    if (status == Status::OutOfMemory && run_free_memory_callbacks()) {
+      void* address = nullptr;
+      if (status = table.allocate(on(device), size, queue, &address); status == Status::Ok) {
+        return address;
+      }
+      message = table.last_error();
+    }
+    trackers.deliver();
     if (status == Status::OutOfMemory) {
       const Gauges all = ask<DeviceFigures>(table.stats, on(device)).sizes[0];
       c10::reportOutOfMemoryToProfiler(
@@ -378,17 +495,23 @@ class DeviceAllocator final : public caching::CUDAAllocator {
           all.reserved_bytes.current,
           c10::Device(c10::kCUDA, device));
       const auto [free, total] = getMemoryInfo(device);
-      observers_.call(device, size, total, free);
+      trackers.tell(TraceEntry::OOM, device, {free, size, {}, reinterpret_cast<void*>(queue.handle)});
+      observers_.call(device, size, std::llround(getMemoryFraction(device) * total), free);
     }
     raise(status, message.c_str());
   }
 
+  static inline thread_local bool is_parsing_options_ = false;
+
   CUDAAllocator* const previous_;
   std::once_flag previous_started_;
   std::atomic<int> device_count_ = 0;
+  std::atomic<bool> is_enabled_ = true;
   Listeners<caching::OutOfMemoryObserver> observers_;
-  Listeners<caching::AllocatorTraceTracker> trackers_;
 };
+
+// Puts back what the last install replaced.
+std::function<void()> undo_install;
 
 } // namespace
 } // namespace pinhold
@@ -405,10 +528,11 @@ extern "C" __attribute__((visibility("default"))) void pinhold_include_stream(
 // Returns null, or why torch was left as it was.
 extern "C" __attribute__((visibility("default"))) const char* pinhold_install_device(
     const pinhold::DeviceTable* table) noexcept {
-  if (table->version != pinhold::kTableVersion) {
-    return pinhold::kOtherVersion;
+  using namespace pinhold;
+  if (table->version != kTableVersion) {
+    return kOtherVersion;
   }
-  auto* previous = pinhold::caching::get();
+  auto* previous = caching::get();
   if (previous->initialized()) {
     return "CUDA has already started, and torch cannot change its device allocator after that. "
            "Call install(device=True) before the first use of CUDA, or use pinhold run --device";
@@ -417,13 +541,42 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_de
     return "another allocator has been plugged into torch; give it to a MemPool instead";
   }
   pinhold::table = *table;
+  table->set_client({&list_streams, [](int device, Action action, const Place& place) noexcept {
+                       trackers.queue(device, action, place);
+                     }});
   // Never deleted: tensors are freed until the process ends.
-  auto* allocator = new pinhold::DeviceAllocator(previous);
+  auto* allocator = new DeviceAllocator(previous);
   // torch.accelerator asks the first, and torch.cuda the second.
-  c10::SetAllocator(c10::kCUDA, allocator, pinhold::kPriority);
+  c10::Allocator* const generic = c10::GetAllocator(c10::kCUDA);
+  c10::SetAllocator(c10::kCUDA, allocator, kPriority);
   if (c10::GetAllocator(c10::kCUDA) != allocator) {
     return "another library has replaced torch's device allocator at a higher priority";
   }
-  pinhold::caching::allocator.store(allocator);
+  caching::allocator.store(allocator);
+  const OptionsHook torchs = options_hook();
+  options_hook() = [=](const std::string& text) { allocator->set_options(text, torchs); };
+  undo_install = [=] {
+    options_hook() = torchs;
+    caching::allocator.store(previous);
+    c10::SetAllocator(c10::kCUDA, generic, kPriority);
+  };
   return nullptr;
+}
+
+// For an install() whose next step has failed. CUDA has not started in between.
+extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_device() noexcept {
+  pinhold::undo_install();
+}
+
+// Calls `allocated` with each new block of a MemPool, whichever allocator torch has.
+extern "C" __attribute__((visibility("default"))) void pinhold_watch_pools(
+    void (*allocated)(void* address, size_t size) noexcept) noexcept {
+  using namespace pinhold;
+  const auto tracker = [=](const TraceEntry& entry) {
+    if (entry.action_ == TraceEntry::ALLOC && entry.mempool_ != MempoolId_t{0, 0}) {
+      allocated(reinterpret_cast<void*>(entry.addr_), entry.size_);
+    }
+  };
+  // An allocator that takes no tracker has no MemPool either.
+  quietly([&] { return caching::attachAllocatorTraceTracker(tracker), true; });
 }

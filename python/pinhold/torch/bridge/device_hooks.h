@@ -4,49 +4,20 @@
 
 #include <c10/cuda/CUDACachingAllocator.h>
 
-#include <mutex>
 #include <string>
-#include <vector>
 
-#include "device_table.h"
+#include "device_trace.h"
 
 namespace pinhold {
-
-namespace caching = c10::cuda::CUDACachingAllocator;
-
-// Functions that are added on any thread, and called with no lock held.
-template <typename Function>
-class Listeners {
- public:
-  void add(Function function) {
-    const std::lock_guard lock(mutex_);
-    functions_.push_back(std::move(function));
-  }
-
-  void call(const auto&... arguments) {
-    std::unique_lock lock(mutex_);
-    const auto functions = functions_;
-    lock.unlock();
-    for (const auto& function : functions) {
-      function(arguments...);
-    }
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<Function> functions_;
-};
 
 struct PoolHooks {
   c10::DeviceIndex device;
   c10::MempoolId_t pool;
   std::shared_ptr<caching::CUDAAllocator> supplier;
-  Listeners<caching::AllocatorTraceTracker>& trackers;
+  Trackers& trackers;
 
-  void track(caching::TraceEntry::Action action, void* address, size_t len) const {
-    const auto start = reinterpret_cast<size_t>(address);
-    trackers.call(
-        caching::TraceEntry(action, device, start, len, nullptr, pool, c10::getApproximateTime()));
+  void track(TraceEntry::Action action, void* address, size_t len, void* stream) const {
+    trackers.tell(action, device, {reinterpret_cast<size_t>(address), len, id_of(pool), stream});
   }
 
   // Returns null, or the text of what `call` threw.
@@ -78,14 +49,15 @@ struct PoolHooks {
             }
           });
         },
-        [](void* context, void* address, size_t len) noexcept {
+        [](void* context, void* address, size_t len, void* stream) noexcept {
           return attempt(context, [&](const PoolHooks& hooks) {
-            hooks.track(caching::TraceEntry::SEGMENT_ALLOC, address, len);
+            hooks.track(TraceEntry::SEGMENT_ALLOC, address, len, stream);
           });
         },
-        [](void* context, void* address, size_t len) noexcept {
+        [](void* context, void* address, size_t len, void* stream) noexcept {
           attempt(context, [&](const PoolHooks& hooks) {
-            hooks.track(caching::TraceEntry::SEGMENT_FREE, address, len);
+            hooks.trackers.deliver();
+            hooks.track(TraceEntry::SEGMENT_FREE, address, len, stream);
           });
           return attempt(context, [&](const PoolHooks& hooks) {
             if (hooks.supplier) {

@@ -39,9 +39,25 @@ struct Hooks {
   void* context;
   bool supplies;
   const char* (*supply)(void* context, size_t len, void** address) noexcept;
-  const char* (*added)(void* context, void* address, size_t len) noexcept;
-  const char* (*removing)(void* context, void* address, size_t len) noexcept;
+  const char* (*added)(void* context, void* address, size_t len, void* stream) noexcept;
+  const char* (*removing)(void* context, void* address, size_t len, void* stream) noexcept;
   void (*destroy)(void* context) noexcept;
+};
+
+enum class Action : int { Allocate, Free, Reuse, MapPage, UnmapPage, AddSegment, RemoveSegment };
+
+struct Place {
+  size_t address, size;
+  PoolId pool;
+  void* stream;
+};
+
+constexpr size_t kMostStreams = 256;
+
+// The core calls these under a device's lock.
+struct Client {
+  size_t (*streams)(int device, uintptr_t* handles) noexcept;
+  void (*trace)(int device, Action, const Place&) noexcept;
 };
 
 // Takes the items of a list, which last only for the call.
@@ -75,10 +91,13 @@ struct DeviceTable {
   const Devices* all;
   // The message of this thread's last failure.
   const char* (*last_error)();
+  Status (*set_client)(Client);
   Status (*allocate)(Device, size_t size, const Queue&, void** address);
   Status (*free)(const Devices*, void* address);
   Status (*record)(Device, void* address, const Queue&);
   Status (*include_stream)(Device, const Queue&);
+  Status (*thread_has_context)(Device, bool* out);
+  Status (*start_tracing)(Device);
   Status (*usage)(const Devices*, void* address, int* ordinal, Usage* out);
   Status (*trim)(const Devices*, PoolId);
   Status (*grant_peer)(Device, uint32_t peer);

@@ -3,7 +3,9 @@
 #include <ATen/core/CachingHostAllocator.h>
 
 #include <algorithm>
+#include <atomic>
 
+#include "allocator_options.h"
 #include "common.h"
 #include "host_table.h"
 
@@ -36,6 +38,9 @@ class HostAllocator final : public at::HostAllocator {
       : table_(table), previous_(previous) {}
 
   at::DataPtr allocate(size_t size) override {
+    if (C10_UNLIKELY(size != 0 && !serves())) {
+      return previous_->allocate(size);
+    }
     void *data = nullptr, *token = nullptr;
     if (size != 0) {
       check(table_.allocate(table_.host, size, &data, &token));
@@ -92,6 +97,9 @@ class HostAllocator final : public at::HostAllocator {
 
   void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
       override {
+    if (!serves()) {
+      return previous_->begin_allocate_to_pool(pool, std::move(filter));
+    }
     check(table_.begin_pool(table_.host, id_of(pool), wrap(std::move(filter))));
   }
 
@@ -120,6 +128,25 @@ class HostAllocator final : public at::HostAllocator {
     return checked(status, table_.last_error);
   }
 
+  // False where the core would give a real GPU memory that is not pinned.
+  bool serves() {
+    return C10_LIKELY(serves_.load(std::memory_order_relaxed)) || check_first_use();
+  }
+
+  C10_NOINLINE bool check_first_use() {
+    bool suits_gpus = false;
+    check(table_.suits_gpus(table_.host, &suits_gpus));
+    if (!suits_gpus && c10::impl::getDeviceGuardImpl(c10::kCUDA)->deviceCount() > 0) {
+      TORCH_WARN_ONCE(
+          "pinhold is on its cpu backend, which pins nothing, and torch has a GPU. So torch keeps "
+          "its own pinned allocator. Unset PINHOLD_BACKEND, or run pinhold doctor.");
+      return false;
+    }
+    warn_of_earlier_options(Memory::Host);
+    return serves_ = true;
+  }
+
+  std::atomic<bool> serves_ = false;
   const HostTable table_;
   at::HostAllocator* const previous_;
 };
@@ -143,5 +170,11 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_ho
   if (at::getHostAllocator(at::kCUDA) != allocator) {
     return "another library has replaced torch's pinned allocator at a higher priority";
   }
+  pinhold::options_hook() = [earlier = pinhold::options_hook()](const std::string& text) {
+    if (earlier) {
+      earlier(text);
+    }
+    pinhold::warn_of_options(text, pinhold::Memory::Host);
+  };
   return nullptr;
 }

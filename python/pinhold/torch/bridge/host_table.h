@@ -21,6 +21,7 @@ struct HostStats {
 struct HostTable {
   uint32_t version;
   const Host* host;
+  Status (*suits_gpus)(const Host*, bool* out);
   Status (*allocate)(const Host*, size_t size, void** data, void** token);
   void (*free)(void* token);
   Status (*record)(const Host*, const void* address, uintptr_t stream, int device, Covers);

@@ -4,56 +4,61 @@
 
 #include <atomic>
 #include <map>
+#include <set>
 
+#include "stream_pool.h"
 #include "symmetric_memory.h"
 
 namespace pinhold {
 namespace {
 
 constexpr const char* kName = "PINHOLD";
-constexpr int kPriorities = 4;
-constexpr int kStreamsInAPool = 32;
-constexpr c10::StreamId kFirstPooledStream = 3;
 
 class Gpu {
  public:
-  Gpu(const Endpoint* endpoint, int device) : endpoint(endpoint), device_(c10::kCUDA, device) {}
+  Gpu(const Endpoint* endpoint, int device) : endpoint(endpoint), device_(device) {}
 
   // Does for torch's tensors what _stream_pool.py does for pinhold's, which has the reasons.
   bool include_streams() {
-    const auto* cuda = c10::impl::getDeviceGuardImpl(c10::kCUDA);
-    const auto has_none = [&] {
-      cuda->getStream(device_);
-      return handle_of(c10::Stream(c10::Stream::UNSAFE, device_, kFirstPooledStream)) == 0;
-    };
-    if (has_streams_ || quietly(has_none)) {
-      return true;
+    if (!has_streams_) {
+      const auto streams = pooled_streams(device_);
+      check(table.include_streams(endpoint, streams.data(), streams.size()));
+      if (!streams.empty()) {
+        has_streams_ = true;
+      }
     }
-    std::vector<uintptr_t> streams;
-    for (int i = 0; i < kPriorities * kStreamsInAPool; ++i) {
-      streams.push_back(handle_of(cuda->getNewStream(device_, -(i / kStreamsInAPool))));
-    }
-    check(table.include_streams(endpoint, streams.data(), streams.size()));
-    return has_streams_ = true;
+    return true;
   }
 
   const Endpoint* const endpoint;
 
  private:
-  const c10::Device device_;
+  const int device_;
   std::atomic<bool> has_streams_ = false;
 };
 
 // By name and device.
 using Groups = std::map<std::pair<std::string, int>, std::shared_ptr<Group>>;
 
+// A tensor that a MemPool has put in a block. The pool caches the block, so the next tensor at that
+// address may be one that another rank has somewhere else.
+struct Pooled {
+  size_t size;
+  // The groups in which this tensor has had its rendezvous.
+  std::set<std::string> paired_in;
+};
+
+// By the group's name, and the offset.
+using Handles = std::map<std::pair<std::string, size_t>, c10::intrusive_ptr<Memory>>;
+
 struct Block {
   std::shared_ptr<void> memory;
   size_t size;
   int device;
   std::string default_group;
-  // By the group's name, and the offset.
-  std::map<std::pair<std::string, size_t>, c10::intrusive_ptr<Memory>> handles;
+  Handles handles;
+  // By the offset.
+  std::map<size_t, Pooled> pooled;
 };
 
 class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
@@ -64,7 +69,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     }
     Owned made{};
     check(table.allocate(gpu(device).endpoint, size, &made));
-    Block block{Memory::own(made), size, device, group.value_or(""), {}};
+    Block block{Memory::own(made), size, device, group.value_or(""), {}, {}};
     std::lock_guard lock(mutex_);
     blocks_.emplace(static_cast<char*>(made.address), std::move(block));
     return made.address;
@@ -108,20 +113,43 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     TORCH_CHECK(!key.first.empty(), "rendezvous needs a group, and none was given");
     const auto source = c10d::resolve_process_group(key.first);
     const auto found = block->handles.find(key);
-    if (found != block->handles.end() && found->second->group().is(source)) {
-      return found->second;
+    const bool has_one = found != block->handles.end() && found->second->group().is(source);
+    const auto previous = has_one ? found->second : nullptr;
+    const auto pooled = block->pooled.find(offset);
+    const bool is_pooled = pooled != block->pooled.end();
+    if (previous && (!is_pooled || pooled->second.paired_in.contains(key.first))) {
+      return previous;
     }
     // The caller's tensor keeps the block.
     lock.unlock();
     const auto group = group_of(source, key.first, block->device);
-    uint64_t handle = 0;
-    const size_t pad = symm::get_signal_pad_size();
-    check(table.rendezvous(group->team, address, pad, table.timeout_ms, &handle));
-    const auto memory = c10::make_intrusive<Memory>(group, handle, offset, block->size - offset);
+    uint64_t handle = previous && is_pooled ? previous->handle() : 0;
+    const auto pair = is_pooled ? table.rendezvous_part : table.rendezvous;
+    check(pair(group->team, address, symm::get_signal_pad_size(), table.timeout_ms, &handle));
+    const auto memory = previous && previous->handle() == handle
+        ? previous
+        : c10::make_intrusive<Memory>(group, handle, is_pooled ? 0 : offset, block->size - offset);
     lock.lock();
     const auto replaced = std::exchange(block->handles[key], memory);
+    const auto covered = is_pooled ? note_paired(*block, key) : Handles{};
     lock.unlock();
+    if (replaced && replaced != memory) {
+      replaced->retire();
+    }
+    for (const auto& [_, old] : covered) {
+      old->unpair();
+    }
     return memory;
+  }
+
+  // A MemPool has given out some memory, which may be a block's.
+  void note_pooled(void* address, size_t size) {
+    std::lock_guard lock(mutex_);
+    if (const auto [block, offset] = block_at(address); block != nullptr) {
+      auto& pooled = block->pooled;
+      pooled.erase(pooled.lower_bound(offset), pooled.lower_bound(offset + size));
+      pooled[offset].size = size;
+    }
   }
 
   // Virtual only in newer versions of torch.
@@ -143,6 +171,20 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
   }
 
  private:
+  // Takes away the handles of earlier tensors that started inside this one, lest they pile up.
+  static Handles note_paired(Block& block, const Handles::key_type& key) {
+    const auto& [group, offset] = key;
+    Pooled& tensor = block.pooled[offset];
+    tensor.paired_in.insert(group);
+    Handles covered;
+    auto& all = block.handles;
+    for (auto next = all.upper_bound(key);
+         next != all.end() && next->first < std::pair(group, offset + tensor.size);) {
+      covered.insert(all.extract(next++));
+    }
+    return covered;
+  }
+
   std::pair<Block*, size_t> block_at(void* address) {
     auto entry = blocks_.upper_bound(static_cast<char*>(address));
     if (entry == blocks_.begin()) {
@@ -185,6 +227,10 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
   Groups groups_;
 };
 
+// Never deleted: tensors are freed until the process ends.
+const auto& allocator = *new auto(c10::make_intrusive<SymmetricAllocator>());
+std::optional<std::string> previous_backend;
+
 } // namespace
 } // namespace pinhold
 
@@ -196,14 +242,24 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_sy
     return kOtherVersion;
   }
   pinhold::table = *table;
-  // Never deleted: tensors are freed until the process ends.
-  const auto* allocator = new auto(c10::make_intrusive<SymmetricAllocator>());
   const bool is_set = quietly([&] {
-    symm::register_availability(kName, *allocator);
+    previous_backend = symm::get_backend(c10::Device(c10::kCUDA));
+    symm::register_availability(kName, allocator);
     symm::set_backend(kName);
     return true;
   });
   return is_set ? nullptr
                 : "torch's symmetric memory has already been used, and its backend cannot change "
                   "after that. Call install(symmetric=True) first";
+}
+
+// For an install() whose next step has failed.
+extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_symmetric() noexcept {
+  using namespace pinhold;
+  quietly([] { return symm::set_backend(previous_backend.value()), true; });
+}
+
+extern "C" __attribute__((visibility("default"))) void pinhold_note_pooled(
+    void* address, size_t size) noexcept {
+  pinhold::quietly([&] { return pinhold::allocator->note_pooled(address, size), true; });
 }

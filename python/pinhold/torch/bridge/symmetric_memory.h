@@ -95,6 +95,16 @@ class Memory final : public symm::SymmetricMemory {
     return *group_;
   }
 
+  uint64_t handle() const {
+    return handle_;
+  }
+
+  // Makes it stale, though its block lives on.
+  void unpair() {
+    table.unpair(group_->team, handle_);
+    retire();
+  }
+
   // Its tensor is gone.
   void retire() {
     std::shared_ptr<void> dropped;

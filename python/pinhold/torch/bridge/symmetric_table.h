@@ -48,6 +48,8 @@ struct SymmetricTable {
   Status (*join)(const Endpoint*, CardStore*, size_t rank, size_t size, uint64_t ms, Team** out);
   void (*leave)(Team*);
   Status (*rendezvous)(const Team*, const void* address, size_t pad, uint64_t ms, uint64_t* out);
+  Status (*rendezvous_part)(const Team*, const void* address, size_t pad, uint64_t ms, uint64_t*);
+  Status (*unpair)(const Team*, uint64_t handle);
   Status (*addresses)(const Team*, uint64_t handle, Side* out);
   Status (*enqueue)(const Team*, const Signal*, uint64_t ms);
   // The message of this thread's last failure.

@@ -1,17 +1,18 @@
 //! The table for device memory. `bridge/device_table.h` mirrors it.
 
 use std::ffi::{c_char, c_int, c_void};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use pinhold_core::device::{
-    Checkpoint, DeviceAllocator, DeviceStats, Heap, Piece, Queue, SegmentHooks,
+    Checkpoint, Client, DeviceAllocator, DeviceStats, Heap, Piece, Queue, SegmentHooks,
 };
-use pinhold_core::driver::{DriverError, DriverResult};
+use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
+use pinhold_core::history::{Action, Place};
 use pinhold_core::{Error, PoolId};
 use pyo3::pyfunction;
 
 use super::{Status, TorchFilter, VERSION, guarded, last_error, stream, text};
-use crate::backend::device_allocator;
+use crate::backend::{Backend, device_allocator};
 
 /// A device of the allocator.
 #[repr(C)]
@@ -64,8 +65,8 @@ struct TorchHooks {
     context: *mut c_void,
     supplies: bool,
     supply: extern "C" fn(*mut c_void, usize, &mut usize) -> *const c_char,
-    added: extern "C" fn(*mut c_void, usize, usize) -> *const c_char,
-    removing: extern "C" fn(*mut c_void, usize, usize) -> *const c_char,
+    added: extern "C" fn(*mut c_void, usize, usize, usize) -> *const c_char,
+    removing: extern "C" fn(*mut c_void, usize, usize, usize) -> *const c_char,
     destroy: extern "C" fn(*mut c_void),
 }
 
@@ -90,18 +91,50 @@ impl SegmentHooks for TorchHooks {
         Ok((address != 0).then_some(address))
     }
 
-    fn added(&self, address: usize, len: usize) -> DriverResult<()> {
-        outcome((self.added)(self.context, address, len))
+    fn added(&self, address: usize, len: usize, stream: usize) -> DriverResult<()> {
+        outcome((self.added)(self.context, address, len, stream))
     }
 
-    fn removing(&self, address: usize, len: usize) {
-        (self.removing)(self.context, address, len);
+    fn removing(&self, address: usize, len: usize, stream: usize) {
+        (self.removing)(self.context, address, len, stream);
     }
 }
 
 impl Drop for TorchHooks {
     fn drop(&mut self) {
         (self.destroy)(self.context);
+    }
+}
+
+/// More streams than torch has on a device.
+const MOST_STREAMS: usize = 256;
+
+/// What the core asks of torch, and tells it.
+#[repr(C)]
+struct ClientFunctions {
+    /// Returns how many it has written.
+    streams: extern "C" fn(c_int, &mut [usize; MOST_STREAMS]) -> usize,
+    trace: extern "C" fn(c_int, Action, &Place),
+}
+
+/// Set by the bridge, before torch makes a request.
+static FUNCTIONS: OnceLock<ClientFunctions> = OnceLock::new();
+
+struct Torch;
+
+impl Client for Torch {
+    fn streams(&self, device: u32) -> Vec<StreamRef> {
+        let (device, mut handles) = (device as c_int, [0; MOST_STREAMS]);
+        let count = (FUNCTIONS.get()).map_or(0, |torch| (torch.streams)(device, &mut handles));
+        // SAFETY: torch never destroys its own streams.
+        let name = |&handle: &usize| unsafe { stream(handle, device) };
+        handles[..count].iter().map(name).collect()
+    }
+
+    fn trace(&self, device: u32, action: Action, place: Place) {
+        if let Some(torch) = FUNCTIONS.get() {
+            (torch.trace)(device as c_int, action, &place);
+        }
     }
 }
 
@@ -155,6 +188,10 @@ macro_rules! table {
 }
 
 table! {
+    fn set_client(functions: ClientFunctions) {
+        FUNCTIONS.get_or_init(|| functions);
+        Status::Ok
+    }
     fn allocate(device: Device, size: usize, queue: &TorchQueue, address: &mut usize) {
         device.call(|heap| heap.allocate(size, queue.into()).map(|new| *address = new))
     }
@@ -166,6 +203,12 @@ table! {
     }
     fn include_stream(device: Device, queue: &TorchQueue) {
         device.call(|heap| heap.include_stream(queue.into()))
+    }
+    fn thread_has_context(device: Device, out: &mut bool) {
+        device.read(out, |heap| Ok(heap.thread_has_context()))
+    }
+    fn start_tracing(device: Device) {
+        device.tell(Heap::start_tracing)
     }
     fn usage(all: &DeviceAllocator, address: usize, ordinal: &mut u32, out: &mut [usize; 3]) {
         guarded(|| {
@@ -268,6 +311,7 @@ table! {
 /// neither ever is.
 #[pyfunction]
 pub(crate) fn device_table() -> usize {
-    let table = Table::new(Box::leak(Box::new(device_allocator())));
+    let allocator = device_allocator(Backend::for_torch).serving(Arc::new(Torch));
+    let table = Table::new(Box::leak(Box::new(allocator)));
     Box::into_raw(Box::new(table)) as usize
 }

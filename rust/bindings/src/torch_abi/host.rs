@@ -7,6 +7,7 @@ use std::sync::Arc;
 use pinhold_core::{Allocation, Covers, Gauge, HostAllocator, PoolId, Timing, record_anywhere};
 
 use super::{Status, TorchFilter, VERSION, guarded, last_error, stream};
+use crate::backend::Backend;
 
 #[repr(C)]
 struct HostStats {
@@ -22,6 +23,7 @@ struct HostStats {
 struct Table {
     version: u32,
     host: *const HostAllocator,
+    suits_gpus: extern "C" fn(&HostAllocator, &mut bool) -> Status,
     allocate: extern "C" fn(&HostAllocator, usize, &mut *mut c_void, &mut *mut c_void) -> Status,
     free: unsafe extern "C" fn(*mut c_void),
     record: unsafe extern "C" fn(&HostAllocator, usize, usize, c_int, Covers) -> Status,
@@ -42,6 +44,7 @@ pub(crate) fn leak_table(host: Arc<HostAllocator>) -> usize {
     let table = Table {
         version: VERSION,
         host,
+        suits_gpus,
         allocate,
         free,
         record,
@@ -56,6 +59,17 @@ pub(crate) fn leak_table(host: Arc<HostAllocator>) -> usize {
         last_error,
     };
     Box::into_raw(Box::new(table)) as usize
+}
+
+/// Whether its memory will do where torch has a GPU: it is pinned, or the `cpu` backend was asked for
+/// and torch's GPU is no real one.
+extern "C" fn suits_gpus(host: &HostAllocator, out: &mut bool) -> Status {
+    guarded(|| {
+        *out = host.backend()? != "cpu"
+            || matches!(Backend::from_variable(), Ok(Backend::Cpu))
+                && matches!(pinhold_cuda::survey(), Ok(None));
+        Ok(Status::Ok)
+    })
 }
 
 extern "C" fn allocate(

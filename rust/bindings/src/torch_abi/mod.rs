@@ -15,7 +15,7 @@ use pinhold_core::driver::StreamRef;
 use pinhold_core::{Error, Filter};
 
 /// Raised with every change to a table or its types.
-const VERSION: u32 = 3;
+const VERSION: u32 = 4;
 
 #[repr(C)]
 #[derive(Clone, Copy)]

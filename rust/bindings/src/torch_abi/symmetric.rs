@@ -92,7 +92,7 @@ impl From<Lent> for Owned {
 
 extern "C" fn open(device: u32, out: &mut Option<Lasting>) -> Status {
     answer(out, || {
-        let endpoint = endpoint::open(&Backend::from_variable()?, Some(device))?;
+        let endpoint = endpoint::open(&Backend::for_torch()?, Some(device))?;
         Ok(Some(&*Box::leak(Box::new(endpoint))))
     })
 }
@@ -159,6 +159,27 @@ extern "C" fn rendezvous(team: &Team, at: usize, pad: usize, millis: u64, out: &
     })
 }
 
+/// `handle` is the address's last, or 0, and becomes its next.
+extern "C" fn rendezvous_part(
+    team: &Team,
+    at: usize,
+    pad: usize,
+    millis: u64,
+    handle: &mut u64,
+) -> Status {
+    let previous = (*handle != 0).then(|| Handle::from_bits(*handle));
+    waiting(handle, millis, |wait| {
+        Ok(team.rendezvous_part(at, previous, pad, wait)?.to_bits())
+    })
+}
+
+extern "C" fn unpair(team: &Team, handle: u64) -> Status {
+    answer(&mut (), || {
+        team.unpair(Handle::from_bits(handle));
+        Ok(())
+    })
+}
+
 /// # Safety
 /// There is room for each member's buffer and signal pad.
 unsafe extern "C" fn addresses(team: &Team, handle: u64, out: *mut [usize; 2]) -> Status {
@@ -215,6 +236,8 @@ struct Table {
     ) -> Status,
     leave: extern "C" fn(Box<Team>),
     rendezvous: extern "C" fn(&Team, usize, usize, u64, &mut u64) -> Status,
+    rendezvous_part: extern "C" fn(&Team, usize, usize, u64, &mut u64) -> Status,
+    unpair: extern "C" fn(&Team, u64) -> Status,
     addresses: unsafe extern "C" fn(&Team, u64, *mut [usize; 2]) -> Status,
     enqueue: unsafe extern "C" fn(&Team, &Signal, u64) -> Status,
     last_error: extern "C" fn() -> *const c_char,
@@ -234,6 +257,8 @@ pub(crate) fn symmetric_table(timeout: f64) -> usize {
         join,
         leave: discard,
         rendezvous,
+        rendezvous_part,
+        unpair,
         addresses,
         enqueue,
         last_error,

@@ -16,7 +16,7 @@ impl Books for Heap {
 
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
         drop(self.reviewed_captures());
-        let all = self.reclaimed().figures(detail);
+        let all = self.polled().figures(detail);
         lock(&self.captures).noted_in(all)
     }
 

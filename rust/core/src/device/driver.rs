@@ -1,7 +1,7 @@
 //! What the policy needs from a GPU's virtual memory.
 
 use crate::Driver;
-use crate::driver::{DriverResult, Stream};
+use crate::driver::{DriverError, DriverResult, Event, Stream};
 
 /// Pages and addresses come in multiples of this.
 pub const GRANULE: usize = 2 << 20;
@@ -19,12 +19,33 @@ pub struct Memory {
     pub total: usize,
 }
 
+/// What context a thread has, as one device sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CurrentContext {
+    /// It has none.
+    None,
+    /// The device's primary context.
+    Primary,
+    /// Another of the device's contexts, such as a green one.
+    Secondary,
+    /// A context of another device.
+    Elsewhere,
+}
+
 /// A driver with device memory. Only `drain` waits for GPU work.
 pub trait DeviceDriver: Driver {
     /// The number of devices.
     fn device_count(&self) -> u32;
     /// The device's memory now.
     fn memory(&self, device: u32) -> DriverResult<Memory>;
+    /// All of the device's memory. Unlike [`memory`](Self::memory), it makes no context.
+    fn total_memory(&self, device: u32) -> DriverResult<usize> {
+        Ok(self.memory(device)?.total)
+    }
+    /// The calling thread's context.
+    fn current_context(&self, _device: u32) -> CurrentContext {
+        CurrentContext::None
+    }
     /// The other devices that can be granted this one's pages.
     fn peers(&self, device: u32) -> Vec<u32>;
 
@@ -45,6 +66,11 @@ pub trait DeviceDriver: Driver {
 
     /// Whether all of the stream's work is done. Asking breaks a capture on it.
     fn is_idle(&self, stream: Stream) -> DriverResult<bool>;
+    /// Makes `event` stand for all work on the device so far, on whatever stream. It does not
+    /// wait, but it breaks captures as [`drain`](Self::drain) does.
+    fn record_context_event(&self, _device: u32, _event: &Event) -> DriverResult<()> {
+        Err(DriverError::new("the driver has no event for a context"))
+    }
     /// Waits for all work on the device. It breaks every capture there, in whatever mode.
     fn drain(&self, device: u32) -> DriverResult<()>;
 }

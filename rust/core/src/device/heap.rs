@@ -8,8 +8,8 @@ use std::sync::{Arc, Once};
 use pinhold_os::sync::{Mutex, MutexGuard, RwLock};
 
 use super::ledger::{Layout, Ledger, Need, Segment, Share, rounded};
-use super::shortage::Refusal;
-use super::{DeviceDriver, DeviceStats, Memory};
+use super::shortage::{Refusal, Turn};
+use super::{Client, CurrentContext, DeviceDriver, DeviceStats, Memory};
 use crate::arena::Search;
 use crate::driver::{Capture, Relaxed, Stream, StreamRef};
 use crate::holds::{StreamHolds, ToMark};
@@ -51,6 +51,8 @@ pub struct Heap {
     /// The default pool, whose limit is the device's.
     pub(super) default: Arc<Entry>,
     all_peers: Once,
+    /// Held by a request that is short, and waited for by all others meanwhile.
+    pub(super) shortage: Mutex<()>,
     /// Held across a drain, which would break a capture, and while a capture is announced.
     pub(super) gate: Mutex<()>,
     /// The same for other allocators' frees. They may need the GIL or come back here, so only a
@@ -64,17 +66,22 @@ pub struct Heap {
 pub(super) type Served = (usize, Stream);
 
 impl Heap {
-    pub(super) fn new(driver: Arc<dyn DeviceDriver>, device: u32) -> Arc<Self> {
+    pub(super) fn new(
+        driver: Arc<dyn DeviceDriver>,
+        device: u32,
+        client: Option<Arc<dyn Client>>,
+    ) -> Arc<Self> {
         let home = Home::new("device", Some(device));
         let default = Entry::default_of(&home);
         let share = Share::new(&default, Layout::Pages, None);
         let heap = Arc::new(Self {
-            ledger: Mutex::new(Ledger::new(driver.clone(), device, share)),
+            ledger: Mutex::new(Ledger::new(driver.clone(), device, client, share)),
             driver,
             device,
             home,
             default,
             all_peers: Once::new(),
+            shortage: Mutex::default(),
             gate: Mutex::default(),
             foreign_frees: RwLock::default(),
             captures: Mutex::default(),
@@ -120,7 +127,8 @@ impl Heap {
             ledger = self.poll_streams(ledger);
         }
         let capacity = ledger.capacity(pool, size);
-        if let Some(lane) = ledger.find_lane(pool, size, queue)
+        if !ledger.is_short
+            && let Some(lane) = ledger.find_lane(pool, size, queue)
             && let Some(address) = ledger.take(lane, size, capacity, Search::Quick)
         {
             return Ok((address, ledger.lanes[lane].stream));
@@ -136,28 +144,40 @@ impl Heap {
         size: usize,
         queue: Queue,
         need: Need,
+        turn: &mut Option<Turn<'_>>,
     ) -> std::result::Result<Served, Refusal> {
         let _relaxed = Relaxed::enter(&*self.driver);
-        let mut ledger = self.reclaimed();
-        let layout = ledger.find_share(pool).ok_or(Refusal::NoPool)?.layout;
-        let lane = ledger.open_lane(pool, size, queue)?;
-        let stream = ledger.lanes[lane].stream;
-        let capacity = match need {
-            Need::Ordinary => ledger.capacity(pool, size),
-            Need::Urgent => rounded(size),
-        };
-        if let Some(address) = ledger.take(lane, size, capacity, Search::Thorough) {
-            return Ok((address, stream));
+        let mut has_fenced = false;
+        loop {
+            let mut ledger = self.reclaimed();
+            if ledger.is_short && turn.is_none() {
+                return Err(Refusal::Queued);
+            }
+            ledger.note_current_context();
+            let layout = ledger.find_share(pool).ok_or(Refusal::NoPool)?.layout;
+            let lane = ledger.open_lane(pool, size, queue)?;
+            let stream = ledger.lanes[lane].stream;
+            let capacity = match need {
+                Need::Ordinary => ledger.capacity(pool, size),
+                Need::Urgent => rounded(size),
+            };
+            if let Some(address) = ledger.take(lane, size, capacity, Search::Thorough) {
+                return Ok((address, stream));
+            }
+            if layout != Layout::Pages {
+                return Ok((self.add_segment(ledger, pool, size, queue, turn)?, stream));
+            }
+            if !has_fenced && ledger.fence_donors(lane, size, capacity, need) {
+                has_fenced = true;
+                continue;
+            }
+            let address = ledger.grow(lane, size, capacity, need).map(|()| {
+                let taken = ledger.take(lane, size, capacity, Search::Thorough);
+                taken.expect("the lane has grown to fit")
+            });
+            drop(self.raise_fence(ledger));
+            return Ok((address?, stream));
         }
-        if layout != Layout::Pages {
-            return Ok((self.add_segment(ledger, pool, size, queue)?, stream));
-        }
-        let address = ledger.grow(lane, size, capacity, need).map(|()| {
-            let taken = ledger.take(lane, size, capacity, Search::Thorough);
-            taken.expect("the lane has grown to fit")
-        });
-        drop(self.raise_fence(ledger));
-        Ok((address?, stream))
     }
 
     /// Ends the owner's hold. False if no live block starts at `address`.
@@ -170,6 +190,7 @@ impl Heap {
         let Some(marks) = ledger.free(address) else {
             return false;
         };
+        ledger.note_current_context();
         if !marks.is_empty() {
             drop(self.mark(ledger, marks, |ledger| &mut ledger.holds));
         }
@@ -182,13 +203,19 @@ impl Heap {
         Ok(self.ledger().record(address, queue)?)
     }
 
-    /// Makes fences wait for a lasting stream of this device, though it has no block.
+    /// Makes fences wait for a stream of this device, though it has no block.
     pub fn include_stream(&self, queue: Queue) -> Result<()> {
-        if queue.lasting {
-            let stream = self.driver.resolve(queue.stream)?;
-            self.ledger().fences.include(stream);
-        }
-        Ok(())
+        Ok(self.ledger().note_stream(queue)?)
+    }
+
+    /// Makes the client hear of each block and page from now on.
+    pub fn start_tracing(&self) {
+        self.ledger().is_tracing = true;
+    }
+
+    /// Whether the calling thread has a context, of whatever device.
+    pub fn thread_has_context(&self) -> bool {
+        self.driver.current_context(self.device) != CurrentContext::None
     }
 
     /// Lets another device read and write all of this one's blocks, now and later.
@@ -214,13 +241,13 @@ impl Heap {
 
     /// The share of the device that all pools together may have.
     pub fn fraction(&self) -> Result<f64> {
-        let share = |limit| Ok(limit as f64 / self.memory()?.total as f64);
+        let share = |limit| Ok(limit as f64 / self.driver.total_memory(self.device)? as f64);
         self.default.limit_if_set().map_or(Ok(1.0), share)
     }
 
-    /// Sets that share. What is above it stays until a request is short.
+    /// Sets that share. What is above it stays until a request is short. It makes no context.
     pub fn set_fraction(&self, fraction: f64) -> Result<()> {
-        let limit = (fraction * self.memory()?.total as f64) as usize;
+        let limit = (fraction * self.driver.total_memory(self.device)? as f64) as usize;
         self.default.set_limit((fraction < 1.0).then_some(limit));
         Ok(())
     }
@@ -232,9 +259,14 @@ impl Heap {
         Ok(most.saturating_sub(all.active_bytes.current as usize))
     }
 
-    /// The figures now, with finished work reclaimed first.
+    /// The figures now, with finished work reclaimed first. It never blocks on the GPU.
     pub fn stats(&self) -> DeviceStats {
-        *self.reclaimed().fresh_stats()
+        *self.polled().fresh_stats()
+    }
+
+    /// Does what a miss does first: records the events that are due, and unmaps old addresses.
+    pub fn reclaim(&self) {
+        drop(self.reclaimed());
     }
 
     /// The reserved bytes of all pools. This is much cheaper than [`stats`](Self::stats).
@@ -271,7 +303,7 @@ impl Heap {
 
     /// The segments of one pool or of all, in the order of their addresses.
     pub fn segments(&self, pool: Option<PoolId>) -> Vec<Segment> {
-        self.reclaimed().segments(pool)
+        self.polled().segments(pool)
     }
 
     /// Panics unless the books agree with each other. For tests, while no other thread is inside.
@@ -284,7 +316,15 @@ impl Heap {
         lock(&self.ledger)
     }
 
-    /// The ledger, with every hold ended that can be. Never waits.
+    /// The ledger, told of the holds that have ended. It only queries events, which cannot block.
+    pub(super) fn polled(&self) -> MutexGuard<'_, Ledger> {
+        let mut ledger = self.ledger();
+        let _ = ledger.poll_streams();
+        ledger.poll_graphs();
+        ledger
+    }
+
+    /// The ledger, with every hold ended that can be. It waits for no GPU work of its own accord.
     pub(super) fn reclaimed(&self) -> MutexGuard<'_, Ledger> {
         let _relaxed = Relaxed::enter(&*self.driver);
         let mut ledger = self.raise_fence(self.poll_streams(self.ledger()));
@@ -294,7 +334,7 @@ impl Heap {
     }
 
     fn raise_fence<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
-        let marks = ledger.fences.raise(&*self.driver);
+        let marks = ledger.raise_fence();
         self.mark(ledger, marks, |ledger| &mut ledger.fences.holds)
     }
 
@@ -302,7 +342,7 @@ impl Heap {
     fn poll_streams<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
         let marks = ledger.holds.unpark(&*self.driver);
         let mut ledger = self.mark(ledger, marks, |ledger| &mut ledger.holds);
-        ledger.poll_streams();
+        let _ = ledger.poll_streams();
         ledger
     }
 

@@ -2,9 +2,10 @@
 //!
 //! Each device has a [`Heap`], whose [`ledger`] keeps a [`lane`] of free ranges for each pool and
 //! stream. A request that misses makes its lane [`grow`], by new pages or, where [`thrift`] says
-//! so, by idle ones that it moves. Their old addresses last until a fence passes.
+//! so, by idle ones that it moves. `ledger::reuse` says which pages may move or go, and when.
 
 mod books;
+mod client;
 mod driver;
 mod heap;
 mod lane;
@@ -20,7 +21,8 @@ use std::sync::{Arc, OnceLock};
 
 use pinhold_os::{PerProcess, Process};
 
-pub use self::driver::{DeviceDriver, GRANULE, Memory, PageHandle};
+pub use self::client::Client;
+pub use self::driver::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 pub use self::heap::{Heap, Queue};
 pub use self::ledger::{BlockState, Checkpoint, Piece, Restored, Segment};
 pub use self::pools::{Registration, SegmentHooks};
@@ -41,6 +43,7 @@ struct Devices {
 pub struct DeviceAllocator {
     devices: PerProcess<Devices>,
     connect: Box<Connect>,
+    client: Option<Arc<dyn Client>>,
     born_in: Process,
 }
 
@@ -57,8 +60,15 @@ impl DeviceAllocator {
         Self {
             devices: PerProcess::new(),
             connect: Box::new(connect),
+            client: None,
             born_in: Process::current(),
         }
+    }
+
+    /// Gives it a client. With none, it knows only the streams that its callers name.
+    pub fn serving(mut self, client: Arc<dyn Client>) -> Self {
+        self.client = Some(client);
+        self
     }
 
     /// The device's heap. It makes no context until it is asked for memory.
@@ -112,7 +122,8 @@ impl DeviceAllocator {
             let count = heaps.len();
             DriverError::new(format!("there is no GPU {ordinal}: {count} are visible"))
         })?;
-        Ok(heap.get_or_init(|| Heap::new(driver.clone(), ordinal as u32)))
+        let client = self.client.clone();
+        Ok(heap.get_or_init(|| Heap::new(driver.clone(), ordinal as u32, client)))
     }
 }
 

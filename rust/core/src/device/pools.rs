@@ -6,22 +6,23 @@ use pinhold_os::sync::MutexGuard;
 
 use super::heap::{Heap, Queue};
 use super::ledger::{Checkpoint, Layout, Ledger, Restored, Share, rounded};
-use super::shortage::Refusal;
+use super::shortage::{Refusal, Turn};
 use crate::arena::GRAIN;
 use crate::driver::{DriverError, DriverResult, Relaxed};
 use crate::pools::Entry;
 use crate::{Error, Pool, PoolId, Result, lock};
 
-/// Hears of a pool's segments, and may supply them. It is called with the books unlocked.
+/// Hears of a pool's segments, each with the handle of its stream, and may supply them. It is called
+/// with the books unlocked.
 pub trait SegmentHooks: Send + Sync {
     /// Whether the segments come from [`supply`](Self::supply).
     fn supplies(&self) -> bool;
     /// The address of a new segment, aligned to 256, or `None` for lack of memory.
     fn supply(&self, len: usize) -> DriverResult<Option<usize>>;
     /// The pool has a new segment. After an error, the request that caused it fails.
-    fn added(&self, address: usize, len: usize) -> DriverResult<()>;
+    fn added(&self, address: usize, len: usize, stream: usize) -> DriverResult<()>;
     /// No work uses the segment any more. One that was supplied is now the supplier's to free.
-    fn removing(&self, address: usize, len: usize);
+    fn removing(&self, address: usize, len: usize, stream: usize);
 }
 
 /// How a communicator has registered a pool. Its memory stays mapped where it is.
@@ -122,22 +123,24 @@ impl Heap {
         self.reclaimed().restore(checkpoint)
     }
 
-    /// Serves a request from a new segment.
+    /// Serves a request from a new segment. A hook may need the GIL, or come back here, so `turn`
+    /// ends before one is called.
     pub(super) fn add_segment<'a>(
         &'a self,
         mut ledger: MutexGuard<'a, Ledger>,
         pool: PoolId,
         size: usize,
         queue: Queue,
+        turn: &mut Option<Turn<'_>>,
     ) -> std::result::Result<usize, Refusal> {
         let len = ledger.plan_segment(pool, rounded(size))?;
         let hooks = ledger.share(pool).hooks.clone();
         let supplier = hooks.as_ref().filter(|hooks| hooks.supplies());
-        let mut foreign = None;
+        let (mut foreign, stream) = (None, queue.stream.handle());
         if let Some(supplier) = supplier {
             ledger.share(pool).promised += len;
-            drop(ledger);
-            let supplied = supply_aligned(&**supplier, len);
+            drop((ledger, turn.take()));
+            let supplied = supply_aligned(&**supplier, len, stream);
             ledger = self.ledger();
             ledger.share(pool).promised -= len;
             foreign = Some(supplied?.ok_or(Refusal::Supplier)?);
@@ -148,14 +151,14 @@ impl Heap {
             Err(error) => {
                 drop(ledger);
                 if let Some((supplier, address)) = supplier.zip(foreign) {
-                    supplier.removing(address, len);
+                    supplier.removing(address, len, stream);
                 }
                 return Err(error.into());
             }
         };
         let address = ledger.add_segment(lane, len, foreign, size)?;
-        drop(ledger);
-        if let Some(Err(error)) = hooks.map(|hooks| hooks.added(address, len)) {
+        drop((ledger, turn.take()));
+        if let Some(Err(error)) = hooks.map(|hooks| hooks.added(address, len, stream)) {
             self.free(address);
             self.ledger().doom_segment(lane, address);
             return Err(error.into());
@@ -164,10 +167,14 @@ impl Heap {
     }
 }
 
-fn supply_aligned(supplier: &dyn SegmentHooks, len: usize) -> DriverResult<Option<usize>> {
+fn supply_aligned(
+    supplier: &dyn SegmentHooks,
+    len: usize,
+    stream: usize,
+) -> DriverResult<Option<usize>> {
     match supplier.supply(len)? {
         Some(address) if !address.is_multiple_of(GRAIN) => {
-            supplier.removing(address, len);
+            supplier.removing(address, len, stream);
             Err(DriverError::new(format!(
                 "a pool's allocator returned {address:#x}, which is not aligned to {GRAIN} bytes"
             )))

@@ -7,6 +7,7 @@ use pinhold_os::sync::sleep;
 
 use super::heap::Heap;
 use super::ledger::Retired;
+use super::shortage::Turn;
 use crate::driver::Relaxed;
 use crate::holds::sweep_stranded;
 use crate::{PoolId, Result, lock};
@@ -19,8 +20,14 @@ impl Heap {
     /// Releases the idle pages of the default pool and of the pools that are over, and returns how
     /// many bytes. Where there are any, it waits for the device. In a capture it does nothing.
     pub fn trim(&self) -> Result<usize> {
+        self.trim_in(&mut None)
+    }
+
+    /// [`trim`](Self::trim) for a request that is short. Its `turn` ends before another allocator
+    /// is called, which may need the GIL or come back here.
+    pub(super) fn trim_in(&self, turn: &mut Option<Turn<'_>>) -> Result<usize> {
         sweep_stranded();
-        let released = self.trim_where(|_| true)?;
+        let released = self.release(|_| true, turn)?;
         let mut ledger = self.ledger();
         ledger.thrift.start_over();
         ledger.holds.trim(&*self.driver);
@@ -30,6 +37,14 @@ impl Heap {
 
     /// [`trim`](Self::trim), for the `wanted` pools alone.
     pub fn trim_where(&self, wanted: impl Fn(PoolId) -> bool) -> Result<usize> {
+        self.release(wanted, &mut None)
+    }
+
+    fn release(
+        &self,
+        wanted: impl Fn(PoolId) -> bool,
+        turn: &mut Option<Turn<'_>>,
+    ) -> Result<usize> {
         let _relaxed = Relaxed::enter(&*self.driver);
         let gate = lock(&self.gate);
         if self.is_capturing() {
@@ -49,7 +64,7 @@ impl Heap {
         let (foreign, own): (Vec<_>, Vec<_>) = retired.into_iter().partition(Retired::is_foreign);
         own.into_iter().for_each(|retired| self.dispose(retired));
         let _no_capture = self.foreign_frees.read();
-        drop(gate);
+        drop((gate, turn.take_if(|_| !foreign.is_empty())));
         foreign
             .into_iter()
             .for_each(|retired| self.dispose(retired));
@@ -92,7 +107,7 @@ impl Heap {
 
     fn dispose(&self, retired: Retired) {
         if let Some(hooks) = &retired.hooks {
-            hooks.removing(retired.extent.start, retired.extent.len);
+            hooks.removing(retired.extent.start, retired.extent.len, retired.key.stream);
         }
         self.ledger().dispose(retired);
     }

@@ -27,7 +27,7 @@ impl Heap {
     pub fn end_pool(&self, id: PoolId) -> bool {
         let ended = lock(&self.captures).end(self, id);
         // Holds that waited for the capture get their events while their streams surely live.
-        drop(self.reclaimed());
+        self.reclaim();
         ended
     }
 

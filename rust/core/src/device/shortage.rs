@@ -1,10 +1,34 @@
 //! A request that misses: what is tried before it fails, and what the failure says.
 
+use pinhold_os::sync::MutexGuard;
+
 use super::heap::{Heap, Queue, Served};
-use super::ledger::{Need, rounded};
+use super::ledger::{Ledger, Need, rounded};
 use crate::arena::Search;
 use crate::driver::{Capture, DriverError};
-use crate::{Bytes, Error, PoolId, Result};
+use crate::wait::{LONGEST_WAIT, Pace};
+use crate::{Bytes, Error, PoolId, Result, lock};
+
+/// How often a request starts again after it has had to let others in. They may go on for ever.
+const MOST_LOST_TURNS: usize = 4;
+
+/// While one request has this, others that miss wait for it. Once that request is short, so do those
+/// that would hit: they would take what it has waited for. torch keeps its lock for the same reason.
+pub(super) struct Turn<'a> {
+    heap: &'a Heap,
+    _shortage: MutexGuard<'a, ()>,
+}
+
+impl Drop for Turn<'_> {
+    fn drop(&mut self) {
+        // After a panic the ledger is poisoned, and refuses every request anyway.
+        if !std::thread::panicking() {
+            self.heap.ledger().is_short = false;
+        }
+    }
+}
+
+type Attempt = std::result::Result<Served, Refusal>;
 
 /// Why a lane did not grow.
 pub(super) enum Refusal {
@@ -16,6 +40,8 @@ pub(super) enum Refusal {
     /// The pool's own allocator had no memory.
     Supplier,
     NoPool,
+    /// Another request is short.
+    Queued,
     Driver(DriverError),
 }
 
@@ -38,22 +64,32 @@ impl Refusal {
     }
 }
 
+fn is_short(attempt: &Attempt) -> bool {
+    attempt.as_ref().is_err_and(Refusal::is_for_room)
+}
+
+/// Changes whenever a block loses its owner or its last hold.
+fn progress(ledger: &Ledger) -> i64 {
+    ledger.stats.all.allocated_blocks.removed + ledger.stats.all.active_blocks.removed
+}
+
 impl Heap {
     /// Grows; else moves every idle page that can; else releases all idle memory and grows; else
     /// borrows from the pools that lend.
     #[cold]
     pub(super) fn serve_miss(&self, pool: PoolId, size: usize, queue: Queue) -> Result<Served> {
-        let is_short = |result: &std::result::Result<_, Refusal>| {
-            result.as_ref().is_err_and(Refusal::is_for_room)
-        };
-        let mut result = self.attempt(pool, size, queue, Need::Ordinary);
+        let mut turn = None;
+        let mut result = self.attempt(pool, size, queue, Need::Ordinary, &mut turn);
+        if matches!(result, Err(Refusal::Queued)) {
+            turn = Some(self.wait_for_turn());
+            result = self.attempt(pool, size, queue, Need::Ordinary, &mut turn);
+        }
         if is_short(&result) && pool == PoolId::DEFAULT {
-            result = self.attempt(pool, size, queue, Need::Urgent);
+            turn.get_or_insert_with(|| self.wait_for_turn());
+            result = self.attempt(pool, size, queue, Need::Urgent, &mut turn);
         }
         if is_short(&result) && self.may_drain_for(queue) {
-            self.ledger().stats.retries += 1;
-            self.trim()?;
-            result = self.attempt(pool, size, queue, Need::Urgent);
+            result = self.make_room(pool, size, queue, &mut turn)?;
         }
         if is_short(&result)
             && pool == PoolId::DEFAULT
@@ -62,6 +98,66 @@ impl Heap {
             return Ok(served);
         }
         result.map_err(|refusal| self.refuse(pool, size, refusal))
+    }
+
+    fn wait_for_turn(&self) -> Turn<'_> {
+        Turn {
+            heap: self,
+            _shortage: lock(&self.shortage),
+        }
+    }
+
+    /// Waits and releases, for as long as blocks come free. No other request is served meanwhile,
+    /// so there is an end to that.
+    fn make_room<'a>(
+        &'a self,
+        pool: PoolId,
+        size: usize,
+        queue: Queue,
+        turn: &mut Option<Turn<'a>>,
+    ) -> Result<Attempt> {
+        self.ledger().stats.retries += 1;
+        let mut lost_turns = 0;
+        loop {
+            let before = self.hold_others_back(turn);
+            self.trim_in(turn)?;
+            if self.is_capturing() {
+                self.wait_for_recorded_streams()?;
+            }
+            lost_turns += usize::from(turn.is_none());
+            self.hold_others_back(turn);
+            let result = self.attempt(pool, size, queue, Need::Urgent, turn);
+            lost_turns += usize::from(turn.is_none());
+            let ledger = self.ledger();
+            let may_help = progress(&ledger) != before || ledger.holds.is_marking();
+            if !is_short(&result) || !may_help || lost_turns >= MOST_LOST_TURNS {
+                return Ok(result);
+            }
+        }
+    }
+
+    /// Returns the progress so far.
+    fn hold_others_back<'a>(&'a self, turn: &mut Option<Turn<'a>>) -> i64 {
+        turn.get_or_insert_with(|| self.wait_for_turn());
+        let mut ledger = self.ledger();
+        ledger.is_short = true;
+        progress(&ledger)
+    }
+
+    /// Another thread's capture rules out a drain, but not a wait for events.
+    fn wait_for_recorded_streams(&self) -> Result<()> {
+        let mut never = || false;
+        let mut pace = Pace::new(&mut never);
+        while pace.waited() < LONGEST_WAIT {
+            let mut ledger = self.ledger();
+            ledger.poll_streams()?;
+            if !ledger.holds.will_wait_for(&*self.driver, |_| true) {
+                break;
+            }
+            drop(ledger);
+            pace.pause()?;
+        }
+        Ok(())
     }
 
     fn may_drain_for(&self, queue: Queue) -> bool {
@@ -94,6 +190,7 @@ impl Heap {
         let cause = match refusal {
             Refusal::Driver(error) => return error.into(),
             Refusal::NoPool => return Error::PoolClosed(name.clone()),
+            Refusal::Queued => unreachable!("a request that has the turn is not queued"),
             Refusal::Full => "Free some tensors, or use a smaller batch".into(),
             Refusal::Limit => format!(
                 "The process may have {}: raise its memory fraction, or free some tensors",

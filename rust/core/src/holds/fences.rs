@@ -2,14 +2,19 @@
 //!
 //! An event on a block's own stream would do for programs that record every other use. But torch
 //! hands a block only to its own stream, so many programs order just that stream behind the others,
-//! some time after the free. Unmapping, and reuse on another stream, must not outrun those.
+//! some time after the free. Unmapping, and reuse anywhere else, must not outrun those.
 
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
 use crate::driver::{Driver, Stream};
-use crate::holds::{StreamHolds, ToMark};
+use crate::holds::{Mark, StreamHolds, ToMark};
+
+/// Events pile up on a stream that is stuck, and once its queue is full, recording one blocks. So
+/// past this many open fences, all who ask share the next one, which goes up when there is room.
+const MOST_OPEN: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Fence(u64);
@@ -17,29 +22,51 @@ pub struct Fence(u64);
 #[derive(Default)]
 pub struct Fences {
     /// Only those that are never destroyed.
-    streams: Vec<Stream>,
+    streams: FxHashSet<Stream>,
     pub holds: StreamHolds<Fence>,
     /// How many marks each fence that has not passed still waits for.
     open: VecDeque<usize>,
     passed: u64,
     wanted: bool,
+    /// Whether work may be on a stream that is not in `streams`, and cannot be.
+    has_external_streams: bool,
 }
 
 impl Fences {
     pub fn include(&mut self, stream: Stream) {
-        if !self.streams.contains(&stream) {
-            self.streams.push(stream);
-        }
+        self.streams.insert(stream);
     }
 
-    pub fn streams(&self) -> &[Stream] {
+    pub fn streams(&self) -> &FxHashSet<Stream> {
         &self.streams
     }
 
-    /// A fence behind all work so far. The next [`raise`](Self::raise) puts it up.
+    /// From now on, only [`raise_for_context`](Self::raise_for_context) puts a fence up.
+    pub fn note_external_streams(&mut self) {
+        self.has_external_streams = true;
+    }
+
+    pub fn has_external_streams(&self) -> bool {
+        self.has_external_streams
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.open.len() >= MOST_OPEN
+    }
+
+    /// Whether [`raise`](Self::raise) would put a fence up.
+    pub fn is_due(&self) -> bool {
+        self.wanted && !self.is_full() && !self.has_external_streams
+    }
+
+    /// A fence behind all work so far. A later [`raise`](Self::raise) puts it up.
     pub fn ahead(&mut self) -> Fence {
         self.wanted = true;
         Fence(self.passed + self.open.len() as u64)
+    }
+
+    pub fn is_raised(&self, fence: Fence) -> bool {
+        fence.0 < self.passed + self.open.len() as u64
     }
 
     pub fn has_passed(&self, fence: Fence) -> bool {
@@ -49,15 +76,26 @@ impl Fences {
     /// The marks that are due, to be taken with no lock held.
     pub fn raise(&mut self, driver: &dyn Driver) -> Vec<ToMark<Fence>> {
         let mut marks = self.holds.unpark(driver);
-        if self.wanted {
-            let fence = self.ahead();
-            self.wanted = false;
-            self.open.push_back(self.streams.len());
+        if self.is_due() {
+            let fence = self.open_next(self.streams.len());
             for &stream in &self.streams {
                 marks.push(self.holds.start_marking(smallvec![fence], stream));
             }
         }
         marks
+    }
+
+    /// Puts up the next fence with one mark that stands for the work of every stream.
+    pub fn raise_for_context(&mut self, mark: Mark) {
+        let fence = self.open_next(1);
+        self.holds.add_stream(smallvec![fence], mark);
+    }
+
+    fn open_next(&mut self, marks: usize) -> Fence {
+        let fence = self.ahead();
+        self.wanted = false;
+        self.open.push_back(marks);
+        fence
     }
 
     /// A fence whose events cannot be queried never passes.

@@ -25,6 +25,14 @@ impl Mark {
         }
     }
 
+    /// A mark whose event has been recorded. It is queued and pooled as one of `stream`'s.
+    pub fn recorded(stream: Stream, event: Event) -> Self {
+        Self {
+            stream,
+            event: Some(event),
+        }
+    }
+
     pub fn is_taken(&self) -> bool {
         self.event.is_some()
     }
@@ -132,6 +140,11 @@ impl<K: Copy + Eq> StreamHolds<K> {
     /// Whether some hold is about to get a mark, and can then be waited for.
     pub fn is_marking(&self) -> bool {
         self.marking > 0
+    }
+
+    /// Whether some hold has no event, and waits for an [`unpark`](Self::unpark).
+    pub fn has_parked(&self) -> bool {
+        !self.parked.is_empty()
     }
 
     /// Starts again the parked holds whose stream can now take an event.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::heap::Heap;
-use crate::driver::{Capture, StreamRef};
+use crate::driver::{Capture, Driver, StreamRef};
 use crate::pools::registry::{self, Books, Keys};
 use crate::pools::{Figures, Home};
 use crate::{Covers, Detail, Hazard, PoolId, Result, lock};
@@ -25,10 +25,18 @@ impl Books for Heap {
     }
 
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
-        self.report_caches();
         drop(self.reviewed_captures());
-        let all = self.settled_ledger().figures(detail);
+        let all = self.polled_ledger().figures(detail);
         lock(&self.captures).noted_in(all)
+    }
+
+    fn events_due(&self) -> Option<&dyn Driver> {
+        self.report_caches();
+        self.ledger().holds.has_parked().then_some(&*self.driver)
+    }
+
+    fn record_events(&self) {
+        drop(self.fresh_ledger());
     }
 
     fn settle(&self, pool: PoolId) {

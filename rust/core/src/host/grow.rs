@@ -1,18 +1,19 @@
 //! Pinning more memory.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use pinhold_os::sync::MutexGuard;
-use pinhold_os::{Extent, HUGE_PAGE, Memory, PageFile, page_size};
+use pinhold_os::{Extent, HUGE_PAGE, Memory, PageFile, page_size, warn};
 
 use super::heap::Heap;
 use super::ledger::Ledger;
 use super::plan::Plan;
 use super::windows::{Claim, Pinned, WIDE, WindowId};
-use crate::Shortage;
 use crate::arena::{MAX_CAPACITY, SMALL};
 use crate::driver::{DriverError, DriverResult, Relaxed};
+use crate::{Bytes, Shortage};
 
 /// Left to the rest of the process, since the OOM killer would not spare it.
 const MAX_MARGIN: usize = 256 << 20;
@@ -80,6 +81,26 @@ impl Heap {
         filled.map_err(|shortage| self.failure(self.settings.floor(), shortage))
     }
 
+    /// To be called after a growth that should have reached the floor. It speaks once for a floor.
+    fn warn_if_below_floor(&self, spare: usize) {
+        let (floor, missing) = (self.settings.floor(), self.below_floor(&self.ledger()));
+        if missing == 0 || self.settings.unmet_floor.swap(floor, Ordering::Relaxed) == floor {
+            return;
+        }
+        let cause = match missing > spare {
+            true => format!(
+                "this machine or container has only {} to spare",
+                Bytes(spare)
+            ),
+            false => "the driver refused to pin that much".into(),
+        };
+        warn(format_args!(
+            "the reserve of {} is not pinned, because {cause}. Memory is pinned as requests come \
+             instead: lower the reserve",
+            Bytes(floor)
+        ));
+    }
+
     fn below_floor(&self, ledger: &Ledger) -> usize {
         let most = self.settings.limit().min(MAX_CAPACITY) / page_size() * page_size();
         let floor = self.floor(ledger).min(most);
@@ -100,6 +121,8 @@ impl Heap {
             if let Some(served) = serve(&mut ledger) {
                 return Ok(served);
             }
+            let fills_floor =
+                matches!(goal, Goal::Range(needed) if self.below_floor(&ledger) >= needed);
             let plans = self.plans(&ledger, goal, source, frugal);
             let (plan, len) = match self.choose(&ledger, plans, spare) {
                 Ok((_, len)) if ledger.windows.reopen_rather_than_pin(len) => continue,
@@ -112,7 +135,12 @@ impl Heap {
             let could_ask_less =
                 matches!(goal, Goal::Range(needed) if len > needed.next_multiple_of(page_size()));
             match self.pin(ledger, plan, len, source, &mut serve) {
-                Ok(Some(served)) => return Ok(served),
+                Ok(Some(served)) => {
+                    if fills_floor {
+                        self.warn_if_below_floor(spare);
+                    }
+                    return Ok(served);
+                }
                 Ok(None) => {}
                 Err(_) if self.ledger().windows.reopen() => {}
                 Err(_) if source == Source::Pages => source = Source::Driver,

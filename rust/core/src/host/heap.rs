@@ -14,6 +14,7 @@ use crate::arena::{SMALL, Search, capacity_for};
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
 use crate::lock;
 use crate::pools::captures::Captures;
+use crate::pools::registry;
 use crate::wait::{Interrupt, Pace};
 use crate::{Covers, Error, Result, Stats};
 
@@ -70,6 +71,15 @@ impl Heap {
         self.sweep_loans();
         let _ = self.unpin_ended_sites();
         self.fresh_ledger()
+    }
+
+    /// The ledger for figures, which must never block on the GPU. So this records no event and
+    /// unpins nothing: the registry's `catch_up` and the upkeep do.
+    pub fn polled_ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.sweep_loans();
+        let mut ledger = self.reported_ledger();
+        let _ = ledger.poll(&*self.driver);
+        ledger
     }
 
     /// [`fresh_ledger`](Self::fresh_ledger), and how the queries went.
@@ -187,18 +197,20 @@ impl Heap {
             return Ok(false);
         };
         let stream = driver.resolve(stream)?;
+        // Another context may be gone by the free, so its default stream is marked now.
+        let promised = driver.in_primary_context(stream);
         // To the thread that frees, a per-thread handle would mean another stream.
         // Unpinning in place waits for later work anyway, and a mark at the free would put it off.
         let promises = stream.handle() != Stream::PER_THREAD && !ledger.is_in_place(id);
         match (driver.capture(stream)?, covers) {
             (Capture::Active(capture), _) => self.record_captured(ledger, id, stream, capture),
             (Capture::Broken, _) | (_, Covers::Captured) => {}
-            (_, Covers::UntilFreeOnLastingStream) if promises => {
+            (_, Covers::UntilFreeOnLastingStream) if promises && promised == stream => {
                 ledger.hold_at_free(id, stream, Lifetime::ForEver)
             }
             _ => {
-                if promises && covers == Covers::UntilFree {
-                    ledger.hold_at_free(id, stream, Lifetime::Brief);
+                if promises && covers != Covers::Queued {
+                    ledger.hold_at_free(id, promised, Lifetime::Brief);
                 }
                 // Polling here bounds the queue of a buffer that is used for ever.
                 let _ = ledger.poll(driver);
@@ -275,8 +287,8 @@ impl Heap {
         Ok(())
     }
 
-    pub fn stats(&self, change: impl FnOnce(&mut Stats)) -> Stats {
-        self.report_caches();
-        self.settled_ledger().stats(change)
+    pub fn stats(self: &Arc<Self>, change: impl FnOnce(&mut Stats)) -> Stats {
+        registry::catch_up(self.clone());
+        self.polled_ledger().stats(change)
     }
 }

@@ -196,6 +196,8 @@ impl Heap {
             return error.clone().into();
         }
         let limit = self.settings.pool.limit_if_set();
-        Error::out_of_memory(requested, &self.stats(|_| {}), limit, cause)
+        self.report_caches();
+        let stats = self.fresh_ledger().stats(|_| {});
+        Error::out_of_memory(requested, &stats, limit, cause)
     }
 }

@@ -13,6 +13,8 @@ pub(super) struct Settings {
     /// The default pool, whose limit is the allocator's.
     pub pool: Arc<Entry>,
     pub floor: AtomicUsize,
+    /// The floor that a warning has said could not be pinned.
+    pub unmet_floor: AtomicUsize,
     /// `usize::MAX` for no ceiling.
     pub max_idle: AtomicUsize,
     /// Set while the allocator looks for hazards.
@@ -24,6 +26,7 @@ impl Settings {
         Self {
             pool: Entry::default_of(home),
             floor: 0.into(),
+            unmet_floor: 0.into(),
             max_idle: usize::MAX.into(),
             locate: OnceLock::new(),
         }

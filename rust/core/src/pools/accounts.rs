@@ -66,6 +66,8 @@ impl<S: Copy + Eq, K> Account<S, K> {
 
 pub(crate) struct Accounts<S, K> {
     all: FxHashMap<PoolId, Account<S, K>>,
+    /// Those that are not private. torch trims before each capture, of which there may be thousands.
+    named: FxHashSet<PoolId>,
     private_idle: usize,
     /// Of all accounts that there have been.
     driver_allocations: u64,
@@ -78,6 +80,7 @@ impl<S, K> Default for Accounts<S, K> {
     fn default() -> Self {
         Self {
             all: FxHashMap::default(),
+            named: FxHashSet::default(),
             private_idle: 0,
             driver_allocations: 0,
             default_peak: 0,
@@ -92,6 +95,8 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
     pub fn open(&mut self, pool: &Arc<Entry>) -> &mut Account<S, K> {
         self.all.entry(pool.id).or_insert_with(|| {
             registry::add_pool(pool);
+            self.named
+                .extend((pool.role != Role::Graph).then_some(pool.id));
             Account {
                 tenure: Tenure::new(pool),
                 tally: Tally::default(),
@@ -117,6 +122,11 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
 
     pub fn iter(&self) -> impl Iterator<Item = &Account<S, K>> {
         self.all.values()
+    }
+
+    /// The pools that are not private.
+    pub fn named(&self) -> Vec<PoolId> {
+        self.named.iter().copied().collect()
     }
 
     /// Idle bytes that only graphs' pools may use.
@@ -179,6 +189,7 @@ impl<S: Copy + Eq, K: Eq + Hash> Accounts<S, K> {
         let ranges = self.drain_idle(id);
         if self.all[&id].tally.total() + self.all[&id].promised == 0 {
             let account = self.all.remove(&id).expect("it was just read");
+            self.named.remove(&id);
             note_ended(&account.tenure.pool, &account.stats());
         }
         ranges

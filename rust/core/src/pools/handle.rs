@@ -62,7 +62,7 @@ impl Pool {
     /// Its share of the allocator's requested, held and reserved bytes and driver allocations.
     pub fn stats(&self) -> Stats {
         registry::books_of(&self.0.home)
-            .find_map(|books| books.figures(Detail::Totals).remove(&self.0.id))
+            .find_map(|books| registry::figures_of(books, Detail::Totals).remove(&self.0.id))
             .map(|figures| figures.stats)
             .unwrap_or_default()
     }

@@ -11,15 +11,21 @@ use smallvec::SmallVec;
 
 use super::{Detail, Entry, Figures, Home, PoolId, PoolReport};
 use crate::device::Segment;
-use crate::driver::StreamRef;
+use crate::driver::{Driver, StreamRef};
+use crate::wait::Background;
 use crate::{Covers, Error, Hazard, Result};
 
 /// An allocator that has started, whatever its kind of memory.
 #[doc(hidden)]
 pub trait Books: Send + Sync {
     fn home(&self) -> &Home;
-    /// The figures of each pool that has an account.
+    /// The figures of each pool that has an account, after a [`catch_up`]. It never blocks on the GPU.
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures>;
+    /// The driver, if some hold cannot end until [`record_events`](Self::record_events) is called.
+    fn events_due(&self) -> Option<&dyn Driver> {
+        None
+    }
+    fn record_events(&self) {}
     /// Hears that the pool's last use has ended.
     fn settle(&self, pool: PoolId);
     /// Takes a named pool's idle memory back, and returns how much.
@@ -40,23 +46,37 @@ pub trait Books: Send + Sync {
 #[doc(hidden)]
 pub type Keys = SmallVec<[u64; 1]>;
 
+/// Each key starts with the serial number of an allocator's home.
 #[derive(Default)]
 struct Table {
-    pools: Vec<Weak<Entry>>,
-    /// With the serial number of their home.
+    pools: FxHashMap<(u64, PoolId), Weak<Entry>>,
+    /// The last open pool of each name.
+    names: FxHashMap<(u64, String), Weak<Entry>>,
+    rows_after_pruning: usize,
     books: Vec<(u64, Weak<dyn Books>)>,
 }
 
 impl Table {
     fn pools(&self) -> impl Iterator<Item = Arc<Entry>> {
-        self.pools.iter().filter_map(Weak::upgrade)
+        self.pools.values().filter_map(Weak::upgrade)
+    }
+
+    fn rows(&self) -> usize {
+        self.pools.len() + self.names.len()
     }
 
     fn add(&mut self, pool: &Arc<Entry>) {
-        let is_other = |row: &Weak<Entry>| row.as_ptr() != Arc::as_ptr(pool);
-        self.pools
-            .retain(|row| row.strong_count() > 0 && is_other(row));
-        self.pools.push(Arc::downgrade(pool));
+        // Only once the table has doubled, so that adding takes constant time on average.
+        if self.rows() > 2 * self.rows_after_pruning {
+            self.pools.retain(|_, row| row.strong_count() > 0);
+            self.names.retain(|_, row| row.strong_count() > 0);
+            self.rows_after_pruning = self.rows();
+        }
+        let (home, row) = (pool.home.serial, Arc::downgrade(pool));
+        if !pool.is_closed() {
+            self.names.insert((home, pool.name.clone()), row.clone());
+        }
+        self.pools.insert((home, pool.id), row);
     }
 }
 
@@ -77,10 +97,8 @@ pub fn add_pool(pool: &Arc<Entry>) {
 /// Lists a new pool, unless its allocator has an open one of that name.
 pub(super) fn add_named_pool(pool: &Arc<Entry>) -> Result<()> {
     let mut table = table();
-    let is_namesake = |other: Arc<Entry>| {
-        other.home.serial == pool.home.serial && other.name == pool.name && !other.is_closed()
-    };
-    if table.pools().any(is_namesake) {
+    let namesake = table.names.get(&(pool.home.serial, pool.name.clone()));
+    if (namesake.and_then(Weak::upgrade)).is_some_and(|other| !other.is_closed()) {
         return Err(Error::PoolNameTaken(pool.name.clone()));
     }
     table.add(pool);
@@ -88,9 +106,7 @@ pub(super) fn add_named_pool(pool: &Arc<Entry>) -> Result<()> {
 }
 
 pub(crate) fn find_pool(home: &Home, id: PoolId) -> Option<Arc<Entry>> {
-    table()
-        .pools()
-        .find(|pool| pool.home.serial == home.serial && pool.id == id)
+    table().pools.get(&(home.serial, id))?.upgrade()
 }
 
 #[doc(hidden)]
@@ -116,6 +132,23 @@ pub(super) fn books_of(home: &Home) -> impl Iterator<Item = Arc<dyn Books>> {
     books(Some(home))
 }
 
+/// To be called before figures are read, so that they leave out the holds whose work is done.
+/// Recording an event can block on the GPU, and figures must not, so another thread does that.
+#[doc(hidden)]
+pub fn catch_up(books: Arc<dyn Books>) {
+    static RECORDER: Background = Background::new("pinhold-events");
+    match books.events_due().map(Driver::can_block) {
+        Some(true) => RECORDER.run_briefly(move || books.record_events()),
+        Some(false) => books.record_events(),
+        None => {}
+    }
+}
+
+pub(super) fn figures_of(books: Arc<dyn Books>, detail: Detail) -> FxHashMap<PoolId, Figures> {
+    catch_up(books.clone());
+    books.figures(detail)
+}
+
 /// Every pool of every allocator in this process, each allocator's default pool first.
 pub fn pools(detail: Detail) -> Vec<PoolReport> {
     reports(None, detail)
@@ -131,7 +164,7 @@ pub fn device_segments() -> Vec<(u64, Vec<Segment>)> {
 pub(crate) fn reports(home: Option<&Home>, detail: Detail) -> Vec<PoolReport> {
     // First, because reclaiming may end some pools.
     let mut figures: FxHashMap<_, _> = books(home)
-        .map(|books| (books.home().serial, books.figures(detail)))
+        .map(|books| (books.home().serial, figures_of(books, detail)))
         .collect();
     let is_wanted = |pool: &Arc<Entry>| home.is_none_or(|home| home.serial == pool.home.serial);
     let mut pools: Vec<_> = table().pools().filter(is_wanted).collect();

@@ -1,6 +1,8 @@
 //! The host allocator's policy, on the `cpu` driver.
 
+mod blocking;
 mod ceiling;
+mod contexts;
 mod faults;
 mod in_place;
 mod loans;

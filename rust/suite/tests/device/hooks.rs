@@ -53,14 +53,14 @@ impl SegmentHooks for Supplier {
         ))
     }
 
-    fn added(&self, _: usize, _: usize) -> DriverResult<()> {
+    fn added(&self, _: usize, _: usize, _: usize) -> DriverResult<()> {
         match self.refuses_to_add.swap(false, SeqCst) {
             true => Err(DriverError::new("refused")),
             false => Ok(()),
         }
     }
 
-    fn removing(&self, _: usize, _: usize) {
+    fn removing(&self, _: usize, _: usize, _: usize) {
         if let Some(meeting) = &self.meeting {
             meeting.wait();
             std::thread::sleep(Duration::from_millis(50));

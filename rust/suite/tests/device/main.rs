@@ -1,22 +1,41 @@
 //! The device allocator's policy, on the `cpu` driver.
 
 mod faults;
+mod fences;
 mod hooks;
+mod oracle;
 mod packing;
 mod pools;
 mod shadow;
 mod shortage;
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use pinhold_core::device::{DeviceAllocator, Heap, Queue};
-use pinhold_cpu::{CpuDriver, SimulatedStream};
+use pinhold_core::device::{Client, DeviceAllocator, Heap, Queue};
+use pinhold_core::driver::StreamRef;
+use pinhold_cpu::{CpuDriver, DeviceCall, Place, SimulatedStream};
+
+/// Stands for torch's pool of streams.
+#[derive(Default)]
+struct StreamPool(Mutex<Vec<StreamRef>>);
+
+impl Client for StreamPool {
+    fn streams(&self, _: u32) -> Vec<StreamRef> {
+        self.0.lock().unwrap().clone()
+    }
+}
 
 /// Two devices, and a stream that is never destroyed.
 struct Rig {
     gpu: CpuDriver,
     all: DeviceAllocator,
     stream: SimulatedStream,
+    stream_pool: Arc<StreamPool>,
+}
+
+/// Queues work that uses the block, and that runs only when something waits for it.
+fn touch(stream: &SimulatedStream, block: usize) {
+    (stream.copy(Place::Host(block), Place::Host(block + 8), 8)).unwrap();
 }
 
 fn queue(stream: &SimulatedStream) -> Queue {
@@ -30,11 +49,31 @@ impl Rig {
     fn new(bytes_each: usize) -> Self {
         let gpu = CpuDriver::default();
         gpu.set_devices(2, bytes_each);
+        let stream_pool = Arc::<StreamPool>::default();
         Self {
-            all: DeviceAllocator::new(Arc::new(gpu.clone())),
+            all: DeviceAllocator::new(Arc::new(gpu.clone())).serving(stream_pool.clone()),
+            stream_pool,
             stream: gpu.stream(),
             gpu,
         }
+    }
+
+    /// A stream that the heap hears of only if it asks its client.
+    fn pooled_stream(&self) -> SimulatedStream {
+        let stream = self.gpu.stream();
+        self.stream_pool.0.lock().unwrap().push(stream.as_ref());
+        stream
+    }
+
+    /// A stream that the heap knows of, and may not touch.
+    fn external_stream(&self) -> (SimulatedStream, Queue) {
+        let stream = self.gpu.stream();
+        let queue = Queue {
+            stream: stream.as_ref(),
+            lasting: false,
+        };
+        self.heap().include_stream(queue).unwrap();
+        (stream, queue)
     }
 
     fn heap(&self) -> &Heap {
@@ -58,6 +97,12 @@ impl Rig {
     fn reserved(&self) -> usize {
         self.heap().check_invariants();
         self.heap().stats().all.reserved_bytes.current as usize
+    }
+
+    /// How many pages have been mapped at a new address.
+    fn moves(&self) -> usize {
+        let calls = |call| self.gpu.device_calls(call);
+        calls(DeviceCall::Map).saturating_sub(calls(DeviceCall::CreatePage))
     }
 
     /// Checks that a trim gives the driver back all that it gave.

@@ -1,9 +1,9 @@
 //! How little is reserved, and how rarely the driver is called.
 
-use pinhold_cpu::{DeviceCall, Place};
+use pinhold_cpu::DeviceCall;
 use pinhold_suite::{KIB, MIB};
 
-use crate::Rig;
+use crate::{Rig, touch};
 
 const CARD: usize = 64 << 30;
 
@@ -38,8 +38,9 @@ fn widths(rng: &mut fastrand::Rng) -> Vec<usize> {
 
 #[test]
 fn ragged_steps_waste_little() {
-    for seed in 0..5 {
+    for seed in 0..7 {
         let (rig, mut rng) = (Rig::new(CARD), fastrand::Rng::with_seed(seed));
+        let _external = (seed >= 5).then(|| rig.external_stream());
         let widths = widths(&mut rng);
         for _ in 0..40 {
             train(&rig, &widths, rng.usize(4..=16) * rng.usize(128..=1024));
@@ -144,9 +145,7 @@ fn a_fence_says_nothing_of_a_block_that_is_freed_after_it() {
     let take_on_other = |size| rig.heap().allocate(size, crate::queue(&other)).unwrap();
     let use_and_free = || {
         let block = rig.take(32 * MIB);
-        rig.stream
-            .copy(Place::Host(block), Place::Host(block + 8), 8)
-            .unwrap();
+        touch(&rig.stream, block);
         rig.free([block]);
     };
     use_and_free();

@@ -2,10 +2,10 @@
 
 use pinhold_core::device::Registration;
 use pinhold_core::{Detail, Error, Hold, PoolId};
-use pinhold_cpu::{DeviceCall, Place};
+use pinhold_cpu::DeviceCall;
 use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
 
-use crate::{Queue, Rig, queue};
+use crate::{Queue, Rig, queue, touch};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -66,9 +66,7 @@ fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
     let mut later = 0;
     let second = PooledGraph::capture(heap, &lane, ID, || later = take(20 * MIB));
     heap.record_stream(later, queue(&rig.stream)).unwrap();
-    rig.stream
-        .copy(Place::Host(later), Place::Host(later + 8), 8)
-        .unwrap();
+    touch(&rig.stream, later);
 
     let restored = heap.restore(&checkpoint).unwrap();
     blocks.sort_unstable();

@@ -1,10 +1,13 @@
 //! Full devices, limits and failing drivers.
 
-use pinhold_core::Error;
-use pinhold_cpu::{DeviceCall, Place};
-use pinhold_suite::MIB;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
-use crate::{Rig, queue};
+use pinhold_core::{Error, PoolId};
+use pinhold_cpu::DeviceCall;
+use pinhold_suite::{CpuLane, MIB, PooledGraph};
+
+use crate::{Rig, queue, touch};
 
 #[test]
 fn a_full_device_is_an_error_with_its_figures() {
@@ -38,15 +41,55 @@ fn scattered_idle_pages_serve_a_request_with_no_wait() {
 fn a_short_request_waits_for_what_other_streams_hold() {
     let rig = Rig::new(100 * MIB);
     let (block, other) = (rig.take(60 * MIB), rig.gpu.stream());
-    other
-        .copy(Place::Host(block), Place::Host(block + 8), 8)
-        .unwrap();
+    touch(&other, block);
     rig.heap().record_stream(block, queue(&other)).unwrap();
     rig.free([block]);
     rig.free([rig.take(76 * MIB)]);
     other.synchronize().unwrap();
     assert_eq!(rig.heap().stats().retries, 1);
     rig.ends_empty();
+}
+
+#[test]
+fn what_a_short_request_frees_is_kept_for_it() {
+    let (rig, stop) = (Rig::new(100 * MIB), AtomicBool::new(false));
+    let (own, reader) = (rig.pooled_stream(), rig.pooled_stream());
+    let load = || {
+        let mut failures = 0;
+        while !stop.load(SeqCst) {
+            let Ok(block) = rig.heap().allocate(20 * MIB, queue(&own)) else {
+                failures += 1;
+                continue;
+            };
+            touch(&reader, block);
+            rig.heap().record_stream(block, queue(&reader)).unwrap();
+            rig.free([block]);
+        }
+        failures
+    };
+    std::thread::scope(|scope| {
+        let loader = scope.spawn(load);
+        let requests = (0..300).map(|_| rig.try_take(70 * MIB).map(|block| rig.free([block])));
+        let failures = requests.filter(Result::is_err).count();
+        stop.store(true, SeqCst);
+        assert_eq!((failures, loader.join().unwrap()), (0, 0));
+    });
+    rig.ends_empty();
+}
+
+#[test]
+fn during_another_threads_capture_a_short_request_waits_for_events() {
+    let rig = Rig::new(100 * MIB);
+    let (block, other) = (rig.take(60 * MIB), rig.gpu.stream());
+    touch(&other, block);
+    rig.heap().record_stream(block, queue(&other)).unwrap();
+    rig.free([block]);
+    let take = || std::thread::scope(|scope| scope.spawn(|| rig.take(60 * MIB)).join().unwrap());
+    let lane = CpuLane::on(&rig.gpu);
+    let graph = PooledGraph::capture(rig.heap(), &lane, PoolId(1, 0), || {
+        assert_eq!(take(), block)
+    });
+    assert!(graph.is_some());
 }
 
 #[test]

@@ -79,6 +79,12 @@ impl Rig {
         pinhold_suite::holds(&self.samples[10], value)
     }
 
+    /// Reading figures unmaps nothing, so this first does what a miss would.
+    fn unmaps(&self) -> usize {
+        self.heap().reclaim();
+        self.heap().stats().unmaps as usize
+    }
+
     fn reserved(&self) -> usize {
         self.heap().check_invariants();
         self.heap().stats().all.reserved_bytes.current as usize
@@ -165,9 +171,9 @@ pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<L: Lane>()
     rig.free_all(idle);
     let joined = rig.heap().allocate(2 * SIZE, queue(&own)).unwrap();
     own.finish(1);
-    assert_eq!((rig.reserved(), rig.heap().stats().unmaps), (reserved, 0));
+    assert_eq!((rig.reserved(), rig.unmaps()), (reserved, 0));
     assert!(rig.delivers(&other, 3));
-    assert_eq!(rig.heap().stats().unmaps as usize, 2 * SIZE / GRANULE);
+    assert_eq!(rig.unmaps(), 2 * SIZE / GRANULE);
     rig.read(&own, rig.fill(&own, joined + 2 * SIZE - SAMPLE, 5));
     assert!(rig.delivers(&own, 5));
 }
@@ -284,10 +290,7 @@ pub fn another_thread_may_grow_move_and_trim_during_a_capture<L: Lane + Sync>() 
         rig.free(take(2 * SIZE));
         assert_eq!(rig.heap().trim().unwrap(), 0);
         assert!(rig.heap().allocate(1 << 50, queue(&other)).is_err());
-        assert_eq!(
-            (rig.reserved(), rig.heap().stats().unmaps),
-            (4 * SIZE + GRANULE, 0)
-        );
+        assert_eq!((rig.reserved(), rig.unmaps()), (4 * SIZE + GRANULE, 0));
     };
     let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
         rig.read(&lane, source);
@@ -295,7 +298,7 @@ pub fn another_thread_may_grow_move_and_trim_during_a_capture<L: Lane + Sync>() 
     });
     lane.replay(&graph.as_ref().unwrap().graph);
     assert!(rig.delivers(&lane, 7));
-    eventually(|| rig.heap().stats().unmaps > 0);
+    eventually(|| rig.unmaps() > 0);
 }
 
 pub fn a_failed_capture_gives_its_pool_back<L: Lane>() {

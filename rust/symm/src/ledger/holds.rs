@@ -9,8 +9,6 @@ use super::{Id, Ids, Kind, Ledger};
 /// A fence costs an event on every stream. A free pays for one at once only if the bytes that wait
 /// are this many for each stream, and otherwise leaves it to the janitor.
 const BYTES_WORTH_AN_EVENT: usize = 16 << 10;
-/// Events pile up on a stream that is stuck, and once its queue is full, recording one blocks.
-const MOST_OPEN_FENCES: usize = 32;
 
 impl Ledger {
     fn is_capturing(&self, driver: &dyn Driver) -> bool {
@@ -58,7 +56,7 @@ impl Ledger {
         if !self.in_capture.is_empty() && !self.is_capturing(driver) {
             self.dropped.0.append(&mut self.in_capture);
         }
-        if !self.dropped.0.is_empty() && self.fenced.len() < MOST_OPEN_FENCES {
+        if !self.dropped.0.is_empty() && !self.fences.is_full() {
             let (dropped, _) = std::mem::take(&mut self.dropped);
             self.fenced.push_back((self.fences.ahead(), dropped));
         }

@@ -42,6 +42,8 @@ struct Link {
     /// The seat whose rendezvous finds this pairing. While it is set, the block claims the pairing.
     team: Option<Id>,
     pairing: Id,
+    /// Whether it pairs a part of the block, and is found only by its handle.
+    is_part: bool,
 }
 
 /// This member's part in a rendezvous.
@@ -110,8 +112,12 @@ impl Block {
 
     #[inline]
     pub fn pairing_in(&self, team: Id) -> Option<Id> {
-        let link = self.pairings.iter().find(|link| link.team == Some(team))?;
-        Some(link.pairing)
+        let mut links = self.pairings.iter();
+        Some(
+            links
+                .find(|link| link.team == Some(team) && !link.is_part)?
+                .pairing,
+        )
     }
 }
 
@@ -174,6 +180,7 @@ impl Ledger {
         seat: &Arc<Seat>,
         ticket: Ticket,
         pad: Option<Room>,
+        is_part: bool,
     ) -> Id {
         let pairing = self.add(Kind::Pairing(Pairing {
             block,
@@ -186,7 +193,11 @@ impl Ledger {
             mapped: Vec::new(),
         }));
         let team = None;
-        self.block_mut(block).pairings.push(Link { team, pairing });
+        self.block_mut(block).pairings.push(Link {
+            team,
+            pairing,
+            is_part,
+        });
         pairing
     }
 
@@ -245,7 +256,8 @@ impl Ledger {
             return None;
         };
         let block = self.block(pairing.block);
-        (block.pairing_in(team) == Some(id)).then_some((pairing, block))
+        let is_it = |link: &Link| (link.pairing, link.team) == (id, Some(team));
+        block.pairings.iter().any(is_it).then_some((pairing, block))
     }
 
     /// Adds a claim to a pairing that has one.
@@ -260,6 +272,16 @@ impl Ledger {
         let ended =
             links.filter_map(|link| link.team.take_if(|t| is_ended(*t)).map(|_| link.pairing));
         ended.collect()
+    }
+
+    /// Makes one handle stale. If true, its block's claim is now the caller's to let go of.
+    pub fn unpair_one(&mut self, id: Id, team: Id) -> bool {
+        let Some(block) = self.paired(id, team).map(|(pairing, _)| pairing.block) else {
+            return false;
+        };
+        let links = self.block_mut(block).pairings.iter_mut();
+        (links.filter(|link| link.pairing == id)).for_each(|link| link.team = None);
+        true
     }
 
     /// Every handle of the team goes stale. The seat's own `let_go` follows.

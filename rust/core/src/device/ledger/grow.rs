@@ -2,14 +2,14 @@
 
 use std::cmp::Reverse;
 
+use super::reuse::Reuse;
 use super::{Layout, Ledger, Retired, rounded};
 use crate::PoolId;
-use crate::device::driver::{DeviceDriver, GRANULE};
-use crate::device::lane::{Extent, LaneId, Page, SMALL, Site};
+use crate::device::driver::GRANULE;
+use crate::device::lane::{Extent, LaneId, LaneKey, Page, SMALL, Site};
 use crate::device::shortage::Refusal;
 use crate::device::thrift::page_size;
-use crate::driver::{Capture, DriverResult, Stream};
-use crate::holds::Fences;
+use crate::driver::DriverResult;
 
 /// Addresses are not endless, and a program may have thousands of graphs. So a pool other than the
 /// default one reserves this many times what it needs so far.
@@ -41,6 +41,30 @@ struct Donor {
 }
 
 impl Ledger {
+    /// Asks for a fence behind the lanes whose idle pages [`grow`](Self::grow) would move. False if
+    /// there are none. On idle streams it passes at once, in time for this request.
+    pub(in crate::device) fn fence_donors(
+        &mut self,
+        to: LaneId,
+        size: usize,
+        capacity: usize,
+        need: Need,
+    ) -> bool {
+        let (key, site) = (self.lanes[to].key, self.lanes[to].site(capacity, 0));
+        if !self.should_move(key, rounded(size), need_of(site, capacity), need) {
+            return false;
+        }
+        let mut is_wanted = false;
+        for (id, reuse) in self.reusable_lanes(Some(key), |_| true) {
+            let has_none = reuse == Reuse::AfterFence && self.lanes[id].fence.is_none();
+            if has_none && !self.movable_pages(id, key).is_empty() {
+                self.lanes[id].fence = Some(self.fences.ahead());
+                is_wanted = true;
+            }
+        }
+        is_wanted
+    }
+
     /// Gives a lane of pages a free range of `capacity`, for a request of `size`.
     pub(in crate::device) fn grow(
         &mut self,
@@ -55,8 +79,9 @@ impl Ledger {
         let (mut slack, mut donors) = (0, Vec::new());
         if key.pool == PoolId::DEFAULT {
             peak = self.thrift.peak_with(size);
-            slack = (self.thrift.allowance(size)).saturating_sub(self.movable_bytes());
-            if (need == Need::Urgent || need_of(site, capacity) > slack)
+            slack = self.slack(size);
+            self.raise_fence_for_context(self.lanes[lane].stream);
+            if self.should_move(key, size, need_of(site, capacity), need)
                 && let Some(plan) = self.plan_move(lane, size, capacity, need)
             {
                 (site, donors) = plan;
@@ -154,11 +179,20 @@ impl Ledger {
         }
     }
 
-    /// The bytes of the default pool, and of the pools whose pages it may take.
-    fn movable_bytes(&self) -> usize {
-        let shares = self.shares.values();
+    /// How much the default pool may still grow for a request of `size` before it moves pages. The
+    /// pools whose pages it may take count as its own.
+    fn slack(&mut self, size: usize) -> usize {
+        self.prune_unreserved();
+        let shares = self.unreserved.iter().map(|pool| &self.shares[pool]);
         let giving = shares.filter(|share| share.layout == Layout::Pages && share.gives_up_pages());
-        giving.map(|share| share.reserved.current as usize).sum()
+        let movable = giving.map(|share| share.reserved.current as usize).sum();
+        self.thrift.allowance(size).saturating_sub(movable)
+    }
+
+    fn should_move(&mut self, to: LaneKey, size: usize, missing: usize, need: Need) -> bool {
+        to.pool == PoolId::DEFAULT
+            && self.has_room_for_old_addresses()
+            && (need == Need::Urgent || missing > self.slack(size))
     }
 
     /// A site with room to spare, and the first donors that meet its need. `None` if there is no
@@ -187,43 +221,31 @@ impl Ledger {
         Some((site, donors))
     }
 
-    /// The idle pages that `to` may use at once, largest first. A lane that may still be using its
-    /// own gets a fence, so that a later request can have them.
+    /// The idle pages that `to` may use at once, largest first.
     fn donors(&mut self, to: LaneId) -> Vec<Donor> {
-        let (stream, key) = (self.lanes[to].stream, self.lanes[to].key);
-        let mut all_idle = self.is_recording().then_some(false);
-        let mut donors = Vec::new();
-        for (id, lane) in &mut self.lanes {
-            let share = &self.shares[&lane.key.pool];
-            if !(lane.lasting && share.layout == Layout::Pages && share.gives_up_pages()) {
-                continue;
-            }
-            let kept = usize::from(lane.key.small && lane.key.pool == key.pool) * SMALL_PAGES_KEPT;
-            let is_in_no_graph = |page: &&Page| {
-                let captures = page.captures.clone();
-                captures.is_none_or(|captures| self.announced.range(captures).next().is_none())
-            };
-            let extents = lane
-                .idle_pages()
-                .filter(is_in_no_graph)
-                .skip(kept)
-                .map(|p| p.extent);
-            let idle: Vec<_> = extents.filter(|e| !key.small || e.len == GRANULE).collect();
-            if idle.is_empty() {
-                continue;
-            }
-            if lane.key.stream == key.stream
-                || lane.fence.is_some_and(|f| self.fences.has_passed(f))
-                || *all_idle
-                    .get_or_insert_with(|| all_idle_but(&self.fences, &*self.driver, stream))
-            {
-                donors.extend(idle.into_iter().map(|extent| Donor { lane: id, extent }));
-            } else {
-                lane.fence.get_or_insert_with(|| self.fences.ahead());
+        let (key, mut donors) = (self.lanes[to].key, Vec::new());
+        for (lane, reuse) in self.reusable_lanes(Some(key), |_| true) {
+            let has_passed = (self.lanes[lane].fence).is_some_and(|f| self.fences.has_passed(f));
+            if reuse == Reuse::Now || reuse == Reuse::AfterFence && has_passed {
+                let pages = self.movable_pages(lane, key).into_iter();
+                donors.extend(pages.map(|extent| Donor { lane, extent }));
             }
         }
         donors.sort_unstable_by_key(|donor| (Reverse(donor.extent.len), donor.extent.start));
         donors
+    }
+
+    /// A lane's idle pages that no graph may use, and that would be of use to `to`.
+    fn movable_pages(&mut self, from: LaneId, to: LaneKey) -> Vec<Extent> {
+        let lane = &mut self.lanes[from];
+        let kept = usize::from(lane.key.small && lane.key.pool == to.pool) * SMALL_PAGES_KEPT;
+        let is_in_no_graph = |page: &&Page| {
+            let captures = page.captures.clone();
+            captures.is_none_or(|captures| self.announced.range(captures).next().is_none())
+        };
+        let pages = lane.idle_pages().filter(is_in_no_graph).skip(kept);
+        let extents = pages.map(|page| page.extent);
+        extents.filter(|e| !to.small || e.len == GRANULE).collect()
     }
 
     /// Maps the donors end to end at the start of `hole`, which shrinks. After an error, those that
@@ -291,13 +313,4 @@ impl Ledger {
 /// How much must be mapped at the site, or in a new region if there is none.
 fn need_of(site: Option<Site>, capacity: usize) -> usize {
     site.map_or(capacity.next_multiple_of(GRANULE), |site| site.need)
-}
-
-/// Whether a fence would hold `stream` back for nothing. No capture may start meanwhile.
-fn all_idle_but(fences: &Fences, driver: &dyn DeviceDriver, stream: Stream) -> bool {
-    fences.streams().iter().all(|&other| {
-        other == stream
-            || matches!(driver.capture(other), Ok(Capture::None))
-                && matches!(driver.is_idle(other), Ok(true))
-    })
 }

@@ -1,4 +1,4 @@
-//! Telling the history of blocks and pages, if one is kept.
+//! Telling the history, if one is kept, and the client, if it asks, of blocks and pages.
 
 use super::{Block, Layout, Ledger};
 use crate::device::lane::{Extent, LaneKey};
@@ -7,14 +7,14 @@ use crate::history::{self, Action, Place};
 impl Ledger {
     #[inline(always)]
     pub(super) fn note(&self, action: Action, key: LaneKey, address: usize, size: usize) {
-        if history::is_on() {
+        if history::is_on() || self.is_tracing {
             self.tell(action, key, address, size);
         }
     }
 
     #[inline(always)]
     pub(super) fn note_block(&self, action: Action, block: &Block) {
-        if history::is_on() {
+        if history::is_on() || self.is_tracing {
             let key = self.lanes[block.lane].key;
             self.tell(action, key, block.extent.start, block.size);
         }
@@ -32,14 +32,17 @@ impl Ledger {
 
     #[cold]
     fn tell(&self, action: Action, key: LaneKey, address: usize, size: usize) {
-        if !self.shares[&key.pool].is_supplied() {
-            let place = Place {
-                address,
-                size,
-                pool: key.pool,
-                stream: key.stream,
-            };
+        let place = Place {
+            address,
+            size,
+            pool: key.pool,
+            stream: key.stream,
+        };
+        if history::is_on() && !self.shares[&key.pool].is_supplied() {
             history::note(&self.default_pool().home, action, place);
+        }
+        if let Some(client) = self.client.as_ref().filter(|_| self.is_tracing) {
+            client.trace(self.device, action, place);
         }
     }
 }

@@ -5,7 +5,7 @@ use smallvec::smallvec;
 use super::{Block, Layout, Ledger};
 use crate::PoolId;
 use crate::device::Queue;
-use crate::driver::{Capture, DriverResult, Stream};
+use crate::driver::{Capture, DriverResult, Stream, streams_at_free};
 use crate::history::Action;
 use crate::holds::{Graph, ToMark};
 
@@ -21,14 +21,19 @@ pub(crate) enum Held {
 impl Ledger {
     /// Notes that another stream uses an owned block. False if there is no such block.
     pub fn record(&mut self, address: usize, queue: Queue) -> DriverResult<bool> {
-        let Some(block) = self.owned(address) else {
+        let Some(lane) = self.owned(address).map(|block| block.lane) else {
             return Ok(false);
         };
-        let (lane, stream) = (&self.lanes[block.lane], self.driver.resolve(queue.stream)?);
-        let is_its_own = stream == lane.stream && queue.identity() == lane.key.stream;
-        if queue.lasting && stream.context() == lane.stream.context() {
-            self.fences.include(stream);
+        // Another device's stream needs peer access to use a block that it has not recorded.
+        if queue
+            .stream
+            .device()
+            .is_none_or(|device| device == self.device)
+        {
+            self.note_stream(queue)?;
         }
+        let (lane, stream) = (&self.lanes[lane], self.resolve(queue.stream)?);
+        let is_its_own = stream == lane.stream && queue.identity() == lane.key.stream;
         if let Capture::Active(capture) = self.driver.capture(stream)? {
             self.hold_used_in_capture(address, stream, capture);
         }
@@ -90,8 +95,11 @@ impl Ledger {
     #[cold]
     pub(super) fn keep_for_holders(&mut self, address: usize) -> Vec<ToMark<usize>> {
         self.note_block(Action::Free, &self.blocks[&address]);
+        let recorded = std::mem::take(&mut self.block(address).streams).into_iter();
+        let streams: Vec<_> = recorded
+            .flat_map(|stream| streams_at_free(&*self.driver, stream))
+            .collect();
         let block = self.block(address);
-        let streams = std::mem::take(&mut block.streams);
         block.stream_holds += streams.len() as u32;
         self.kept_for_graphs += usize::from(block.graph_holds > 0);
         let start = |stream| self.holds.start_marking(smallvec![address], stream);
@@ -134,13 +142,14 @@ impl Ledger {
     }
 
     /// Ends the stream holds whose work is done. One whose event cannot be queried stays.
-    pub fn poll_streams(&mut self) {
+    pub fn poll_streams(&mut self) -> DriverResult<()> {
         let mut ended = Vec::new();
-        let _ = self.holds.poll(&*self.driver, |block| ended.push(block));
+        let polled = self.holds.poll(&*self.driver, |block| ended.push(block));
         for address in ended {
             self.block(address).stream_holds -= 1;
             self.recycle_if_unheld(address);
         }
+        polled
     }
 
     pub fn poll_graphs(&mut self) {
@@ -166,8 +175,9 @@ impl Ledger {
     }
 
     /// Whether nothing but a graph keeps some memory from being released.
-    pub fn waits_for_a_graph(&self) -> bool {
-        let mut tenures = self.shares.values().map(|share| &share.tenure);
+    pub fn waits_for_a_graph(&mut self) -> bool {
+        self.prune_unreserved();
+        let mut tenures = self.unreserved.iter().map(|pool| &self.shares[pool].tenure);
         self.kept_for_graphs > 0 || tenures.any(|t| t.graphs > 0 && !t.is_in_use())
     }
 

@@ -1,18 +1,20 @@
 //! A device's books, behind its heap's one lock: blocks, and the lanes that they are in.
 
 mod checkpoint;
+mod fencing;
 mod grow;
 mod history;
 mod holds;
 mod pages;
 mod report;
+mod reuse;
 mod shares;
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::SlotMap;
 
 pub use self::checkpoint::{Checkpoint, Restored};
@@ -23,7 +25,7 @@ pub use self::report::{BlockState, Piece, Segment};
 pub(super) use self::shares::{Layout, Share};
 use super::lane::{Extent, Lane, LaneId, LaneKey, SMALL, UNIT};
 use super::thrift::Thrift;
-use super::{DeviceDriver, DeviceStats, Queue};
+use super::{Client, DeviceDriver, DeviceStats, Queue};
 use crate::PoolId;
 use crate::arena::{MAX_CAPACITY, Search};
 use crate::driver::{DriverResult, Stream};
@@ -59,10 +61,18 @@ impl Block {
 pub(super) struct Ledger {
     driver: Arc<dyn DeviceDriver>,
     device: u32,
+    client: Option<Arc<dyn Client>>,
+    /// Whether the client hears of each block and page.
+    pub is_tracing: bool,
     blocks: FxHashMap<usize, Block>,
     pub lanes: SlotMap<LaneId, Lane>,
     lane_ids: FxHashMap<LaneKey, LaneId>,
     shares: FxHashMap<PoolId, Share>,
+    /// At least the pools whose idle pages no use keeps for them. A program may have thousands
+    /// of others, which no miss or trim should have to visit.
+    unreserved: FxHashSet<PoolId>,
+    /// While a request is short, no other is served.
+    pub is_short: bool,
     pub stats: DeviceStats,
     pub thrift: Thrift,
 
@@ -77,6 +87,8 @@ pub(super) struct Ledger {
     pub graph_may_end: bool,
 
     pub fences: Fences,
+    /// How many streams the client listed last.
+    client_streams: usize,
     /// The old addresses of pages that were moved, oldest first.
     moved: VecDeque<(Fence, Retired)>,
     /// What is to be unmapped after the next drain.
@@ -87,14 +99,23 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(driver: Arc<dyn DeviceDriver>, device: u32, default: Share) -> Self {
+    pub fn new(
+        driver: Arc<dyn DeviceDriver>,
+        device: u32,
+        client: Option<Arc<dyn Client>>,
+        default: Share,
+    ) -> Self {
         Self {
             driver,
             device,
+            client,
+            is_tracing: false,
             blocks: FxHashMap::default(),
             lanes: SlotMap::default(),
             lane_ids: FxHashMap::default(),
             shares: [(PoolId::DEFAULT, default)].into_iter().collect(),
+            unreserved: FxHashSet::from_iter([PoolId::DEFAULT]),
+            is_short: false,
             stats: DeviceStats::default(),
             thrift: Thrift::default(),
             holds: StreamHolds::default(),
@@ -103,6 +124,7 @@ impl Ledger {
             kept_for_graphs: 0,
             graph_may_end: false,
             fences: Fences::default(),
+            client_streams: 0,
             moved: VecDeque::new(),
             doomed: Vec::new(),
             peers: Vec::new(),
@@ -118,20 +140,17 @@ impl Ledger {
 
     /// The lane for a request to a pool that has a share.
     pub fn open_lane(&mut self, pool: PoolId, size: usize, queue: Queue) -> DriverResult<LaneId> {
-        let key = key(pool, size, queue);
+        self.note_stream(queue)?;
+        let (key, stream) = (key(pool, size, queue), self.resolve(queue.stream)?);
         let id = match self.lane_ids.entry(key) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(new) => {
-                let lane = Lane::new(key, self.driver.resolve(queue.stream)?);
-                let id = *new.insert(self.lanes.insert(lane));
+                let id = *new.insert(self.lanes.insert(Lane::new(key, stream)));
                 self.share(pool).lanes.push(id);
                 id
             }
         };
-        if queue.lasting {
-            self.lanes[id].lasting = true;
-            self.fences.include(self.lanes[id].stream);
-        }
+        self.lanes[id].lasting |= queue.lasting;
         Ok(id)
     }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Ledger;
+use super::reuse::Reuse;
 use crate::PoolId;
 use crate::device::lane::{Extent, LaneId, LaneKey, Page};
 use crate::device::{PageHandle, SegmentHooks};
@@ -91,23 +92,12 @@ impl Ledger {
         Ok(())
     }
 
-    /// Unmaps the old addresses whose fence has passed.
-    pub fn poll_fences(&mut self) {
-        self.fences.poll(&*self.driver);
-        while let Some(&(fence, _)) = self.moved.front()
-            && self.fences.has_passed(fence)
-            && let Some((_, old)) = self.moved.pop_front()
-        {
-            self.dispose(old);
-        }
-    }
-
     /// Takes away all that can go after a drain: the idle pages of the `wanted` pools that give
     /// theirs up, and then every old address, since a page that is still mapped is not freed.
     pub fn retire_idle(&mut self, wanted: impl Fn(PoolId) -> bool) -> Vec<Retired> {
         let mut retired = std::mem::take(&mut self.doomed);
-        for (id, key) in Vec::from_iter(self.lanes.iter().map(|(id, lane)| (id, lane.key))) {
-            if wanted(key.pool) && self.shares[&key.pool].gives_up_pages() {
+        for (id, reuse) in self.reusable_lanes(None, &wanted) {
+            if reuse == Reuse::AfterDrain {
                 retired.extend(self.retire(id, |_| true));
             }
         }

@@ -79,9 +79,12 @@ impl Share {
 
     /// Whether its idle pages may be moved or released.
     pub fn gives_up_pages(&self) -> bool {
-        let caches_nothing = self.layout == Layout::FreshSegments;
-        let is_default = self.tenure.pool.id == PoolId::DEFAULT;
-        self.registrations == 0 && (is_default || caches_nothing || self.tenure.is_over())
+        self.registrations == 0 && (self.reserves_nothing() || self.tenure.is_over())
+    }
+
+    /// Whether its idle pages may go although it is in use.
+    fn reserves_nothing(&self) -> bool {
+        self.layout == Layout::FreshSegments || self.tenure.pool.id == PoolId::DEFAULT
     }
 }
 
@@ -89,7 +92,18 @@ impl Ledger {
     /// The pool's share, made by `make` if need be. It lasts until a [`settle`](Self::settle) finds
     /// no reason for it.
     pub fn open_share(&mut self, pool: PoolId, make: impl FnOnce() -> Share) -> &mut Share {
-        self.shares.entry(pool).or_insert_with(make)
+        self.shares.entry(pool).or_insert_with(|| {
+            self.unreserved.insert(pool);
+            make()
+        })
+    }
+
+    /// To be called before `unreserved` is read. A pool comes back to it when it is settled.
+    pub(super) fn prune_unreserved(&mut self) {
+        self.unreserved.retain(|pool| {
+            let share = &self.shares[pool];
+            share.reserves_nothing() || !share.tenure.is_in_use()
+        });
     }
 
     pub fn find_share(&mut self, pool: PoolId) -> Option<&mut Share> {
@@ -137,6 +151,9 @@ impl Ledger {
                 note_ended(&share.tenure.pool, &share.stats());
             }
             self.shares.remove(&pool);
+            self.unreserved.remove(&pool);
+        } else if !share.tenure.is_in_use() {
+            self.unreserved.insert(pool);
         }
     }
 

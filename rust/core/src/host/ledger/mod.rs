@@ -22,7 +22,7 @@ use super::upkeep::Upkeep;
 use super::usage::Usage;
 use super::windows::{WindowSpan, Windows};
 use crate::arena::Search;
-use crate::driver::{Capture, Driver, DriverResult, Stream};
+use crate::driver::{Capture, Driver, DriverResult, Stream, streams_at_free};
 use crate::hazards::Hazards;
 use crate::holds::{self, GraphHolds, Mark, StreamHolds};
 use crate::{Hold, PoolId, Stats};
@@ -163,6 +163,10 @@ impl Ledger {
             return tag.set(State::UsedOn(stream));
         }
         let promises = &mut self.recorded(id).promises;
+        let is_lasting = |p: &Promise| p.stream == stream && p.lifetime == Lifetime::ForEver;
+        if lifetime == Lifetime::Brief && promises.iter().any(is_lasting) {
+            return;
+        }
         promises.retain(|promise| promise.stream != stream);
         promises.push(Promise {
             stream,
@@ -190,7 +194,7 @@ impl Ledger {
                     || matches!(driver.capture(promise.stream), Ok(Capture::None))
             };
             if (at_free || !promise.marked) && can_mark() {
-                due.push(promise.stream);
+                due.extend(streams_at_free(driver, promise.stream));
                 promise.marked = true;
             }
         }

@@ -68,7 +68,8 @@ impl Ledger {
     }
 
     pub fn release_all_begins(&mut self) {
-        for pool in self.pool_ids(|_| true) {
+        let accounts = self.blocks.accounts.iter();
+        for pool in Vec::from_iter(accounts.map(|account| account.tenure.pool.id)) {
             while self.release_begin(pool) {}
         }
     }
@@ -98,13 +99,8 @@ impl Ledger {
     }
 
     pub fn trim_named_pools(&mut self) {
-        for pool in self.pool_ids(|account| !account.is_private()) {
+        for pool in self.blocks.accounts.named() {
             self.trim_pool(pool);
         }
-    }
-
-    fn pool_ids(&self, wanted: impl Fn(&&Account<WindowId, BlockId>) -> bool) -> Vec<PoolId> {
-        let accounts = self.blocks.accounts.iter().filter(wanted);
-        accounts.map(|account| account.tenure.pool.id).collect()
     }
 }

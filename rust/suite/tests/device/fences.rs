@@ -1,0 +1,158 @@
+//! Which hand-overs wait for a fence, what it covers, and how much may wait behind it.
+
+use pinhold_core::device::Queue;
+use pinhold_core::{Detail, PoolId};
+use pinhold_cpu::{DeviceCall, SimulatedStream};
+use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
+
+use crate::{Rig, touch};
+
+const CARD: usize = 1 << 30;
+const LARGE: usize = 32 * MIB;
+
+/// Whether 16 small blocks take the pages of a large one that `user` has queued work on.
+fn small_blocks_take_pages(rig: &Rig, user: impl FnOnce(usize)) -> bool {
+    user(rig.take(LARGE));
+    let _small = [MIB; 16].map(|size| rig.take(size));
+    rig.reserved() < LARGE + 16 * MIB
+}
+
+fn on(rig: &Rig, stream: &SimulatedStream) -> bool {
+    small_blocks_take_pages(rig, |block| {
+        touch(stream, block);
+        rig.free([block]);
+    })
+}
+
+#[test]
+fn a_page_changes_size_class_only_once_every_stream_is_done() {
+    let rig = Rig::new(CARD);
+    assert!(small_blocks_take_pages(&rig, |block| rig.free([block])));
+    let rig = Rig::new(CARD);
+    assert!(!on(&rig, &rig.stream));
+    let rig = Rig::new(CARD);
+    let pooled = rig.pooled_stream();
+    assert!(!on(&rig, &pooled));
+    pooled.synchronize().unwrap();
+    let _more = [MIB; 16].map(|size| rig.take(size));
+    assert_eq!(rig.reserved(), LARGE + 16 * MIB);
+}
+
+#[test]
+fn a_page_leaves_a_dead_graphs_pool_only_once_every_stream_is_done() {
+    let rig = Rig::new(CARD);
+    let (lane, reader) = (CpuLane::on(&rig.gpu), rig.pooled_stream());
+    let (stream, lasting) = (lane.stream(), true);
+    let take = || {
+        rig.heap()
+            .allocate(LARGE, Queue { stream, lasting })
+            .unwrap()
+    };
+    let mut output = 0;
+    let graph = PooledGraph::capture(rig.heap(), &lane, PoolId(1, 0), || output = take());
+    touch(&reader, output);
+    drop(graph);
+    rig.free([output]);
+    take();
+    assert_eq!(rig.reserved(), 2 * LARGE);
+    reader.synchronize().unwrap();
+    take();
+    assert_eq!(rig.reserved(), 2 * LARGE);
+}
+
+#[test]
+fn no_fence_of_events_passes_once_a_stream_is_known_that_cannot_take_one() {
+    let rig = Rig::new(CARD);
+    assert!(!on(&rig, &rig.external_stream().0));
+
+    let rig = Rig::new(CARD);
+    let green = rig.gpu.stream();
+    assert!(!small_blocks_take_pages(&rig, |block| {
+        touch(&green, block);
+        green.in_green_context(|_| rig.free([block]));
+    }));
+}
+
+#[test]
+fn another_name_for_a_pooled_stream_is_not_external() {
+    let rig = Rig::new(CARD);
+    let pooled = rig.pooled_stream();
+    let (stream, lasting) = (pooled.as_ref(), false);
+    rig.heap()
+        .include_stream(Queue { stream, lasting })
+        .unwrap();
+    assert!(small_blocks_take_pages(&rig, |block| rig.free([block])));
+}
+
+#[test]
+fn a_recorded_default_stream_is_that_of_the_freeing_threads_context() {
+    let rig = Rig::new(CARD);
+    let (block, green) = (rig.take(LARGE), rig.gpu.stream());
+    green.in_green_context(|stream| {
+        let lasting = true;
+        (rig.heap().record_stream(block, Queue { stream, lasting })).unwrap();
+        touch(&green, block);
+        rig.free([block]);
+    });
+    assert_ne!(rig.take(LARGE), block);
+    green.synchronize().unwrap();
+    assert_eq!(rig.take(LARGE), block);
+}
+
+/// Makes requests that keep moving pages, and returns the most mappings that there were.
+fn keep_moving(rig: &Rig, requests: usize, mut between: impl FnMut()) -> usize {
+    let (mut rng, mut most) = (fastrand::Rng::with_seed(1), 0);
+    let mut live = [None; 6];
+    for _ in 0..requests {
+        let slot = &mut live[rng.usize(..6)];
+        rig.free(slot.take());
+        *slot = Some(rig.take(rng.usize(2 * MIB..50 * MIB)));
+        most = most.max(rig.gpu.live_device_objects()[2]);
+        between();
+    }
+    rig.free(live.into_iter().flatten());
+    most
+}
+
+#[test]
+fn a_stream_that_is_stuck_bounds_events_and_old_addresses() {
+    let rig = Rig::new(CARD);
+    let (stuck, block) = (rig.pooled_stream(), rig.take(8));
+    touch(&stuck, block);
+    let most = keep_moving(&rig, 60_000, || ());
+    assert!((32_000..34_000).contains(&most), "{most}");
+    assert!(rig.gpu.live_objects().1 < 100);
+    stuck.synchronize().unwrap();
+    rig.free([block]);
+    rig.ends_empty();
+}
+
+#[test]
+fn an_event_for_the_context_ends_old_addresses_that_an_external_stream_may_use() {
+    let rig = Rig::new(CARD);
+    let ((external, _), block) = (rig.external_stream(), rig.take(LARGE));
+    touch(&external, block);
+    rig.free([block]);
+    keep_moving(&rig, 28_000, || ());
+    assert!(rig.moves() > 17_000 && rig.gpu.can_access(0, block));
+    external.synchronize().unwrap();
+    let mut fewest = usize::MAX;
+    keep_moving(&rig, 2000, || {
+        fewest = fewest.min(rig.gpu.live_device_objects()[2])
+    });
+    assert!(fewest < 16_000 && rig.gpu.device_calls(DeviceCall::Drain) == 0);
+    rig.ends_empty();
+}
+
+#[test]
+fn figures_are_read_while_the_driver_blocks() {
+    let rig = Rig::new(CARD);
+    let [first, _, second, _] = [LARGE; 4].map(|size| rig.take(size));
+    rig.free([first, second]);
+    rig.take(2 * LARGE);
+    rig.gpu.while_blocked(|| {
+        assert_eq!(rig.reserved(), 4 * LARGE);
+        assert!(!rig.heap().segments(None).is_empty());
+        assert_eq!(rig.heap().pools(Detail::Blocks).len(), 1);
+    });
+}
