@@ -61,3 +61,9 @@ def fake_gpus(tmp_path_factory):
         "PINHOLD_BACKEND": "cpu",
         "PYTHONWARNINGS": "ignore::UserWarning",
     }
+
+
+@pytest.fixture
+def torch_gpus(request):
+    """The variables with which torch has a GPU: a real one, or else one that runs nothing."""
+    return {} if _native.survey() else request.getfixturevalue("fake_gpus")

@@ -2,8 +2,10 @@
 // Nothing runs: there are no kernels, and no work is ever queued.
 
 #include <cstdint>
+#include <cstdlib>
 #include <cstring>
 
+constexpr size_t kDeviceBytes = size_t{16} << 30;
 static thread_local int current_device = 0;
 static uintptr_t last_stream = 1 << 20;
 
@@ -30,12 +32,25 @@ int cudaSetDevice(int device) {
   return current_device = device, 0;
 }
 
-int cudaGetDeviceProperties(void*, int) {
-  return 0;
+// Its totalGlobalMem follows the name and two ids.
+int cudaGetDeviceProperties(char* properties, int) {
+  return *reinterpret_cast<size_t*>(properties + 288) = kDeviceBytes, 0;
+}
+
+int cudaDriverGetVersion(int* version) {
+  return *version = 13000, 0;
+}
+
+int cudaMalloc(void** address, size_t size) {
+  return posix_memalign(address, 512, size) ? 2 : 0;
+}
+
+int cudaFree(void* address) {
+  return free(address), 0;
 }
 
 int cudaMemGetInfo(size_t* free, size_t* total) {
-  return *free = *total = size_t{16} << 30, 0;
+  return *free = *total = kDeviceBytes, 0;
 }
 
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {

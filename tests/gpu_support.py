@@ -5,7 +5,9 @@ from contextlib import contextmanager
 
 import pinhold
 import torch
-from support import eventually
+from support import MIB, eventually
+
+SIZE = 64 * MIB
 
 
 def pinned(size, value):
@@ -14,6 +16,10 @@ def pinned(size, value):
 
 def on_gpu(size):
     return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
+def filled(value, size=SIZE):
+    return on_gpu(size).fill_(value)
 
 
 def pool_of(tensor):
@@ -27,6 +33,17 @@ def values(tensor):
     """The distinct values, once all work is done."""
     torch.cuda.synchronize()
     return set(tensor.cpu().numpy().tobytes())
+
+
+def sampled(tensor):
+    return values(tensor[::4096])
+
+
+def load_kernels():
+    """Loading one can wait for the others."""
+    torch.cuda._sleep(1)
+    sampled(filled(1).add_(1) + filled(1))
+    torch.cuda.empty_cache()
 
 
 def stall():

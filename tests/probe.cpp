@@ -61,3 +61,8 @@ EXPORT bool end_pool(uint64_t first, uint64_t second) {
 EXPORT bool release_pool(uint64_t first, uint64_t second) {
   return succeeds([&] { allocator().release_pool({first, second}); });
 }
+
+// As another library might.
+EXPORT void outrank_pinhold() {
+  at::setHostAllocator(at::kCUDA, &allocator(), 9);
+}

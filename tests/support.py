@@ -9,6 +9,8 @@ import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 KIB, MIB = 2**10, 2**20
 ROOT = Path(__file__).parent.parent
 PINHOLD = (sys.executable, "-m", "pinhold")
@@ -33,18 +35,41 @@ def output_of(*command, **variables):
     return done.stdout.strip()
 
 
+def _run_alone(body, prelude="", arguments=(), **variables):
+    code = (
+        f"import runpy, sys; sys.path.insert(0, {str(ROOT / 'tests')!r})\n{prelude}\n"
+        f"runpy.run_path({body.__code__.co_filename!r})[{body.__name__!r}].body(*{arguments!r})\n"
+        "print('finished')"
+    )
+    assert output_of(sys.executable, "-c", code, **variables).endswith("finished")
+
+
 def isolated(**variables):
     """Runs a test in a new interpreter, since installing cannot be undone."""
 
     def decorate(body):
-        file = body.__code__.co_filename
-        code = (
-            f"import runpy, sys; sys.path.insert(0, {str(ROOT / 'tests')!r}); "
-            f"runpy.run_path({file!r})[{body.__name__!r}].body(); print('finished')"
-        )
-
         def test():
-            assert output_of(sys.executable, "-c", code, **variables).endswith("finished")
+            _run_alone(body, **variables)
+
+        test.body = body
+        return test
+
+    return decorate
+
+
+def under(*allocators, cases=(None,), **variables):
+    """`isolated`, with a GPU or a fake one, once for each of "stock", "host" and "device".
+
+    With `cases`, the body is run for each, and takes it as its argument.
+    """
+
+    def decorate(body):
+        @pytest.mark.parametrize("case", cases)
+        @pytest.mark.parametrize("allocator", allocators)
+        def test(allocator, case, torch_gpus):
+            install = f"import pinhold.torch; pinhold.torch.install(device={allocator == 'device'})"
+            prelude = "" if allocator == "stock" else install
+            _run_alone(body, prelude, () if case is None else (case,), **torch_gpus | variables)
 
         test.body = body
         return test

@@ -1,6 +1,7 @@
 """Building the bridge, and refusing to."""
 
 import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -42,6 +43,15 @@ def test_ranks_share_one_build_which_then_needs_no_compiler(tmp_path):
     (library,) = cache.glob("*.so")
     library.write_text("damaged")
     assert install("c++") == "True"
+
+
+def test_only_a_terminal_is_told_of_the_compiling(tmp_path):
+    command, variables = (sys.executable, "-c", INSTALL), {"PINHOLD_CACHE_DIR": str(tmp_path)}
+    assert "compiling" not in run(*command, CXX="false", **variables).stderr
+    screen, terminal = os.openpty()
+    subprocess.run(command, stderr=terminal, env=os.environ | variables | {"CXX": "false"})
+    assert os.read(screen, 4096).startswith(b"pinhold: compiling for torch 2.")
+    os.close(screen), os.close(terminal)
 
 
 def test_a_cache_that_cannot_be_written_costs_only_time():

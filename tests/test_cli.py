@@ -1,3 +1,4 @@
+import re
 import signal
 import sys
 
@@ -111,6 +112,36 @@ def test_bad_words_are_refused_before_the_program_starts(words, status, cause):
         True,
         False,
     )
+
+
+@pytest.mark.parametrize("option", ["--limit", "--reserve", "--max-idle"])
+def test_a_small_size_with_no_unit_is_warned_of_once(script, option):
+    errors = run(*PINHOLD, "run", option, " 16 ", script).stderr
+    assert errors.splitlines() == [
+        f"pinhold run: warning: {option} has no unit, so it means 16 bytes. Write 16MiB or 16GiB, "
+        "or 16B if that is what you want"
+    ]
+
+
+def test_so_is_a_variable_or_an_argument(script):
+    script.write_text("import pinhold.torch; pinhold.torch.install(limit=4096, reserve='2KiB')")
+    errors = run(sys.executable, script, PINHOLD_HOST_MAX_IDLE=16, PINHOLD_HOST_LIMIT=2**30).stderr
+    assert re.findall(r"pinhold: (\w+) has no unit", errors) == ["PINHOLD_HOST_MAX_IDLE", "limit"]
+
+
+def test_a_reserve_that_cannot_be_pinned_is_warned_of_once(script):
+    script.write_text("import pinhold; kept = [pinhold.host().allocate('4MiB') for _ in range(3)]")
+    (line,) = run(*PINHOLD, "run", "--reserve", "100%", script).stderr.splitlines()
+    assert re.match(r"pinhold: the reserve of .* is not pinned, because .* only .* to spare", line)
+
+
+def test_run_can_install_for_symmetric_memory(script):
+    script.write_text(
+        "import torch.distributed._symmetric_memory as symm; print(symm.get_backend('cuda'))"
+    )
+    assert output_of(*PINHOLD, "run", "--symmetric", script) == "PINHOLD"
+    done = run(*PINHOLD, "run", script, PINHOLD_SYMMETRIC="maybe")
+    assert (done.returncode, "PINHOLD_SYMMETRIC is 'maybe'" in done.stderr) == (2, True)
 
 
 def test_doctor_passes_a_sound_machine():

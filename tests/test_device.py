@@ -1,13 +1,18 @@
 """Device memory with no GPU: installing, the C entry points, and the suite in `device/`."""
 
 import ctypes
+import os
 import sys
+from contextlib import suppress
 
 import pinhold
 import pinhold.torch
 import pytest
 from c_support import entry_points
-from support import MIB, PINHOLD, ROOT, in_a_fork, isolated, output_of, run, stderr_of_c
+from pinhold import _native
+from pinhold.torch import _build
+from pinhold.torch._bridges import load_library
+from support import MIB, PINHOLD, ROOT, in_a_fork, isolated, output_of, run, stderr_of_c, under
 
 BACKEND = "import torch; print(torch.cuda.get_allocator_backend())"
 
@@ -63,6 +68,58 @@ pinhold.torch.install(device=True)
 """
     errors = run(sys.executable, "-c", code, **fake_gpus, **variables).stderr
     assert cause in errors.partition("\npinhold.PinholdError: ")[2], errors
+
+
+@under("stock", cases=["symmetric", "host"])
+def test_an_install_that_fails_late_is_undone(step):
+    import torch
+    import torch.distributed._symmetric_memory as symm_mem
+
+    def state():
+        backends = torch.cuda.get_allocator_backend(), symm_mem.get_backend("cuda")
+        patched = torch.cuda.CUDAGraph.capture_end, torch.cuda.ExternalStream.__new__
+        return backends, patched, pinhold.host().limit, pinhold.torch.status().device
+
+    if step == "symmetric":
+        with suppress(RuntimeError):
+            symm_mem._SymmetricMemory.has_multicast_support(torch.autograd.DeviceType.CUDA, 0)
+    else:
+        load_library(ROOT / "tests/probe.cpp").outrank_pinhold()
+    before = state()
+    with pytest.raises(pinhold.PinholdError, match=r"already been used|higher priority"):
+        pinhold.torch.install(device=True, symmetric=True, limit="1GiB")
+    assert state() == before
+    tensor = torch.empty(8, device="cuda")
+    assert torch.accelerator.memory_allocated() == torch.cuda.memory_allocated() > len(tensor)
+    with suppress(RuntimeError):
+        torch.empty(8, pin_memory=True)
+    assert not any(pool.kind == "device" or pool.stats.reserved_bytes for pool in pinhold.pools())
+
+
+@under("device", PINHOLD_BACKEND="auto")
+def test_torch_gets_no_simulated_memory_that_nobody_asked_for():
+    import torch
+
+    if _native.survey():
+        assert torch.empty(8, pin_memory=True).is_pinned()
+        return
+    for request in (lambda: torch.empty(8, device="cuda"), lambda: pinhold.torch.mem_pool("kv")):
+        with pytest.raises(
+            (RuntimeError, pinhold.DriverError), match=r"torch has a GPU, but libcuda"
+        ):
+            request()
+    with pytest.warns(UserWarning, match="torch keeps its own pinned"), suppress(RuntimeError):
+        torch.empty(8, pin_memory=True)
+    assert pinhold.host().stats().reserved_bytes == 0
+
+
+def test_a_stub_named_libcuda_so_is_never_loaded(tmp_path):
+    source = tmp_path / "stub.cpp"
+    source.write_text('extern "C" int cuInit(unsigned) { __builtin_trap(); }')
+    output_of(*_build.find_compiler(), source, "-shared", "-fPIC", "-o", tmp_path / "libcuda.so")
+    code = "import pinhold; pinhold.host().allocate(1); print(open('/proc/self/maps').read())"
+    path = f"{tmp_path}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    assert str(tmp_path) not in output_of(sys.executable, "-c", code, LD_LIBRARY_PATH=path)
 
 
 @isolated(PINHOLD_BACKEND="cpu")

@@ -59,7 +59,7 @@ def test_a_broken_driver_is_an_error_and_no_fall_back(tmp_path):
         "int cuInit(unsigned flags) { return 803; }"
         'int cuGetErrorString(int code, const char** text) { *text = "mismatch"; return 0; }'
     )
-    output_of("cc", "-shared", "-fPIC", tmp_path / "cuda.c", "-o", tmp_path / "libcuda.so")
+    output_of("cc", "-shared", "-fPIC", tmp_path / "cuda.c", "-o", tmp_path / "libcuda.so.1")
     code = "import pinhold; pinhold.host().allocate(1)"
     done = run(sys.executable, "-c", code, LD_LIBRARY_PATH=tmp_path)
     assert "pinhold.DriverError: cuInit failed: mismatch (CUDA error 803)" in done.stderr

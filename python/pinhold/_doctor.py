@@ -11,6 +11,7 @@ from pinhold._host import HostAllocator
 from pinhold._native import format_bytes
 from pinhold._oversubscription import oversubscription
 from pinhold._process import allocator_from_variables
+from pinhold._sizes import missing_unit
 from pinhold.torch import _bridges, _build, _found
 
 
@@ -22,6 +23,7 @@ class Finding(NamedTuple):
 def _check_settings() -> Finding:
     _settings.check_diagnostics()
     _settings.device()
+    _settings.symmetric()
     _settings.team_timeout()
     host = allocator_from_variables()
     limit, reserve = host.limit(), host.floor()
@@ -30,7 +32,8 @@ def _check_settings() -> Finding:
     text = f"backend {_settings.backend()}, {', '.join(shown)}"
     if max(limit or 0, reserve) > _native.memory()[0]:
         return Finding("warning", f"{text}: more than there is memory. Lower it")
-    if problem := oversubscription(limit):
+    units = (missing_unit(size, name) for name, size in _settings.host_sizes().items())
+    if problem := oversubscription(limit) or next(filter(None, units), None):
         return Finding("warning", problem)
     return Finding("ok", text)
 

@@ -4,10 +4,12 @@ Those that hold for torch's own allocator run on it too, which shows that they a
 """
 
 import gc
+import os
 
 import pinhold.torch
 import pytest
 import torch
+from gpu_support import load_kernels
 from pinhold import _native
 
 
@@ -22,6 +24,8 @@ def pytest_collection_modifyitems(config, items):
 
 @pytest.fixture(scope="session", autouse=True)
 def _allocator(pytestconfig):
+    if _native.survey() is None:
+        os.environ["PINHOLD_BACKEND"] = "cpu"
     if pytestconfig.getoption("--allocator") == "pinhold":
         pinhold.torch.install(device=True)
     torch.cuda.init()
@@ -34,3 +38,9 @@ def _empty():
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats()
     torch.cuda.reset_accumulated_memory_stats()
+
+
+@pytest.fixture
+def loaded_kernels(_empty):
+    load_kernels()
+    torch.cuda.reset_peak_memory_stats()

@@ -3,32 +3,14 @@
 import pinhold
 import pytest
 import torch
-from gpu_support import capturing, on_gpu, pool_of, stall, values
+from gpu_support import SIZE, capturing, filled, on_gpu, pool_of, sampled, stall, values
 from support import MIB
 
-pytestmark = pytest.mark.kernels
-SIZE = 64 * MIB
-
-
-def filled(value, size=SIZE):
-    return on_gpu(size).fill_(value)
-
-
-def sampled(tensor):
-    return values(tensor[::4096])
+pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("loaded_kernels")]
 
 
 def maps():
     return torch.cuda.memory_stats()["num_device_alloc"]
-
-
-@pytest.fixture(autouse=True)
-def _kernels_are_loaded():
-    """Loading one can wait for the others."""
-    torch.cuda._sleep(1)
-    sampled(filled(1).add_(1) + filled(1))
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
 
 
 def test_a_recorded_block_waits_for_its_stream():
@@ -54,22 +36,6 @@ def test_a_block_goes_to_no_other_stream_while_its_own_is_busy():
     with torch.cuda.stream(side):
         others = [filled(0xEE) for _ in range(3)]
     assert (sampled(out), sampled(others[0])) == ({7}, {0xEE})
-
-
-def test_a_use_that_is_ordered_only_after_the_free_is_safe():
-    """torch reuses a block only on its own stream, and programs count on that."""
-    copier, third = torch.cuda.Stream(priority=-1), torch.cuda.Stream()
-    out, tensor = filled(0), filled(7)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(copier):
-        stall()
-        out.copy_(tensor)
-    del tensor
-    with torch.cuda.stream(third):
-        other = filled(0xEE)
-    third.synchronize()
-    torch.cuda.memory_stats()
-    assert (sampled(out), sampled(other)) == ({7}, {0xEE})
 
 
 @pytest.mark.bridge

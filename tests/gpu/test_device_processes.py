@@ -1,15 +1,19 @@
 """Device memory in programs of their own: NCCL's ranks, the bare entry points, and exit."""
 
+import os
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.reduction import ForkingPickler
+from pathlib import Path
 
 import pinhold.torch
 import pytest
 import torch
-from gpu_support import on_gpu, stall, values
+from gpu_support import filled, on_gpu, stall, values
 from ranks import own_host
-from support import MIB, PINHOLD, ROOT, isolated, output_of, run
+from support import MIB, PINHOLD, ROOT, isolated, output_of, run, under
 
 
 @pytest.mark.parametrize("allocator", ["stock", "pinhold"])
@@ -101,3 +105,70 @@ def test_a_failed_capture_leaves_the_device_allocator_usable():
     assert not any(pool.recording for pool in pinhold.pools())
     torch.cuda.empty_cache()
     assert torch.cuda.memory_reserved() <= 10 * MIB
+
+
+@under("stock", "device")
+def test_two_threads_that_fit_under_a_cap_never_run_out():
+    torch.cuda.set_per_process_memory_fraction(1000 * MIB / torch.cuda.mem_get_info()[1])
+    own, reader, stop = torch.cuda.Stream(), torch.cuda.Stream(), threading.Event()
+
+    def load():
+        while not stop.wait(0.002):
+            with own:
+                batch = on_gpu(200 * MIB)
+            reader.wait_stream(own)
+            with reader:
+                torch.cuda._sleep(10_000_000)
+                batch.fill_(1)
+            batch.record_stream(reader)
+            del batch
+
+    with ThreadPoolExecutor(1) as thread:
+        loader = thread.submit(load)
+        try:
+            for _ in range(100):
+                time.sleep(0.02)
+                on_gpu(700 * MIB)
+        finally:
+            stop.set()
+        loader.result()
+    assert torch.cuda.memory_stats()["num_alloc_retries"] > 50
+
+
+@under("stock", "device")
+def test_the_stream_sanitizer_finds_a_race_and_no_false_one():
+    from torch.cuda import _sanitizer
+
+    _sanitizer.enable_cuda_sanitizer()
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            x = filled(1) * 2
+        del x
+        torch.cuda.empty_cache()
+    x = filled(1)
+    with torch.cuda.stream(torch.cuda.Stream()), pytest.raises(_sanitizer.CUDASanitizerErrors):
+        x.add_(1)
+
+
+@pytest.mark.parametrize("options", [[], ["--device"]])
+def test_a_toolkits_stubs_on_the_path_change_nothing(options):
+    stub = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "lib64/stubs/libcuda.so")
+    assert stub.exists(), "this test needs a CUDA toolkit"
+    code = (
+        "import torch; x = torch.ones(9, pin_memory=True); import pinhold.torch\n"
+        "print(x.is_pinned(), x.cuda().sum().item(), pinhold.torch.status().backend)"
+    )
+    path = f"{stub.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}"
+    command = (*PINHOLD, "run", *options, "--", sys.executable, "-c", code)
+    assert output_of(*command, LD_LIBRARY_PATH=path) == "True 9.0 cuda"
+
+
+@under("host", PINHOLD_BACKEND="cpu")
+def test_the_cpu_backend_leaves_a_real_gpus_pinned_memory_to_torch():
+    with pytest.warns(UserWarning, match="torch keeps its own pinned allocator"):
+        tensor = torch.ones(9, pin_memory=True)
+    out, graph = torch.zeros(9, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out.copy_(tensor, non_blocking=True)
+    graph.replay()
+    assert (tensor.is_pinned(), out.sum().item()) == (True, 9)

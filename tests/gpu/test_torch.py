@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+import time
 
 import numpy as np
 import pinhold
@@ -199,3 +200,21 @@ out.copy_(kept, non_blocking=True)
 """
     done = run(sys.executable, "-c", code)
     assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_figures_are_read_while_unpinning_waits_for_a_kernel(host):
+    side, out, array = torch.cuda.Stream(), on_gpu(MIB), torch.ones(MIB, dtype=torch.uint8)
+    pins = [host.register(array)]
+    with side:
+        out.copy_(pinned(MIB, 1), non_blocking=True)
+        out[:KIB].copy_(pinned(KIB, 1), non_blocking=True)
+        torch.cuda._sleep(200_000_000)
+        out.copy_(array, non_blocking=True)
+    for _ in range(4):
+        stall()
+    pins.clear()
+    side.synchronize()
+    # By now pinhold's thread is unpinning, which waits for the default stream's kernels.
+    time.sleep(0.1)
+    host.stats(), pinhold.pools(), torch.cuda.host_memory_stats()
+    assert not torch.cuda.current_stream().query()

@@ -114,6 +114,67 @@ def test_channels_come_back_and_groups_can_be_made_anew(rank, size, folder):
     world.barrier()
 
 
+def pair_pooled_tensors(rank, everyone, mem_pool):
+    """Ranks drop two paired tensors and make a third, which may lie in either's place."""
+
+    def pooled(value):
+        with torch.cuda.use_mem_pool(mem_pool):
+            return write(torch.empty(size, dtype=torch.uint8, device="cuda"), value)
+
+    def peers_bytes(handle):
+        return read(handle.get_buffer(1 - rank, [8], torch.uint8))
+
+    size = 4 * MIB
+    for differs in ["", "addresses", "frees", "addresses and frees"] * 2:
+        size += MIB
+        old = [pooled(1), pooled(1)]
+        old.sort(key=torch.Tensor.data_ptr, reverse=rank == 1 and "addresses" in differs)
+        for tensor in old:
+            symm_mem.rendezvous(tensor, everyone)
+        del tensor, old[rank if "frees" in differs else 0], old
+        new = pooled(7 + rank)
+        handle = symm_mem.rendezvous(new, everyone)
+        assert peers_bytes(handle) == {8 - rank}, differs
+        dist.barrier()
+        # Only the first call for a tensor is collective.
+        if rank == 0:
+            assert symm_mem.rendezvous(new, everyone).buffer_ptrs == handle.buffer_ptrs
+        del new
+        again = pooled(3)
+        symm_mem.rendezvous(again, everyone)
+        # Where every rank has the same place again, an old handle works, as on stock torch.
+        assert peers_bytes(handle) == {3}
+        dist.barrier()
+
+
+@on_ranks(2, variables="torch_gpus")
+def test_the_order_of_frees_cannot_change_which_pooled_tensors_pair(rank, size, folder):
+    everyone = start(rank, size, folder, device=True)
+    pair_pooled_tensors(rank, everyone, symm_mem.get_mem_pool(torch.device("cuda:0")))
+
+
+@on_ranks(2, variables="torch_gpus")
+def test_nor_under_torchs_device_allocator(rank, size, folder):
+    everyone = start(rank, size, folder)
+    pair_pooled_tensors(rank, everyone, symm_mem.get_mem_pool(torch.device("cuda:0")))
+
+
+@on_ranks(2, variables="torch_gpus")
+def test_tensors_that_share_a_segment_pair_at_any_offsets(rank, size, folder):
+    everyone = start(rank, size, folder, device=True)
+    shared = torch.cuda.MemPool(symm_mem.get_mempool_allocator("cuda:0"))
+    for length in range(512, 200 * 512, 512):
+        with torch.cuda.use_mem_pool(shared):
+            tensors = [torch.empty(length, dtype=torch.uint8, device="cuda") for _ in range(2)]
+        for value, index in enumerate([rank, 1 - rank]):
+            handle = symm_mem.rendezvous(write(tensors[index], value), everyone)
+            assert read(handle.get_buffer(1 - rank, [length], torch.uint8)) == {value}
+        dist.barrier()
+        del tensors
+    # The signal pads of the tensors that are gone have come back.
+    assert eventually(lambda: pool().peak_active_bytes < 4 * MIB)
+
+
 @on_ranks(1, variables="torch_gpus")
 def test_installing_too_late_is_refused():
     pinhold.torch.install(device=True)

@@ -104,6 +104,7 @@ def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
     """Does all or nothing. Each step that can fail is undone if a later one does."""
     global reason, has_device, has_symmetric
     allocator = process_allocator()
+    before = _Sizes(allocator.limit(), allocator.floor(), allocator.max_idle())
     # Another thread may have come first.
     host = bridges.host if reason is not None else None
     device = bridges.device if not has_device else None
@@ -112,27 +113,24 @@ def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
         if device:
             _attach(device.pinhold_install_device, _native.device_table())
             undo.callback(device.pinhold_uninstall_device)
-        if symmetric:
-            _attach(symmetric.library.pinhold_install_symmetric, _native.symmetric_table(timeout))
-            undo.callback(symmetric.library.pinhold_uninstall_symmetric)
-        undo.callback(
-            _set_sizes, _Sizes(allocator.limit(), allocator.floor(), allocator.max_idle())
-        )
+        undo.callback(_set_sizes, before)
         _set_sizes(sizes)
-        # This is last because it cannot be undone: another thread may pin at once.
         if host:
             _attach(host.pinhold_install_host, allocator.bridge_table())
+            undo.callback(host.pinhold_uninstall_host)
+        # This is last, because torch has no way back to its default backend.
+        if symmetric:
+            _attach(symmetric.library.pinhold_install_symmetric, _native.symmetric_table(timeout))
         undo.pop_all()
-    reason, has_device, has_symmetric = (
-        None,
-        has_device or bool(device),
-        has_symmetric or bool(symmetric),
-    )
     if host:
+        reason = None
+        host.pinhold_start_host()
         wrap_capture_ends()
     if device:
+        has_device = True
         report_external_streams(device)
     if symmetric:
+        has_symmetric = True
         symmetric.watch_pool()
 
 

@@ -1,8 +1,8 @@
 """The symmetric bridge, and how it hears of the tensors in torch's symmetric `MemPool`.
 
 The pool caches its segments, so a new tensor may lie in one that has had its rendezvous, with a
-segment that another rank has not chosen. Only a trace tracker hears of the tensor. That needs CUDA's
-headers, so it is in the device bridge, and it slows every request, so it waits for the pool.
+segment that another rank has not chosen. Only a trace tracker hears of the tensor. That needs
+CUDA's headers, so it is in the device bridge, and it slows every request, so it waits for the pool.
 """
 
 import ctypes

@@ -18,13 +18,13 @@ impl Books for Core {
         FxHashMap::from_iter([(PoolId::DEFAULT, self.ledger().report(detail))])
     }
 
-    fn events_due(&self) -> Option<&dyn Driver> {
+    fn reclaim_may_call(&self) -> Option<&dyn Driver> {
         Some(&*self.gpu.driver)
     }
 
-    fn record_events(&self) {
+    fn reclaim(&self) {
         self.peers().iter().for_each(|peer| peer.life.look());
-        self.reclaim();
+        Core::reclaim(self);
     }
 
     fn settle(&self, _: PoolId) {}

@@ -56,7 +56,6 @@ struct PoolHooks {
         },
         [](void* context, void* address, size_t len, void* stream) noexcept {
           attempt(context, [&](const PoolHooks& hooks) {
-            hooks.trackers.deliver();
             hooks.track(TraceEntry::SEGMENT_FREE, address, len, stream);
           });
           return attempt(context, [&](const PoolHooks& hooks) {

@@ -84,13 +84,14 @@ class Trackers {
 
   // Destructors call this, so it cannot throw.
   void deliver() noexcept {
-    if (C10_UNLIKELY(is_on())) {
+    if (C10_UNLIKELY(is_on()) && !is_delivering_) {
       deliver_queue();
     }
   }
 
-  // At once, and ahead of what is queued.
+  // After what is queued. A tracker's exception is the caller's.
   void tell(TraceEntry::Action action, int device, const Place& place) {
+    deliver();
     trackers_.call(entry(action, device, place));
   }
 
@@ -103,6 +104,7 @@ class Trackers {
 
   C10_NOINLINE void deliver_queue() noexcept {
     const std::lock_guard in_order(delivery_mutex_);
+    is_delivering_ = true;
     for (std::unique_lock lock(queue_mutex_); !queue_.empty(); lock.lock()) {
       const TraceEntry next = std::move(queue_.front());
       queue_.pop_front();
@@ -111,11 +113,14 @@ class Trackers {
         TORCH_WARN_ONCE("pinhold: an allocator trace tracker threw an exception, which was dropped");
       }
     }
+    is_delivering_ = false;
   }
+
+  static inline thread_local bool is_delivering_ = false;
 
   Listeners<caching::AllocatorTraceTracker> trackers_;
   std::atomic<bool> is_on_ = false;
-  std::recursive_mutex delivery_mutex_;
+  std::mutex delivery_mutex_;
   std::mutex queue_mutex_;
   std::deque<TraceEntry> queue_;
 };

@@ -123,17 +123,29 @@ class HostAllocator final : public at::HostAllocator {
     default_copy_data(destination, source, count);
   }
 
+  // Until then it passes every request on, and so can be taken out again.
+  void start_serving() {
+    has_started_ = true;
+  }
+
+  at::HostAllocator* previous() const {
+    return previous_;
+  }
+
  private:
   Status check(Status status) const {
     return checked(status, table_.last_error);
   }
 
-  // False where the core would give a real GPU memory that is not pinned.
+  // Also false where the core would give a real GPU memory that is not pinned.
   bool serves() {
     return C10_LIKELY(serves_.load(std::memory_order_relaxed)) || check_first_use();
   }
 
   C10_NOINLINE bool check_first_use() {
+    if (!has_started_) {
+      return false;
+    }
     bool suits_gpus = false;
     check(table_.suits_gpus(table_.host, &suits_gpus));
     if (!suits_gpus && c10::impl::getDeviceGuardImpl(c10::kCUDA)->deviceCount() > 0) {
@@ -146,10 +158,13 @@ class HostAllocator final : public at::HostAllocator {
     return serves_ = true;
   }
 
-  std::atomic<bool> serves_ = false;
+  std::atomic<bool> has_started_ = false, serves_ = false;
   const HostTable table_;
   at::HostAllocator* const previous_;
 };
+
+// Never deleted: tensors are freed until the process ends.
+HostAllocator* installed = nullptr;
 
 } // namespace
 } // namespace pinhold
@@ -164,17 +179,25 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_ho
   if (previous == nullptr) {
     return "this torch has no pinned allocator for CUDA; install a CUDA build of torch";
   }
-  // Never deleted: tensors are freed until the process ends.
-  auto* allocator = new pinhold::HostAllocator(*table, previous);
+  auto* allocator = pinhold::installed = new pinhold::HostAllocator(*table, previous);
   at::setHostAllocator(at::kCUDA, allocator, pinhold::kPriority);
   if (at::getHostAllocator(at::kCUDA) != allocator) {
     return "another library has replaced torch's pinned allocator at a higher priority";
   }
+  return nullptr;
+}
+
+// One of these two follows each install that succeeds.
+extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_host() noexcept {
+  at::setHostAllocator(at::kCUDA, pinhold::installed->previous(), pinhold::kPriority);
+}
+
+extern "C" __attribute__((visibility("default"))) void pinhold_start_host() noexcept {
+  pinhold::installed->start_serving();
   pinhold::options_hook() = [earlier = pinhold::options_hook()](const std::string& text) {
     if (earlier) {
       earlier(text);
     }
     pinhold::warn_of_options(text, pinhold::Memory::Host);
   };
-  return nullptr;
 }

@@ -229,7 +229,6 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
 
 // Never deleted: tensors are freed until the process ends.
 const auto& allocator = *new auto(c10::make_intrusive<SymmetricAllocator>());
-std::optional<std::string> previous_backend;
 
 } // namespace
 } // namespace pinhold
@@ -243,7 +242,6 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_sy
   }
   pinhold::table = *table;
   const bool is_set = quietly([&] {
-    previous_backend = symm::get_backend(c10::Device(c10::kCUDA));
     symm::register_availability(kName, allocator);
     symm::set_backend(kName);
     return true;
@@ -251,12 +249,6 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_sy
   return is_set ? nullptr
                 : "torch's symmetric memory has already been used, and its backend cannot change "
                   "after that. Call install(symmetric=True) first";
-}
-
-// For an install() whose next step has failed.
-extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_symmetric() noexcept {
-  using namespace pinhold;
-  quietly([] { return symm::set_backend(previous_backend.value()), true; });
 }
 
 extern "C" __attribute__((visibility("default"))) void pinhold_note_pooled(

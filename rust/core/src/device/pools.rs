@@ -156,9 +156,15 @@ impl Heap {
                 return Err(error.into());
             }
         };
-        let address = ledger.add_segment(lane, len, foreign, size)?;
+        // The client must hear of the segment, through the hook, before it hears of the block.
+        let was_tracing = std::mem::take(&mut ledger.is_tracing);
+        let address = ledger.add_segment(lane, len, foreign, size);
+        ledger.is_tracing = was_tracing;
         drop((ledger, turn.take()));
-        if let Some(Err(error)) = hooks.map(|hooks| hooks.added(address, len, stream)) {
+        let address = address?;
+        let added = hooks.map(|hooks| hooks.added(address, len, stream));
+        self.ledger().trace_allocation(address);
+        if let Some(Err(error)) = added {
             self.free(address);
             self.ledger().doom_segment(lane, address);
             return Err(error.into());

@@ -30,13 +30,14 @@ impl Books for Heap {
         lock(&self.captures).noted_in(all)
     }
 
-    fn events_due(&self) -> Option<&dyn Driver> {
+    fn reclaim_may_call(&self) -> Option<&dyn Driver> {
         self.report_caches();
-        self.ledger().holds.has_parked().then_some(&*self.driver)
+        let ledger = self.ledger();
+        (ledger.holds.has_parked() || ledger.has_leaving_sites()).then_some(&*self.driver)
     }
 
-    fn record_events(&self) {
-        drop(self.fresh_ledger());
+    fn reclaim(&self) {
+        drop(self.settled_ledger());
     }
 
     fn settle(&self, pool: PoolId) {

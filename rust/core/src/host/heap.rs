@@ -74,7 +74,7 @@ impl Heap {
     }
 
     /// The ledger for figures, which must never block on the GPU. So this records no event and
-    /// unpins nothing: the registry's `catch_up` and the upkeep do.
+    /// unpins nothing: the registry's `catch_up` has another thread do that.
     pub fn polled_ledger(&self) -> MutexGuard<'_, Ledger> {
         self.sweep_loans();
         let mut ledger = self.reported_ledger();

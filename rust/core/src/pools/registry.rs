@@ -21,11 +21,12 @@ pub trait Books: Send + Sync {
     fn home(&self) -> &Home;
     /// The figures of each pool that has an account, after a [`catch_up`]. It never blocks on the GPU.
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures>;
-    /// The driver, if some hold cannot end until [`record_events`](Self::record_events) is called.
-    fn events_due(&self) -> Option<&dyn Driver> {
+    /// The driver, if [`reclaim`](Self::reclaim) has anything to do.
+    fn reclaim_may_call(&self) -> Option<&dyn Driver> {
         None
     }
-    fn record_events(&self) {}
+    /// Makes the driver calls that end holds and can block, such as recording events and unpinning.
+    fn reclaim(&self) {}
     /// Hears that the pool's last use has ended.
     fn settle(&self, pool: PoolId);
     /// Takes a named pool's idle memory back, and returns how much.
@@ -133,13 +134,13 @@ pub(super) fn books_of(home: &Home) -> impl Iterator<Item = Arc<dyn Books>> {
 }
 
 /// To be called before figures are read, so that they leave out the holds whose work is done.
-/// Recording an event can block on the GPU, and figures must not, so another thread does that.
+/// That can block on the GPU, and figures must not, so another thread does it.
 #[doc(hidden)]
 pub fn catch_up(books: Arc<dyn Books>) {
-    static RECORDER: Background = Background::new("pinhold-events");
-    match books.events_due().map(Driver::can_block) {
-        Some(true) => RECORDER.run_briefly(move || books.record_events()),
-        Some(false) => books.record_events(),
+    static RECLAIMER: Background = Background::new("pinhold-reclaim");
+    match books.reclaim_may_call().map(Driver::can_block) {
+        Some(true) => RECLAIMER.run_briefly(move || books.reclaim()),
+        Some(false) => books.reclaim(),
         None => {}
     }
 }

@@ -30,19 +30,36 @@ impl Ledger {
         self.note(action, key, page.start, page.len);
     }
 
+    /// Tells the client alone of a block that it has not heard of.
+    pub fn trace_allocation(&self, address: usize) {
+        let block = &self.blocks[&address];
+        self.trace(
+            Action::Allocate,
+            place(self.lanes[block.lane].key, address, block.size),
+        );
+    }
+
     #[cold]
     fn tell(&self, action: Action, key: LaneKey, address: usize, size: usize) {
-        let place = Place {
-            address,
-            size,
-            pool: key.pool,
-            stream: key.stream,
-        };
+        let place = place(key, address, size);
         if history::is_on() && !self.shares[&key.pool].is_supplied() {
             history::note(&self.default_pool().home, action, place);
         }
+        self.trace(action, place);
+    }
+
+    fn trace(&self, action: Action, place: Place) {
         if let Some(client) = self.client.as_ref().filter(|_| self.is_tracing) {
             client.trace(self.device, action, place);
         }
+    }
+}
+
+fn place(key: LaneKey, address: usize, size: usize) -> Place {
+    Place {
+        address,
+        size,
+        pool: key.pool,
+        stream: key.stream,
     }
 }

@@ -1,0 +1,36 @@
+"""Short runs of `fuzzer/`."""
+
+import sys
+
+import pytest
+from support import ROOT, run
+
+TIGHT = "--threads 1 --most-mib 24 --live-mib 40"
+
+
+def fuzz(words):
+    done = run(sys.executable, ROOT / "tests/gpu/fuzzer", "--seconds", 10, *words.split())
+    return done.returncode, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        f"stock --seed 1 {TIGHT}",
+        "stock --seed 2 --reader green --debug-graphs",
+        f"device --seed 11 {TIGHT} --skip exhaust,pool_new",
+        f"device --seed 3 {TIGHT} --reader external",
+        "device --seed 2 --reader green --debug-graphs",
+        "device --seed 4 --threads 4 --bold",
+        "host --seed 5 --reader green --debug-graphs",
+    ],
+)
+def test_a_program_that_is_correct_on_stock_torch_reads_the_right_bytes(words):
+    status, said = fuzz(words)
+    assert (status, said.startswith("ok ")) == (0, True), said
+
+
+@pytest.mark.parametrize("allocator", ["stock", "device"])
+def test_a_program_that_records_no_stream_does_not(allocator):
+    status, said = fuzz(f"{allocator} --seed 1 {TIGHT} --sabotage")
+    assert (status, "wrong device data" in said) == (1, True), said
