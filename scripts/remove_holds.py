@@ -53,6 +53,27 @@ REMOVALS = {
     "device, fence": Removal(
         "drivers", "core/src/holds/fences.rs", "fence.0 < self.passed", "true"
     ),
+    "device, fence between lanes": Removal(
+        "device",
+        "core/src/device/ledger/reuse.rs",
+        "to == from.key",
+        "to.stream == from.key.stream",
+    ),
+    "device, fence on the client's streams": Removal(
+        "device",
+        "core/src/device/ledger/fencing.rs",
+        "client.streams(device)",
+        "client.streams(device).into_iter().take(0)",
+    ),
+    "device, fence with external streams": Removal(
+        "device", "core/src/holds/fences.rs", " && !self.has_external_streams", ""
+    ),
+    "device, a short request's turn": Removal(
+        "device", "core/src/device/shortage.rs", "ledger.is_short = true;", ""
+    ),
+    "any memory, stream of a green context": Removal(
+        "allocator", "core/src/driver.rs", ".chain(current)", ""
+    ),
     "device, registration": Removal(
         "device", "core/src/device/ledger/shares.rs", "self.registrations == 0 && ", ""
     ),

@@ -77,7 +77,7 @@ def test_an_install_that_fails_late_is_undone(step):
 
     def state():
         backends = torch.cuda.get_allocator_backend(), symm_mem.get_backend("cuda")
-        patched = torch.cuda.CUDAGraph.capture_end, torch.cuda.ExternalStream.__new__
+        patched = torch.cuda.CUDAGraph.capture_end, torch.cuda.Stream.__new__
         return backends, patched, pinhold.host().limit, pinhold.torch.status().device
 
     if step == "symmetric":
@@ -94,6 +94,22 @@ def test_an_install_that_fails_late_is_undone(step):
     with suppress(RuntimeError):
         torch.empty(8, pin_memory=True)
     assert not any(pool.kind == "device" or pool.stats.reserved_bytes for pool in pinhold.pools())
+
+
+@under("device", cases=["pooled", "ExternalStream", "get_stream_from_external", "stream_ptr"])
+def test_pages_change_streams_with_no_wait_unless_a_stream_is_external(kind):
+    import torch
+
+    # Nothing may follow an external handle until it is used, so this one need be no stream's.
+    handle = torch.cuda.Stream().cuda_stream if kind == "pooled" else 1 << 40
+    if kind == "stream_ptr":
+        torch.cuda.Stream(stream_ptr=handle)
+    else:
+        getattr(torch.cuda, kind, torch.cuda.ExternalStream)(handle)
+    for _ in range(3):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.empty(64 * MIB, dtype=torch.uint8, device="cuda")
+    assert torch.cuda.memory_reserved() == (64 if kind == "pooled" else 3 * 64) * MIB
 
 
 @under("device", PINHOLD_BACKEND="auto")

@@ -112,6 +112,26 @@ def test_a_green_contexts_default_stream_holds_device_memory():
 
 
 @under("stock", "device")
+def test_a_green_context_that_only_launches_is_waited_for():
+    load_kernels()
+    out, tensor, green = filled(0), filled(7), GreenContext.create(32, 0)
+    torch.cuda.synchronize()
+
+    def launch(source):
+        green.set_context()
+        torch.cuda._sleep(1)
+        stall()
+        out.copy_(source.pop())
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(launch, [tensor]).result()
+        del tensor
+        small = [filled(0xEE, MIB) for _ in range(16)]
+        thread.submit(green.pop_context).result()
+    assert (sampled(out), sampled(small[0])) == ({7}, {0xEE})
+
+
+@under("stock", "device")
 def test_a_threads_context_stays_as_it_was():
     torch.cuda.synchronize()
     primary, green = current_context(), GreenContext.create(32, 0)

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
-from gpu_support import stall
+from gpu_support import on_gpu, stall
 from pinhold import PinholdError, _native, symm
 from ranks import die, fill, gloo, hear, on_ranks, tell, values
 from support import MIB, eventually
@@ -119,7 +119,7 @@ def pair_pooled_tensors(rank, everyone, mem_pool):
 
     def pooled(value):
         with torch.cuda.use_mem_pool(mem_pool):
-            return write(torch.empty(size, dtype=torch.uint8, device="cuda"), value)
+            return write(on_gpu(size), value)
 
     def peers_bytes(handle):
         return read(handle.get_buffer(1 - rank, [8], torch.uint8))
@@ -160,12 +160,56 @@ def test_nor_under_torchs_device_allocator(rank, size, folder):
 
 
 @on_ranks(2, variables="torch_gpus")
+def test_pooled_tensors_pair_in_segments_of_different_sizes_if_each_fits(rank, size, folder):
+    everyone = start(rank, size, folder, device=True)
+    with torch.cuda.use_mem_pool(symm_mem.get_mem_pool(torch.device("cuda:0"))):
+        tensors = [on_gpu(24 * MIB), on_gpu(30 * MIB)]
+        del tensors[rank]
+        equal, uneven = on_gpu(24 * MIB), on_gpu(4 * MIB + 512 * rank)
+        too_uneven = on_gpu((40 + 20 * rank) * MIB)
+    for tensor in (equal, uneven):
+        handle = symm_mem.rendezvous(write(tensor, rank), everyone)
+        assert read(handle.get_buffer(1 - rank, [8], torch.uint8)) == {1 - rank}
+    assert symm_mem.rendezvous(equal, everyone).buffer_size == len(equal)
+    with pytest.raises(RuntimeError, match=f"rank 0 has {40 * MIB} bytes, rank 1 has {60 * MIB}"):
+        symm_mem.rendezvous(too_uneven, everyone)
+
+
+@pytest.mark.kernels
+@on_ranks(2)
+def test_a_side_streams_kernel_keeps_the_rendezvous_of_a_pooled_tensor(rank, size, folder):
+    everyone, side = start(rank, size, folder, device=True), torch.cuda.Stream()
+    shared = torch.cuda.MemPool(symm_mem.get_mempool_allocator("cuda:0"))
+
+    def pooled(length):
+        with torch.cuda.use_mem_pool(shared):
+            return torch.ones(length, device="cuda")
+
+    def all_reduce(tensor):
+        return torch.ops.symm_mem.one_shot_all_reduce(tensor, "sum", everyone.group_name)
+
+    with side:
+        tensors = [pooled(1024), pooled(1024)]
+        all_reduce(tensors[1])
+        stall()
+        total = all_reduce(tensors[1])
+        del tensors
+        covering = pooled(4096)
+        symm_mem.rendezvous(covering, everyone)
+        pool()
+    # These would take the place of the table of pointers that the queued kernel reads.
+    others = [fill(empty(256), 0xEE) for _ in range(32)]
+    side.synchronize()
+    assert (values(total), len(others)) == ({2}, 32)
+
+
+@on_ranks(2, variables="torch_gpus")
 def test_tensors_that_share_a_segment_pair_at_any_offsets(rank, size, folder):
     everyone = start(rank, size, folder, device=True)
     shared = torch.cuda.MemPool(symm_mem.get_mempool_allocator("cuda:0"))
     for length in range(512, 200 * 512, 512):
         with torch.cuda.use_mem_pool(shared):
-            tensors = [torch.empty(length, dtype=torch.uint8, device="cuda") for _ in range(2)]
+            tensors = [on_gpu(length) for _ in range(2)]
         for value, index in enumerate([rank, 1 - rank]):
             handle = symm_mem.rendezvous(write(tensors[index], value), everyone)
             assert read(handle.get_buffer(1 - rank, [length], torch.uint8)) == {value}

@@ -106,12 +106,14 @@ fn parts_are_paired_anew_unless_every_member_names_the_same_rendezvous() {
             unsafe { (part(index) as *mut usize).write(index) };
         }
         let pair = |index, previous| {
-            let handle = within(AMPLE, |w| {
-                team.rendezvous_part(part(index), previous, 64, w)
-            });
-            let [theirs, _] = team.addresses(*handle.as_ref().unwrap()).unwrap()[other];
+            let (address, size) = (part(index), 8);
+            let place = pinhold_symm::Place { address, size };
+            let handle = within(AMPLE, |w| team.rendezvous_part(place, previous, 64, w))
+                .unwrap()
+                .handle;
+            let [theirs, _] = team.addresses(handle).unwrap()[other];
             // SAFETY: the rendezvous keeps the word, and its owner wrote it before.
-            (handle.unwrap(), unsafe { (theirs as *const usize).read() })
+            (handle, unsafe { (theirs as *const usize).read() })
         };
         let [first, second] = [0, 1].map(|index| pair(index, None).0);
         assert_eq!(pair(0, Some(first)), (first, 0));

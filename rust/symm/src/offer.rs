@@ -7,7 +7,7 @@ use crate::board::Note;
 use crate::team::IN_RENDEZVOUS;
 
 /// The word of a note that names an earlier rendezvous, in place of an offer.
-const SCOPE: usize = 12;
+const SCOPE: usize = 13;
 
 /// A note that proposes to keep the rendezvous of this scope.
 pub(crate) fn note_to_keep(scope: u64) -> Note {
@@ -37,8 +37,9 @@ pub(crate) struct Offer {
     pub has_new_segment: bool,
     /// The buffer, and the signal pad.
     pub parts: [Part; 2],
-    /// Where in the buffer the member's side starts.
+    /// Where in the buffer the member's side starts, and how much of it the member has asked for.
     pub start: u64,
+    pub len: u64,
 }
 
 impl Part {
@@ -52,6 +53,11 @@ impl Part {
 }
 
 impl Offer {
+    /// The bytes from the start of the side to the end of the buffer.
+    pub fn room(&self) -> u64 {
+        self.parts[0].size - self.start
+    }
+
     pub fn to_note(self) -> Note {
         let mut note = Note::default();
         note[..3].copy_from_slice(&[IN_RENDEZVOUS, self.ticket, self.has_new_segment.into()]);
@@ -59,7 +65,7 @@ impl Offer {
             .parts
             .map(|p| [p.segment, p.segment_len, p.offset, p.size]);
         note[3..11].copy_from_slice(parts.as_flattened());
-        note[11] = self.start;
+        (note[11], note[12]) = (self.start, self.len);
         note
     }
 
@@ -82,6 +88,7 @@ impl Offer {
             has_new_segment: note[2] != 0,
             parts,
             start,
+            len: note[12],
         })
     }
 }

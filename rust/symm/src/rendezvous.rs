@@ -42,7 +42,7 @@ impl Handle {
 pub struct Paired {
     /// Its name.
     pub handle: Handle,
-    /// This member's whole allocation.
+    /// This member's side: its whole allocation, unless it has paired a part.
     pub place: Place,
 }
 
@@ -81,34 +81,40 @@ impl Team {
         if let Some(paired) = self.cached(address)? {
             return Ok(paired);
         }
-        self.pair(address, false, pad, &mut known, wait)
+        self.pair(address, None, pad, &mut known, wait)
     }
 
-    /// A rendezvous of the bytes from `address` on, for a caller that caches and divides allocations
-    /// itself, and so may give each member a different one. It is collective every time.
+    /// A rendezvous of a part of an allocation, for a caller that caches and divides allocations
+    /// itself, and so may give each member a different one. It is collective every time. The result's
+    /// place is what every member has from the start of its part on, and each part must fit in that.
     ///
-    /// `previous` is this address's last. It is returned if every member names the same rendezvous,
-    /// and otherwise goes stale.
+    /// `previous` is this address's last. It is kept if every member names the same rendezvous, and
+    /// otherwise goes stale.
     pub fn rendezvous_part(
         &self,
-        address: usize,
+        part: Place,
         previous: Option<Handle>,
         pad: usize,
         wait: &mut Wait,
-    ) -> Result<Handle> {
+    ) -> Result<Paired> {
         self.check()?;
         let mut known = self.turn(CALL, wait)?;
-        let scope_of = |Handle(id)| Some(self.core().ledger().paired(id, self.claim.id)?.0.scope);
-        if let Some((previous, scope)) = previous.zip(previous.and_then(scope_of)) {
+        let if_it_fits = |handle: Handle| {
+            let ledger = self.core().ledger();
+            let (pairing, _) = ledger.paired(handle.0, self.claim.id)?;
+            (part.size <= pairing.room).then_some((handle, pairing.scope, pairing.room))
+        };
+        if let Some((handle, scope, size)) = previous.and_then(if_it_fits) {
             let note = note_to_keep(scope);
             let (_, notes) = self.gather_notes(CALL, &note, wait)?;
             if notes.iter().all(|other| *other == note) {
-                return Ok(previous);
+                let place = Place { size, ..part };
+                return Ok(Paired { handle, place });
             }
         }
-        let paired = self.pair(address, true, pad, &mut known, wait)?;
+        let paired = self.pair(part.address, Some(part.size), pad, &mut known, wait)?;
         previous.inspect(|&previous| self.unpair(previous));
-        Ok(paired.handle)
+        Ok(paired)
     }
 
     /// Makes a handle stale, as dropping its allocation would.
@@ -118,15 +124,16 @@ impl Team {
         }
     }
 
+    /// With `part`, it pairs that many bytes from `address` on, and otherwise the whole allocation.
     fn pair(
         &self,
         address: usize,
-        is_part: bool,
+        part: Option<usize>,
         pad: usize,
         known: &mut FxHashSet<u64>,
         wait: &mut Wait,
     ) -> Result<Paired> {
-        let ready = self.get_ready(address, is_part, pad, known, wait);
+        let ready = self.get_ready(address, part, pad, known, wait);
         let offer = ready.as_ref().map_or(Offer::default(), |ready| ready.offer);
         let mut gathered = self.gather_notes(CALL, &offer.to_note(), wait);
         // Those who proposed to keep a rendezvous now know that they need a new one.
@@ -134,13 +141,14 @@ impl Team {
             gathered = self.gather_notes(CALL, &offer.to_note(), wait);
         }
         let (ready, (round, notes)) = (ready?, gathered?);
-        let offers = self.agree(&notes)?;
+        let (offers, size) = self.agree(&notes)?;
 
         // From here on another member may succeed, so its ticket counts whatever happens here.
         let peers = self.peers.iter().zip(&offers);
         let holders = peers.filter_map(|(peer, offer)| Some((peer.clone()?, offer.ticket)));
         self.amend(&ready, |pairing| {
             (pairing.holders, pairing.scope) = (holders.collect(), scope_of(round));
+            pairing.room = size;
         });
         let mut mapped = self.map_sides(&ready, &offers, wait);
         if offers.iter().any(|offer| offer.has_new_segment) {
@@ -155,9 +163,10 @@ impl Team {
         if !self.core().ledger().pair(ready.claim.id, self.claim.id) {
             return Err(Error::Stale);
         }
+        let address = ready.place.address + offer.start as usize;
         Ok(Paired {
             handle: Handle(ready.claim.id),
-            place: ready.place,
+            place: Place { address, size },
         })
     }
 
@@ -168,7 +177,7 @@ impl Team {
     fn get_ready(
         &self,
         address: usize,
-        is_part: bool,
+        part: Option<usize>,
         pad_size: usize,
         known: &FxHashSet<u64>,
         wait: &mut Wait,
@@ -203,9 +212,10 @@ impl Team {
             ticket: ticket.number,
             has_new_segment: !new.is_empty(),
             parts,
-            start: u64::from(is_part) * (address - place.address) as u64,
+            start: part.map_or(0, |_| address - place.address) as u64,
+            len: part.unwrap_or(place.size) as u64,
         };
-        let id = ledger.add_pairing(id, &self.seat, ticket, pad, is_part);
+        let id = ledger.add_pairing(id, &self.seat, ticket, pad, part.is_some());
         drop(ledger);
         let claim = Claim::new(self.endpoint(), id);
 
@@ -226,15 +236,25 @@ impl Team {
         })
     }
 
-    /// Every member reads the same notes, and so comes to the same result.
-    fn agree(&self, notes: &[Note]) -> Result<Vec<Offer>> {
+    /// The offers, and the bytes that every side has. Every member reads the same notes, and so comes
+    /// to the same result.
+    fn agree(&self, notes: &[Note]) -> Result<(Vec<Offer>, usize)> {
         let offers: Vec<_> = notes.iter().map(Offer::from_note).collect();
         let unready = each(self.seat.all()).filter(|&member| offers[member].is_none());
         self.blame(unready.map(bit).sum(), "offer a buffer")?;
         let offers: Vec<_> = offers.into_iter().flatten().collect();
-        for (part, name) in ["buffers", "signal pads"].into_iter().enumerate() {
-            let size = |member: usize| offers[member].parts[part].size;
-            if (1..offers.len()).any(|member| size(member) != size(0)) {
+        let room = offers.iter().map(Offer::room).min().unwrap_or(0);
+        let least_pad = offers
+            .iter()
+            .map(|offer| offer.parts[1].size)
+            .min()
+            .unwrap_or(0);
+        for (kind, (name, most)) in [("buffers", room), ("signal pads", least_pad)]
+            .into_iter()
+            .enumerate()
+        {
+            let size = |member: usize| [offers[member].len, offers[member].parts[1].size][kind];
+            if (0..offers.len()).any(|member| size(member) > most) {
                 let line = |m| format!("{} has {} bytes", self.seat.name(bit(m)), size(m));
                 let lines: Vec<_> = each(self.seat.all()).map(line).collect();
                 return Err(Error::Team(format!(
@@ -243,7 +263,7 @@ impl Team {
                 )));
             }
         }
-        Ok(offers)
+        Ok((offers, room as usize))
     }
 
     fn blame(&self, members: Members, step: &str) -> Result<()> {

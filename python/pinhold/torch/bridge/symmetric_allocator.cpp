@@ -120,15 +120,22 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     if (previous && (!is_pooled || pooled->second.paired_in.contains(key.first))) {
       return previous;
     }
+    Part part{address, is_pooled ? pooled->second.size : 0, previous ? previous->handle() : 0};
     // The caller's tensor keeps the block.
     lock.unlock();
     const auto group = group_of(source, key.first, block->device);
-    uint64_t handle = previous && is_pooled ? previous->handle() : 0;
-    const auto pair = is_pooled ? table.rendezvous_part : table.rendezvous;
-    check(pair(group->team, address, symm::get_signal_pad_size(), table.timeout_ms, &handle));
-    const auto memory = previous && previous->handle() == handle
+    const size_t pad = symm::get_signal_pad_size();
+    if (is_pooled) {
+      // Earlier rendezvous may end here, and their fence must cover every stream.
+      gpu(block->device).include_streams();
+      check(table.rendezvous_part(group->team, &part, pad, table.timeout_ms));
+    } else {
+      check(table.rendezvous(group->team, address, pad, table.timeout_ms, &part.handle));
+      part.size = block->size - offset;
+    }
+    const auto memory = previous && previous->handle() == part.handle
         ? previous
-        : c10::make_intrusive<Memory>(group, handle, is_pooled ? 0 : offset, block->size - offset);
+        : c10::make_intrusive<Memory>(group, part.handle, is_pooled ? 0 : offset, part.size);
     lock.lock();
     const auto replaced = std::exchange(block->handles[key], memory);
     const auto covered = is_pooled ? note_paired(*block, key) : Handles{};

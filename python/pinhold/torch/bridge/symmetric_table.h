@@ -25,6 +25,13 @@ struct Side {
   char *buffer, *signal_pad;
 };
 
+// `rendezvous_part` replaces the size by what every member has, and the last handle by the next.
+struct Part {
+  void* address;
+  size_t size;
+  uint64_t handle;
+};
+
 enum class Action : int { Barrier, Put, Take };
 
 struct Signal {
@@ -48,7 +55,7 @@ struct SymmetricTable {
   Status (*join)(const Endpoint*, CardStore*, size_t rank, size_t size, uint64_t ms, Team** out);
   void (*leave)(Team*);
   Status (*rendezvous)(const Team*, const void* address, size_t pad, uint64_t ms, uint64_t* out);
-  Status (*rendezvous_part)(const Team*, const void* address, size_t pad, uint64_t ms, uint64_t*);
+  Status (*rendezvous_part)(const Team*, Part*, size_t pad, uint64_t ms);
   Status (*unpair)(const Team*, uint64_t handle);
   Status (*addresses)(const Team*, uint64_t handle, Side* out);
   Status (*enqueue)(const Team*, const Signal*, uint64_t ms);

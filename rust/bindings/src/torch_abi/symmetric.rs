@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use pinhold_symm::{Channel, Endpoint, Error, Handle, Lent, Operation, Result, Roster};
-use pinhold_symm::{Store, Team, Wait};
+use pinhold_symm::{Place, Store, Team, Wait};
 use pyo3::pyfunction;
 
 use super::{Status, VERSION, guarded_with, last_error, stream, text};
@@ -159,17 +159,32 @@ extern "C" fn rendezvous(team: &Team, at: usize, pad: usize, millis: u64, out: &
     })
 }
 
-/// `handle` is the address's last, or 0, and becomes its next.
-extern "C" fn rendezvous_part(
-    team: &Team,
-    at: usize,
-    pad: usize,
-    millis: u64,
-    handle: &mut u64,
-) -> Status {
-    let previous = (*handle != 0).then(|| Handle::from_bits(*handle));
-    waiting(handle, millis, |wait| {
-        Ok(team.rendezvous_part(at, previous, pad, wait)?.to_bits())
+/// A tensor in a `MemPool`'s segment.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Part {
+    address: usize,
+    /// The tensor's, which becomes what every member has.
+    size: usize,
+    /// The address's last, or 0, which becomes its next.
+    handle: u64,
+}
+
+extern "C" fn rendezvous_part(team: &Team, part: &mut Part, pad: usize, millis: u64) -> Status {
+    let Part {
+        address,
+        size,
+        handle,
+    } = *part;
+    let previous = (handle != 0).then(|| Handle::from_bits(handle));
+    waiting(part, millis, |wait| {
+        let paired = team.rendezvous_part(Place { address, size }, previous, pad, wait)?;
+        let (size, handle) = (paired.place.size, paired.handle.to_bits());
+        Ok(Part {
+            address,
+            size,
+            handle,
+        })
     })
 }
 
@@ -236,7 +251,7 @@ struct Table {
     ) -> Status,
     leave: extern "C" fn(Box<Team>),
     rendezvous: extern "C" fn(&Team, usize, usize, u64, &mut u64) -> Status,
-    rendezvous_part: extern "C" fn(&Team, usize, usize, u64, &mut u64) -> Status,
+    rendezvous_part: extern "C" fn(&Team, &mut Part, usize, u64) -> Status,
     unpair: extern "C" fn(&Team, u64) -> Status,
     addresses: unsafe extern "C" fn(&Team, u64, *mut [usize; 2]) -> Status,
     enqueue: unsafe extern "C" fn(&Team, &Signal, u64) -> Status,

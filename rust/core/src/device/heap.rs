@@ -12,7 +12,7 @@ use super::shortage::{Refusal, Turn};
 use super::{Client, CurrentContext, DeviceDriver, DeviceStats, Memory};
 use crate::arena::Search;
 use crate::driver::{Capture, Relaxed, Stream, StreamRef};
-use crate::holds::{StreamHolds, ToMark};
+use crate::holds::{Mark, StreamHolds, ToMark};
 use crate::pools::captures::Captures;
 use crate::pools::{Entry, Home, registry};
 use crate::{PoolId, Result, history, lock};
@@ -53,7 +53,8 @@ pub struct Heap {
     all_peers: Once,
     /// Held by a request that is short, and waited for by all others meanwhile.
     pub(super) shortage: Mutex<()>,
-    /// Held across a drain, which would break a capture, and while a capture is announced.
+    /// Held across a drain or an event for the context, which would break a capture, and while a
+    /// capture is announced.
     pub(super) gate: Mutex<()>,
     /// The same for other allocators' frees. They may need the GIL or come back here, so only a
     /// capture waits for them.
@@ -153,7 +154,6 @@ impl Heap {
             if ledger.is_short && turn.is_none() {
                 return Err(Refusal::Queued);
             }
-            ledger.note_current_context();
             let layout = ledger.find_share(pool).ok_or(Refusal::NoPool)?.layout;
             let lane = ledger.open_lane(pool, size, queue)?;
             let stream = ledger.lanes[lane].stream;
@@ -175,7 +175,10 @@ impl Heap {
                 let taken = ledger.take(lane, size, capacity, Search::Thorough);
                 taken.expect("the lane has grown to fit")
             });
-            drop(self.raise_fence(ledger));
+            let is_due = self.raise_fence(ledger).is_context_event_due();
+            if is_due {
+                self.raise_fence_for_context(stream);
+            }
             return Ok((address?, stream));
         }
     }
@@ -190,7 +193,6 @@ impl Heap {
         let Some(marks) = ledger.free(address) else {
             return false;
         };
-        ledger.note_current_context();
         if !marks.is_empty() {
             drop(self.mark(ledger, marks, |ledger| &mut ledger.holds));
         }
@@ -203,7 +205,8 @@ impl Heap {
         Ok(self.ledger().record(address, queue)?)
     }
 
-    /// Makes fences wait for a stream of this device, though it has no block.
+    /// Makes fences wait for a stream of this device, though it has no block, and for the calling
+    /// thread's context.
     pub fn include_stream(&self, queue: Queue) -> Result<()> {
         Ok(self.ledger().note_stream(queue)?)
     }
@@ -336,6 +339,25 @@ impl Heap {
     fn raise_fence<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
         let marks = ledger.raise_fence();
         self.mark(ledger, marks, |ledger| &mut ledger.fences.holds)
+    }
+
+    /// Puts up a fence that covers external streams, unless a capture is known. `stream` is the
+    /// calling thread's. After a failure, a later miss tries again.
+    #[cold]
+    fn raise_fence_for_context(&self, stream: Stream) {
+        let Ok(_no_capture) = self.gate.try_lock() else {
+            return;
+        };
+        if self.is_capturing() || !self.ledger().open_context_fence(stream) {
+            return;
+        }
+        let Ok(event) = self.driver.create_event(stream.context()) else {
+            return;
+        };
+        match self.driver.record_context_event(self.device, &event) {
+            Ok(()) => (self.ledger().fences).finish_for_context(Mark::recorded(stream, event)),
+            Err(_) => self.driver.destroy_event(event),
+        }
     }
 
     #[inline(never)]

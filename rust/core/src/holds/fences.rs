@@ -30,6 +30,8 @@ pub struct Fences {
     wanted: bool,
     /// Whether work may be on a stream that is not in `streams`, and cannot be.
     has_external_streams: bool,
+    /// An open fence whose event for the context is yet to be recorded.
+    unrecorded: Option<Fence>,
 }
 
 impl Fences {
@@ -41,7 +43,7 @@ impl Fences {
         &self.streams
     }
 
-    /// From now on, only [`raise_for_context`](Self::raise_for_context) puts a fence up.
+    /// From now on, only [`open_for_context`](Self::open_for_context) puts a fence up.
     pub fn note_external_streams(&mut self) {
         self.has_external_streams = true;
     }
@@ -66,7 +68,8 @@ impl Fences {
     }
 
     pub fn is_raised(&self, fence: Fence) -> bool {
-        fence.0 < self.passed + self.open.len() as u64
+        let next = self.passed + self.open.len() as u64;
+        fence.0 < self.unrecorded.map_or(next, |unrecorded| unrecorded.0)
     }
 
     pub fn has_passed(&self, fence: Fence) -> bool {
@@ -85,10 +88,19 @@ impl Fences {
         marks
     }
 
-    /// Puts up the next fence with one mark that stands for the work of every stream.
-    pub fn raise_for_context(&mut self, mark: Mark) {
-        let fence = self.open_next(1);
-        self.holds.add_stream(smallvec![fence], mark);
+    /// Opens a fence for one event that stands for the work of every stream, unless one still waits
+    /// for its event. False if there is no room.
+    pub fn open_for_context(&mut self) -> bool {
+        if self.unrecorded.is_none() && !self.is_full() {
+            self.unrecorded = Some(self.open_next(1));
+        }
+        self.unrecorded.is_some()
+    }
+
+    /// Gives that fence its event, which was recorded after it was opened.
+    pub fn finish_for_context(&mut self, mark: Mark) {
+        self.holds
+            .add_stream(self.unrecorded.take().into_iter().collect(), mark);
     }
 
     fn open_next(&mut self, marks: usize) -> Fence {

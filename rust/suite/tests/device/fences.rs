@@ -69,7 +69,8 @@ fn no_fence_of_events_passes_once_a_stream_is_known_that_cannot_take_one() {
     let green = rig.gpu.stream();
     assert!(!small_blocks_take_pages(&rig, |block| {
         touch(&green, block);
-        green.in_green_context(|_| rig.free([block]));
+        green.in_green_context(|_| rig.take(8));
+        rig.free([block]);
     }));
 }
 

@@ -58,6 +58,8 @@ pub(crate) struct Pairing {
     pub holders: Vec<(Arc<Peer>, u64)>,
     /// The address of each member's buffer and signal pad.
     pub sides: Vec<[usize; 2]>,
+    /// How many bytes every member's buffer has from there on.
+    pub room: usize,
     /// Keeps those addresses mapped.
     pub mapped: Vec<Arc<Segment>>,
 }
@@ -190,6 +192,7 @@ impl Ledger {
             scope: 0,
             holders: Vec::new(),
             sides: Vec::new(),
+            room: 0,
             mapped: Vec::new(),
         }));
         let team = None;

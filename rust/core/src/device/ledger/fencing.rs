@@ -3,7 +3,7 @@
 use super::Ledger;
 use crate::device::{CurrentContext, Queue};
 use crate::driver::{Capture, DriverResult, Stream, StreamRef};
-use crate::holds::{Fence, Mark, ToMark};
+use crate::holds::{Fence, ToMark};
 
 /// With external streams, a fence is an event for the whole context. That would break a capture
 /// which nobody announced, so it is recorded only once for this many old addresses. They cost no
@@ -23,6 +23,10 @@ impl Ledger {
     /// Makes fences cover a stream that may use this device's memory. One that is not lasting is
     /// not touched: it may be gone already.
     pub fn note_stream(&mut self, queue: Queue) -> DriverResult<()> {
+        // Such a context has a default stream of its own, and may be destroyed too.
+        if self.driver.current_context(self.device) == CurrentContext::Secondary {
+            self.fences.note_external_streams();
+        }
         if queue.lasting {
             self.fences.include(self.resolve(queue.stream)?);
         } else if !self.fences.has_external_streams() {
@@ -34,14 +38,6 @@ impl Ledger {
             }
         }
         Ok(())
-    }
-
-    /// A context other than the primary one has a default stream of its own, and may be destroyed.
-    #[inline]
-    pub fn note_current_context(&mut self) {
-        if self.driver.current_context(self.device) == CurrentContext::Secondary {
-            self.fences.note_external_streams();
-        }
     }
 
     /// Asked under the lock, so that no stream is missed which has used a block that is free now.
@@ -70,28 +66,18 @@ impl Ledger {
         self.fences.raise(&*self.driver)
     }
 
-    /// Puts up a fence that covers external streams, if one is due and no capture is known. `stream`
-    /// is the calling thread's.
-    pub(super) fn raise_fence_for_context(&mut self, stream: Stream) {
+    pub fn is_context_event_due(&self) -> bool {
         let oldest_of_enough = self.moved.iter().rev().nth(UNMAPS_FOR_A_CONTEXT_EVENT - 1);
-        let is_due = self.fences.has_external_streams()
-            && !self.fences.is_full()
-            && oldest_of_enough.is_some_and(|&(fence, _)| !self.fences.is_raised(fence));
-        if !is_due || self.is_recording() {
-            return;
-        }
+        self.fences.has_external_streams()
+            && oldest_of_enough.is_some_and(|&(fence, _)| !self.fences.is_raised(fence))
+    }
+
+    /// False if that event would break a capture on `stream` or on a known one, or there is no room.
+    pub fn open_context_fence(&mut self, stream: Stream) -> bool {
         self.include_client_streams();
         let is_eager = |&stream: &Stream| matches!(self.driver.capture(stream), Ok(Capture::None));
-        if !self.fences.streams().iter().chain([&stream]).all(is_eager) {
-            return;
-        }
-        let Ok(event) = self.driver.create_event(stream.context()) else {
-            return;
-        };
-        match self.driver.record_context_event(self.device, &event) {
-            Ok(()) => self.fences.raise_for_context(Mark::recorded(stream, event)),
-            Err(_) => self.driver.destroy_event(event),
-        }
+        self.fences.streams().iter().chain([&stream]).all(is_eager)
+            && self.fences.open_for_context()
     }
 
     pub(super) fn has_room_for_old_addresses(&self) -> bool {

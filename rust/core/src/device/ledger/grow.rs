@@ -22,7 +22,8 @@ const SMALL_PAGES_KEPT: usize = 2;
 /// Asking what is free costs more than this much memory does to create and give back.
 const WORTH_ASKING: usize = 128 * GRANULE;
 
-/// torch's sizes, so that a pool which was filled for a registration holds what it would there.
+/// torch's sizes, so that a pool which was filled for a registration holds what it would there, and
+/// ranks whose segments would agree there agree here.
 const MEDIUM_REQUEST: usize = 10 << 20;
 const MEDIUM_SEGMENT: usize = 20 << 20;
 
@@ -80,7 +81,6 @@ impl Ledger {
         if key.pool == PoolId::DEFAULT {
             peak = self.thrift.peak_with(size);
             slack = self.slack(size);
-            self.raise_fence_for_context(self.lanes[lane].stream);
             if self.should_move(key, size, need_of(site, capacity), need)
                 && let Some(plan) = self.plan_move(lane, size, capacity, need)
             {
@@ -117,9 +117,11 @@ impl Ledger {
         pool: PoolId,
         capacity: usize,
     ) -> Result<usize, Refusal> {
-        let len = match self.share(pool).layout {
-            Layout::Segments if capacity > SMALL && capacity < MEDIUM_REQUEST => MEDIUM_SEGMENT,
-            _ => capacity.next_multiple_of(GRANULE),
+        let share = self.share(pool);
+        let is_torchs_size = share.layout == Layout::Segments || share.is_supplied();
+        let len = match is_torchs_size && capacity > SMALL && capacity < MEDIUM_REQUEST {
+            true => MEDIUM_SEGMENT,
+            false => capacity.next_multiple_of(GRANULE),
         };
         self.check_room(pool, len).map(|()| len)
     }

@@ -157,12 +157,6 @@ impl Ledger {
         }
     }
 
-    /// Whether some pool is between a `begin` and an `end`. While this is false and the lock is
-    /// held, no announced capture can start.
-    pub(super) fn is_recording(&self) -> bool {
-        self.default_pool().home.has_recordings()
-    }
-
     pub(super) fn default_pool(&self) -> &Entry {
         &self.shares[&PoolId::DEFAULT].tenure.pool
     }
