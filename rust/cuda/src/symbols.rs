@@ -5,6 +5,7 @@
 //! `libcuda.so.1`.
 
 use std::ffi::c_void;
+use std::mem::transmute;
 use std::sync::OnceLock;
 
 use cudarc::driver::sys::CUresult;
@@ -59,13 +60,15 @@ macro_rules! declared {
             type Arguments = ($($kind,)*);
 
             #[inline(always)]
-            unsafe fn call_at(self, address: Option<usize>, ($($value,)*): ($($kind,)*)) -> CUresult {
+            unsafe fn call_at(self, address: Option<usize>, all: Self::Arguments) -> CUresult {
                 let Some(address) = address else {
                     return CUresult::CUDA_ERROR_NOT_SUPPORTED;
                 };
+                let ($($value,)*) = all;
                 // SAFETY: by this function's contract.
                 unsafe {
-                    std::mem::transmute::<usize, unsafe extern "C" fn($($kind),*) -> CUresult>(address)($($value),*)
+                    let function: unsafe extern "C" fn($($kind),*) -> CUresult = transmute(address);
+                    function($($value),*)
                 }
             }
         }

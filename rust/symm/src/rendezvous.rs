@@ -85,8 +85,9 @@ impl Team {
     }
 
     /// A rendezvous of a part of an allocation, for a caller that caches and divides allocations
-    /// itself, and so may give each member a different one. It is collective every time. The result's
-    /// place is what every member has from the start of its part on, and each part must fit in that.
+    /// itself, and so may give each member a different one. It is collective every time. The
+    /// result's place is what every member has from the start of its part on, and each part must
+    /// fit in that.
     ///
     /// `previous` is this address's last. It is kept if every member names the same rendezvous, and
     /// otherwise goes stale.
@@ -236,8 +237,8 @@ impl Team {
         })
     }
 
-    /// The offers, and the bytes that every side has. Every member reads the same notes, and so comes
-    /// to the same result.
+    /// The offers, and the bytes that every side has. Every member reads the same notes, and so
+    /// comes to the same result.
     fn agree(&self, notes: &[Note]) -> Result<(Vec<Offer>, usize)> {
         let offers: Vec<_> = notes.iter().map(Offer::from_note).collect();
         let unready = each(self.seat.all()).filter(|&member| offers[member].is_none());

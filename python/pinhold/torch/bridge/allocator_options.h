@@ -1,5 +1,5 @@
-// The options of PYTORCH_ALLOC_CONF. Each is honoured, has no meaning under pinhold, or is warned of
-// once. docs/settings.md has the same list.
+// The options of PYTORCH_ALLOC_CONF. Each is honoured, has no meaning under pinhold, or is warned
+// of once. docs/settings.md has the same list.
 #pragma once
 
 #include <c10/core/AllocatorConfig.h>
@@ -65,7 +65,8 @@ inline const char* advice_on(const std::string& option, const std::string& value
   const bool is_so_already = option == "backend" ? value == "native"
       : option == "expandable_segments"          ? value == "True"
                                                  : value == "False";
-  if (is_so_already || option == "per_process_memory_fraction" || kWithoutMeaning.contains(option)) {
+  const bool is_honoured = option == "per_process_memory_fraction";
+  if (is_so_already || is_honoured || kWithoutMeaning.contains(option)) {
     return nullptr;
   }
   const auto advice = kAdvice.find(option);

@@ -7,6 +7,7 @@
 
 #include "allocator_options.h"
 #include "common.h"
+#include "device_blocks.h"
 #include "device_hooks.h"
 #include "device_reports.h"
 #include "device_uncached.h"
@@ -15,28 +16,10 @@
 namespace pinhold {
 namespace {
 
-using c10::DeviceIndex;
 using c10::MempoolId_t;
-using c10::cuda::CUDAStream;
 
 // Above torch's own allocator, which has 0.
 constexpr uint8_t kPriority = 1;
-
-// A deleter has no context but the address, which torch also needs to be all of it.
-DeviceTable table;
-// Never deleted: tensors are freed until the process ends.
-Trackers& trackers = *new Trackers;
-
-Status check(Status status) {
-  if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
-    // A tracker may call the core again.
-    const std::string message = table.last_error();
-    trackers.deliver();
-    raise(status, message.c_str());
-  }
-  trackers.deliver();
-  return status;
-}
 
 // The default stream, and then the side streams.
 size_t list_streams(int device, uintptr_t* handles) noexcept {
@@ -49,53 +32,6 @@ size_t list_streams(int device, uintptr_t* handles) noexcept {
   handles[0] = 0;
   std::copy(streams.begin(), streams.end(), handles + 1);
   return streams.size() + 1;
-}
-
-Device on(DeviceIndex device) {
-  return {table.all, device};
-}
-
-Queue queue_of(CUDAStream stream) {
-  return {reinterpret_cast<uintptr_t>(stream.stream()), stream.device_index(), is_lasting(stream)};
-}
-
-// A block that is about to be freed still counts in the core's figures.
-C10_NOINLINE void tell_profiler(void* address, bool freeing) {
-  int device = 0;
-  Usage usage{};
-  if (table.usage(table.all, address, &device, &usage) == Status::Ok) {
-    const auto size = static_cast<int64_t>(usage.block);
-    c10::reportMemoryUsageToProfiler(
-        address,
-        freeing ? -size : size,
-        usage.allocated - (freeing ? usage.block : 0),
-        usage.reserved,
-        c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
-  }
-}
-
-Status free_block(void* address) {
-  if (address == nullptr) {
-    return Status::Ok;
-  }
-  if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
-    tell_profiler(address, true);
-  }
-  trace_deallocation(address);
-  const Status status = table.free(table.all, address);
-  trackers.deliver();
-  return status;
-}
-
-// Destructors call this, so it cannot throw.
-void deleter(void* address) {
-  if (C10_UNLIKELY(free_block(address) == Status::NotOurs)) {
-    TORCH_WARN_ONCE("pinhold: a tensor's memory at ", address, " had already been freed");
-  }
-}
-
-c10::DataPtr owner_of(void* address, DeviceIndex device) {
-  return {address, address, &deleter, c10::Device(c10::kCUDA, device)};
 }
 
 struct PoolState final : caching::AllocatorState {
@@ -350,7 +286,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-    observers_.add(std::move(observer));
+    observers.add(std::move(observer));
   }
 
   void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
@@ -392,24 +328,11 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
  private:
-  template <typename T>
-  static T ask(auto function, auto... arguments) {
-    T answer{};
-    check(function(arguments..., &answer));
-    return answer;
-  }
-
   static std::vector<caching::SegmentInfo> segments(MempoolId_t pool) {
     std::vector<caching::SegmentInfo> all;
     auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
     check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
     return all;
-  }
-
-  static bool is_cached(void* address) {
-    int device = 0;
-    Usage usage{};
-    return table.usage(table.all, address, &device, &usage) == Status::Ok;
   }
 
   bool is_caching() const {
@@ -440,74 +363,12 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     return device_count_ == 1 ? 0 : c10::cuda::current_device();
   }
 
-  void* allocate_on(DeviceIndex device, size_t size) {
-    if (size == 0) {
-      return nullptr;
-    }
-    // Programs that call the driver count on a first tensor to make a context current. One that
-    // the thread has already, such as a green one, stays.
-    thread_local bool has_context = false;
-    if (C10_UNLIKELY(!has_context)) {
-      if (!ask<bool>(table.thread_has_context, on(device))) {
-        c10::cuda::set_device(device, /*force=*/true);
-      }
-      has_context = true;
-    }
-    void* address = nullptr;
-    const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
-    if (const Status status = table.allocate(on(device), size, queue, &address);
-        C10_UNLIKELY(status != Status::Ok)) {
-      address = retry_or_fail(status, device, size, queue);
-    }
-    trackers.deliver();
-    trace_allocation(address);
-    if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
-      tell_profiler(address, false);
-    }
-    return address;
-  }
-
-  // Libraries register callbacks that free the tensors which they cache.
-  static bool run_free_memory_callbacks() {
-    bool has_freed = false;
-    for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {
-      has_freed |= c10::FreeCudaMemoryCallbacksRegistry()->Create(name)->Execute();
-    }
-    return has_freed;
-  }
-
-  C10_NOINLINE void* retry_or_fail(Status status, DeviceIndex device, size_t size, Queue queue) {
-    // A callback, a tracker or an observer may call the core again.
-    std::string message = table.last_error();
-    if (status == Status::OutOfMemory && run_free_memory_callbacks()) {
-      void* address = nullptr;
-      if (status = table.allocate(on(device), size, queue, &address); status == Status::Ok) {
-        return address;
-      }
-      message = table.last_error();
-    }
-    trackers.deliver();
-    if (status == Status::OutOfMemory) {
-      const Gauges all = ask<DeviceFigures>(table.stats, on(device)).sizes[0];
-      c10::reportOutOfMemoryToProfiler(
-          static_cast<int64_t>(size),
-          all.allocated_bytes.current,
-          all.reserved_bytes.current,
-          c10::Device(c10::kCUDA, device));
-      const auto [free, total] = getMemoryInfo(device);
-      trackers.tell(TraceEntry::OOM, device, {free, size, {}, reinterpret_cast<void*>(queue.handle)});
-      observers_.call(device, size, std::llround(getMemoryFraction(device) * total), free);
-    }
-    raise(status, message.c_str());
-  }
-
   static inline thread_local bool is_parsing_options_ = false;
 
   CUDAAllocator* const previous_;
   std::once_flag previous_started_;
   std::atomic<int> device_count_ = 0;
   std::atomic<bool> is_enabled_ = true;
-  Listeners<caching::OutOfMemoryObserver> observers_;
 };
 
 // Puts back what the last install replaced.

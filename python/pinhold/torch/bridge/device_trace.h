@@ -33,10 +33,12 @@ inline void trace_deallocation(void* address) {
 // Functions that are added on any thread, and called with no lock held.
 template <typename Function>
 class Listeners {
+  using Functions = std::vector<Function>;
+
  public:
   void add(Function function) {
     const std::lock_guard lock(mutex_);
-    auto more = std::make_shared<std::vector<Function>>(*functions_);
+    auto more = std::make_shared<Functions>(*functions_);
     more->push_back(std::move(function));
     functions_ = std::move(more);
   }
@@ -52,11 +54,11 @@ class Listeners {
 
  private:
   std::mutex mutex_;
-  std::shared_ptr<const std::vector<Function>> functions_ = std::make_shared<std::vector<Function>>();
+  std::shared_ptr<const Functions> functions_ = std::make_shared<Functions>();
 };
 
-// torch's lock is recursive, so a tracker may read stats. The core's is not. So its events are queued
-// under it, and delivered in order before the call that caused them returns.
+// torch's lock is recursive, so a tracker may read stats. The core's is not. So its events are
+// queued under it, and delivered in order before the call that caused them returns.
 class Trackers {
  public:
   void add(caching::AllocatorTraceTracker tracker) {
@@ -99,7 +101,8 @@ class Trackers {
   static TraceEntry entry(TraceEntry::Action action, int device, const Place& place) {
     const auto index = static_cast<c10::DeviceIndex>(device);
     const c10::MempoolId_t pool{place.pool.first, place.pool.second};
-    return {action, index, place.address, place.size, place.stream, pool, c10::getApproximateTime()};
+    const auto now = c10::getApproximateTime();
+    return {action, index, place.address, place.size, place.stream, pool, now};
   }
 
   C10_NOINLINE void deliver_queue() noexcept {
@@ -110,7 +113,7 @@ class Trackers {
       queue_.pop_front();
       lock.unlock();
       if (!quietly([&] { return trackers_.call(next), true; })) {
-        TORCH_WARN_ONCE("pinhold: an allocator trace tracker threw an exception, which was dropped");
+        TORCH_WARN_ONCE("pinhold: an allocator trace tracker threw an exception");
       }
     }
     is_delivering_ = false;

@@ -61,8 +61,8 @@ pub(crate) fn leak_table(host: Arc<HostAllocator>) -> usize {
     Box::into_raw(Box::new(table)) as usize
 }
 
-/// Whether its memory will do where torch has a GPU: it is pinned, or the `cpu` backend was asked for
-/// and torch's GPU is no real one.
+/// Whether its memory will do where torch has a GPU: it is pinned, or the `cpu` backend was asked
+/// for and torch's GPU is no real one.
 extern "C" fn suits_gpus(host: &HostAllocator, out: &mut bool) -> Status {
     guarded(|| {
         *out = host.backend()? != "cpu"

@@ -12,8 +12,8 @@ use crate::driver::{DriverError, DriverResult, Relaxed};
 use crate::pools::Entry;
 use crate::{Error, Pool, PoolId, Result, lock};
 
-/// Hears of a pool's segments, each with the handle of its stream, and may supply them. It is called
-/// with the books unlocked.
+/// Hears of a pool's segments, each with the handle of its stream, and may supply them. It is
+/// called with the books unlocked.
 pub trait SegmentHooks: Send + Sync {
     /// Whether the segments come from [`supply`](Self::supply).
     fn supplies(&self) -> bool;

@@ -12,8 +12,9 @@ use crate::{Bytes, Error, PoolId, Result, lock};
 /// How often a request starts again after it has had to let others in. They may go on for ever.
 const MOST_LOST_TURNS: usize = 4;
 
-/// While one request has this, others that miss wait for it. Once that request is short, so do those
-/// that would hit: they would take what it has waited for. torch keeps its lock for the same reason.
+/// While one request has this, others that miss wait for it. Once that request is short, so do
+/// those that would hit: they would take what it has waited for. torch keeps its lock for the same
+/// reason.
 pub(super) struct Turn<'a> {
     heap: &'a Heap,
     _shortage: MutexGuard<'a, ()>,

@@ -66,7 +66,8 @@ impl<S: Copy + Eq, K> Account<S, K> {
 
 pub(crate) struct Accounts<S, K> {
     all: FxHashMap<PoolId, Account<S, K>>,
-    /// Those that are not private. torch trims before each capture, of which there may be thousands.
+    /// Those that are not private. torch trims before each capture, of which there may be
+    /// thousands.
     named: FxHashSet<PoolId>,
     private_idle: usize,
     /// Of all accounts that there have been.

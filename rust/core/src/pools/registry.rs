@@ -19,7 +19,8 @@ use crate::{Covers, Error, Hazard, Result};
 #[doc(hidden)]
 pub trait Books: Send + Sync {
     fn home(&self) -> &Home;
-    /// The figures of each pool that has an account, after a [`catch_up`]. It never blocks on the GPU.
+    /// The figures of each pool that has an account, after a [`catch_up`]. It never blocks on the
+    /// GPU.
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures>;
     /// The driver, if [`reclaim`](Self::reclaim) has anything to do.
     fn reclaim_may_call(&self) -> Option<&dyn Driver> {

@@ -72,7 +72,8 @@ impl Ledger {
             && oldest_of_enough.is_some_and(|&(fence, _)| !self.fences.is_raised(fence))
     }
 
-    /// False if that event would break a capture on `stream` or on a known one, or there is no room.
+    /// False if that event would break a capture on `stream` or on a known one, or there is no
+    /// room.
     pub fn open_context_fence(&mut self, stream: Stream) -> bool {
         self.include_client_streams();
         let is_eager = |&stream: &Stream| matches!(self.driver.capture(stream), Ok(Capture::None));

@@ -2,7 +2,8 @@
 //!
 //! torch gives a freed block only to a request of the same pool, stream and size class. Programs
 //! count on that: they leave work queued on a tensor that they drop, on any stream, and order only
-//! that one list of free blocks behind it. Every other hand-over must therefore wait for all streams.
+//! that one list of free blocks behind it. Every other hand-over must therefore wait for all
+//! streams.
 
 use super::{Layout, Ledger};
 use crate::PoolId;
@@ -25,8 +26,8 @@ impl Ledger {
     /// The rule. `to` is the lane that wants the pages, or `None` for the driver.
     ///
     /// A page's old address is unmapped only after a fence or a drain, whatever the answer. A block
-    /// that a lane takes from its own free ranges, or from a `use_on_oom` pool's as torch does, moves
-    /// no page and is not asked about.
+    /// that a lane takes from its own free ranges, or from a `use_on_oom` pool's as torch does,
+    /// moves no page and is not asked about.
     pub(super) fn when_reusable(&self, from: &Lane, to: Option<LaneKey>) -> Reuse {
         let share = &self.shares[&from.key.pool];
         let can_move = from.lasting && share.layout == Layout::Pages;

@@ -1,8 +1,8 @@
 //! What stock torch asks of a program, written with no knowledge of pinhold.
 //!
 //! torch gives freed bytes only to a later request of the same pool, stream and size class. It
-//! expects the program to order that request's first use behind the bytes' earlier uses, and nothing
-//! else: bytes leave a cache only through `cudaFree`, which waits for the device.
+//! expects the program to order that request's first use behind the bytes' earlier uses, and
+//! nothing else: bytes leave a cache only through `cudaFree`, which waits for the device.
 
 use std::collections::HashMap;
 
