@@ -48,8 +48,8 @@ impl CpuDriver {
         self.persist(|machine| (!machine.is_blocked).then_some(()));
     }
 
-    /// Runs `body` as if behind a long kernel: meanwhile, creating or recording an event, unpinning
-    /// and unmapping block.
+    /// Runs `body` as if behind a long kernel: meanwhile, creating or recording an event, unpinning,
+    /// unmapping and draining block.
     #[doc(hidden)]
     pub fn while_blocked<T>(&self, body: impl FnOnce() -> T) -> T {
         self.machine().is_blocked = true;

@@ -320,6 +320,7 @@ impl DeviceDriver for CpuDriver {
         machine.cards.enter(DeviceCall::Drain)?;
         machine.forbid_in_a_capture("a drain")?;
         drop(machine);
+        self.wait_until_unblocked();
         self.persist(|machine| {
             let streams: Vec<_> = machine.streams.keys().copied().collect();
             let waiting = streams.iter().filter(|&&s| !machine.advance(s, usize::MAX));

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::DeviceCall;
@@ -73,6 +74,34 @@ fn what_a_short_request_frees_is_kept_for_it() {
         let failures = requests.filter(Result::is_err).count();
         stop.store(true, SeqCst);
         assert_eq!((failures, loader.join().unwrap()), (0, 0));
+    });
+    rig.ends_empty();
+}
+
+#[test]
+fn a_cached_block_is_not_served_while_a_short_request_waits() {
+    let rig = Rig::new(100 * MIB);
+    // Its idle pages can reach another stream only through the driver.
+    let (_stream, external) = rig.external_stream();
+    let take_cached = || rig.heap().allocate(20 * MIB, external);
+    let (cached, block) = (take_cached().unwrap(), rig.take(60 * MIB));
+    let other = rig.gpu.stream();
+    touch(&other, block);
+    rig.heap().record_stream(block, queue(&other)).unwrap();
+    rig.free([cached, block]);
+    std::thread::scope(|scope| {
+        let (short, late) = rig.gpu.while_blocked(|| {
+            let short = scope.spawn(|| rig.try_take(90 * MIB));
+            while rig.gpu.device_calls(DeviceCall::Drain) == 0 {
+                std::thread::yield_now();
+            }
+            let late = scope.spawn(take_cached);
+            std::thread::sleep(Duration::from_millis(50));
+            (short, late)
+        });
+        let [short, late] = [short, late].map(|request| request.join().unwrap());
+        assert!(matches!(late, Err(Error::DeviceOutOfMemory(_))));
+        rig.free([short.unwrap()]);
     });
     rig.ends_empty();
 }
