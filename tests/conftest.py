@@ -56,7 +56,10 @@ def fake_gpus(tmp_path_factory):
     library = tmp_path_factory.mktemp("fake") / "runtime.so"
     flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
     output_of(*_build.find_compiler(), ROOT / "tests/fake_runtime.cpp", *flags)
+    # An empty file cannot be loaded, so torch does not ask the machine's own NVML about them.
+    library.with_name("libnvidia-ml.so.1").touch()
     return {
+        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":"),
         "LD_PRELOAD": library,
         "PINHOLD_BACKEND": "cpu",
         "PYTHONWARNINGS": "ignore::UserWarning",
