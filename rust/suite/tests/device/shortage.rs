@@ -5,10 +5,19 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use pinhold_core::{Error, PoolId};
-use pinhold_cpu::DeviceCall;
+use pinhold_cpu::{DeviceCall, SimulatedStream};
 use pinhold_suite::{CpuLane, MIB, PooledGraph};
 
 use crate::{Rig, queue, touch};
+
+/// A freed block, and the stream whose queued work still holds it.
+fn held_by_another_stream(rig: &Rig, size: usize) -> (usize, SimulatedStream) {
+    let (block, other) = (rig.take(size), rig.gpu.stream());
+    touch(&other, block);
+    rig.heap().record_stream(block, queue(&other)).unwrap();
+    rig.free([block]);
+    (block, other)
+}
 
 #[test]
 fn a_full_device_is_an_error_with_its_figures() {
@@ -41,10 +50,7 @@ fn scattered_idle_pages_serve_a_request_with_no_wait() {
 #[test]
 fn a_short_request_waits_for_what_other_streams_hold() {
     let rig = Rig::new(100 * MIB);
-    let (block, other) = (rig.take(60 * MIB), rig.gpu.stream());
-    touch(&other, block);
-    rig.heap().record_stream(block, queue(&other)).unwrap();
-    rig.free([block]);
+    let (_, other) = held_by_another_stream(&rig, 60 * MIB);
     rig.free([rig.take(76 * MIB)]);
     other.synchronize().unwrap();
     assert_eq!(rig.heap().stats().retries, 1);
@@ -84,11 +90,9 @@ fn a_cached_block_is_not_served_while_a_short_request_waits() {
     // Its idle pages can reach another stream only through the driver.
     let (_stream, external) = rig.external_stream();
     let take_cached = || rig.heap().allocate(20 * MIB, external);
-    let (cached, block) = (take_cached().unwrap(), rig.take(60 * MIB));
-    let other = rig.gpu.stream();
-    touch(&other, block);
-    rig.heap().record_stream(block, queue(&other)).unwrap();
-    rig.free([cached, block]);
+    let cached = take_cached().unwrap();
+    let (_, _other) = held_by_another_stream(&rig, 60 * MIB);
+    rig.free([cached]);
     std::thread::scope(|scope| {
         let (short, late) = rig.gpu.while_blocked(|| {
             let short = scope.spawn(|| rig.try_take(90 * MIB));
@@ -109,10 +113,7 @@ fn a_cached_block_is_not_served_while_a_short_request_waits() {
 #[test]
 fn during_another_threads_capture_a_short_request_waits_for_events() {
     let rig = Rig::new(100 * MIB);
-    let (block, other) = (rig.take(60 * MIB), rig.gpu.stream());
-    touch(&other, block);
-    rig.heap().record_stream(block, queue(&other)).unwrap();
-    rig.free([block]);
+    let (block, _other) = held_by_another_stream(&rig, 60 * MIB);
     let take = || std::thread::scope(|scope| scope.spawn(|| rig.take(60 * MIB)).join().unwrap());
     let lane = CpuLane::on(&rig.gpu);
     let graph = PooledGraph::capture(rig.heap(), &lane, PoolId(1, 0), || {
