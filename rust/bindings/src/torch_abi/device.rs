@@ -4,9 +4,9 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use pinhold_core::device::{
-    Checkpoint, Client, DeviceAllocator, DeviceStats, Heap, Piece, Queue, SegmentHooks,
+    Checkpoint, Client, DeviceAllocator, DeviceStats, Heap, Piece, Queue, SegmentHooks, StreamList,
 };
-use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
+use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_core::history::{Action, Place};
 use pinhold_core::{Error, PoolId};
 use pyo3::pyfunction;
@@ -123,12 +123,16 @@ static FUNCTIONS: OnceLock<ClientFunctions> = OnceLock::new();
 struct Torch;
 
 impl Client for Torch {
-    fn streams(&self, device: u32) -> Vec<StreamRef> {
+    fn streams(&self, device: u32) -> StreamList {
         let (device, mut handles) = (device as c_int, [0; MOST_STREAMS]);
         let count = (FUNCTIONS.get()).map_or(0, |torch| (torch.streams)(device, &mut handles));
         // SAFETY: torch never destroys its own streams.
         let name = |&handle: &usize| unsafe { stream(handle, device) };
-        handles[..count].iter().map(name).collect()
+        StreamList {
+            streams: handles[..count].iter().map(name).collect(),
+            // The default stream comes first, and torch makes all the others together.
+            is_final: count > 1,
+        }
     }
 
     fn trace(&self, device: u32, action: Action, place: Place) {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Once};
 
 use pinhold_os::sync::{Mutex, MutexGuard, RwLock};
 
-use super::ledger::{Layout, Ledger, Need, Segment, Share, rounded};
+use super::ledger::{Growth, Layout, Ledger, Need, Segment, Share, rounded};
 use super::shortage::{Refusal, Turn};
 use super::{Client, CurrentContext, DeviceDriver, DeviceStats, Memory};
 use crate::arena::Search;
@@ -148,7 +148,7 @@ impl Heap {
         turn: &mut Option<Turn<'_>>,
     ) -> std::result::Result<Served, Refusal> {
         let _relaxed = Relaxed::enter(&*self.driver);
-        let mut has_fenced = false;
+        let mut may_fence = true;
         loop {
             let mut ledger = self.reclaimed();
             if ledger.is_short && turn.is_none() {
@@ -167,11 +167,11 @@ impl Heap {
             if layout != Layout::Pages {
                 return Ok((self.add_segment(ledger, pool, size, queue, turn)?, stream));
             }
-            if !has_fenced && ledger.fence_donors(lane, size, capacity, need) {
-                has_fenced = true;
+            let grown = ledger.grow(lane, size, capacity, need, std::mem::take(&mut may_fence));
+            if matches!(grown, Ok(Growth::AskedForFence)) {
                 continue;
             }
-            let address = ledger.grow(lane, size, capacity, need).map(|()| {
+            let address = grown.map(|_| {
                 let taken = ledger.take(lane, size, capacity, Search::Thorough);
                 taken.expect("the lane has grown to fit")
             });

@@ -21,7 +21,7 @@ use std::sync::{Arc, OnceLock};
 
 use pinhold_os::{PerProcess, Process};
 
-pub use self::client::Client;
+pub use self::client::{Client, StreamList};
 pub use self::driver::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 pub use self::heap::{Heap, Queue};
 pub use self::ledger::{BlockState, Checkpoint, Piece, Restored, Segment};

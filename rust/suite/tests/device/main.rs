@@ -11,7 +11,7 @@ mod shortage;
 
 use std::sync::{Arc, Mutex};
 
-use pinhold_core::device::{Client, DeviceAllocator, Heap, Queue};
+use pinhold_core::device::{Client, DeviceAllocator, Heap, Queue, StreamList};
 use pinhold_core::driver::StreamRef;
 use pinhold_cpu::{CpuDriver, DeviceCall, Place, SimulatedStream};
 
@@ -20,8 +20,11 @@ use pinhold_cpu::{CpuDriver, DeviceCall, Place, SimulatedStream};
 struct StreamPool(Mutex<Vec<StreamRef>>);
 
 impl Client for StreamPool {
-    fn streams(&self, _: u32) -> Vec<StreamRef> {
-        self.0.lock().unwrap().clone()
+    fn streams(&self, _: u32) -> StreamList {
+        StreamList {
+            streams: self.0.lock().unwrap().clone(),
+            is_final: false,
+        }
     }
 }
 

@@ -45,11 +45,12 @@ impl Ledger {
         let Some(client) = &self.client else {
             return;
         };
-        let devices = std::iter::once(&self.device).chain(&self.peers);
-        let streams: Vec<_> = devices.flat_map(|&device| client.streams(device)).collect();
-        if std::mem::replace(&mut self.client_streams, streams.len()) == streams.len() {
-            return;
-        }
+        let mut streams = Vec::new();
+        self.unlisted_devices.retain(|&device| {
+            let list = client.streams(device);
+            streams.extend(list.streams);
+            !list.is_final
+        });
         for stream in streams {
             match self.resolve(stream) {
                 Ok(stream) => self.fences.include(stream),

@@ -41,31 +41,14 @@ struct Donor {
     extent: Extent,
 }
 
-impl Ledger {
-    /// Asks for a fence behind the lanes whose idle pages [`grow`](Self::grow) would move. False if
-    /// there are none. On idle streams it passes at once, in time for this request.
-    pub(in crate::device) fn fence_donors(
-        &mut self,
-        to: LaneId,
-        size: usize,
-        capacity: usize,
-        need: Need,
-    ) -> bool {
-        let (key, site) = (self.lanes[to].key, self.lanes[to].site(capacity, 0));
-        if !self.should_move(key, rounded(size), need_of(site, capacity), need) {
-            return false;
-        }
-        let mut is_wanted = false;
-        for (id, reuse) in self.reusable_lanes(Some(key), |_| true) {
-            let has_none = reuse == Reuse::AfterFence && self.lanes[id].fence.is_none();
-            if has_none && !self.movable_pages(id, key).is_empty() {
-                self.lanes[id].fence = Some(self.fences.ahead());
-                is_wanted = true;
-            }
-        }
-        is_wanted
-    }
+/// What [`Ledger::grow`] has done.
+pub(crate) enum Growth {
+    Done,
+    /// Nothing but ask for a fence. On idle streams it passes at once, in time for a second call.
+    AskedForFence,
+}
 
+impl Ledger {
     /// Gives a lane of pages a free range of `capacity`, for a request of `size`.
     pub(in crate::device) fn grow(
         &mut self,
@@ -73,18 +56,22 @@ impl Ledger {
         size: usize,
         capacity: usize,
         need: Need,
-    ) -> Result<(), Refusal> {
+        may_fence: bool,
+    ) -> Result<Growth, Refusal> {
         let (key, size) = (self.lanes[lane].key, rounded(size));
         let mut site = self.lanes[lane].site(capacity, 0);
         let mut peak = self.stats.all.reserved_bytes.current as usize + capacity;
         let (mut slack, mut donors) = (0, Vec::new());
         if key.pool == PoolId::DEFAULT {
-            peak = self.thrift.peak_with(size);
-            slack = self.slack(size);
-            if self.should_move(key, size, need_of(site, capacity), need)
-                && let Some(plan) = self.plan_move(lane, size, capacity, need)
-            {
-                (site, donors) = plan;
+            (peak, slack) = (self.thrift.peak_with(size), self.slack(size));
+            let should_move = need == Need::Urgent || need_of(site, capacity) > slack;
+            if should_move && self.has_room_for_old_addresses() {
+                if may_fence && self.fence_donors(key) {
+                    return Ok(Growth::AskedForFence);
+                }
+                if let Some(plan) = self.plan_move(lane, size, capacity, need) {
+                    (site, donors) = plan;
+                }
             }
         }
         let page = if key.small { GRANULE } else { page_size(peak) };
@@ -108,7 +95,8 @@ impl Ledger {
                 self.create_page(lane, hole.clip(start, end.min(start + page)))
             })
         });
-        Ok(grown.inspect_err(|_| self.vacate(lane, hole.clip(0, 0)))?)
+        grown.inspect_err(|_| self.vacate(lane, hole.clip(0, 0)))?;
+        Ok(Growth::Done)
     }
 
     /// The size of the segment for a request to a pool of segments, if the pool may have it.
@@ -191,10 +179,18 @@ impl Ledger {
         self.thrift.allowance(size).saturating_sub(movable)
     }
 
-    fn should_move(&mut self, to: LaneKey, size: usize, missing: usize, need: Need) -> bool {
-        to.pool == PoolId::DEFAULT
-            && self.has_room_for_old_addresses()
-            && (need == Need::Urgent || missing > self.slack(size))
+    /// Asks for a fence behind the lanes whose idle pages `to` could then use. False if there are
+    /// none.
+    fn fence_donors(&mut self, to: LaneKey) -> bool {
+        let mut is_wanted = false;
+        for (id, reuse) in self.reusable_lanes(Some(to), |_| true) {
+            let has_none = reuse == Reuse::AfterFence && self.lanes[id].fence.is_none();
+            if has_none && !self.movable_pages(id, to).is_empty() {
+                self.lanes[id].fence = Some(self.fences.ahead());
+                is_wanted = true;
+            }
+        }
+        is_wanted
     }
 
     /// A site with room to spare, and the first donors that meet its need. `None` if there is no

@@ -18,7 +18,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::SlotMap;
 
 pub use self::checkpoint::{Checkpoint, Restored};
-pub(super) use self::grow::Need;
+pub(super) use self::grow::{Growth, Need};
 pub(super) use self::holds::Held;
 pub(super) use self::pages::Retired;
 pub use self::report::{BlockState, Piece, Segment};
@@ -87,8 +87,8 @@ pub(super) struct Ledger {
     pub graph_may_end: bool,
 
     pub fences: Fences,
-    /// How many streams the client listed last.
-    client_streams: usize,
+    /// This device and its peers, until the client's list of their streams is final.
+    unlisted_devices: Vec<u32>,
     /// The old addresses of pages that were moved, oldest first.
     moved: VecDeque<(Fence, Retired)>,
     /// What is to be unmapped after the next drain.
@@ -124,7 +124,7 @@ impl Ledger {
             kept_for_graphs: 0,
             graph_may_end: false,
             fences: Fences::default(),
-            client_streams: 0,
+            unlisted_devices: vec![device],
             moved: VecDeque::new(),
             doomed: Vec::new(),
             peers: Vec::new(),

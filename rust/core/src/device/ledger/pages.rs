@@ -89,6 +89,7 @@ impl Ledger {
                 .grant(peer, page.extent.start, page.extent.len)?;
         }
         self.peers.push(peer);
+        self.unlisted_devices.push(peer);
         Ok(())
     }
 
