@@ -165,7 +165,13 @@ pub(super) fn pop(heap: &Arc<Heap>, size: usize) -> Option<Box<Block>> {
 
 #[inline]
 fn is_cacheable(block: &Block) -> bool {
-    block.capacity <= SMALL && block.tag.get() != State::InLedger
+    block.capacity <= SMALL
+        && match block.tag.get() {
+            State::InLedger => false,
+            // Under a green context the handle means a second stream, which a batch would miss.
+            State::UsedOn(stream) => block.heap.driver.in_current_context(stream) == stream,
+            _ => true,
+        }
 }
 
 /// Caches a freed block, or hands it back.

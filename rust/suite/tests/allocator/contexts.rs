@@ -35,3 +35,21 @@ fn a_block_waits_for_the_green_stream_wherever_it_is_freed() {
         assert_eq!(host.stats().held_bytes(), 0);
     }
 }
+
+#[test]
+fn a_block_recorded_in_the_primary_context_waits_for_the_green_one_that_frees_it() {
+    for size in [4 * KIB, MIB] {
+        let (gpu, host) = open(None);
+        let (green, out) = (gpu.stream(), DeviceBuffer::new(vec![0; size]));
+        let default = green.in_green_context(|default| default);
+        let block = filled(host.allocate(size).unwrap(), 1);
+        let address = block.as_ptr() as usize;
+        (host.record_stream(address, default, Covers::UntilFreeOnLastingStream)).unwrap();
+        (green.copy(Place::Device(out.clone()), Place::Host(address), size)).unwrap();
+        green.in_green_context(|_| drop(block));
+        assert_eq!(host.stats().stream_held_bytes, size);
+        let _others = [(); 2].map(|()| filled(host.allocate(size).unwrap(), 2));
+        green.synchronize().unwrap();
+        assert!(all_are(&out.bytes(), 1));
+    }
+}
