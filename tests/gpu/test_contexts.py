@@ -2,12 +2,23 @@
 
 import ctypes
 import gc
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
-from gpu_support import SIZE, filled, load_kernels, on_gpu, pinned, sampled, stall, values
+from gpu_support import (
+    SIZE,
+    filled,
+    load_kernels,
+    on_gpu,
+    pinned,
+    sampled,
+    stall,
+    unrecorded_copy,
+    values,
+)
 from support import KIB, MIB, under
 from torch.cuda.green_contexts import GreenContext
 
@@ -69,6 +80,65 @@ def test_old_addresses_end_although_there_is_an_external_stream():
             break
     assert stats["num_device_free"] > 0 == stats["num_sync_all_streams"]
     assert stats["reserved_bytes.all.peak"] < 1.2 * stats["allocated_bytes.all.peak"]
+
+
+@under("stock", "device", cases=["another library's", "green", "another library's, when full"])
+def test_a_release_waits_for_a_stream_that_torch_has_never_seen(kind):
+    import cupy
+
+    load_kernels()
+    out, tensor, driver = filled(0), filled(7), ctypes.CDLL("libcuda.so.1")
+    green = GreenContext.create(32, 0)
+    stream = cupy.cuda.Stream(non_blocking=True)
+    if kind == "green":
+        stream = cupy.cuda.ExternalStream(green.Stream().cuda_stream)
+    gate = pinned(4, 0)
+    torch.cuda.synchronize()
+    for size in (1 << 30, 2 * MIB, 256) if "full" in kind else ():
+        while not driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_uint64()), ctypes.c_size_t(size)):
+            pass
+    word = ctypes.c_uint64(gate.data_ptr())
+    assert driver.cuStreamWaitValue32_v2(ctypes.c_void_p(stream.ptr), word, 1, 0) == 0
+    unrecorded_copy(out, tensor, stream)
+    del tensor
+    threading.Timer(0.5, gate.numpy().fill, [1]).start()
+    torch.cuda.empty_cache()
+    assert stream.done
+    assert torch.cuda.memory_reserved() == SIZE
+    assert values(out) == {7}
+
+
+@under("stock", "device", cases=["blocking", "non-blocking"])
+def test_a_release_spares_another_librarys_capture(kind):
+    import cupy
+
+    load_kernels()
+    out, source, side = filled(0), filled(7), torch.cuda.Stream()
+    stream = cupy.cuda.Stream(non_blocking=kind == "non-blocking")
+    with side:
+        on_gpu(SIZE)
+    torch.cuda.synchronize()
+    stream.begin_capture()
+    unrecorded_copy(out, source, stream)
+    torch.cuda.empty_cache()
+    stream.end_capture().launch(stream)
+    assert (sampled(out), torch.cuda.memory_stats()["num_device_free"] > 0) == ({7}, True)
+
+
+@under("stock", "host", "device")
+def test_a_pinned_block_waits_for_the_green_context_that_frees_it():
+    load_kernels()
+    out, source = filled(0, 4 * KIB), pinned(4 * KIB, 1)
+    out.copy_(source, non_blocking=True).zero_()
+    torch.cuda.synchronize()
+    with green_context():
+        stall()
+        unrecorded_copy(out, source)
+        del source
+        for _ in range(80):
+            time.sleep(0.001)
+            pinned(4 * KIB, 2)
+    assert values(out) == {1}
 
 
 @under("stock", "host", "device")

@@ -314,7 +314,8 @@ impl DeviceDriver for CpuDriver {
         Ok(())
     }
 
-    /// Simulated streams belong to no device, so this runs them all.
+    /// Simulated streams belong to no device, so this runs them all. It spares no capture, as on a
+    /// device that is full.
     fn drain(&self, _: u32) -> DriverResult<()> {
         let mut machine = self.machine();
         machine.cards.enter(DeviceCall::Drain)?;

@@ -238,10 +238,23 @@ impl DeviceDriver for CudaDriver {
         let gpu = self.gpus.get(device)?;
         // The primary context's work includes that of its green contexts, and of no other.
         for context in gpu.secondary().into_iter().chain([gpu.primary()?]) {
-            // SAFETY: the call has no argument.
-            inside(context, || unsafe { call!(cuCtxSynchronize()) })?;
+            inside(context, wait_as_a_free_does)?;
         }
         Ok(())
+    }
+}
+
+/// torch waits before it releases a segment only because `cudaFree` does. The same call waits for the
+/// same work, that of peers too, and spares a capture on another stream, which `cuCtxSynchronize`
+/// would break.
+fn wait_as_a_free_does() -> DriverResult<()> {
+    let mut address = 0;
+    // SAFETY: the pointer is to a live local, and nothing else knows the address.
+    unsafe {
+        match call!(cuMemAlloc_v2(&mut address, 1)) {
+            Ok(()) => call!(cuMemFree_v2(address)),
+            Err(_) => call!(cuCtxSynchronize()),
+        }
     }
 }
 

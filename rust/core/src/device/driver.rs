@@ -67,10 +67,11 @@ pub trait DeviceDriver: Driver {
     /// Whether all of the stream's work is done. Asking breaks a capture on it.
     fn is_idle(&self, stream: Stream) -> DriverResult<bool>;
     /// Makes `event` stand for all work on the device so far, on whatever stream. It does not
-    /// wait, but it breaks captures as [`drain`](Self::drain) does.
+    /// wait, but it breaks every capture there, in whatever mode.
     fn record_context_event(&self, _device: u32, _event: &Event) -> DriverResult<()> {
         Err(DriverError::new("the driver has no event for a context"))
     }
-    /// Waits for all work on the device. It breaks every capture there, in whatever mode.
+    /// Waits for all work that `cudaFree` on the device would. Only on a relaxed thread, and with some
+    /// memory free, does it spare a capture there.
     fn drain(&self, device: u32) -> DriverResult<()>;
 }

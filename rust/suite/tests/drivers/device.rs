@@ -124,11 +124,19 @@ pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<L: Lane>() {
     driver.free_addresses(base, 3 * GRANULE).unwrap();
 }
 
-pub fn a_drain_breaks_a_capture_even_from_a_relaxed_thread<L: Lane>() {
+pub fn a_drain_breaks_a_capture_from_a_thread_that_is_not_relaxed<L: Lane>() {
     let (rig, [lane]) = open::<L, 1>();
+    let graph = lane.capture(|| assert!(rig.driver.drain(0).is_err()));
+    assert!(graph.is_none());
+}
+
+pub fn an_event_for_the_context_breaks_a_capture_even_from_a_relaxed_thread<L: Lane>() {
+    let (rig, [lane]) = open::<L, 1>();
+    let context = rig.driver.resolve(lane.stream()).unwrap().context();
+    let event = rig.driver.create_event(context).unwrap();
     let graph = lane.capture(|| {
         let _relaxed = Relaxed::enter(&*rig.driver);
-        assert!(rig.driver.drain(0).is_err());
+        assert!(rig.driver.record_context_event(0, &event).is_err());
     });
     assert!(graph.is_none());
 }
