@@ -105,8 +105,8 @@ impl Driver for CpuDriver {
     }
 
     fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {
-        let map = |file: PageFile| file.map(&[file.extend(len.next_multiple_of(page_size()))?]);
-        let mapping = PageFile::new().and_then(map);
+        let file = PageFile::sealed(len.next_multiple_of(page_size()));
+        let mapping = file.and_then(|(file, all)| file.map(&[all]));
         let mapping = mapping.map_err(|error| DriverError::os("mapping pages", &error))?;
         let address = mapping.address();
         self.pin(Call::AllocatePinned, address, len, Some(mapping))?;

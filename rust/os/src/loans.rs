@@ -8,12 +8,13 @@
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::{Extent, PageFile, Words, page_size};
+use crate::memfd::FileId;
+use crate::{Extent, Mapping, PageFile, Words, page_size};
 
 /// The most loans at once. Each takes a few of the 65,530 mappings that a process may have.
 pub const MOST_LOANS: usize = 16_384;
@@ -48,9 +49,10 @@ impl State {
 /// How another process of the same user finds a loan.
 #[derive(Clone, Debug)]
 pub struct Ticket {
-    /// The lender's pid, and the descriptor, device and inode of its file.
-    source: [u64; 4],
-    /// Where the loan's word is in the file.
+    /// The lender's.
+    pid: u64,
+    main_file: FileId,
+    /// Where the loan's word is in the main file.
     word: u64,
     generation: u64,
     /// Where the bytes are in the pages.
@@ -62,59 +64,80 @@ impl Ticket {
     /// The ticket as numbers, to send.
     pub fn to_numbers(&self) -> Vec<u64> {
         let (start, end) = (self.bytes.start as u64, self.bytes.end as u64);
-        let pages = self.pages.iter().flat_map(|e| [e.offset, e.len as u64]);
-        let fixed = [self.word, self.generation, start, end];
-        self.source.into_iter().chain(fixed).chain(pages).collect()
+        let numbers = |file: FileId, a, b| [file.descriptor, file.device, file.inode, a, b];
+        let extent = |e: &Extent| numbers(self.file_of(e), e.offset, e.len as u64);
+        ([self.pid, start, end].into_iter())
+            .chain(numbers(self.main_file, self.word, self.generation))
+            .chain(self.pages.iter().flat_map(extent))
+            .collect()
     }
 
     /// Undoes [`to_numbers`](Self::to_numbers).
     pub fn from_numbers(numbers: &[u64]) -> Option<Self> {
-        let (&source, rest) = numbers.split_first_chunk()?;
-        let (&[word, generation, start, end], rest) = rest.split_first_chunk()?;
-        let (pages, []) = rest.as_chunks() else {
+        let (&[pid, start, end], rest) = numbers.split_first_chunk()?;
+        let (rows, []) = rest.as_chunks() else {
             return None;
         };
-        let extent = |&[offset, len]: &[u64; 2]| Extent {
-            offset,
-            len: len as usize,
-        };
+        let mut rows = rows.iter().map(|&[descriptor, device, inode, a, b]| {
+            (
+                FileId {
+                    descriptor,
+                    device,
+                    inode,
+                },
+                a,
+                b,
+            )
+        });
+        let (main_file, word, generation) = rows.next()?;
+        let extent = |(file, offset, len)| Extent::new(Some(file), offset, len as usize);
         Some(Self {
-            source,
+            pid,
+            main_file,
             word,
             generation,
             bytes: start as usize..end as usize,
-            pages: pages.iter().map(extent).collect(),
+            pages: rows.map(extent).collect(),
         })
     }
 
-    fn word_page(&self) -> Extent {
-        Extent {
-            offset: self.word - self.word % page_size() as u64,
-            len: page_size(),
-        }
+    fn file_of(&self, extent: &Extent) -> FileId {
+        extent.file.unwrap_or(self.main_file)
     }
 
-    /// Touching a mapping past the end of its file is fatal.
-    fn fits(&self, file_len: u64) -> bool {
-        let is_inside = |e: &Extent| e.offset.saturating_add(e.len as u64) <= file_len;
-        let len = || self.pages.iter().map(|extent| extent.len).sum::<usize>();
+    fn word_page(&self) -> Extent {
+        Extent::new(
+            None,
+            self.word - self.word % page_size() as u64,
+            page_size(),
+        )
+    }
+
+    /// Whether its extents in `file` lie inside it, since touching a mapping past the end of its
+    /// file is fatal, and its bytes inside its pages.
+    fn fits(&self, file: FileId, file_len: u64) -> bool {
+        let is_inside = |e: &Extent| {
+            self.file_of(e) != file || e.offset.saturating_add(e.len as u64) <= file_len
+        };
+        let len = (self.pages.iter()).try_fold(0, |sum: isize, e| sum.checked_add_unsigned(e.len));
         self.pages.iter().chain([&self.word_page()]).all(is_inside)
             && self.bytes.start <= self.bytes.end
-            && self.bytes.end <= len()
+            && len.is_some_and(|len| self.bytes.end <= len as usize)
     }
 
-    /// A new description of the lender's file. Nothing else is ever opened, since that may block.
-    fn open_file(&self) -> io::Result<PageFile> {
-        let [pid, descriptor, identity @ ..] = self.source;
-        let path = format!("/proc/{pid}/fd/{descriptor}");
-        let check = |found: fs::Metadata| match [found.dev(), found.ino()] == identity {
-            true if self.fits(found.len()) => Ok(()),
+    /// A new description of a file of the lender's. Nothing else is ever opened, since that may
+    /// block.
+    fn open_file(&self, id: FileId) -> io::Result<OwnedFd> {
+        let path = format!("/proc/{}/fd/{}", self.pid, id.descriptor);
+        let check = |found: fs::Metadata| match (found.dev(), found.ino()) == (id.device, id.inode)
+        {
+            true if self.fits(id, found.len()) => Ok(()),
             _ => Err(io::Error::from(ErrorKind::NotFound)),
         };
         check(fs::metadata(&path)?)?;
         let file = OpenOptions::new().read(true).write(true).open(&path)?;
         check(file.metadata()?)?;
-        Ok(PageFile::opened(file.into()))
+        Ok(file.into())
     }
 }
 
@@ -127,9 +150,16 @@ pub struct Loan {
 
 impl Loan {
     fn hold(ticket: Ticket, pages: &[Extent]) -> io::Result<Self> {
-        let file = ticket.open_file()?;
-        lock(&file, libc::F_OFD_SETLK, libc::F_RDLCK, ticket.word)?;
-        let words = Words::over(file.map(&[pages, &[ticket.word_page()]].concat())?);
+        let main_file = ticket.open_file(ticket.main_file)?;
+        lock(&main_file, libc::F_OFD_SETLK, libc::F_RDLCK, ticket.word)?;
+        let map = |mapping: &Mapping, address, extent| match ticket.file_of(&extent) {
+            id if id == ticket.main_file => mapping.map_file(address, &main_file, extent),
+            id => mapping.map_file(address, &ticket.open_file(id)?, extent),
+        };
+        let words = Words::over(Mapping::of_row(
+            &[pages, &[ticket.word_page()]].concat(),
+            map,
+        )?);
         Ok(Self { ticket, words })
     }
 
@@ -175,8 +205,9 @@ pub struct LoanId(usize);
 
 /// The board of one file's loans.
 pub struct Lender {
-    file: PageFile,
-    source: [u64; 4],
+    file: OwnedFd,
+    pid: u64,
+    main_file: FileId,
     board: Words<AtomicU64>,
     offset: u64,
     vacant: Vec<LoanId>,
@@ -185,20 +216,15 @@ pub struct Lender {
 impl Lender {
     /// Adds a board to `file`.
     pub fn new(file: &PageFile) -> io::Result<Self> {
-        let extent = file.extend((MOST_LOANS * WORD).next_multiple_of(page_size()))?;
-        let file = PageFile::opened(file.share()?);
-        let found = rustix::fs::fstat(&file.file)?;
+        let extent = file.extend_main_file((MOST_LOANS * WORD).next_multiple_of(page_size()))?;
+        let (board, file) = (Words::map(file, extent)?, file.share()?);
         // `getpid` would be wrong where /proc is that of another namespace.
         let pid = fs::read_link("/proc/self")?.to_string_lossy().parse();
         let pid = pid.map_err(|_| ErrorKind::Unsupported)?;
         let lender = Self {
-            source: [
-                pid,
-                file.file.as_raw_fd() as u64,
-                found.st_dev,
-                found.st_ino,
-            ],
-            board: Words::map(&file, extent)?,
+            pid,
+            main_file: FileId::of(&file)?,
+            board,
             offset: extent.offset,
             vacant: (0..MOST_LOANS).rev().map(LoanId).collect(),
             file,
@@ -208,7 +234,7 @@ impl Lender {
         let _trial = Loan::hold(trial, &[])?;
         match lender.is_open(LoanId(0))? {
             true => Ok(lender),
-            false => Err(ErrorKind::Unsupported.into()),
+            false => Err(no_locks()),
         }
     }
 
@@ -244,7 +270,8 @@ impl Lender {
 
     fn ticket(&self, id: LoanId, pages: Vec<Extent>, bytes: Range<usize>) -> Ticket {
         Ticket {
-            source: self.source,
+            pid: self.pid,
+            main_file: self.main_file,
             word: self.word_of(id),
             generation: State::read(self.board[id.0].load(SeqCst)).generation,
             bytes,
@@ -262,8 +289,13 @@ impl Lender {
     }
 }
 
+fn no_locks() -> io::Error {
+    let why = "this kernel or sandbox lacks open file description locks (F_OFD_SETLK): upgrade it";
+    io::Error::new(ErrorKind::Unsupported, why)
+}
+
 /// Takes or tests a lock on a word, and returns the kind that the kernel answers with.
-fn lock(file: &PageFile, command: i32, kind: i32, word: u64) -> io::Result<i32> {
+fn lock(file: &OwnedFd, command: i32, kind: i32, word: u64) -> io::Result<i32> {
     let mut request = libc::flock {
         l_type: kind as i16,
         l_whence: libc::SEEK_SET as i16,
@@ -272,16 +304,18 @@ fn lock(file: &PageFile, command: i32, kind: i32, word: u64) -> io::Result<i32> 
         l_pid: 0,
     };
     // SAFETY: both commands take a pointer to a `flock`.
-    match unsafe { libc::fcntl(file.file.as_raw_fd(), command, &mut request) } {
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &mut request) } {
         0 => Ok(request.l_type.into()),
-        _ => Err(io::Error::last_os_error()),
+        _ => Err(match io::Error::last_os_error() {
+            error if error.kind() == ErrorKind::InvalidInput => no_locks(),
+            error => error,
+        }),
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Mapping;
 
     /// A loan of 100 bytes that straddle two extents.
     fn lent() -> (Lender, Mapping, LoanId, Loan) {

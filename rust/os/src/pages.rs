@@ -2,16 +2,15 @@
 //!
 //! Shared file pages also keep `fork` cheap: the kernel copies neither them nor their page tables.
 
-use std::ffi::c_void;
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::ptr;
 use std::sync::{Mutex, PoisonError};
 
-use rustix::fs::{FallocateFlags, MemfdFlags, SealFlags};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
+use rustix::fs::SealFlags;
+
+use crate::Mapping;
+use crate::memfd::{self, ExtentFiles, FileId};
 
 pub use rustix::param::page_size;
 
@@ -21,18 +20,25 @@ pub const HUGE_PAGE: usize = 2 << 20;
 /// A run of pages in a [`PageFile`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
+    /// The file that it is in, unless that is the main one.
+    pub(crate) file: Option<FileId>,
     pub(crate) offset: u64,
     /// Length in bytes.
     pub len: usize,
 }
 
 impl Extent {
+    pub(crate) fn new(file: Option<FileId>, offset: u64, len: usize) -> Self {
+        Self { file, offset, len }
+    }
+
     /// The first `len` bytes, a multiple of the page size, and the rest.
     pub fn split_at(self, len: usize) -> (Self, Self) {
         assert!(len <= self.len, "an extent was split past its end");
         let rest = Self {
             offset: self.offset + len as u64,
             len: self.len - len,
+            ..self
         };
         (Self { len, ..self }, rest)
     }
@@ -54,18 +60,23 @@ impl Extent {
 pub struct PageFile {
     pub(crate) file: OwnedFd,
     end: Mutex<u64>,
+    /// Where extents go if no hole can be punched in the main file.
+    extent_files: Option<ExtentFiles>,
 }
 
 impl PageFile {
     /// An empty file, which is on no file system and goes with its last user.
     pub fn new() -> io::Result<Self> {
-        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-        Ok(Self::opened(rustix::fs::memfd_create("pinhold", flags)?))
+        let mut this = Self::opened(memfd::create()?);
+        if memfd::punch_hole(&this.file, 0, page_size()).is_err() {
+            this.extent_files = Some(ExtentFiles::default());
+        }
+        Ok(this)
     }
 
     /// A file of `len` zeros whose size never changes, to [`share`](Self::share).
     pub fn sealed(len: usize) -> io::Result<(Self, Extent)> {
-        let this = Self::new()?;
+        let this = Self::opened(memfd::create()?);
         let all = this.extend(len)?;
         rustix::fs::fcntl_add_seals(&this.file, SealFlags::SHRINK | SealFlags::GROW)?;
         Ok((this, all))
@@ -79,14 +90,20 @@ impl PageFile {
             let why = format!("the file is not sealed shared memory of {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidData, why));
         }
-        let end = Mutex::new(len as u64);
-        Ok((Self { file, end }, Extent { offset: 0, len }))
+        let this = Self {
+            end: Mutex::new(len as u64),
+            ..Self::opened(file)
+        };
+        Ok((this, Extent::new(None, 0, len)))
     }
 
     /// Only a new file may be extended.
     pub(crate) fn opened(file: OwnedFd) -> Self {
-        let end = Mutex::new(0);
-        Self { file, end }
+        Self {
+            file,
+            end: Mutex::new(0),
+            extent_files: None,
+        }
     }
 
     /// A descriptor to send to another process.
@@ -96,138 +113,46 @@ impl PageFile {
 
     /// Adds `len` bytes, a multiple of the page size. They take no memory until touched.
     pub fn extend(&self, len: usize) -> io::Result<Extent> {
-        let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
-        let offset = end.next_multiple_of(HUGE_PAGE as u64);
-        let new_end = offset + len as u64;
-        // The kernel answers a file past this limit with a fatal signal.
-        if getrlimit(Resource::Fsize)
-            .current
-            .is_some_and(|most| new_end > most)
-        {
-            return Err(io::ErrorKind::FileTooLarge.into());
+        match &self.extent_files {
+            Some(files) => Ok(Extent::new(Some(files.add(len)?), 0, len)),
+            None => self.extend_main_file(len),
         }
-        rustix::fs::ftruncate(&self.file, new_end)?;
-        *end = new_end;
-        Ok(Extent { offset, len })
     }
 
-    /// Gives the extent's memory back to the OS, even while a forked child still maps it.
+    pub(crate) fn extend_main_file(&self, len: usize) -> io::Result<Extent> {
+        let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
+        let offset = end.next_multiple_of(HUGE_PAGE as u64);
+        memfd::grow(&self.file, offset + len as u64)?;
+        *end = offset + len as u64;
+        Ok(Extent::new(None, offset, len))
+    }
+
+    /// Gives the memory of a whole extent from [`extend`](Self::extend) back to the OS, even while
+    /// a forked child still maps it.
     pub fn discard(&self, extent: Extent) -> io::Result<()> {
-        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        Ok(rustix::fs::fallocate(
-            &self.file,
-            punch,
-            extent.offset,
-            extent.len as u64,
-        )?)
+        match extent.file {
+            Some(id) => self.extent_files()?.discard(id, extent.len),
+            None => memfd::punch_hole(&self.file, extent.offset, extent.len),
+        }
+    }
+
+    fn extent_files(&self) -> io::Result<&ExtentFiles> {
+        Ok(self.extent_files.as_ref().ok_or(io::ErrorKind::NotFound)?)
     }
 
     /// Maps `extents` end to end at a new address.
     pub fn map(&self, extents: &[Extent]) -> io::Result<Mapping> {
-        let mapping = Mapping::reserve(extents.iter().map(|extent| extent.len).sum())?;
-        let mut address = mapping.address();
-        for extent in extents {
-            self.map_into(&mapping, address, *extent)?;
-            address += extent.len;
-        }
-        Ok(mapping)
+        Mapping::of_row(extents, |mapping, address, extent| {
+            self.map_into(mapping, address, extent)
+        })
     }
 
     /// Maps `extent` at `address`, in place of whatever `mapping` had there.
     pub fn map_into(&self, mapping: &Mapping, address: usize, extent: Extent) -> io::Result<()> {
-        // SAFETY: the target lies inside the reservation that `mapping` owns.
-        unsafe {
-            mm::mmap(
-                mapping.part(address, extent.len)?,
-                extent.len,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::SHARED | MapFlags::FIXED,
-                &self.file,
-                extent.offset,
-            )
-            .map_err(mapping_error)?;
+        match extent.file {
+            Some(id) => mapping.map_file(address, &*self.extent_files()?.get(id)?, extent),
+            None => mapping.map_file(address, &self.file, extent),
         }
-        Ok(())
-    }
-}
-
-fn mapping_error(errno: rustix::io::Errno) -> io::Error {
-    match errno {
-        rustix::io::Errno::AGAIN => io::Error::new(
-            io::ErrorKind::OutOfMemory,
-            "the process locks all its memory (mlockall), and is at its limit (ulimit -l)",
-        ),
-        errno => errno.into(),
-    }
-}
-
-/// A range of addresses over pages of a [`PageFile`], unmapped on drop.
-#[derive(Debug)]
-pub struct Mapping {
-    reservation: usize,
-    len: usize,
-}
-
-impl Mapping {
-    /// Inaccessible addresses.
-    pub fn reserve(len: usize) -> io::Result<Self> {
-        // The slack aligns the start, and leaves an inaccessible gap between any two mappings.
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let start = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)
-                .map_err(mapping_error)?
-        };
-        Ok(Self {
-            reservation: start as usize,
-            len,
-        })
-    }
-
-    /// Makes some of its addresses inaccessible again.
-    pub fn clear(&self, address: usize, len: usize) -> io::Result<()> {
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
-        // SAFETY: the target lies inside the reservation that `self` owns.
-        unsafe { mm::mmap_anonymous(self.part(address, len)?, len, ProtFlags::empty(), flags)? };
-        Ok(())
-    }
-
-    fn part(&self, address: usize, len: usize) -> io::Result<*mut c_void> {
-        let offset = address.checked_sub(self.address());
-        match offset.and_then(|offset| offset.checked_add(len)) {
-            Some(end) if end <= self.len => Ok(address as *mut c_void),
-            _ => Err(io::ErrorKind::InvalidInput.into()),
-        }
-    }
-
-    /// The first address.
-    pub fn address(&self) -> usize {
-        self.reservation.next_multiple_of(HUGE_PAGE)
-    }
-
-    /// Length in bytes.
-    pub fn size(&self) -> usize {
-        self.len
-    }
-
-    /// Drops this mapping's page-table entries, so that pages which another mapping now serves
-    /// count once in the resident size. The contents stay, and reappear on access.
-    pub fn forget_residency(&self) {
-        // SAFETY: on a shared file mapping this advice changes no byte.
-        let _ = unsafe {
-            mm::madvise(
-                self.address() as *mut c_void,
-                self.len,
-                Advice::LinuxDontNeed,
-            )
-        };
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is exactly the reservation that `self` owns.
-        let _ = unsafe { mm::munmap(self.reservation as *mut c_void, self.len + HUGE_PAGE) };
     }
 }
 

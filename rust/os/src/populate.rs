@@ -8,7 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, thread};
 
-use crate::pages::{HUGE_PAGE, Mapping, PageFile, page_size};
+use crate::{HUGE_PAGE, Mapping, PageFile, page_size};
 
 /// Linux 6.1 and later. It works even where shared huge pages are set to `never`.
 const MADV_COLLAPSE: c_int = 25;

@@ -1,0 +1,121 @@
+//! Ranges of addresses, and what is mapped at them.
+
+use std::ffi::c_void;
+use std::os::fd::OwnedFd;
+use std::{io, ptr};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::{Extent, HUGE_PAGE};
+
+fn mapping_error(errno: rustix::io::Errno) -> io::Error {
+    match errno {
+        rustix::io::Errno::AGAIN => io::Error::new(
+            io::ErrorKind::OutOfMemory,
+            "the process locks all its memory (mlockall), and is at its limit (ulimit -l)",
+        ),
+        errno => errno.into(),
+    }
+}
+
+/// A range of addresses over pages of a [`PageFile`](crate::PageFile), unmapped on drop.
+#[derive(Debug)]
+pub struct Mapping {
+    reservation: usize,
+    len: usize,
+}
+
+impl Mapping {
+    /// Inaccessible addresses.
+    pub fn reserve(len: usize) -> io::Result<Self> {
+        // The slack aligns the start, and leaves an inaccessible gap between any two mappings.
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel picks the address, so no existing mapping is replaced.
+        let start = unsafe {
+            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)
+                .map_err(mapping_error)?
+        };
+        Ok(Self {
+            reservation: start as usize,
+            len,
+        })
+    }
+
+    /// Addresses for `extents` end to end, each of which `map` is to map at the address it is given.
+    pub(crate) fn of_row(
+        extents: &[Extent],
+        map: impl Fn(&Self, usize, Extent) -> io::Result<()>,
+    ) -> io::Result<Self> {
+        let mapping = Self::reserve(extents.iter().map(|extent| extent.len).sum())?;
+        let mut address = mapping.address();
+        for &extent in extents {
+            map(&mapping, address, extent)?;
+            address += extent.len;
+        }
+        Ok(mapping)
+    }
+
+    /// Maps `extent`, which is in `file`, in place of whatever was at `address`.
+    pub(crate) fn map_file(
+        &self,
+        address: usize,
+        file: &OwnedFd,
+        extent: Extent,
+    ) -> io::Result<()> {
+        let (start, len) = (self.part(address, extent.len)?, extent.len);
+        let (access, flags) = (
+            ProtFlags::READ | ProtFlags::WRITE,
+            MapFlags::SHARED | MapFlags::FIXED,
+        );
+        // SAFETY: the target lies inside the reservation that `self` owns.
+        unsafe { mm::mmap(start, len, access, flags, file, extent.offset) }
+            .map_err(mapping_error)?;
+        Ok(())
+    }
+
+    /// Makes some of its addresses inaccessible again.
+    pub fn clear(&self, address: usize, len: usize) -> io::Result<()> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the target lies inside the reservation that `self` owns.
+        unsafe { mm::mmap_anonymous(self.part(address, len)?, len, ProtFlags::empty(), flags)? };
+        Ok(())
+    }
+
+    fn part(&self, address: usize, len: usize) -> io::Result<*mut c_void> {
+        let offset = address.checked_sub(self.address());
+        match offset.and_then(|offset| offset.checked_add(len)) {
+            Some(end) if end <= self.len => Ok(address as *mut c_void),
+            _ => Err(io::ErrorKind::InvalidInput.into()),
+        }
+    }
+
+    /// The first address.
+    pub fn address(&self) -> usize {
+        self.reservation.next_multiple_of(HUGE_PAGE)
+    }
+
+    /// Length in bytes.
+    pub fn size(&self) -> usize {
+        self.len
+    }
+
+    /// Drops this mapping's page-table entries, so that pages which another mapping now serves
+    /// count once in the resident size. The contents stay, and reappear on access.
+    pub fn forget_residency(&self) {
+        // SAFETY: on a shared file mapping this advice changes no byte.
+        let _ = unsafe {
+            mm::madvise(
+                self.address() as *mut c_void,
+                self.len,
+                Advice::LinuxDontNeed,
+            )
+        };
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is exactly the reservation that `self` owns.
+        let _ = unsafe { mm::munmap(self.reservation as *mut c_void, self.len + HUGE_PAGE) };
+    }
+}
