@@ -2,11 +2,22 @@
 
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
-use std::{io, ptr};
+use std::{fs, io, ptr};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Extent, HUGE_PAGE};
+use crate::{Extent, HUGE_PAGE, PerProcess};
+
+/// Whether `coredump_filter` asks for shared mappings of files, which by default it does not. Linux
+/// would dump a memfd as anonymous memory: idle pages too, and joined ones once for each mapping.
+fn dumps_shared_files() -> bool {
+    const FILE_BACKED_SHARED: u32 = 1 << 3;
+    static ANSWER: PerProcess<bool> = PerProcess::new();
+    *ANSWER.get_or_init(|| {
+        let filter = fs::read_to_string("/proc/self/coredump_filter").unwrap_or_default();
+        u32::from_str_radix(filter.trim(), 16).is_ok_and(|bits| bits & FILE_BACKED_SHARED != 0)
+    })
+}
 
 fn mapping_error(errno: rustix::io::Errno) -> io::Error {
     match errno {
@@ -63,13 +74,16 @@ impl Mapping {
         extent: Extent,
     ) -> io::Result<()> {
         let (start, len) = (self.part(address, extent.len)?, extent.len);
-        let (access, flags) = (
-            ProtFlags::READ | ProtFlags::WRITE,
-            MapFlags::SHARED | MapFlags::FIXED,
-        );
-        // SAFETY: the target lies inside the reservation that `self` owns.
-        unsafe { mm::mmap(start, len, access, flags, file, extent.offset) }
-            .map_err(mapping_error)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: the target lies inside the reservation that `self` owns, and the advice changes
+        // no byte.
+        unsafe {
+            mm::mmap(start, len, access, flags, file, extent.offset).map_err(mapping_error)?;
+            if !dumps_shared_files() {
+                let _ = mm::madvise(start, len, Advice::LinuxDontDump);
+            }
+        }
         Ok(())
     }
 
