@@ -12,6 +12,10 @@ pub struct Memory {
     pub total: usize,
     /// What can be taken now without swapping or waking the OOM killer.
     pub available: usize,
+    /// Whether `total` is a cgroup's limit.
+    pub is_cgroup_limit: bool,
+    /// With ZFS, the part of its cache that can shrink. The machine's `available` includes it.
+    pub zfs_arc: Option<usize>,
 }
 
 /// The names that one version of cgroups gives to the same things.
@@ -53,17 +57,24 @@ impl Memory {
             return now;
         }
         let [total, available] = LAST.each_ref().map(|figure| figure.load(Relaxed));
-        Self { total, available }
+        Self {
+            total,
+            available,
+            ..now
+        }
     }
 
     fn read_under(root: &Path) -> Self {
         let meminfo = text(&root.join("proc/meminfo"));
         let bytes = |name| field(&meminfo, name).map_or(usize::MAX, |kib| kib << 10);
+        let (machine, zfs_arc) = (bytes("MemTotal:"), shrinkable_arc(root));
+        let available = bytes("MemAvailable:").saturating_add(zfs_arc.unwrap_or(0));
         let mut memory = Self {
-            total: bytes("MemTotal:"),
-            available: bytes("MemAvailable:"),
+            total: machine,
+            available: available.min(machine),
+            is_cgroup_limit: false,
+            zfs_arc,
         };
-        let machine = memory.total;
         for line in text(&root.join("proc/self/cgroup")).lines() {
             let mut columns = line.splitn(3, ':').skip(1);
             let (Some(controllers), Some(group)) = (columns.next(), columns.next()) else {
@@ -91,18 +102,26 @@ impl Memory {
         let used = number(layout.usage).unwrap_or(0);
         let used = used.saturating_sub(reclaimable.sum());
         self.total = self.total.min(limit);
+        self.is_cgroup_limit = true;
         self.available = self.available.min(limit.saturating_sub(used));
     }
+}
+
+/// ZFS gives this up under pressure, but `MemAvailable` leaves it out.
+fn shrinkable_arc(root: &Path) -> Option<usize> {
+    let stats = text(&root.join("proc/spl/kstat/zfs/arcstats"));
+    Some(field(&stats, "size")?.saturating_sub(field(&stats, "c_min")?))
 }
 
 fn text(path: &Path) -> String {
     fs::read_to_string(path).unwrap_or_default()
 }
 
+/// The last number in the row that starts with `name`.
 fn field(table: &str, name: &str) -> Option<usize> {
     table.lines().find_map(|line| {
         let mut words = line.split_whitespace();
-        (words.next()? == name).then(|| words.next()?.parse().ok())?
+        (words.next()? == name).then(|| words.rev().find_map(|word| word.parse().ok()))?
     })
 }
 
@@ -110,7 +129,15 @@ fn field(table: &str, name: &str) -> Option<usize> {
 mod tests {
     use super::*;
 
+    const ARCSTATS: &str = "proc/spl/kstat/zfs/arcstats";
+
     fn read(files: &[(&str, &str)]) -> (usize, usize) {
+        let memory = memory_with(files);
+        assert_eq!(memory.is_cgroup_limit, memory.total < 102_400);
+        (memory.total, memory.available)
+    }
+
+    fn memory_with(files: &[(&str, &str)]) -> Memory {
         let root = tempfile::tempdir().unwrap();
         let meminfo = ("proc/meminfo", "MemTotal: 100 kB\nMemAvailable: 60 kB\n");
         for (name, content) in files.iter().chain([&meminfo]) {
@@ -118,8 +145,38 @@ mod tests {
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, content).unwrap();
         }
-        let memory = Memory::read_under(root.path());
-        (memory.total, memory.available)
+        Memory::read_under(root.path())
+    }
+
+    fn arcstats(size: usize) -> String {
+        format!("9 1 0x01 147 39984 1 2\nname type data\nc 4 99999\nc_min 4 5000\nsize 4 {size}\n")
+    }
+
+    #[test]
+    fn the_part_of_the_zfs_cache_that_can_shrink_is_available() {
+        for (size, shrinkable, available) in [
+            (35_000, 30_000, 91_440),
+            (4000, 0, 61_440),
+            (95_000, 90_000, 102_400),
+        ] {
+            let memory = memory_with(&[(ARCSTATS, &arcstats(size))]);
+            assert_eq!(
+                (memory.zfs_arc, memory.available),
+                (Some(shrinkable), available)
+            );
+        }
+        assert_eq!(memory_with(&[]).zfs_arc, None);
+    }
+
+    #[test]
+    fn the_zfs_cache_adds_nothing_to_a_containers_limit() {
+        let figures = read(&[
+            (ARCSTATS, &arcstats(35_000)),
+            ("proc/self/cgroup", "0::/\n"),
+            ("sys/fs/cgroup/memory.max", "9000\n"),
+            ("sys/fs/cgroup/memory.current", "8000\n"),
+        ]);
+        assert_eq!(figures, (9000, 1000));
     }
 
     #[test]
