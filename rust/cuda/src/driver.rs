@@ -62,6 +62,7 @@ impl CudaDriver {
         let placement = Placement {
             numa_node: gpu.device.numa_node,
             huge_pages: self.huge_pages,
+            lock: gpu.device.uses_host_page_tables,
         };
         mapping
             .populate(placement)

@@ -132,6 +132,10 @@ pub struct Device {
     pub numa_node: Option<u32>,
     /// Whether kernels can use registered memory at its host address.
     pub can_register: bool,
+    /// Whether its memory is the host's.
+    pub is_integrated: bool,
+    /// Whether it reads host memory through the host's page tables. Registering then locks no page.
+    pub uses_host_page_tables: bool,
 }
 
 impl Device {
@@ -144,14 +148,15 @@ impl Device {
             CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned()
         };
         let node = attribute(device, CU_DEVICE_ATTRIBUTE_HOST_NUMA_ID);
-        let same_pointer = attribute(
-            device,
-            CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM,
-        );
+        let has = |which| attribute(device, which) == Some(1);
         Ok(Self {
             name,
             numa_node: node.and_then(|node| node.try_into().ok()),
-            can_register: same_pointer == Some(1),
+            can_register: has(CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM),
+            is_integrated: has(CU_DEVICE_ATTRIBUTE_INTEGRATED),
+            uses_host_page_tables: has(
+                CU_DEVICE_ATTRIBUTE_PAGEABLE_MEMORY_ACCESS_USES_HOST_PAGE_TABLES,
+            ),
         })
     }
 }

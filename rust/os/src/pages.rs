@@ -197,6 +197,7 @@ mod tests {
             let placement = Placement {
                 numa_node: Some(0),
                 huge_pages,
+                lock: false,
             };
             mapping.populate(placement).unwrap();
             assert!(backed(&file) >= extent.len);

@@ -19,16 +19,18 @@ const BYTES_PER_THREAD: usize = 4 << 20;
 /// Where new pages come from.
 #[derive(Clone, Copy, Debug)]
 pub struct Placement {
-    /// The preferred NUMA node. Others are used once it is full.
+    /// The preferred NUMA node, unless the thread has a policy. Others are used once it is full.
     pub numa_node: Option<u32>,
     /// Whether to try for huge pages.
     pub huge_pages: bool,
+    /// Whether to lock them in memory, as far as `ulimit -l` allows.
+    pub lock: bool,
 }
 
 impl Mapping {
     /// Backs every page with memory. Contents do not change, so pages in use may be among them.
     pub fn populate(&self, placement: Placement) -> io::Result<()> {
-        if let Some(node) = placement.numa_node {
+        if let Some(node) = placement.numa_node.filter(|_| !thread_has_policy()) {
             self.prefer_node(node as usize);
         }
         let next = AtomicUsize::new(0);
@@ -57,7 +59,12 @@ impl Mapping {
             }
             work();
         });
-        failure.into_inner().map_or(Ok(()), Err)
+        failure.into_inner().map_or(Ok(()), Err)?;
+        if placement.lock {
+            // SAFETY: the range is this mapping's. Unmapping it ends the lock.
+            let _ = unsafe { rustix::mm::mlock(self.address() as *mut c_void, self.size()) };
+        }
+        Ok(())
     }
 
     /// Best effort: container runtimes often forbid the call.
@@ -79,9 +86,10 @@ impl Mapping {
         }
     }
 
-    /// The kernel collapses only a range that already has a page.
+    /// The kernel collapses only a range that already has a page, and onto that page's node.
     fn collapse(&self, offset: usize) -> bool {
-        self.fault(offset, page_size()).is_ok()
+        self.fault(offset + first_touch(offset), page_size())
+            .is_ok()
             && self.advise(offset, HUGE_PAGE, MADV_COLLAPSE).is_ok()
     }
 
@@ -108,8 +116,89 @@ impl Mapping {
     }
 }
 
+/// Where to touch the huge page at `offset` first. An interleave policy picks a node by the page's
+/// index, so the same place in each would put them all on one node.
+fn first_touch(offset: usize) -> usize {
+    offset / HUGE_PAGE * page_size() % HUGE_PAGE
+}
+
+/// Whether a NUMA policy is set, as by `numactl`. A mapping's own would override it.
+fn thread_has_policy() -> bool {
+    let (mut mode, none) = (libc::MPOL_DEFAULT, 0 as c_ulong);
+    // SAFETY: the pointer is to a live local, which a failed call leaves as it is.
+    unsafe { libc::syscall(libc::SYS_get_mempolicy, &mut mode, none, none, none, none) };
+    mode != libc::MPOL_DEFAULT
+}
+
 /// Whether this kernel gives huge pages to [`Mapping::populate`], found by trying for one.
 pub fn huge_pages_work() -> io::Result<bool> {
     let file = PageFile::new()?;
     Ok(file.map(&[file.extend(HUGE_PAGE)?])?.collapse(0))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    fn populated(len: usize, lock: bool) -> Mapping {
+        let (file, all) = PageFile::sealed(len).unwrap();
+        let mapping = file.map(&[all]).unwrap();
+        let placement = Placement {
+            numa_node: Some(0),
+            huge_pages: true,
+            lock,
+        };
+        mapping.populate(placement).unwrap();
+        mapping
+    }
+
+    /// One of the kernel's tables of mappings, from the row of `mapping` on.
+    fn rows(table: &str, mapping: &Mapping) -> String {
+        let all = format!(
+            "\n{}",
+            fs::read_to_string(format!("/proc/thread-self/{table}")).unwrap()
+        );
+        let (_, rest) = all
+            .split_once(&format!("\n{:x}", mapping.address()))
+            .unwrap();
+        rest.into()
+    }
+
+    #[test]
+    fn the_threads_numa_policy_outranks_the_preferred_node() {
+        for (mode, nodes, policy) in [
+            (libc::MPOL_BIND, 1 as c_ulong, "bind:0"),
+            (libc::MPOL_INTERLEAVE, 1, "interleave:0"),
+            (libc::MPOL_DEFAULT, 0, "prefer:0"),
+        ] {
+            // SAFETY: the kernel reads one word of the mask.
+            if unsafe { libc::syscall(libc::SYS_set_mempolicy, mode, &nodes, 2 as c_ulong) } != 0 {
+                return eprintln!("skipped: NUMA policies are forbidden here");
+            }
+            let row = rows("numa_maps", &populated(HUGE_PAGE, false));
+            assert_eq!(row.split_whitespace().next(), Some(policy));
+        }
+    }
+
+    #[test]
+    fn interleaved_huge_pages_take_turns_among_the_nodes() {
+        for nodes in [2, 4, 8] {
+            let node = |offset| (offset + first_touch(offset)) / page_size() % nodes;
+            assert!((0..1000).all(|n| node(n * HUGE_PAGE) == n % nodes));
+        }
+    }
+
+    #[test]
+    fn pages_are_locked_only_if_that_is_asked_for() {
+        for lock in [true, false] {
+            let rows = rows("smaps", &populated(page_size(), lock));
+            let flags = rows
+                .lines()
+                .find(|row| row.starts_with("VmFlags:"))
+                .unwrap();
+            assert_eq!(flags.split(' ').any(|flag| flag == "lo"), lock);
+        }
+    }
 }
