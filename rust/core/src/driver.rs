@@ -5,6 +5,9 @@ use std::ops::Range;
 
 use pinhold_os::Mapping;
 
+/// From driver 580, a registration of 512 GiB fails: its table of pages is too large for the kernel.
+pub const LARGEST_REGISTRATION: usize = 511 << 30;
+
 /// The result of a driver call.
 pub type DriverResult<T> = Result<T, DriverError>;
 
@@ -187,6 +190,10 @@ pub trait Driver: Send + Sync {
     /// Pins `mapping` for every GPU, near the current one. Its pages may already be pinned at
     /// another address. A copy must lie within one registration.
     fn register(&self, mapping: &Mapping) -> DriverResult<()>;
+    /// The most bytes that one registration is sure to take, a multiple of 2 MiB.
+    fn largest_registration(&self) -> usize {
+        LARGEST_REGISTRATION
+    }
     /// Undoes [`register`](Self::register).
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()>;
     /// [`register`](Self::register), such that neither it nor its undoing waits for GPU work or

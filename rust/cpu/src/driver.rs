@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Refusal, SeenNodes, Stream,
-    StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION, Refusal,
+    SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::{Mapping, PageFile, Region, page_size};
 use slotmap::{DefaultKey, Key, KeyData};
@@ -24,8 +24,15 @@ impl CpuDriver {
         len: usize,
         owned: Option<Mapping>,
     ) -> DriverResult<()> {
+        let most = self.largest_registration();
         let mut machine = self.machine();
         machine.enter(call)?;
+        if len > most {
+            return Err(DriverError {
+                out_of_memory: true,
+                message: "the registration is too large".into(),
+            });
+        }
         if machine.has_pinned(address..address + len) {
             return Err(DriverError::new("the addresses are already registered"));
         }
@@ -77,6 +84,10 @@ impl Driver for CpuDriver {
 
     fn register(&self, mapping: &Mapping) -> DriverResult<()> {
         self.pin(Call::Register, mapping.address(), mapping.size(), None)
+    }
+
+    fn largest_registration(&self) -> usize {
+        (self.machine().largest_registration).unwrap_or(LARGEST_REGISTRATION)
     }
 
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {

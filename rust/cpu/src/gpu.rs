@@ -80,6 +80,12 @@ impl CpuDriver {
         self.machine().fail(call, after, times);
     }
 
+    /// Refuses to pin more than `bytes` in one call, as CUDA does at a size that no test can reach.
+    #[doc(hidden)]
+    pub fn limit_registrations(&self, bytes: usize) {
+        self.machine().largest_registration = Some(bytes);
+    }
+
     /// From now on, says that a graph is gone as soon as it is watched. That takes the graph hold
     /// away, to show that a test depends on it.
     pub fn lie_about_graphs(&self) {

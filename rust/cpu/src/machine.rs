@@ -159,6 +159,8 @@ pub(crate) struct Machine {
     pub graphs: HashMap<u64, GraphState>,
     pub last_graph: u64,
     pub lies_about_graphs: bool,
+    /// `None` for CUDA's.
+    pub largest_registration: Option<usize>,
     /// Whether the calls that can block on a GPU do so now.
     pub is_blocked: bool,
     pub cards: Cards,

@@ -11,8 +11,8 @@ use cudarc::driver::sys::{
 };
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Refusal, SeenNodes, Stream,
-    StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION, Refusal,
+    SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::{Mapping, Placement, page_size};
 
@@ -80,6 +80,14 @@ impl CudaDriver {
     fn on_current_gpu<T>(&self, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
         inside(self.gpus.current()?.primary()?, f)
     }
+}
+
+/// The driver says only that it is out of memory.
+fn blame_size(mut error: DriverError, len: usize) -> DriverError {
+    if error.out_of_memory && len > LARGEST_REGISTRATION {
+        error.message += ". From driver 580, one buffer must be below 512 GiB: use several";
+    }
+    error
 }
 
 /// A default handle means a stream of the thread's context. Any other carries its own.
@@ -167,7 +175,7 @@ impl Driver for CudaDriver {
                     Err(Refusal::Pinned)
                 }
                 Err(_) if is_known().is_ok() => Err(Refusal::Pinned),
-                other => other.map_err(Refusal::Failed),
+                other => other.map_err(|error| Refusal::Failed(blame_size(error, bytes.len()))),
             })
         })?
     }
@@ -184,7 +192,8 @@ impl Driver for CudaDriver {
         // SAFETY: the pointer is to a live local.
         self.on_current_gpu(|| unsafe {
             call!(cuMemHostAlloc(&mut base, len + page_size(), flags))
-        })?;
+        })
+        .map_err(|error| blame_size(error, len))?;
         let address = (base as usize).next_multiple_of(page_size());
         self.bases().insert(address, base as usize);
         Ok(address)

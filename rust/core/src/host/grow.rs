@@ -75,10 +75,13 @@ impl Heap {
     /// Pins up to the floor.
     pub(super) fn fill_floor(&self) -> crate::Result<()> {
         self.drain_caches();
-        let filled = self.grow(Goal::Floor, |ledger| {
+        (self.grow_to_floor()).map_err(|shortage| self.failure(self.settings.floor(), shortage))
+    }
+
+    fn grow_to_floor(&self) -> Result<(), Shortage> {
+        self.grow(Goal::Floor, |ledger| {
             (self.below_floor(ledger) == 0).then_some(())
-        });
-        filled.map_err(|shortage| self.failure(self.settings.floor(), shortage))
+        })
     }
 
     /// To be called after a growth that should have reached the floor. It speaks once for a floor.
@@ -134,9 +137,13 @@ impl Heap {
             }
             let could_ask_less =
                 matches!(goal, Goal::Range(needed) if len > needed.next_multiple_of(page_size()));
+            let is_first_of_several = plan.wanted < plan.needed;
             match self.pin(ledger, plan, len, source, &mut serve) {
                 Ok(Some(served)) => {
                     if fills_floor {
+                        if is_first_of_several {
+                            let _ = self.grow_to_floor();
+                        }
                         self.warn_if_below_floor(spare);
                     }
                     return Ok(served);
@@ -163,21 +170,26 @@ impl Heap {
             Source::Driver => Vec::new(),
         };
         let missing = self.below_floor(ledger);
+        let mut most = self.driver.largest_registration();
+        if let Goal::Range(capacity) = goal {
+            // A block lies in one window, and some drivers do take a larger one.
+            most = most.max(capacity.next_multiple_of(HUGE_PAGE));
+        }
         match goal {
-            Goal::Floor => vec![Plan::top_up(&edges, missing.max(1))],
+            Goal::Floor => vec![Plan::top_up(&edges, missing.max(1), most)],
             Goal::Shelter(capacity) => vec![Plan::alone(capacity.max(HUGE_PAGE), 0)],
             Goal::Range(capacity) if frugal => {
-                let plan = Plan::leanest(&edges, capacity);
+                let plan = Plan::leanest(&edges, capacity, most);
                 vec![Plan {
                     wanted: plan.needed.next_multiple_of(page_size()),
                     ..plan
                 }]
             }
             Goal::Range(capacity) => {
-                let top_up = (missing >= capacity).then(|| Plan::top_up(&edges, missing));
+                let top_up = (missing >= capacity).then(|| Plan::top_up(&edges, missing, most));
                 let others = [
-                    Plan::thrifty(&edges, capacity, ledger.reserved()),
-                    Plan::leanest(&edges, capacity),
+                    Plan::thrifty(&edges, capacity, ledger.reserved(), most),
+                    Plan::leanest(&edges, capacity, most),
                 ];
                 top_up.into_iter().chain(others).collect()
             }

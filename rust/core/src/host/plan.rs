@@ -32,7 +32,7 @@ impl<W> Edges<W> {
     }
 }
 
-/// A new window, laid out as `before`, new pages, `after`.
+/// A new window, laid out as `before`, new pages, `after`. Joining makes none longer than `most`.
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Plan<W> {
     /// At most one window with a free tail, then idle ones.
@@ -58,27 +58,37 @@ impl<W: Copy + Eq> Plan<W> {
         }
     }
 
-    /// Adds `missing` bytes to all the idle windows, which makes the largest possible free range.
-    pub fn top_up(edges: &[Edges<W>], missing: usize) -> Self {
-        let idle = edges.iter().filter(|edges| edges.is_idle());
+    /// Adds `missing` bytes to the idle windows, which makes the largest possible free range. If
+    /// they do not fit in one window, this is the first of several.
+    pub fn top_up(edges: &[Edges<W>], missing: usize, most: usize) -> Self {
+        let wanted = missing.next_multiple_of(HUGE_PAGE).min(most);
+        let mut room = most - wanted;
+        let mut fits = |edges: &Edges<W>| {
+            room.checked_sub(edges.len)
+                .map(|left| room = left)
+                .is_some()
+        };
+        let idle = edges.iter().filter(|edges| edges.is_idle() && fits(edges));
         Self {
             before: idle.map(|edges| edges.window).collect(),
-            ..Self::alone(missing, 0)
+            after: None,
+            needed: missing,
+            wanted,
         }
     }
 
     /// Makes a free range of `capacity`, joining what is worth it.
-    pub fn thrifty(edges: &[Edges<W>], capacity: usize, reserved: usize) -> Self {
+    pub fn thrifty(edges: &[Edges<W>], capacity: usize, reserved: usize, most: usize) -> Self {
         // Where idle windows serve half of a request, busy ones are left alone. Buffers of like
         // sizes then keep a window each. In one long window, first-in, first-out traffic would
         // waste a buffer's worth at the wrap.
-        let idle_only = Self::joining(edges, capacity, |_, _| false);
+        let idle_only = Self::joining(edges, capacity, most, |_, _| false);
         if idle_only.needed <= capacity / 2 {
             return idle_only;
         }
         let slack: usize = edges.iter().map(|edges| edges.tail).sum();
         let least = if slack > MAX_SLACK { 1 } else { HUGE_PAGE };
-        let plan = Self::joining(edges, capacity, |free, len| {
+        let plan = Self::joining(edges, capacity, most, |free, len| {
             free >= least.max(len / WORTHWHILE_SHARE)
         });
         if plan.before.is_empty() && plan.after.is_none() {
@@ -88,28 +98,31 @@ impl<W: Copy + Eq> Plan<W> {
     }
 
     /// Makes a free range of `capacity` with as few new pages as possible.
-    pub fn leanest(edges: &[Edges<W>], capacity: usize) -> Self {
-        Self::joining(edges, capacity, |free, _| free > 0)
+    pub fn leanest(edges: &[Edges<W>], capacity: usize, most: usize) -> Self {
+        Self::joining(edges, capacity, most, |free, _| free > 0)
     }
 
     fn joining(
         edges: &[Edges<W>],
         capacity: usize,
+        most: usize,
         worthwhile: impl Fn(usize, usize) -> bool,
     ) -> Self {
         let (mut idle, busy): (Vec<&Edges<W>>, Vec<_>) = edges.iter().partition(|e| e.is_idle());
         idle.sort_by_key(|edges| Reverse(edges.len));
         let (mut needed, mut joined) = (capacity, 0);
         let mut join = |edges: &Edges<W>, free: usize| {
-            (needed > 0).then(|| {
-                needed = needed.saturating_sub(free);
+            let left = needed.saturating_sub(free);
+            let fits = joined + edges.len + left.next_multiple_of(HUGE_PAGE) <= most;
+            (needed > 0 && fits).then(|| {
+                needed = left;
                 joined += edges.len;
                 edges.window
             })
         };
         let mut before: Vec<W> = idle
             .iter()
-            .map_while(|edges| join(edges, edges.len))
+            .filter_map(|edges| join(edges, edges.len))
             .collect();
         let best = |free: fn(&Edges<W>) -> usize, except: Option<W>| {
             let usable = |e: &&&Edges<W>| worthwhile(free(e), e.len) && Some(e.window) != except;
@@ -119,7 +132,7 @@ impl<W: Copy + Eq> Plan<W> {
         let after = best(|edges| edges.head, first).and_then(|edges| join(edges, edges.head));
         before.splice(0..0, first);
         let headroom = if needed > 0 {
-            joined / HEADROOM_SHARE
+            (joined / HEADROOM_SHARE).min((most - joined) / HUGE_PAGE * HUGE_PAGE)
         } else {
             0
         };
@@ -137,6 +150,7 @@ mod tests {
     use super::*;
 
     const MIB: usize = 1 << 20;
+    const ANY: usize = usize::MAX;
 
     fn edges(window: char, len: usize, head: usize, tail: usize) -> Edges<char> {
         Edges {
@@ -154,7 +168,7 @@ mod tests {
             edges('i', 6, 6, 6),
             edges('t', 20, 0, 10),
         ];
-        let plan = Plan::thrifty(&all, 30 * MIB, 46 * MIB);
+        let plan = Plan::thrifty(&all, 30 * MIB, 46 * MIB, ANY);
         assert_eq!(
             (plan.before, plan.after, plan.needed),
             (vec!['t', 'i'], Some('h'), 6 * MIB)
@@ -169,7 +183,7 @@ mod tests {
             edges('c', 6, 6, 6),
             edges('t', 8, 0, 6),
         ];
-        let plan = Plan::thrifty(&all, 12 * MIB, 26 * MIB);
+        let plan = Plan::thrifty(&all, 12 * MIB, 26 * MIB, ANY);
         assert_eq!(
             plan,
             Plan {
@@ -184,13 +198,13 @@ mod tests {
     #[test]
     fn a_sliver_of_a_large_window_is_joined_only_when_memory_is_short() {
         let all = [edges('a', 1000, 0, 10)];
-        assert_eq!(Plan::thrifty(&all, 20 * MIB, 0).before, []);
-        assert_eq!(Plan::leanest(&all, 20 * MIB).needed, 10 * MIB);
+        assert_eq!(Plan::thrifty(&all, 20 * MIB, 0, ANY).before, []);
+        assert_eq!(Plan::leanest(&all, 20 * MIB, ANY).needed, 10 * MIB);
     }
 
     #[test]
     fn a_window_is_not_joined_to_itself() {
-        let plan = Plan::leanest(&[edges('a', 10, 4, 4)], 8 * MIB);
+        let plan = Plan::leanest(&[edges('a', 10, 4, 4)], 8 * MIB, ANY);
         assert_eq!(
             (plan.before, plan.after, plan.needed),
             (vec!['a'], None, 4 * MIB)

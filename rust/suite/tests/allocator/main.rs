@@ -5,6 +5,7 @@ mod ceiling;
 mod contexts;
 mod faults;
 mod in_place;
+mod largest;
 mod loans;
 mod marking;
 mod named;
