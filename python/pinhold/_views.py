@@ -1,5 +1,6 @@
 """Where other libraries' arrays keep their bytes."""
 
+import math
 import sys
 from typing import Any, NamedTuple
 
@@ -21,8 +22,7 @@ def locate(view: Any) -> View:
     if hasattr(view, "data_ptr") and hasattr(view, "is_contiguous"):
         return View(view.data_ptr(), view.numel() * view.element_size(), view.is_contiguous())
     if hasattr(view, "__cuda_array_interface__"):
-        address = view.__cuda_array_interface__["data"][0]
-        return View(address, view.nbytes, view.flags.c_contiguous)
+        return _locate_by_interface(view)
     if not isinstance(view, np.ndarray):
         try:
             view = np.asarray(memoryview(view))
@@ -31,6 +31,25 @@ def locate(view: Any) -> View:
                 f"expected a Buffer, an array, a tensor or a memoryview, not {type(view).__name__}"
             ) from None
     return View(view.__array_interface__["data"][0], view.nbytes, view.flags.c_contiguous)
+
+
+def _locate_by_interface(view: Any) -> View:
+    """The interface is all that such an object is sure to have."""
+    interface = view.__cuda_array_interface__
+    try:
+        address, shape = interface["data"][0], tuple(interface["shape"])
+        itemsize, strides = np.dtype(interface["typestr"]).itemsize, interface.get("strides")
+        nbytes = math.prod(shape) * itemsize
+        if strides is None or not nbytes:
+            return View(address, nbytes, True)
+        dense = (math.prod(shape[axis + 1 :]) * itemsize for axis in range(len(shape)))
+        axes = zip(shape, strides, dense, strict=True)
+        return View(address, nbytes, all(n == 1 or step == wanted for n, step, wanted in axes))
+    except (LookupError, TypeError, ValueError) as error:
+        raise TypeError(
+            f"the __cuda_array_interface__ of the {type(view).__name__} is malformed ({error!r}): "
+            "it needs data, shape, typestr, and strides for every axis or none"
+        ) from None
 
 
 def record_view(owner: Allocator | Endpoint, view: object, stream: object, memory: str) -> None:
