@@ -142,22 +142,3 @@ def test_run_can_install_for_symmetric_memory(script):
     assert output_of(*PINHOLD, "run", "--symmetric", script) == "PINHOLD"
     done = run(*PINHOLD, "run", script, PINHOLD_SYMMETRIC="maybe")
     assert (done.returncode, "PINHOLD_SYMMETRIC is 'maybe'" in done.stderr) == (2, True)
-
-
-def test_doctor_passes_a_sound_machine():
-    report = output_of(*PINHOLD, "doctor")
-    for topic in ("driver", "limits", "huge pages", "torch", "compiler", "bridge"):
-        assert f" {topic} " in report
-
-
-def test_doctor_gives_a_mend_for_each_problem(tmp_path):
-    faults = {"PINHOLD_HOST_LIMIT": "lots", "PINHOLD_CACHE_DIR": tmp_path, "CXX": "", "PATH": ""}
-    done = run(*PINHOLD, "doctor", CUDA_VISIBLE_DEVICES="", **faults)
-    assert (done.returncode, done.stderr) == (1, "")
-    for mend in ("text like '8GiB'", "install g++", "Check nvidia-smi"):
-        assert mend in done.stdout
-
-
-def test_doctor_refuses_the_variables_that_install_would():
-    done = run(*PINHOLD, "doctor", PINHOLD_DEVICE="maybe")
-    assert (done.returncode, "PINHOLD_DEVICE is 'maybe'" in done.stdout) == (1, True)

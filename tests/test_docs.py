@@ -228,7 +228,7 @@ def test_every_public_name_option_and_variable_is_mentioned():
             if isinstance(kind := getattr(module, name), type):
                 members = [*vars(kind), *getattr(kind, "__dataclass_fields__", ())]
                 names |= {member for member in members if not member.startswith("_")}
-    for command in ([], ["run"], ["replay"], ["build-bridge"]):
+    for command in ([], ["run"], ["replay"], ["build-bridge"], ["doctor"]):
         names |= set(re.findall(r"--[\w-]+", output_of(*PINHOLD, *command, "--help"))) - {"--help"}
     manual = "\n".join(path.read_text() for path in PAGES.values())
     code = " ".join(re.findall(r"```.*?```|`.*?`", manual, re.S))

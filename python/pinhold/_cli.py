@@ -22,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if options.command == "doctor":
         from pinhold import _doctor
 
-        return _doctor.main()
+        return _doctor.main(as_json=options.json)
     if options.command == "build-bridge":
         from pinhold.torch import _prebuilt
 
@@ -66,7 +66,9 @@ def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:
     about = "compile the bridges to this torch, for PINHOLD_BRIDGE_DIR; needs no GPU"
     build = commands.add_parser("build-bridge", help=about, description=about, allow_abbrev=False)
     build.add_argument("--out", metavar="DIR", required=True, help="made if need be")
-    commands.add_parser("doctor", help="check this machine, and say how to mend each problem")
+    about = "check this machine, and say how to mend each problem"
+    doctor = commands.add_parser("doctor", help=about, description=about, allow_abbrev=False)
+    doctor.add_argument("--json", action="store_true", help="print the findings as JSON")
     return parser, run
 
 

@@ -52,7 +52,7 @@ def test_kernels_read_small_pages_and_the_drivers_own_memory():
 
 
 def test_pages_prefer_the_gpus_numa_node(host):
-    _, [(_, node, _), *_] = pinhold._native.survey()
+    node = pinhold._native.survey()[1][0]["numa_node"]
     buffer = host.allocate(64 * MIB)
     lines = Path("/proc/self/numa_maps").read_text().splitlines()
     ours = [line for line in lines if "memfd:pinhold" in line]

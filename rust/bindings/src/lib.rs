@@ -53,7 +53,7 @@ mod _native {
     #[pymodule_export]
     use crate::symm::team::{Roster, Team};
     #[pymodule_export]
-    use crate::system::{format_bytes, huge_pages_work, memory, survey};
+    use crate::system::{cgroup_limit_and_zfs_arc, format_bytes, huge_pages_work, memory, survey};
     #[pymodule_export]
     use crate::torch_abi::device::device_table;
     #[pymodule_export]

@@ -1,0 +1,154 @@
+"""The checks of `pinhold doctor`. None creates a CUDA context, which takes a job's GPU memory."""
+
+import ctypes
+import os
+import resource
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from pinhold import _native, _settings
+from pinhold._host import HostAllocator
+from pinhold._native import format_bytes
+from pinhold._oversubscription import oversubscription
+from pinhold._process import allocator_from_variables
+from pinhold._sizes import missing_unit
+from pinhold.torch import _bridges, _build, _found
+
+
+class Finding(NamedTuple):
+    level: Literal["ok", "warning", "error"]
+    text: str
+
+
+def settings() -> Finding:
+    _settings.check_diagnostics()
+    _settings.device()
+    _settings.symmetric()
+    _settings.team_timeout()
+    host = allocator_from_variables()
+    limit, reserve = host.limit(), host.floor()
+    sizes = {"limit": limit, "reserve": reserve, "max idle": host.max_idle()}
+    shown = [f"{name} {'none' if n is None else format_bytes(n)}" for name, n in sizes.items()]
+    text = f"backend {_settings.backend()}, {', '.join(shown)}"
+    if max(limit or 0, reserve) > _native.memory()[0]:
+        return Finding("warning", f"{text}: more than there is memory. Lower it")
+    units = (missing_unit(size, name) for name, size in _settings.host_sizes().items())
+    if problem := oversubscription(limit) or next(filter(None, units), None):
+        return Finding("warning", problem)
+    return Finding("ok", text)
+
+
+def driver() -> Finding:
+    if (survey := _native.survey()) is None:
+        return Finding(
+            "warning",
+            "no NVIDIA driver or visible GPU, so only the cpu backend works. Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES, and start containers with --gpus",
+        )
+    version, devices = survey
+    names = [
+        gpu["name"] + ("" if gpu["numa_node"] is None else f" (NUMA node {gpu['numa_node']})")
+        for gpu in devices
+    ]
+    text = f"CUDA {version}: {', '.join(names)}"
+    if not all(gpu["can_register"] for gpu in devices):
+        return Finding(
+            "warning",
+            f"{text}. A GPU cannot use registered memory, so pinning is slower and packs less "
+            "tightly. Hide that GPU with CUDA_VISIBLE_DEVICES if you do not use it",
+        )
+    return Finding("ok", text)
+
+
+def pinning() -> Finding:
+    backend, trial = HostAllocator().backend, HostAllocator(backend="cpu")
+    trial.allocate("4MiB").free()
+    text = f"{format_bytes(trial.trim())} on the {backend} backend"
+    if backend == "cuda":
+        text += ": mapped and given back, but not registered, since that needs a CUDA context"
+    return Finding("ok", text)
+
+
+def sharing() -> Finding:
+    HostAllocator(backend="cpu").allocate(1, shared=True).free()
+    return Finding("ok", "buffers can be sent to other processes")
+
+
+def memory() -> Finding:
+    total, available = _native.memory()
+    text = f"{format_bytes(available)} available of {format_bytes(total)}"
+    if available < total // 10:
+        return Finding("warning", f"{text}. Free some, or raise the container's memory limit")
+    return Finding("ok", text)
+
+
+def limits() -> Finding:
+    locked, file_size = (
+        resource.getrlimit(which)[0] for which in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_FSIZE)
+    )
+    total, _ = _native.memory()
+    if 0 <= file_size < total:
+        return Finding(
+            "warning",
+            f"files are limited to {format_bytes(file_size)}, and past that pinning is slower and "
+            "packs less tightly. Run ulimit -f unlimited",
+        )
+    if 0 <= locked < total:
+        return Finding(
+            "warning",
+            f"locked memory is limited to {format_bytes(locked)}. If the driver refuses to pin, "
+            "run ulimit -l unlimited, or start the container with --ulimit memlock=-1",
+        )
+    return Finding("ok", "locked memory and file size are not limited")
+
+
+def huge_pages() -> Finding:
+    if not _settings.huge_pages():
+        return Finding("ok", f"switched off by {_settings.HUGE_PAGES}")
+    if _native.huge_pages_work():
+        return Finding("ok", "available")
+    return Finding(
+        "warning",
+        "not available, so pinning is slower. They need Linux 6.1 or later, and "
+        "/sys/kernel/mm/transparent_hugepage/shmem_enabled set to anything but deny",
+    )
+
+
+def torch() -> Finding:
+    found = _found.find_torch()
+    return Finding("ok", f"{found.version}, for CUDA {found.cuda}")
+
+
+def nccl() -> Finding:
+    if (version := _nccl_version()) is None:
+        return Finding("ok", "not in this build of torch, so register_pool does not apply")
+    return Finding(
+        "ok",
+        f"{version}. With device=True, NCCL_GRAPH_REGISTER defaults to 0, so that NCCL does not "
+        "register the buffers of captured collectives by itself",
+    )
+
+
+def _nccl_version() -> str | None:
+    """Of the library that torch has loaded, which need not be the one that it was built with."""
+    import torch
+
+    if not (torch.distributed.is_available() and torch.distributed.is_nccl_available()):
+        return None
+    try:
+        library, code = ctypes.CDLL("libnccl.so.2", os.RTLD_NOLOAD), ctypes.c_int()
+    except OSError:
+        # It is linked into torch.
+        return ".".join(map(str, torch.cuda.nccl.version()))  # type: ignore[no-untyped-call]
+    library.ncclGetVersion(ctypes.byref(code))
+    return f"{code.value // 10_000}.{code.value // 100 % 100}.{code.value % 100}"
+
+
+def compiler() -> Finding:
+    if _settings.bridge_dir():
+        return Finding("ok", f"not needed with {_settings.BRIDGE_DIR}")
+    return Finding("ok", " ".join(_build.find_compiler()))
+
+
+def bridge(source: Path) -> Finding:
+    return Finding("ok", _bridges.load_bridge(source)._name)
