@@ -1,24 +1,28 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
-# The bridge is also compiled against this torch's headers.
-NEWEST_TORCH := 2.14.1
-HEADERS := build/torch-$(NEWEST_TORCH)
 MODEL := --package pinhold-suite --features shuttle --test model
 VALGRIND := valgrind --quiet --error-exitcode=1 --fair-sched=yes
 
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: run test lint soak valgrind bench develop gpu-bundle clean
+.PHONY: run test test-releases wheel lint soak valgrind bench develop gpu-bundle clean
 
 run: develop
 	$(BIN)/python examples/staging.py
 
-test: develop $(VENV)/.dev $(HEADERS)
+test: develop $(VENV)/.dev
 	cargo test --locked
 	cargo test --locked $(MODEL)
-	PINHOLD_TEST_NEWEST_TORCH=$(HEADERS)/torch $(BIN)/pytest
+	$(BIN)/pytest
+	$(BIN)/python scripts/releases.py test newest
+
+test-releases: develop
+	$(BIN)/python scripts/releases.py test
+
+wheel: develop
+	$(BIN)/python scripts/releases.py wheel
 
 lint: develop $(VENV)/.dev
 	cargo fmt --check
@@ -49,18 +53,9 @@ clean:
 
 $(VENV)/.base:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet 'maturin>=1.9.4,<2' numpy
+	$(BIN)/pip install --quiet 'maturin>=1.9.4,<2' numpy uv
 	touch $@
 
 $(VENV)/.dev: requirements-dev.txt $(VENV)/.base
 	$(BIN)/pip install --quiet -r $<
 	touch $@
-
-$(HEADERS): | $(VENV)/.base
-	rm -rf $@.part
-	$(BIN)/pip download --quiet --no-deps --dest $@.part torch==$(NEWEST_TORCH)
-	$(BIN)/python -c "import glob, zipfile; \
-		wheel = zipfile.ZipFile(glob.glob('$@.part/*.whl')[0]); \
-		wheel.extractall('$@.part', [n for n in wheel.namelist() if n.startswith('torch/include/')])"
-	rm $@.part/*.whl
-	mv $@.part $@

@@ -2,13 +2,12 @@ import os
 
 import pinhold
 import pytest
-from pinhold import _native
+import standin
 from pinhold.testing import SimulatedGpu
-from pinhold.torch import _build
-from support import ROOT, output_of
+from support import has_gpu, torch_is
 
 for name in [name for name in os.environ if name.startswith("PINHOLD_")]:
-    if not name.startswith(("PINHOLD_CACHE_DIR", "PINHOLD_TEST_")):
+    if name != "PINHOLD_CACHE_DIR":
         del os.environ[name]
 
 
@@ -22,8 +21,15 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("kernels") and _native.survey() is None:
+    if item.get_closest_marker("kernels") and not has_gpu():
         pytest.skip("needs a GPU")
+
+
+def pytest_collection_modifyitems(items):
+    def applies(item):
+        return all(torch_is(*mark.args, **mark.kwargs) for mark in item.iter_markers("torch"))
+
+    items[:] = filter(applies, items)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -51,22 +57,13 @@ def simulated(gpu):
 
 
 @pytest.fixture(scope="session")
-def fake_gpus(tmp_path_factory):
-    """The variables that give a process two GPUs which run nothing."""
-    library = tmp_path_factory.mktemp("fake") / "runtime.so"
-    flags = ["-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", "-o", library]
-    output_of(*_build.find_compiler(), ROOT / "tests/fake_runtime.cpp", *flags)
-    # An empty file cannot be loaded, so torch does not ask the machine's own NVML about them.
-    library.with_name("libnvidia-ml.so.1").touch()
-    return {
-        "LD_LIBRARY_PATH": f"{library.parent}:{os.environ.get('LD_LIBRARY_PATH', '')}".rstrip(":"),
-        "LD_PRELOAD": library,
-        "PINHOLD_BACKEND": "cpu",
-        "PYTHONWARNINGS": "ignore::UserWarning",
-    }
+def standin_gpus(tmp_path_factory):
+    """The variables that give a process the stand-in's two GPUs."""
+    variables = standin.build(tmp_path_factory.mktemp("standin"))
+    return variables | {"PYTHONWARNINGS": "ignore::UserWarning"}
 
 
 @pytest.fixture
 def torch_gpus(request):
-    """The variables with which torch has a GPU: a real one, or else one that runs nothing."""
-    return {} if _native.survey() else request.getfixturevalue("fake_gpus")
+    """The variables with which torch has a GPU: a real one, or else the stand-in's."""
+    return {} if has_gpu() else request.getfixturevalue("standin_gpus")

@@ -1,5 +1,6 @@
 """Pinned tensors, busy streams and captures."""
 
+import ctypes
 import gc
 from contextlib import contextmanager
 
@@ -49,6 +50,23 @@ def load_kernels():
 def stall():
     """Keeps the current stream busy for about half a second."""
     torch.cuda._sleep(1_000_000_000)
+
+
+@contextmanager
+def held_up(stream):
+    """Work that is queued on the stream waits until the block ends. It needs no kernel."""
+    gate, wait = pinned(4, 0), ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
+    assert wait(*map(ctypes.c_void_p, (stream.cuda_stream, gate.data_ptr())), 1, 0) == 0
+    try:
+        yield
+    finally:
+        gate.fill_(1)
+        stream.synchronize()
+
+
+def uploaded(value, size):
+    """`filled`, with no kernel."""
+    return on_gpu(size).copy_(pinned(size, value))
 
 
 def scribble(size):

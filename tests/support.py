@@ -7,13 +7,27 @@ import tempfile
 import time
 import traceback
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import standin
+from pinhold import _native
+from pinhold.torch._releases import FIRST_WITH_DEVICE, series
 
 KIB, MIB = 2**10, 2**20
 ROOT = Path(__file__).parent.parent
 PINHOLD = (sys.executable, "-m", "pinhold")
+needs_device_mode = pytest.mark.torch(FIRST_WITH_DEVICE)
+
+
+def has_gpu():
+    """Whether kernels run."""
+    return not standin.is_loaded() and _native.survey() is not None
+
+
+def torch_is(since="0.0", before="99.0"):
+    return series(since) <= series(version("torch")) < series(before)
 
 
 def filled(host, size, value):
@@ -57,24 +71,33 @@ def isolated(**variables):
     return decorate
 
 
-def under(*allocators, cases=(None,), **variables):
-    """`isolated`, with a GPU or a fake one, once for each of "stock", "host" and "device".
+def under(*allocators, cases=(None,), gpus="torch_gpus", **variables):
+    """`isolated`, with a GPU or the stand-in, once for each of "stock", "host" and "device".
 
     With `cases`, the body is run for each, and takes it as its argument.
     """
+    marks = {"device": needs_device_mode}
 
     def decorate(body):
         @pytest.mark.parametrize("case", cases)
-        @pytest.mark.parametrize("allocator", allocators)
-        def test(allocator, case, torch_gpus):
+        @pytest.mark.parametrize(
+            "allocator", [pytest.param(name, marks=marks.get(name, ())) for name in allocators]
+        )
+        def test(allocator, case, request):
             install = f"import pinhold.torch; pinhold.torch.install(device={allocator == 'device'})"
             prelude = "" if allocator == "stock" else install
-            _run_alone(body, prelude, () if case is None else (case,), **torch_gpus | variables)
+            environment = request.getfixturevalue(gpus) | variables
+            _run_alone(body, prelude, () if case is None else (case,), **environment)
 
         test.body = body
         return test
 
     return decorate
+
+
+def on_standin(*allocators, **options):
+    """`under`, on the stand-in even where there is a GPU."""
+    return under(*allocators, gpus="standin_gpus", **options)
 
 
 def in_a_fork(body):

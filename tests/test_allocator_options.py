@@ -1,4 +1,4 @@
-"""torch's own settings of its allocator, on a GPU or a fake one."""
+"""torch's own settings of its allocator, on a GPU or the stand-in."""
 
 import os
 import re

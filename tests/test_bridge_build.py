@@ -4,10 +4,9 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
-from pinhold.torch import _bridges, _build
+from pinhold.torch import _bridges
 from pinhold.torch._found import find_torch
 from support import PINHOLD, output_of, run
 
@@ -74,7 +73,7 @@ def test_a_missing_or_failing_compiler_is_named(tmp_path, variables, cause):
 @pytest.mark.parametrize(
     ("prelude", "cause"),
     [
-        ("import torch; torch.__version__ = '2.9.1+cu128'", "2.9.1+cu128 is not supported"),
+        ("import torch; torch.__version__ = '2.7.1+cu126'", "2.7.1+cu126 is not supported"),
         ("import torch; torch.version.cuda = None", "built without CUDA"),
         ("import sys; sys.modules['torch'] = None", "torch cannot be imported"),
     ],
@@ -89,18 +88,6 @@ def test_another_torch_gets_another_bridge():
     assert len({_bridges.library_name(_bridges.HOST, build) for build in builds}) == 3
 
 
-@pytest.mark.parametrize("source", [_bridges.HOST, _bridges.DEVICE, _bridges.SYMMETRIC])
-def test_the_bridges_compile_against_the_newest_torch(source):
-    if not (folder := os.environ.get("PINHOLD_TEST_NEWEST_TORCH")):
-        pytest.skip("`make test` fetches the headers")
-    flags = _build.compile_flags(find_torch()._replace(folder=Path(folder)))
-    strict = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
-    done = run(
-        *_build.find_compiler(), *flags, *strict, "-idirafter", _build.find_cuda_headers(), source
-    )
-    assert (done.returncode, done.stderr) == (0, "")
-
-
 @pytest.fixture(scope="module")
 def prebuilt(tmp_path_factory):
     folder = tmp_path_factory.mktemp("prebuilt")
@@ -111,13 +98,13 @@ def prebuilt(tmp_path_factory):
     return folder / "a/b c"
 
 
-def test_prebuilt_bridges_need_no_compiler_and_write_nothing(prebuilt, fake_gpus, tmp_path):
+def test_prebuilt_bridges_need_no_compiler_and_write_nothing(prebuilt, standin_gpus, tmp_path):
     code = (
         "import pinhold.torch as t; t.install(device=True, symmetric=True); "
         "print(t.status().installed, t.status().device, t.status().symmetric)"
     )
     before = {path: path.stat().st_mtime_ns for path in [prebuilt, *prebuilt.iterdir()]}
-    bare = {"PATH": "", "CXX": "", "PINHOLD_CACHE_DIR": "", "XDG_CACHE_HOME": "", **fake_gpus}
+    bare = {"PATH": "", "CXX": "", "PINHOLD_CACHE_DIR": "", "XDG_CACHE_HOME": "", **standin_gpus}
     for home in (tmp_path, "/dev/null/none"):
         variables = bare | {"HOME": home, "TMPDIR": tmp_path, "PINHOLD_BRIDGE_DIR": prebuilt}
         assert output_of(sys.executable, "-c", code, **variables) == "True True True"

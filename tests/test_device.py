@@ -9,18 +9,30 @@ import pinhold
 import pinhold.torch
 import pytest
 from c_support import entry_points
-from pinhold import _native
 from pinhold.torch import _build
 from pinhold.torch._bridges import load_library
-from support import MIB, PINHOLD, ROOT, in_a_fork, isolated, output_of, run, stderr_of_c, under
+from support import (
+    MIB,
+    PINHOLD,
+    ROOT,
+    in_a_fork,
+    isolated,
+    needs_device_mode,
+    on_standin,
+    output_of,
+    run,
+    stderr_of_c,
+    under,
+)
 
+pytestmark = needs_device_mode
 BACKEND = "import torch; print(torch.cuda.get_allocator_backend())"
 
 
-@pytest.mark.parametrize(("allocator", "tests"), [("pinhold", ""), ("stock", "test_mem_pool.py")])
-def test_the_device_suite_passes_on_fake_gpus(fake_gpus, allocator, tests):
-    suite = (sys.executable, "-m", "pytest", "-q", ROOT / "tests/device" / tests)
-    assert " passed" in output_of(*suite, "--allocator", allocator, **fake_gpus)
+@pytest.mark.parametrize("allocator", ["pinhold", "stock"])
+def test_the_device_suite_passes_on_the_standin(standin_gpus, allocator):
+    suite = (sys.executable, "-m", "pytest", "-q", ROOT / "tests/device")
+    assert " passed" in output_of(*suite, "--allocator", allocator, **standin_gpus)
 
 
 def test_run_installs_for_the_device_only_when_asked(tmp_path):
@@ -55,7 +67,7 @@ def test_the_device_can_follow_the_host_and_starts_no_cuda():
         ),
     ],
 )
-def test_a_refused_install_leaves_torch_as_it_was(fake_gpus, prelude, variables, cause):
+def test_a_refused_install_leaves_torch_as_it_was(standin_gpus, prelude, variables, cause):
     code = f"""
 import pinhold.torch, torch
 {prelude}
@@ -66,7 +78,7 @@ assert pinhold.torch.install(device=True, required=False) is False
 assert pinhold.torch.status().installed and not pinhold.torch.status().device
 pinhold.torch.install(device=True)
 """
-    errors = run(sys.executable, "-c", code, **fake_gpus, **variables).stderr
+    errors = run(sys.executable, "-c", code, **standin_gpus, **variables).stderr
     assert cause in errors.partition("\npinhold.PinholdError: ")[2], errors
 
 
@@ -112,13 +124,10 @@ def test_pages_change_streams_with_no_wait_unless_a_stream_is_external(kind):
     assert torch.cuda.memory_reserved() == (64 if kind == "pooled" else 3 * 64) * MIB
 
 
-@under("device", PINHOLD_BACKEND="auto")
+@on_standin("device", STANDIN_NO_DRIVER=1)
 def test_torch_gets_no_simulated_memory_that_nobody_asked_for():
     import torch
 
-    if _native.survey():
-        assert torch.empty(8, pin_memory=True).is_pinned()
-        return
     for request in (lambda: torch.empty(8, device="cuda"), lambda: pinhold.torch.mem_pool("kv")):
         with pytest.raises(
             (RuntimeError, pinhold.DriverError), match=r"torch has a GPU, but libcuda"

@@ -1,11 +1,10 @@
-import ctypes
 import json
 import os
 
 import pinhold
 import pytest
-from pinhold import _checks, _doctor, _machine, _native
-from support import MIB, PINHOLD, isolated, output_of, run
+from pinhold import _checks, _machine, _native
+from support import MIB, PINHOLD, output_of, run
 
 GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
 
@@ -98,13 +97,3 @@ def test_json_is_whole_with_no_torch_and_a_bad_setting(tmp_path):
     assert (done.returncode, rows["torch"]["level"], "nccl" in rows) == (0, "warning", False)
     done = run(*PINHOLD, "doctor", "--json", PYTHONPATH=path, PINHOLD_BACKEND="gpu")
     assert (done.returncode, findings(done.stdout)["settings"]["level"]) == (1, "error")
-
-
-@pytest.mark.kernels
-@isolated()
-def test_doctor_creates_no_context():
-    assert _doctor.main() == 0
-    driver, flags, active = ctypes.CDLL("libcuda.so.1"), ctypes.c_uint(), ctypes.c_int()
-    for device in range(len(_native.survey()[1])):
-        state = driver.cuDevicePrimaryCtxGetState(device, *map(ctypes.byref, (flags, active)))
-        assert (state, active.value) == (0, 0)

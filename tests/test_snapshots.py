@@ -34,10 +34,10 @@ pinhold.dump_snapshot(sys.argv[1] + "/snapshot.pickle")
 """
 
 
-def test_a_snapshot_opens_in_torchs_viewer_and_in_replay(fake_gpus, tmp_path):
+def test_a_snapshot_opens_in_torchs_viewer_and_in_replay(standin_gpus, tmp_path):
     from torch.cuda import _memory_viz
 
-    output_of(sys.executable, "-c", PROGRAM, tmp_path, **fake_gpus)
+    output_of(sys.executable, "-c", PROGRAM, tmp_path, **standin_gpus)
     path = tmp_path / "snapshot.pickle"
     devices = json.loads(output_of(*PINHOLD, "replay", path, "--json"))["devices"]
     assert [(row["kind"], row["peak_live_bytes"]) for row in devices] == [

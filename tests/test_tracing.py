@@ -1,4 +1,4 @@
-"""What torch's tools and callbacks hear from the device allocator, on a GPU or a fake one."""
+"""What torch's tools and callbacks hear from the device allocator, on a GPU or the stand-in."""
 
 import ctypes
 from contextlib import suppress

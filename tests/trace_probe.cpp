@@ -14,6 +14,11 @@ EXPORT void track(void (*hear)(int action, size_t address, size_t size, void* st
   });
 }
 
+EXPORT void pickle_snapshot(std::string (*pickled)(), void (*take)(const char*, size_t)) {
+  const std::string text = pickled();
+  take(text.data(), text.size());
+}
+
 static c10::DataPtr cached;
 
 EXPORT void cache(size_t size) {

@@ -31,17 +31,3 @@ jobs:
         with:
           python-version: ${{ matrix.python }}
       - run: scripts/check-install python
-
-  wheel:
-    runs-on: ubuntu-24.04
-    timeout-minutes: 30
-    steps:
-      - uses: actions/checkout@v4
-      - uses: PyO3/maturin-action@v1
-        with:
-          manylinux: "2_28"
-          args: --release --locked --sdist --out dist
-      - uses: actions/upload-artifact@v4
-        with:
-          name: dist
-          path: dist

@@ -1,4 +1,4 @@
-"""The checks of `pinhold doctor`. None creates a CUDA context, which takes a job's GPU memory."""
+"""The checks of `pinhold doctor`."""
 
 import ctypes
 import os
@@ -12,7 +12,7 @@ from pinhold._native import format_bytes
 from pinhold._oversubscription import oversubscription
 from pinhold._process import allocator_from_variables
 from pinhold._sizes import missing_unit
-from pinhold.torch import _bridges, _build, _found
+from pinhold.torch import _bridges, _build, _found, _releases
 
 
 class Finding(NamedTuple):
@@ -61,12 +61,9 @@ def driver() -> Finding:
 
 
 def pinning() -> Finding:
-    backend, trial = HostAllocator().backend, HostAllocator(backend="cpu")
-    trial.allocate("4MiB").free()
-    text = f"{format_bytes(trial.trim())} on the {backend} backend"
-    if backend == "cuda":
-        text += ": mapped and given back, but not registered, since that needs a CUDA context"
-    return Finding("ok", text)
+    allocator = HostAllocator()
+    with allocator.allocate("4MiB") as buffer:
+        return Finding("ok", f"{format_bytes(buffer.nbytes)} on the {allocator.backend} backend")
 
 
 def sharing() -> Finding:
@@ -116,7 +113,10 @@ def huge_pages() -> Finding:
 
 def torch() -> Finding:
     found = _found.find_torch()
-    return Finding("ok", f"{found.version}, for CUDA {found.cuda}")
+    text = f"{found.version}, for CUDA {found.cuda}"
+    if caveat := _releases.caveat(found.version):
+        return Finding("warning", f"{text}: {caveat}")
+    return Finding("ok", text)
 
 
 def nccl() -> Finding:
@@ -147,7 +147,14 @@ def _nccl_version() -> str | None:
 def compiler() -> Finding:
     if _settings.bridge_dir():
         return Finding("ok", f"not needed with {_settings.BRIDGE_DIR}")
+    if _bridges.PACKAGED.is_dir() and _has_packaged_bridges():
+        return Finding("ok", "not needed: the wheel has the bridges for this torch")
     return Finding("ok", " ".join(_build.find_compiler()))
+
+
+def _has_packaged_bridges() -> bool:
+    name = _bridges.library_name(_bridges.HOST, _found.find_torch())
+    return (_bridges.PACKAGED / name).exists()
 
 
 def bridge(source: Path) -> Finding:

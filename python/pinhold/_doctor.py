@@ -2,11 +2,15 @@
 
 import json
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from pinhold import _checks, _machine, _native
 from pinhold._checks import Finding
 from pinhold._errors import PinholdError
 from pinhold.torch import _bridges
+from pinhold.torch._found import find_torch
+
+_BRIDGES = {"bridge": _bridges.HOST, "device": _bridges.DEVICE, "symmetric": _bridges.SYMMETRIC}
 
 
 def main(*, as_json: bool = False) -> int:
@@ -33,12 +37,15 @@ def _findings() -> Iterator[tuple[str, Finding]]:
     yield "huge pages", _run(_checks.huge_pages, needed=False)
     # A bridge that is cached needs no compiler.
     yield "compiler", _run(_checks.compiler, needed=False)
-    yield "torch", (torch := _run(_checks.torch, needed=False))
-    if torch.level == "ok":
-        yield "nccl", _run(_checks.nccl, needed=False)
-        yield "bridge", _run(lambda: _checks.bridge(_bridges.HOST))
-        yield "device", _run(lambda: _checks.bridge(_bridges.DEVICE), needed=False)
-        yield "symmetric", _run(lambda: _checks.bridge(_bridges.SYMMETRIC), needed=False)
+    yield "torch", _run(_checks.torch, needed=False)
+    try:
+        sources = _bridges.bridges_for(find_torch())
+    except PinholdError:
+        return
+    yield "nccl", _run(_checks.nccl, needed=False)
+    for topic, source in _BRIDGES.items():
+        if source in sources:
+            yield topic, _run(partial(_checks.bridge, source), needed=source == _bridges.HOST)
 
 
 def _run(check: Callable[[], Finding], *, needed: bool = True) -> Finding:

@@ -4,28 +4,25 @@ Those that hold for torch's own allocator run on it too, which shows that they a
 """
 
 import gc
-import os
 
 import pinhold.torch
 import pytest
 import torch
 from gpu_support import load_kernels
-from pinhold import _native
+from support import has_gpu
 
 
 def pytest_collection_modifyitems(config, items):
     unmet = {
-        "kernels": _native.survey() is None,
+        "kernels": not has_gpu(),
+        "standin": has_gpu(),
         "bridge": config.getoption("--allocator") == "stock",
     }
-    unmet["simulated"] = not unmet["kernels"]
     items[:] = [i for i in items if not any(unmet.get(mark.name) for mark in i.iter_markers())]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def _allocator(pytestconfig):
-    if _native.survey() is None:
-        os.environ["PINHOLD_BACKEND"] = "cpu"
     if pytestconfig.getoption("--allocator") == "pinhold":
         pinhold.torch.install(device=True)
     torch.cuda.init()

@@ -133,7 +133,7 @@ def test_the_registry_has_the_device():
 
 
 @pytest.mark.bridge
-@pytest.mark.simulated
+@pytest.mark.standin
 def test_each_device_has_its_own_figures_and_limit():
     torch.cuda.set_per_process_memory_fraction(0.01, 0)
     try:

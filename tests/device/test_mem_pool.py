@@ -97,7 +97,7 @@ def test_a_registration_that_failed_is_not_taken_for_done(monkeypatch):
     assert (deregister_pool(pool, group), backend.deregister_mem_pool.call_count) == (False, 2)
 
 
-@pytest.mark.simulated
+@pytest.mark.standin
 def test_an_abort_ends_a_registration_with_no_call_of_nccl(monkeypatch):
     backend = Mock()
     monkeypatch.setattr("pinhold.torch._registration._nccl_backend", lambda _: backend)
@@ -107,7 +107,7 @@ def test_an_abort_ends_a_registration_with_no_call_of_nccl(monkeypatch):
     assert (deregister_pool(pool, group), backend.deregister_mem_pool.called) == (False, False)
 
 
-@pytest.mark.simulated
+@pytest.mark.standin
 def test_a_pool_is_on_the_current_device():
     with torch.cuda.device(1):
         pool = mem_pool("second")

@@ -11,9 +11,9 @@ import torch
 import torch.distributed as dist
 import torch.distributed._symmetric_memory as symm_mem
 from gpu_support import on_gpu, stall
-from pinhold import PinholdError, _native, symm
+from pinhold import PinholdError, symm
 from ranks import die, fill, gloo, hear, on_ranks, tell, values
-from support import MIB, eventually
+from support import MIB, eventually, has_gpu, torch_is
 
 
 def start(rank, size, folder, **options):
@@ -26,18 +26,14 @@ def empty(size, dtype=torch.uint8):
 
 
 def write(tensor, value):
-    if _native.survey():
+    if has_gpu():
         return fill(tensor, value)
     ctypes.memset(tensor.data_ptr(), value, tensor.nbytes)
     return tensor
 
 
 def read(tensor):
-    return (
-        values(tensor)
-        if _native.survey()
-        else set(ctypes.string_at(tensor.data_ptr(), len(tensor)))
-    )
+    return values(tensor) if has_gpu() else set(ctypes.string_at(tensor.data_ptr(), len(tensor)))
 
 
 def pool():
@@ -57,6 +53,8 @@ def test_torchs_calls_reach_our_memory(rank, size, folder):
     handle = symm_mem.rendezvous(tensor, everyone)
     assert (handle.buffer_size, handle.buffer_ptrs[rank]) == (1000, tensor.data_ptr())
     assert symm_mem.rendezvous(tensor[8:], everyone.group_name).buffer_ptrs == handle.buffer_ptrs
+    if torch_is("2.16"):
+        assert handle.group_name == everyone.group_name
     assert handle.signal_pad_ptrs_dev == handle.buffer_ptrs_dev + 8 * size
     for other in range(size):
         assert read(handle.get_buffer(other, [10], torch.uint8, 990)) == {other + 1}

@@ -1,4 +1,4 @@
-"""Loading the bridges: from PINHOLD_BRIDGE_DIR, from the cache, or newly built."""
+"""Loading the bridges: from PINHOLD_BRIDGE_DIR, the wheel or the cache, or newly built."""
 
 import ctypes
 import hashlib
@@ -8,11 +8,23 @@ from contextlib import suppress
 from pathlib import Path
 
 from pinhold import _settings
+from pinhold.torch import _releases
 from pinhold.torch._found import Torch, find_torch
 
 HOST = Path(__file__).parent / "bridge" / "host_allocator.cpp"
 DEVICE = HOST.with_name("device_allocator.cpp")
 SYMMETRIC = HOST.with_name("symmetric_allocator.cpp")
+# Only the wheel of `make wheel` has it.
+PACKAGED = Path(__file__).with_name("prebuilt")
+
+
+def bridges_for(torch: Torch) -> list[Path]:
+    return [HOST] if _releases.is_host_only(torch.version) else [SYMMETRIC, DEVICE, HOST]
+
+
+def needs_cuda_headers(source: Path, torch: Torch) -> bool:
+    """In the oldest releases, only `c10::cuda` gives a stream's handle."""
+    return source == DEVICE or _releases.is_host_only(torch.version)
 
 
 def load_bridge(source: Path) -> ctypes.CDLL:
@@ -20,7 +32,11 @@ def load_bridge(source: Path) -> ctypes.CDLL:
         from pinhold.torch._prebuilt import load_prebuilt
 
         return load_prebuilt(folder, source)
-    return load_library(source, cuda=source == DEVICE)
+    torch = find_torch()
+    # It may also need a newer libstdc++ than the machine has.
+    with suppress(OSError):
+        return ctypes.CDLL(str(PACKAGED / library_name(source, torch)))
+    return load_library(source, cuda=needs_cuda_headers(source, torch))
 
 
 def load_library(source: Path, *, cuda: bool = False) -> ctypes.CDLL:

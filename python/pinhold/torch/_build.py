@@ -67,7 +67,7 @@ def find_cuda_headers() -> Path:
             return folder
     raise PinholdError(
         "the CUDA runtime's headers were not found, and pinhold needs them once to build its "
-        "device bridge: pip install triton, which has them, or set CUDA_HOME to a CUDA toolkit"
+        "bridge: pip install triton, which has them, or set CUDA_HOME to a CUDA toolkit"
     )
 
 

@@ -1,13 +1,11 @@
 """The torch that is installed, and whether pinhold can serve it."""
 
-import re
 from pathlib import Path
 from typing import NamedTuple
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
-
-OLDEST_TORCH = (2, 11)
+from pinhold.torch import _releases
 
 
 class Torch(NamedTuple):
@@ -27,8 +25,8 @@ def find_torch() -> Torch:
     except ImportError as error:
         raise PinholdError(f"torch cannot be imported ({error}): pip install torch") from error
     version = str(torch.__version__)
-    if tuple(int(part) for part in re.findall(r"\d+", version)[:2]) < OLDEST_TORCH:
-        oldest = ".".join(map(str, OLDEST_TORCH))
+    if _releases.is_too_old(version):
+        oldest = _releases.RELEASES[0]
         raise PinholdError(f"torch {version} is not supported: upgrade to {oldest} or later")
     if torch.version.cuda is None:
         raise PinholdError(
@@ -39,7 +37,10 @@ def find_torch() -> Torch:
     return Torch(version, torch.version.git_version or "", torch.version.cuda, abi, folder)
 
 
-def refuse_simulated_device() -> None:
+def check_device_memory() -> None:
+    """Raises unless pinhold's device memory can serve this torch."""
+    if _releases.is_host_only(version := find_torch().version):
+        raise PinholdError(f"{_releases.caveat(version)}. Upgrade torch, or use install() alone")
     if _settings.backend() == "cpu" and _native.survey() is not None:
         raise PinholdError(
             f"{_settings.BACKEND} is cpu, and a real GPU's kernels cannot use simulated device "

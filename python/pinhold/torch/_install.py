@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -11,8 +12,9 @@ from pinhold._errors import PinholdError
 from pinhold._oversubscription import warn_if_oversubscribed
 from pinhold._process import process_allocator
 from pinhold._sizes import Size, parse_bound, parse_limit, parse_size, warn_of_missing_units
+from pinhold.torch import _releases
 from pinhold.torch._bridges import DEVICE, HOST, load_bridge
-from pinhold.torch._found import refuse_simulated_device
+from pinhold.torch._found import check_device_memory, find_torch
 from pinhold.torch._graphs import wrap_capture_ends
 from pinhold.torch._streams import report_external_streams
 from pinhold.torch._symmetric_bridge import SymmetricBridge
@@ -84,10 +86,12 @@ def install(
     warn_if_oversubscribed(new_limit)
     try:
         # Not under the lock: under `pinhold run`, importing torch calls this function.
+        if (device and not has_device) or (symmetric and not has_symmetric):
+            check_device_memory()
         bridges = _Bridges(
-            host=None if reason is None else load_bridge(HOST),
+            host=None if reason is None else _load_host_bridge(),
             device=_load_device_bridge() if device and not has_device else None,
-            symmetric=_load_symmetric_bridge() if symmetric and not has_symmetric else None,
+            symmetric=SymmetricBridge() if symmetric and not has_symmetric else None,
         )
         with _lock:
             _apply(bridges, _Sizes(new_limit, floor, ceiling), timeout)
@@ -128,6 +132,9 @@ def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
         wrap_capture_ends()
     if device:
         has_device = True
+        # NCCL would register the pages of a captured collective's buffers, which can move. Some of
+        # its releases also map only the first page of a buffer for a peer.
+        os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         report_external_streams(device)
     if symmetric:
         has_symmetric = True
@@ -154,8 +161,13 @@ def _check_fits(floor: int, limit: int | None) -> None:
             )
 
 
+def _load_host_bridge() -> ctypes.CDLL:
+    if _releases.is_untested(version := find_torch().version):
+        warnings.warn(f"pinhold: {_releases.caveat(version)}", RuntimeWarning, stacklevel=3)
+    return load_bridge(HOST)
+
+
 def _load_device_bridge() -> ctypes.CDLL:
-    refuse_simulated_device()
     for name in _REGISTER_EVERYTHING:
         if os.environ.get(name, "").strip().lower() not in ("", "0", "n", "no", "f", "false"):
             raise PinholdError(
@@ -163,11 +175,6 @@ def _load_device_bridge() -> ctypes.CDLL:
                 "unset it, and use pinhold.torch.register_pool"
             )
     return load_bridge(DEVICE)
-
-
-def _load_symmetric_bridge() -> SymmetricBridge:
-    refuse_simulated_device()
-    return SymmetricBridge()
 
 
 def _attach(attach: Any, table: int) -> None:

@@ -8,7 +8,7 @@ from pinhold._errors import DriverError, PinholdError
 from pinhold._pools import check_name
 from pinhold._registry import pools
 from pinhold._sizes import Size, parse_limit
-from pinhold.torch._found import find_torch, refuse_simulated_device
+from pinhold.torch._found import check_device_memory
 
 if TYPE_CHECKING:
     import torch
@@ -29,10 +29,9 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
     check_name(name)
     # A bad limit is refused before CUDA starts, but its bytes depend on the device.
     parse_limit(limit, "limit")
-    find_torch()
+    check_device_memory()
     import torch
 
-    refuse_simulated_device()
     if not torch.cuda.is_available():
         raise DriverError("mem_pool() needs a GPU, and torch finds none: check nvidia-smi")
     device = torch.cuda.current_device()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
-from pinhold.torch._bridges import DEVICE, HOST, SYMMETRIC, library_name
+from pinhold.torch._bridges import DEVICE, bridges_for, library_name, needs_cuda_headers
 from pinhold.torch._found import Torch, find_torch
 
 
@@ -70,17 +70,21 @@ def _build_all(folder: Path) -> None:
 
     from pinhold.torch._build import build, find_compiler, find_cuda_headers
 
-    torch, sources = find_torch(), [SYMMETRIC, DEVICE, HOST]
+    torch = find_torch()
+    sources = bridges_for(torch)
     find_compiler()
     try:
         find_cuda_headers()
     except PinholdError as error:
+        if DEVICE not in sources:
+            raise
         sources.remove(DEVICE)
         print(f"pinhold build-bridge: device=True will not work: {error}", file=sys.stderr)
     folder.mkdir(parents=True, exist_ok=True)
 
     def build_one(source: Path) -> Path:
-        library = build(source, torch, folder / library_name(source, torch), source == DEVICE)
+        target = folder / library_name(source, torch)
+        library = build(source, torch, target, needs_cuda_headers(source, torch))
         library.with_suffix(".txt").write_text(f"{_label(torch)}\n")
         return library
 

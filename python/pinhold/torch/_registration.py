@@ -140,7 +140,7 @@ def _nccl_backend(group: "ProcessGroup") -> Any:
     if not hasattr(backend, "register_mem_pool"):
         raise ValueError(f"the group's backend is {dist.get_backend(group)}, but must be nccl")
     # A group that is bound to a device has a communicator, which may still be connecting.
-    if not backend._is_initialized() and group.bound_device_id is None:
+    if group.bound_device_id is None and not getattr(backend, "_is_initialized", lambda: True)():
         raise NotInitializedError(_NO_COMMUNICATOR)
     return backend
 

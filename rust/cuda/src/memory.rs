@@ -51,7 +51,7 @@ impl Gpu {
     }
 
     /// What NCCL's own allocator asks for, as far as the device has it.
-    fn best_page_kind(&self) -> DriverResult<PageKind> {
+    fn best_page_kind(&self, driver: &CudaDriver) -> DriverResult<PageKind> {
         use CUdevice_attribute::*;
         let has = |name| attribute(self.handle, name) == Some(1);
         let mut kind = PageKind {
@@ -83,29 +83,46 @@ impl Gpu {
                 self.device.name
             )));
         }
+        // WSL offers RDMA pages that it cannot map.
+        if kind.rdma != 0 && !self.can_use(&kind, driver)? {
+            kind.rdma = 0;
+        }
         // A device says that it has fabric handles even where the process may not make one.
-        if has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) {
-            let handle_types = kind.handle_types | FABRIC;
-            match create(
-                &PageKind {
-                    handle_types,
-                    ..kind
-                },
-                GRANULE,
-            ) {
-                Ok(page) => (kind.handle_types, _) = (handle_types, release(page)),
-                Err(error) if error.out_of_memory => return Err(error),
-                Err(_) => {}
-            }
+        let handle_types = kind.handle_types | FABRIC;
+        let with_fabric = PageKind {
+            handle_types,
+            ..kind
+        };
+        if has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED)
+            && self.can_use(&with_fabric, driver)?
+        {
+            kind = with_fabric;
         }
         Ok(kind)
     }
 
-    fn page_kind(&self) -> DriverResult<&PageKind> {
+    /// Creates, maps and grants one page. Only a lack of memory is an error.
+    fn can_use(&self, kind: &PageKind, driver: &CudaDriver) -> DriverResult<bool> {
+        let address = driver.reserve_addresses(GRANULE)?;
+        let trial = create(kind, GRANULE).and_then(|page| {
+            let granted = driver.map(&page, address, GRANULE).and_then(|()| {
+                let granted = driver.grant(self.handle as u32, address, GRANULE);
+                granted.and(driver.unmap(address, GRANULE))
+            });
+            granted.and(release(page))
+        });
+        let _ = driver.free_addresses(address, GRANULE);
+        match trial {
+            Err(error) if error.out_of_memory => Err(error),
+            other => Ok(other.is_ok()),
+        }
+    }
+
+    fn page_kind(&self, driver: &CudaDriver) -> DriverResult<&PageKind> {
         if let Some(kind) = self.page_kind.get() {
             return Ok(kind);
         }
-        let kind = self.best_page_kind()?;
+        let kind = self.best_page_kind(driver)?;
         Ok(self.page_kind.get_or_init(|| kind))
     }
 }
@@ -148,6 +165,10 @@ impl DeviceDriver for CudaDriver {
         Ok(total)
     }
 
+    fn knows_free_memory(&self, device: u32) -> bool {
+        !(self.gpus.get(device)).is_ok_and(|gpu| gpu.device.is_integrated)
+    }
+
     fn current_context(&self, device: u32) -> CurrentContext {
         let gpu = self.gpus.get(device);
         gpu.map_or(CurrentContext::None, |gpu| gpu.current_context().1)
@@ -180,7 +201,7 @@ impl DeviceDriver for CudaDriver {
 
     fn create_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
         let gpu = self.gpus.get(device)?;
-        inside(gpu.primary()?, || create(gpu.page_kind()?, len))
+        inside(gpu.primary()?, || create(gpu.page_kind(self)?, len))
     }
 
     fn release_page(&self, page: PageHandle) -> DriverResult<()> {

@@ -7,7 +7,7 @@
 
 namespace pinhold {
 
-constexpr uint32_t kTableVersion = 4;
+constexpr uint32_t kTableVersion = 5;
 
 enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
 
@@ -22,7 +22,7 @@ struct PoolId {
 // The core owns `context`, and may call each function on any thread.
 struct Filter {
   void* context;
-  bool announces_capture;
+  bool announces_capture, releases_each_begin;
   bool (*current_stream)(uintptr_t* stream, int* device) noexcept;
   bool (*accepts)(void* context) noexcept;
   void (*destroy)(void* context) noexcept;

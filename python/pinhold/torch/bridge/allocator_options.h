@@ -96,11 +96,13 @@ inline void warn_of_earlier_options(Memory memory) {
   warn_of_options(c10::CachingAllocator::getAllocatorSettings(), memory);
 }
 
+#if PINHOLD_TORCH >= 211
 using OptionsHook = std::function<void(const std::string&)>;
 
 // What torch calls with the options that a program sets later.
 inline OptionsHook& options_hook() {
   return c10::CachingAllocator::AcceleratorAllocatorConfig::getConfigParserHook();
 }
+#endif
 
 } // namespace pinhold

@@ -3,12 +3,20 @@
 
 #include <c10/core/Allocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <cstring>
 #include <functional>
 #include <optional>
 
 #include "abi.h"
+
+// 211 for torch 2.11.
+#define PINHOLD_TORCH (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR)
+
+#if PINHOLD_TORCH < 211
+#include <c10/cuda/CUDAStream.h>
+#endif
 
 namespace pinhold {
 
@@ -26,8 +34,14 @@ inline bool is_lasting(c10::Stream stream) {
 
 // A stream of the CPU stands for the simulated stream whose handle is its id.
 inline uintptr_t handle_of(c10::Stream stream) {
-  return stream.device_type() == c10::kCPU ? static_cast<uintptr_t>(stream.id())
-                                           : reinterpret_cast<uintptr_t>(stream.native_handle());
+  if (stream.device_type() == c10::kCPU) {
+    return static_cast<uintptr_t>(stream.id());
+  }
+#if PINHOLD_TORCH >= 211
+  return reinterpret_cast<uintptr_t>(stream.native_handle());
+#else
+  return reinterpret_cast<uintptr_t>(c10::cuda::CUDAStream(stream).stream());
+#endif
 }
 
 inline std::optional<c10::Stream> current_stream() {
@@ -59,6 +73,14 @@ inline Status checked(Status status, const char* (*last_error)()) {
   return status;
 }
 
+inline void warn_of_history(bool is_wanted) {
+  if (is_wanted) {
+    TORCH_WARN_ONCE(
+        "pinhold records no memory history for torch's snapshots: use pinhold.record_history() "
+        "and pinhold.dump_snapshot()");
+  }
+}
+
 // The host allocator's filters take a c10::Stream, and the device allocator's a handle.
 template <typename Stream>
 Filter wrap(std::function<bool(Stream)> filter) {
@@ -68,6 +90,8 @@ Filter wrap(std::function<bool(Stream)> filter) {
   return {
       new TorchFilter(std::move(filter)),
       of_a_graph,
+      // Earlier ones release a graph's pool once, however many conditional nodes it has.
+      PINHOLD_TORCH >= 216,
       [](uintptr_t* handle, int* device) noexcept {
         return quietly([&] {
           const auto stream = current_stream();

@@ -83,16 +83,64 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     return owner_of(allocate_on(device, size), device);
   }
 
+#if PINHOLD_TORCH >= 213
+  c10::DataPtr allocateWithAddress(size_t size, void* address) override {
+    TORCH_CHECK(is_caching(), "pinhold: an exact address needs the caching that is turned off");
+    const DeviceIndex device = current_device();
+    return owner_of(allocate_at(device, size, address), device);
+  }
+
+  void markCaptureBegin(DeviceIndex) override {
+    ++captures_;
+  }
+
+  void markCaptureEnd(DeviceIndex) override {
+    --captures_;
+  }
+#endif
+
+#if PINHOLD_TORCH >= 216
+  // As torch's own allocator does, this spares eager callers a call of the driver.
+  bool isCaptureContext(DeviceIndex device) override {
+    return captures_ > 0 && CUDAAllocator::isCaptureContext(device);
+  }
+
+  // Without an answer, a lazy clone would copy at once.
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* address) const override {
+    int device = 0;
+    Origin origin{};
+    if (check(table.origin(table.all, address, &device, &origin)) != Status::Ok) {
+      return std::nullopt;
+    }
+    const bool is_private = origin.pool.first != 0 || origin.pool.second != 0;
+    const auto handle = static_cast<cudaStream_t>(origin.stream);
+    return {{stream_of(handle, static_cast<DeviceIndex>(device)), origin.capture, is_private}};
+  }
+
+  void restoreExpandableSegment(
+      DeviceIndex,
+      cudaStream_t,
+      MempoolId_t,
+      bool,
+      size_t,
+      size_t,
+      size_t,
+      caching::Expandable_Segments_Handle_Type,
+      const std::vector<std::pair<size_t, size_t>>&) override {
+    TORCH_CHECK(
+        false,
+        "pinhold cannot restore the expandable segments of torch's own allocator. Use host-only "
+        "mode: install() without device=True");
+  }
+#endif
+
   void* raw_alloc(size_t size) override {
     return is_caching() ? allocate_on(current_device(), size) : allocate_uncached(size);
   }
 
   // Requests are routed by the current stream.
   void* raw_alloc_with_stream(size_t size, cudaStream_t handle) override {
-    const DeviceIndex device = current_device();
-    const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
-    const c10::cuda::CUDAStreamGuard guard(
-        handle == current.stream() ? current : c10::cuda::getStreamFromExternal(handle, device));
+    const c10::cuda::CUDAStreamGuard guard(stream_of(handle, current_device()));
     return raw_alloc(size);
   }
 
@@ -142,7 +190,15 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    return to_torch(ask<DeviceFigures>(table.stats, on(device)));
+    auto stats = to_torch(ask<DeviceFigures>(table.stats, on(device)));
+#if PINHOLD_TORCH >= 213
+    auto take = [&](const PoolRow& row) {
+      auto& reserved = stats.reserved_bytes_by_private_pools[{row.pool.first, row.pool.second}];
+      std::ranges::transform(row.reserved, reserved.begin(), [](auto& g) { return to_torch(g); });
+    };
+    check(table.reserved_by_pool(on(device), sink<PoolRow>(take)));
+#endif
+    return stats;
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
@@ -153,9 +209,12 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     check(table.reset_peaks(on(device)));
   }
 
-  caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
+  C10_NOINLINE caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
     caching::SnapshotInfo info{};
     info.segments = segments(pool);
+    if (would_register(__builtin_return_address(0))) {
+      std::erase_if(info.segments, [](const auto& segment) { return segment.is_expandable; });
+    }
     for (int device = 0; trackers.is_on() && device < device_count_; ++device) {
       size_t active = 0;
       for (const auto& segment : info.segments) {
@@ -278,11 +337,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
       caching::RecordContext,
       bool,
       const std::vector<std::string>&) override {
-    if (enabled) {
-      TORCH_WARN_ONCE(
-          "pinhold records no memory history for torch's snapshots: use pinhold.record_history() "
-          "and pinhold.dump_snapshot()");
-    }
+    warn_of_history(enabled);
   }
 
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
@@ -324,7 +379,8 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
   void copy_data(void* to, const void* from, size_t count) const override {
-    C10_CUDA_CHECK(cudaMemcpy(to, from, count, cudaMemcpyDeviceToDevice));
+    const CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+    C10_CUDA_CHECK(cudaMemcpyAsync(to, from, count, cudaMemcpyDeviceToDevice, stream));
   }
 
  private:
@@ -333,6 +389,12 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
     check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
     return all;
+  }
+
+  // torch's own name for it, if it is the current one.
+  static CUDAStream stream_of(cudaStream_t handle, DeviceIndex device) {
+    const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
+    return handle == current.stream() ? current : c10::cuda::getStreamFromExternal(handle, device);
   }
 
   bool is_caching() const {
@@ -368,6 +430,8 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   CUDAAllocator* const previous_;
   std::once_flag previous_started_;
   std::atomic<int> device_count_ = 0;
+  // On all devices.
+  std::atomic<int> captures_ = 0;
   std::atomic<bool> is_enabled_ = true;
 };
 

@@ -125,6 +125,15 @@ C10_NOINLINE void* retry_or_fail(Status status, DeviceIndex device, size_t size,
   raise(status, message.c_str());
 }
 
+C10_ALWAYS_INLINE void* reported(void* new_block) {
+  trackers.deliver();
+  trace_allocation(new_block);
+  if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
+    tell_profiler(new_block, false);
+  }
+  return new_block;
+}
+
 void* allocate_on(DeviceIndex device, size_t size) {
   if (size == 0) {
     return nullptr;
@@ -144,12 +153,16 @@ void* allocate_on(DeviceIndex device, size_t size) {
       C10_UNLIKELY(status != Status::Ok)) {
     address = retry_or_fail(status, device, size, queue);
   }
-  trackers.deliver();
-  trace_allocation(address);
-  if (C10_UNLIKELY(c10::memoryProfilingEnabled())) {
-    tell_profiler(address, false);
+  return reported(address);
+}
+
+[[maybe_unused]] void* allocate_at(DeviceIndex device, size_t size, void* address) {
+  if (size == 0) {
+    return nullptr;
   }
-  return address;
+  const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
+  check(table.allocate_at(on(device), size, queue, address));
+  return reported(address);
 }
 
 } // namespace

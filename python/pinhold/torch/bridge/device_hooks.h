@@ -3,12 +3,26 @@
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <dlfcn.h>
 
+#include <cstring>
 #include <string>
 
 #include "device_trace.h"
 
 namespace pinhold {
+
+// Whether the code at `caller` takes a snapshot in order to register its segments with NCCL. Pages
+// move, so it must not hear of them.
+//
+// Telling it later that they are gone would deregister memory that a collective may be using. Nor
+// can it be told when it attaches its tracker: that calls the singleton which is being constructed.
+// So it is known by where it is. All other code of that library which takes a snapshot pickles it.
+inline bool would_register(const void* caller) {
+  Dl_info place{};
+  return dladdr(caller, &place) != 0 && std::strstr(place.dli_fname, "libtorch_cuda.so") &&
+      !(place.dli_sname && std::strstr(place.dli_sname, "snapshot_pickled"));
+}
 
 struct PoolHooks {
   c10::DeviceIndex device;

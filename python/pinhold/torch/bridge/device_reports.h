@@ -13,15 +13,15 @@ Sink<T> sink(Take& take) {
   return {&take, [](void* context, const T& item) noexcept { (*static_cast<Take*>(context))(item); }};
 }
 
+inline c10::CachingAllocator::Stat to_torch(const Gauge& gauge) {
+  return {gauge.current, gauge.peak, gauge.added, gauge.removed};
+}
+
 inline c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceFigures& ours) {
   c10::CachingDeviceAllocator::DeviceStats stats;
   for (size_t size = 0; size < std::size(ours.sizes); ++size) {
     const auto copy = [&](auto& to, Gauge Gauges::* from) {
-      const Gauge& gauge = ours.sizes[size].*from;
-      to[size].current = gauge.current;
-      to[size].peak = gauge.peak;
-      to[size].allocated = gauge.added;
-      to[size].freed = gauge.removed;
+      to[size] = to_torch(ours.sizes[size].*from);
     };
     copy(stats.allocation, &Gauges::allocated_blocks);
     copy(stats.allocated_bytes, &Gauges::allocated_bytes);

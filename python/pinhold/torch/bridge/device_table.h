@@ -34,6 +34,18 @@ struct Usage {
   size_t block, allocated, reserved;
 };
 
+struct Origin {
+  PoolId pool;
+  void* stream;
+  uint64_t capture;
+};
+
+struct PoolRow {
+  PoolId pool;
+  // In the order of torch's StatType.
+  Gauge reserved[3];
+};
+
 // The core owns `context`. Each function returns null, or why it failed.
 struct Hooks {
   void* context;
@@ -93,18 +105,21 @@ struct DeviceTable {
   const char* (*last_error)();
   Status (*set_client)(Client);
   Status (*allocate)(Device, size_t size, const Queue&, void** address);
+  Status (*allocate_at)(Device, size_t size, const Queue&, void* address);
   Status (*free)(const Devices*, void* address);
   Status (*record)(Device, void* address, const Queue&);
   Status (*include_stream)(Device, const Queue&);
   Status (*thread_has_context)(Device, bool* out);
   Status (*start_tracing)(Device);
   Status (*usage)(const Devices*, void* address, int* ordinal, Usage* out);
+  Status (*origin)(const Devices*, const void* address, int* ordinal, Origin* out);
   Status (*trim)(const Devices*, PoolId);
   Status (*grant_peer)(Device, uint32_t peer);
   Status (*set_fraction)(Device, double fraction);
   Status (*fraction)(Device, double* out);
   Status (*headroom)(Device, size_t* out);
   Status (*stats)(Device, DeviceFigures* out);
+  Status (*reserved_by_pool)(Device, Sink<PoolRow>);
   Status (*reset_peaks)(Device);
   Status (*reset_totals)(Device);
   Status (*segments)(const Devices*, PoolId, Sink<SegmentRow>);

@@ -5,9 +5,13 @@
 #include <algorithm>
 #include <atomic>
 
-#include "allocator_options.h"
 #include "common.h"
 #include "host_table.h"
+
+// Earlier releases have only options that mean nothing to pinhold.
+#if PINHOLD_TORCH >= 210
+#include "allocator_options.h"
+#endif
 
 namespace pinhold {
 namespace {
@@ -74,10 +78,17 @@ class HostAllocator final : public at::HostAllocator {
     HostStats ours{};
     check(table_.stats(table_.host, &ours));
     at::HostStats stats = previous_->get_stats();
+#if PINHOLD_TORCH >= 210
     add(stats.active_requests, ours.active_blocks);
     add(stats.active_bytes, ours.active_bytes);
     add(stats.allocations, ours.reserved_extents);
     add(stats.allocated_bytes, ours.reserved_bytes);
+#else
+    add(stats.allocation, ours.active_blocks);
+    add(stats.allocated_bytes, ours.active_bytes);
+    add(stats.segment, ours.reserved_extents);
+    add(stats.reserved_bytes, ours.reserved_bytes);
+#endif
     add(stats.host_alloc_time, ours.pin_time);
     add(stats.host_free_time, ours.unpin_time);
     stats.num_host_alloc += ours.reserved_extents.added;
@@ -95,6 +106,8 @@ class HostAllocator final : public at::HostAllocator {
     previous_->reset_peak_stats();
   }
 
+  // Before this release, a captured copy's record_event is all that tells of a graph.
+#if PINHOLD_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
       override {
     if (!serves()) {
@@ -118,6 +131,51 @@ class HostAllocator final : public at::HostAllocator {
       });
     }
   }
+#endif
+
+#if PINHOLD_TORCH >= 214
+  void record_history(
+      bool enabled,
+      c10::CachingDeviceAllocator::CreateContextFn,
+      size_t,
+      c10::CachingDeviceAllocator::RecordContext,
+      bool) override {
+    warn_of_history(enabled);
+  }
+#endif
+
+#if PINHOLD_TORCH >= 216
+  void create_pool(c10::MempoolId_t pool) override {
+    if (!serves()) {
+      return previous_->create_pool(pool);
+    }
+    check(table_.create_mem_pool(table_.host, id_of(pool)));
+  }
+
+  bool retain_pool(c10::MempoolId_t pool) override {
+    return check(table_.retain_mem_pool(id_of(pool))) == Status::Ok || previous_->retain_pool(pool);
+  }
+
+  bool is_host_mem_pool(c10::MempoolId_t pool) override {
+    return use_count(pool) > 0 || previous_->is_host_mem_pool(pool);
+  }
+
+  int get_pool_use_count(c10::MempoolId_t pool) override {
+    return use_count(pool) + previous_->get_pool_use_count(pool);
+  }
+
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    if (check(table_.begin_route(id_of(pool))) == Status::NotOurs) {
+      previous_->begin_allocate_current_thread_to_pool(pool);
+    }
+  }
+
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    if (check(table_.end_route(id_of(pool))) == Status::NotOurs) {
+      previous_->end_allocate_current_thread_to_pool(pool);
+    }
+  }
+#endif
 
   void copy_data(void* destination, const void* source, size_t count) const override {
     default_copy_data(destination, source, count);
@@ -137,6 +195,12 @@ class HostAllocator final : public at::HostAllocator {
     return checked(status, table_.last_error);
   }
 
+  int use_count(c10::MempoolId_t pool) const {
+    size_t count = 0;
+    check(table_.mem_pool_use_count(id_of(pool), &count));
+    return static_cast<int>(count);
+  }
+
   // Also false where the core would give a real GPU memory that is not pinned.
   bool serves() {
     return C10_LIKELY(serves_.load(std::memory_order_relaxed)) || check_first_use();
@@ -154,7 +218,9 @@ class HostAllocator final : public at::HostAllocator {
           "its own pinned allocator. Unset PINHOLD_BACKEND, or run pinhold doctor.");
       return false;
     }
+#if PINHOLD_TORCH >= 210
     warn_of_earlier_options(Memory::Host);
+#endif
     return serves_ = true;
   }
 
@@ -194,10 +260,12 @@ extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_host() 
 
 extern "C" __attribute__((visibility("default"))) void pinhold_start_host() noexcept {
   pinhold::installed->start_serving();
+#if PINHOLD_TORCH >= 211
   pinhold::options_hook() = [earlier = pinhold::options_hook()](const std::string& text) {
     if (earlier) {
       earlier(text);
     }
     pinhold::warn_of_options(text, pinhold::Memory::Host);
   };
+#endif
 }

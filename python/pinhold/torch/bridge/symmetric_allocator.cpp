@@ -221,7 +221,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
       return found->second;
     }
     lock.unlock();
-    const auto group = std::make_shared<Group>(source, gpu(device).endpoint, device);
+    const auto group = std::make_shared<Group>(source, name, gpu(device).endpoint, device);
     lock.lock();
     before = groups_;
     std::erase_if(groups_, [](const auto& entry) { return entry.second->source.expired(); });

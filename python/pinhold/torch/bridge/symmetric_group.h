@@ -64,9 +64,9 @@ using Source = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 struct Group {
   // Waits for the other members.
-  Group(const Source& group, const Endpoint* endpoint, int device)
-      : source(group), endpoint(endpoint), device(device), rank(group->getRank()),
-        size(group->getSize()) {
+  Group(const Source& group, std::string name, const Endpoint* endpoint, int device)
+      : source(group), name(std::move(name)), endpoint(endpoint), device(device),
+        rank(group->getRank()), size(group->getSize()) {
     Cards cards(group->getStore());
     CardStore store = cards.functions();
     check(table.join(endpoint, &store, rank, size, table.timeout_ms, &team));
@@ -84,6 +84,7 @@ struct Group {
   }
 
   const c10::weak_intrusive_ptr<c10d::ProcessGroup> source;
+  const std::string name;
   const Endpoint* const endpoint;
   const int device, rank, size;
   Team* team = nullptr;

@@ -87,6 +87,11 @@ class Memory final : public symm::SymmetricMemory {
     return {c10::kCUDA, static_cast<c10::DeviceIndex>(group_->device)};
   }
 
+  // Virtual only in newer versions of torch.
+  std::string get_group_name() {
+    return group_->name;
+  }
+
   bool world_within_direct_access() override {
     return true;
   }

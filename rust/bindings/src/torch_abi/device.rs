@@ -4,11 +4,12 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use pinhold_core::device::{
-    Checkpoint, Client, DeviceAllocator, DeviceStats, Heap, Piece, Queue, SegmentHooks, StreamList,
+    Checkpoint, Client, DeviceAllocator, DeviceStats, Heap, Origin, Piece, Queue, SegmentHooks,
+    StreamList,
 };
 use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_core::history::{Action, Place};
-use pinhold_core::{Error, PoolId};
+use pinhold_core::{Error, Gauge, PoolId};
 use pyo3::pyfunction;
 
 use super::{Status, TorchFilter, VERSION, guarded, last_error, stream, text};
@@ -38,6 +39,20 @@ impl Device {
             Ok(())
         })
     }
+}
+
+/// Writes the first device that has an answer, and that answer.
+fn find<T>(
+    all: &DeviceAllocator,
+    (ordinal, out): (&mut u32, &mut T),
+    ask: impl Fn(&Heap) -> Option<T>,
+) -> Status {
+    guarded(|| {
+        let found = (all.heaps()).find_map(|heap| Some((heap.ordinal(), ask(heap)?)));
+        Ok(Status::found(
+            found.map(|found| (*ordinal, *out) = found).is_some(),
+        ))
+    })
 }
 
 /// Only the bridge makes one, of a stream that lives as long as the core may use it.
@@ -158,6 +173,12 @@ impl<T> Sink<T> {
 }
 
 #[repr(C)]
+struct PoolRow {
+    pool: PoolId,
+    reserved: [Gauge; 3],
+}
+
+#[repr(C)]
 struct SegmentRow {
     device: c_int,
     pool: PoolId,
@@ -199,6 +220,9 @@ table! {
     fn allocate(device: Device, size: usize, queue: &TorchQueue, address: &mut usize) {
         device.call(|heap| heap.allocate(size, queue.into()).map(|new| *address = new))
     }
+    fn allocate_at(device: Device, size: usize, queue: &TorchQueue, address: usize) {
+        device.call(|heap| heap.allocate_at(address, size, queue.into()))
+    }
     fn free(all: &DeviceAllocator, address: usize) {
         guarded(|| Ok(Status::found(all.free(address).is_some() || all.may_have_inherited())))
     }
@@ -215,10 +239,10 @@ table! {
         device.tell(Heap::start_tracing)
     }
     fn usage(all: &DeviceAllocator, address: usize, ordinal: &mut u32, out: &mut [usize; 3]) {
-        guarded(|| {
-            let found = all.heaps().find_map(|heap| Some((heap.ordinal(), heap.usage(address)?)));
-            Ok(Status::found(found.map(|found| (*ordinal, *out) = found).is_some()))
-        })
+        find(all, (ordinal, out), |heap| heap.usage(address))
+    }
+    fn origin(all: &DeviceAllocator, address: usize, ordinal: &mut u32, out: &mut Origin) {
+        find(all, (ordinal, out), |heap| heap.origin(address))
     }
     fn trim(all: &DeviceAllocator, pool: PoolId) {
         guarded(|| {
@@ -243,6 +267,12 @@ table! {
     }
     fn stats(device: Device, out: &mut DeviceStats) {
         device.read(out, |heap| Ok(heap.stats()))
+    }
+    fn reserved_by_pool(device: Device, sink: Sink<PoolRow>) {
+        device.tell(|heap| {
+            let rows = heap.reserved_by_pool().into_iter();
+            sink.extend(rows.map(|(pool, reserved)| PoolRow { pool, reserved }))
+        })
     }
     fn reset_peaks(device: Device) {
         device.tell(Heap::reset_peaks)

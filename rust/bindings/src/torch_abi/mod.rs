@@ -5,6 +5,7 @@
 
 pub(crate) mod device;
 pub(crate) mod host;
+mod host_pools;
 pub(crate) mod symmetric;
 
 use std::cell::RefCell;
@@ -15,7 +16,7 @@ use pinhold_core::driver::StreamRef;
 use pinhold_core::{Error, Filter};
 
 /// Raised with every change to a table or its types.
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -37,6 +38,7 @@ impl Status {
 struct TorchFilter {
     context: *mut c_void,
     announces_capture: bool,
+    releases_each_begin: bool,
     current_stream: extern "C" fn(&mut usize, &mut c_int) -> bool,
     accepts: extern "C" fn(*mut c_void) -> bool,
     destroy: extern "C" fn(*mut c_void),
@@ -48,6 +50,10 @@ unsafe impl Send for TorchFilter {}
 impl Filter for TorchFilter {
     fn announces_capture(&self) -> bool {
         self.announces_capture
+    }
+
+    fn releases_each_begin(&self) -> bool {
+        self.releases_each_begin
     }
 
     fn current_stream(&self) -> Option<StreamRef> {

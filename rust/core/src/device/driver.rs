@@ -42,6 +42,11 @@ pub trait DeviceDriver: Driver {
     fn total_memory(&self, device: u32) -> DriverResult<usize> {
         Ok(self.memory(device)?.total)
     }
+    /// Whether no more can be had than [`memory`](Self::memory) says is free. An integrated GPU's
+    /// figure leaves out the page cache and swap.
+    fn knows_free_memory(&self, _device: u32) -> bool {
+        true
+    }
     /// The calling thread's context.
     fn current_context(&self, _device: u32) -> CurrentContext {
         CurrentContext::None

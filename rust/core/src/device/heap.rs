@@ -7,15 +7,15 @@ use std::sync::{Arc, Once};
 
 use pinhold_os::sync::{Mutex, MutexGuard, RwLock};
 
-use super::ledger::{Growth, Layout, Ledger, Need, Segment, Share, rounded};
+use super::ledger::{Growth, Layout, Ledger, Need, Origin, Segment, Share, rounded};
 use super::shortage::{Refusal, Turn};
 use super::{Client, CurrentContext, DeviceDriver, DeviceStats, Memory};
 use crate::arena::Search;
-use crate::driver::{Capture, Relaxed, Stream, StreamRef};
+use crate::driver::{Relaxed, Stream, StreamRef};
 use crate::holds::{Mark, StreamHolds, ToMark};
 use crate::pools::captures::Captures;
 use crate::pools::{Entry, Home, registry};
-use crate::{PoolId, Result, history, lock};
+use crate::{Gauge, PoolId, Result, history, lock};
 
 /// The stream that a block is for.
 #[derive(Clone, Copy, Debug)]
@@ -102,8 +102,7 @@ impl Heap {
     #[inline]
     pub fn allocate(&self, size: usize, queue: Queue) -> Result<usize> {
         if self.home.has_detours() || history::is_on() {
-            let routed = self.allocate_routed(size, queue);
-            return routed.inspect(|&address| history::add_stack(address));
+            return self.allocate_routed(size, queue);
         }
         self.allocate_in(PoolId::DEFAULT, size, queue)
     }
@@ -111,14 +110,9 @@ impl Heap {
     /// [`allocate`](Self::allocate), from a given pool.
     #[inline(always)]
     pub fn allocate_in(&self, pool: PoolId, size: usize, queue: Queue) -> Result<usize> {
-        let (address, stream) = self.serve(pool, size, queue)?;
-        // A capture that nobody announced has no pool, so its graph holds each of its blocks.
-        if queue.stream.can_capture()
-            && let Ok(Capture::Active(capture)) = self.driver.capture(stream)
-        {
-            self.ledger().hold_for_capture(address, stream, capture);
-        }
-        Ok(address)
+        let served = self.serve(pool, size, queue)?;
+        self.hold_if_captured(served, queue, None);
+        Ok(served.0)
     }
 
     #[inline(always)]
@@ -227,13 +221,10 @@ impl Heap {
         Ok(self.ledger().grant_peer(peer)?)
     }
 
-    /// [`grant_peer`](Self::grant_peer) for each device that can be one. Only the first call acts.
+    /// Grants each later page to every device that can be a peer, as far as the driver allows.
     pub fn grant_all_peers(&self) {
-        self.all_peers.call_once(|| {
-            for peer in self.driver.peers(self.device) {
-                let _ = self.grant_peer(peer);
-            }
-        });
+        let list = || self.ledger().possible_peers = self.driver.peers(self.device);
+        self.all_peers.call_once(list);
     }
 
     /// The device's memory, as the driver sees it.
@@ -294,14 +285,29 @@ impl Heap {
         self.ledger().pool_of(address)
     }
 
+    /// Where a live block came from.
+    pub fn origin(&self, address: usize) -> Option<Origin> {
+        self.ledger().origin(address)
+    }
+
+    /// The reserved bytes of each pool but the default one: all, small and large. A pool's row
+    /// outlasts it.
+    pub fn reserved_by_pool(&self) -> Vec<(PoolId, [Gauge; 3])> {
+        self.ledger().reserved_by_pool.rows()
+    }
+
     /// Sets each peak to the current value.
     pub fn reset_peaks(&self) {
-        self.ledger().fresh_stats().reset_peaks();
+        let mut ledger = self.ledger();
+        ledger.fresh_stats().reset_peaks();
+        ledger.reserved_by_pool.reset(Gauge::reset_peak);
     }
 
     /// Sets the running totals to zero.
     pub fn reset_totals(&self) {
-        self.ledger().fresh_stats().reset_totals();
+        let mut ledger = self.ledger();
+        ledger.fresh_stats().reset_totals();
+        ledger.reserved_by_pool.reset(Gauge::reset_totals);
     }
 
     /// The segments of one pool or of all, in the order of their addresses.

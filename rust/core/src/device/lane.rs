@@ -104,6 +104,20 @@ impl Lane {
         Some(whole)
     }
 
+    /// Takes `len` free bytes at `address`, or with no splitting the segment that starts there.
+    pub fn take_at(&mut self, address: usize, len: usize, may_split: bool) -> Option<Extent> {
+        let end = address.checked_add(len)?;
+        let is_around = |range: &Extent| range.start <= address && end <= range.end();
+        let range = self.free().ranges().find(is_around)?;
+        let part = if may_split {
+            range.clip(address, end)
+        } else {
+            range
+        };
+        let is_aligned = part.start == address && (address - range.segment).is_multiple_of(UNIT);
+        (is_aligned && self.free.cut(&[part])).then_some(part)
+    }
+
     #[inline]
     pub fn give(&mut self, extent: Extent) {
         self.fence = None;

@@ -24,7 +24,7 @@ use pinhold_os::{PerProcess, Process};
 pub use self::client::{Client, StreamList};
 pub use self::driver::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 pub use self::heap::{Heap, Queue};
-pub use self::ledger::{BlockState, Checkpoint, Piece, Restored, Segment};
+pub use self::ledger::{BlockState, Checkpoint, Origin, Piece, Restored, Segment};
 pub use self::pools::{Registration, SegmentHooks};
 pub use self::stats::{DeviceStats, Gauges};
 use crate::driver::{DriverError, DriverResult};

@@ -4,16 +4,16 @@ use std::sync::Arc;
 
 use pinhold_os::sync::MutexGuard;
 
-use super::heap::{Heap, Queue};
+use super::heap::{Heap, Queue, Served};
 use super::ledger::{Layout, Ledger, Share};
-use crate::driver::{Driver, Stream};
+use crate::driver::{Capture, Driver, DriverError, Stream};
 use crate::holds::Graph;
 use crate::pools::Entry;
 use crate::pools::captures::{Captures, Keeper};
 use crate::pools::recording::Recording;
 use crate::pools::registry;
 use crate::pools::tenure::Tenure;
-use crate::{Detail, Filter, PoolId, PoolReport, Result, lock};
+use crate::{Bytes, Detail, Error, Filter, PoolId, PoolReport, Result, history, lock};
 
 impl Heap {
     /// As [`HostAllocator::begin_pool`](crate::HostAllocator::begin_pool), except that a graph holds
@@ -41,8 +41,28 @@ impl Heap {
         registry::reports(Some(&self.home), detail)
     }
 
+    /// [`allocate`](Self::allocate) at an address that is free, in the pool, stream and size class
+    /// that the request would be served from.
+    pub fn allocate_at(&self, address: usize, size: usize, queue: Queue) -> Result<()> {
+        let take = |pool| {
+            let mut ledger = self.reclaimed();
+            let lane = ledger.find_lane(pool, size, queue);
+            let lane = lane.filter(|&lane| ledger.take_at(lane, address, size));
+            Ok((
+                address,
+                ledger.lanes[lane.ok_or_else(|| not_free(address, size))?].stream,
+            ))
+        };
+        self.routed(queue, take).map(drop)
+    }
+
     #[inline(never)]
     pub(super) fn allocate_routed(&self, size: usize, queue: Queue) -> Result<usize> {
+        self.routed(queue, |pool| self.serve(pool, size, queue))
+    }
+
+    /// Has `serve` take a block from the pool that the calling thread's requests go to.
+    fn routed(&self, queue: Queue, serve: impl FnOnce(PoolId) -> Result<Served>) -> Result<usize> {
         let mut captures = self.reviewed_captures();
         let innermost = captures.best_fit(self.driver(), |_| true);
         let (pool, graph) = match innermost.map(|r| (r.route.pool.id, r.graph())) {
@@ -54,12 +74,33 @@ impl Heap {
             Some(route) => route,
         };
         drop(captures);
-        let Some(graph) = graph else {
-            return self.allocate_in(pool, size, queue);
-        };
-        let (address, _) = self.serve(pool, size, queue)?;
-        self.ledger().hold_pool(pool, graph);
-        Ok(address)
+        let served = serve(pool)?;
+        self.hold_if_captured(served, queue, graph.map(|graph| (pool, graph)));
+        history::add_stack(served.0);
+        Ok(served.0)
+    }
+
+    /// The graph that was `announced` holds a new block's pool. A capture that nobody announced has
+    /// no pool, so its graph holds each of its blocks.
+    #[inline(always)]
+    pub(super) fn hold_if_captured(
+        &self,
+        (address, stream): Served,
+        queue: Queue,
+        announced: Option<(PoolId, Graph)>,
+    ) {
+        if let Some((pool, graph)) = announced {
+            self.ledger().hold_pool(pool, graph);
+        }
+        if queue.stream.can_capture()
+            && let Ok(Capture::Active(capture)) = self.driver.capture(stream)
+        {
+            let mut ledger = self.ledger();
+            ledger.note_capture(address, capture);
+            if announced.is_none() {
+                ledger.hold_for_capture(address, stream, capture);
+            }
+        }
     }
 
     /// A thread that drops an older block in its capture has most likely just used it there.
@@ -82,6 +123,16 @@ impl Heap {
         captures.review(self);
         captures
     }
+}
+
+fn not_free(address: usize, size: usize) -> Error {
+    let cause = format!(
+        "cannot allocate {} at the exact address {address:#x}: that is not an aligned, free and \
+         mapped range of the current pool, stream and size class. Idle pages of the default pool \
+         can move, and those of a MemPool or a graph's pool stay where they are",
+        Bytes(size)
+    );
+    DriverError::new(cause).into()
 }
 
 fn is_a_capture(recording: &Recording) -> bool {

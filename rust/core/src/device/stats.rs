@@ -1,6 +1,8 @@
 //! A device's counters, in the form of torch's.
 
-use crate::Gauge;
+use rustc_hash::FxHashMap;
+
+use crate::{Gauge, PoolId};
 
 /// The figures of some of a device's lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -93,5 +95,27 @@ impl DeviceStats {
     fn gauges(&mut self) -> impl Iterator<Item = &mut Gauge> {
         let classes = [&mut self.all, &mut self.small, &mut self.large];
         classes.into_iter().flat_map(Gauges::each)
+    }
+}
+
+/// The reserved bytes of each private pool: all, small and large.
+#[derive(Default)]
+pub(super) struct ReservedByPool(FxHashMap<PoolId, [Gauge; 3]>);
+
+impl ReservedByPool {
+    pub fn count(&mut self, pool: PoolId, small: bool, change: impl Fn(&mut Gauge)) {
+        if pool != PoolId::DEFAULT {
+            let [all, small_class, large_class] = self.0.entry(pool).or_default();
+            change(all);
+            change(if small { small_class } else { large_class });
+        }
+    }
+
+    pub fn rows(&self) -> Vec<(PoolId, [Gauge; 3])> {
+        self.0.iter().map(|(&pool, &row)| (pool, row)).collect()
+    }
+
+    pub fn reset(&mut self, reset: impl Fn(&mut Gauge)) {
+        self.0.values_mut().flatten().for_each(reset);
     }
 }

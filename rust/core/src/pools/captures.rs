@@ -34,8 +34,8 @@ pub(crate) struct Captures {
     /// Pools whose recording was found over, and was ended and released here. If `end` does come,
     /// so will `release`.
     abandoned: FxHashSet<PoolId>,
-    /// Pools whose last `end` may have come in the middle of a capture.
-    paused: FxHashSet<PoolId>,
+    /// Pools whose last `end` may have come in the middle of a capture, with its stream if known.
+    paused: FxHashMap<PoolId, Option<Stream>>,
 }
 
 impl Captures {
@@ -62,15 +62,14 @@ impl Captures {
             return Err(Error::DefaultPoolCannotRecord);
         }
         self.review(books);
-        let recording = Recording::new(books.driver(), books.pool_for_begin(id), filter);
+        let mut recording = Recording::new(books.driver(), books.pool_for_begin(id), filter);
         self.abandon_if(books, |old| old.is_displaced_by(&recording));
         if self.recording_pools().any(|pool| pool == id) {
             return Err(Error::AlreadyRecording(id));
         }
-        let resumed = self.paused.remove(&id) && recording.is_resumed();
+        let shares_use = (self.paused.remove(&id)).is_some_and(|stream| recording.resume(stream));
         books.with_tenure(&recording.route.pool, |tenure| {
-            // A capture is released once, however often it was resumed.
-            if !(resumed && tenure.is_begun()) {
+            if !(shares_use && tenure.is_begun()) {
                 tenure.add_begin();
             }
         });
@@ -89,14 +88,16 @@ impl Captures {
             let mut recording = self.recordings.remove(at);
             if recording.current_capture(books.driver()).is_some() {
                 review(books, &mut recording);
-                self.paused.insert(id);
+            }
+            if let Some(stream) = recording.unfinished_capture(books.driver()) {
+                self.paused.insert(id, Some(stream));
             }
             if let Some(graph) = recording.unwatched_graph() {
                 books.leave_unwatched(&recording.route.pool, graph);
             }
         } else if self.abandoned.remove(&id) {
             books.with_tenure(&books.pool_for_begin(id), Tenure::add_begin);
-            self.paused.insert(id);
+            self.paused.insert(id, None);
         } else {
             return false;
         }

@@ -23,6 +23,10 @@ const BYTES_WORTH_A_NODE: usize = 128;
 pub trait Filter: Send {
     /// Whether it stands for a capture that is about to start on the current stream.
     fn announces_capture(&self) -> bool;
+    /// Whether a `begin` that resumes a capture will have a `release` of its own.
+    fn releases_each_begin(&self) -> bool {
+        false
+    }
     /// The stream that the calling thread queues its work on, if it has one.
     ///
     /// The stream that a capture is announced on must live until the recording is over.
@@ -39,6 +43,8 @@ struct Announced {
     /// Whether `origin` was capturing already. torch ends and begins again around the body of a
     /// conditional node, which is captured under another id.
     resumed: bool,
+    /// The stream that the outermost capture began on. `origin` may be that of a node's body.
+    outermost: Stream,
     /// Known once a thread in the capture has called the allocator.
     id: Option<u64>,
     /// The last count of the graph's nodes.
@@ -92,6 +98,7 @@ impl Recording {
             .then(|| capturable(driver, &*filter));
         let announced = origin.flatten().map(|origin| Announced {
             origin,
+            outermost: origin,
             thread: thread::current().id(),
             resumed: matches!(driver.capture(origin), Ok(Capture::Active(_))),
             id: None,
@@ -119,8 +126,20 @@ impl Recording {
         self.graph().filter(|_| self.capture_id().is_none())
     }
 
-    pub fn is_resumed(&self) -> bool {
-        self.announced.as_ref().is_some_and(|a| a.resumed)
+    /// Takes up a capture whose recording has just ended, if its stream is capturing. True if it
+    /// does, and no `release` will come for it.
+    pub fn resume(&mut self, outermost: Option<Stream>) -> bool {
+        let Some(announced) = self.announced.as_mut().filter(|a| a.resumed) else {
+            return false;
+        };
+        announced.outermost = outermost.unwrap_or(announced.origin);
+        !self.filter.releases_each_begin()
+    }
+
+    /// The stream of the outermost capture, if that is still under way.
+    pub fn unfinished_capture(&self, driver: &dyn Driver) -> Option<Stream> {
+        let outermost = self.announced.as_ref().map(|announced| announced.outermost);
+        outermost.filter(|&stream| matches!(driver.capture(stream), Ok(Capture::Active(_))))
     }
 
     /// Whether this was announced on the stream that `later` is about to capture on.

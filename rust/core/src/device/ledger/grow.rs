@@ -159,14 +159,21 @@ impl Ledger {
             Err(Refusal::Limit)
         } else if share.reserved.current as usize + len > share.tenure.pool.limit() {
             Err(Refusal::PoolLimit)
-        } else if len >= WORTH_ASKING
-            && !share.is_supplied()
-            && len > self.driver.memory(self.device)?.free
-        {
+        } else if len >= WORTH_ASKING && !share.is_supplied() && len > self.most_available()? {
             Err(Refusal::Full)
         } else {
             Ok(())
         }
+    }
+
+    /// No more than this can be had from the driver.
+    fn most_available(&self) -> DriverResult<usize> {
+        let memory = self.driver.memory(self.device)?;
+        let reserved = self.stats.all.reserved_bytes.current as usize;
+        Ok(match self.driver.knows_free_memory(self.device) {
+            true => memory.free,
+            false => memory.total.saturating_sub(reserved),
+        })
     }
 
     /// How much the default pool may still grow for a request of `size` before it moves pages. The

@@ -24,6 +24,7 @@ pub(super) use self::pages::Retired;
 pub use self::report::{BlockState, Piece, Segment};
 pub(super) use self::shares::{Layout, Share};
 use super::lane::{Extent, Lane, LaneId, LaneKey, SMALL, UNIT};
+use super::stats::ReservedByPool;
 use super::thrift::Thrift;
 use super::{Client, DeviceDriver, DeviceStats, Queue};
 use crate::PoolId;
@@ -38,11 +39,25 @@ pub(super) fn rounded(size: usize) -> usize {
     size.clamp(1, MAX_CAPACITY).next_multiple_of(UNIT)
 }
 
+/// Where a block came from.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Origin {
+    /// Its pool.
+    pub pool: PoolId,
+    /// The handle of the stream that can reuse it at once.
+    pub stream: usize,
+    /// The id of the capture that it was allocated in, or 0.
+    pub capture: u64,
+}
+
 /// A block that something holds.
 struct Block {
     lane: LaneId,
     extent: Extent,
     size: usize,
+    /// The id of the capture that it was allocated in, or 0.
+    capture: u64,
     owned: bool,
     graph_holds: u32,
     stream_holds: u32,
@@ -74,6 +89,7 @@ pub(super) struct Ledger {
     /// While a request is short, no other is served.
     pub is_short: bool,
     pub stats: DeviceStats,
+    pub reserved_by_pool: ReservedByPool,
     pub thrift: Thrift,
 
     pub holds: StreamHolds<usize>,
@@ -95,6 +111,8 @@ pub(super) struct Ledger {
     doomed: Vec<Retired>,
     /// The other devices that are granted every page.
     peers: Vec<u32>,
+    /// Those that are granted it if the driver agrees. A GPU may have only so many peers.
+    pub possible_peers: Vec<u32>,
     last_page: u64,
 }
 
@@ -117,6 +135,7 @@ impl Ledger {
             unreserved: FxHashSet::from_iter([PoolId::DEFAULT]),
             is_short: false,
             stats: DeviceStats::default(),
+            reserved_by_pool: ReservedByPool::default(),
             thrift: Thrift::default(),
             holds: StreamHolds::default(),
             graphs: GraphHolds::default(),
@@ -128,6 +147,7 @@ impl Ledger {
             moved: VecDeque::new(),
             doomed: Vec::new(),
             peers: Vec::new(),
+            possible_peers: Vec::new(),
             last_page: 0,
         }
     }
@@ -185,6 +205,14 @@ impl Ledger {
         Some(self.own(id, extent?, size))
     }
 
+    /// Takes the owned block that starts at `address`. False unless all of it is free in the lane.
+    pub fn take_at(&mut self, id: LaneId, address: usize, size: usize) -> bool {
+        let lane = &mut self.lanes[id];
+        let may_split = self.shares[&lane.key.pool].layout != Layout::WholeSegments;
+        let taken = lane.take_at(address, rounded(size), may_split);
+        taken.map(|extent| self.own(id, extent, size)).is_some()
+    }
+
     /// Enters an owned block, which is in no free range, and returns its address.
     #[inline(always)]
     fn own(&mut self, lane: LaneId, extent: Extent, size: usize) -> usize {
@@ -206,6 +234,7 @@ impl Ledger {
             lane,
             extent,
             size,
+            capture: 0,
             owned: true,
             graph_holds: 0,
             stream_holds: 0,
@@ -267,7 +296,20 @@ impl Ledger {
 
     /// The pool of an owned block.
     pub fn pool_of(&self, address: usize) -> Option<PoolId> {
-        self.owned(address).map(|b| self.lanes[b.lane].key.pool)
+        self.origin(address).map(|origin| origin.pool)
+    }
+
+    /// Where an owned block came from.
+    pub fn origin(&self, address: usize) -> Option<Origin> {
+        self.owned(address).map(|block| Origin {
+            pool: self.lanes[block.lane].key.pool,
+            stream: self.lanes[block.lane].stream.handle(),
+            capture: block.capture,
+        })
+    }
+
+    pub fn note_capture(&mut self, address: usize, capture: u64) {
+        self.block(address).capture = capture;
     }
 
     fn owned(&self, address: usize) -> Option<&Block> {

@@ -29,8 +29,14 @@ impl Ledger {
     /// Maps a page for this device and its peers.
     pub(super) fn map(&self, page: &PageHandle, at: Extent) -> DriverResult<()> {
         self.driver.map(page, at.start, at.len)?;
+        let grant = |&device: &u32| self.driver.grant(device, at.start, at.len);
+        let offer = |peer| match grant(peer) {
+            Err(refusal) if !refusal.out_of_memory => Ok(()),
+            other => other,
+        };
         let mut devices = std::iter::once(&self.device).chain(&self.peers);
-        let granted = devices.try_for_each(|&device| self.driver.grant(device, at.start, at.len));
+        let granted = devices.try_for_each(grant);
+        let granted = granted.and_then(|()| self.possible_peers.iter().try_for_each(offer));
         granted.inspect_err(|_| drop(self.driver.unmap(at.start, at.len)))
     }
 
@@ -69,6 +75,7 @@ impl Ledger {
         class.reserved_pages.add(1);
         class.reserved_bytes.add(len);
         self.share(key.pool).reserved.add(len);
+        (self.reserved_by_pool).count(key.pool, key.small, |gauge| gauge.add(len));
     }
 
     pub(super) fn count_out(&mut self, key: LaneKey, len: usize) {
@@ -76,6 +83,7 @@ impl Ledger {
         class.reserved_pages.remove(1);
         class.reserved_bytes.remove(len);
         self.share(key.pool).reserved.remove(len);
+        (self.reserved_by_pool).count(key.pool, key.small, |gauge| gauge.remove(len));
     }
 
     /// Lets `peer` use every page, now and later.

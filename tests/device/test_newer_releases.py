@@ -1,0 +1,166 @@
+"""What later releases of torch have added to its device allocator."""
+
+import gc
+from contextlib import contextmanager
+
+import pytest
+import torch
+from gpu_support import held_up, on_gpu, pinned, pool_of, uploaded, values
+from pinhold.torch import mem_pool, status
+from support import KIB, MIB, torch_is
+
+
+@contextmanager
+def if_node(graph, predicate):
+    graph.begin_capture_to_if_node(predicate)
+    yield
+    graph.end_capture_to_conditional_node()
+
+
+def graph_with_if_nodes(pool_id):
+    """One after another, and one inside another. Returns the pools of their tensors too."""
+    graph, predicate, pools = torch.cuda.CUDAGraph(), on_gpu(1).bool(), set()
+
+    def work():
+        pools.add(pool_of(on_gpu(32 * MIB).fill_(1)))
+
+    with torch.cuda.graph(graph, pool=pool_id):
+        work()
+        with if_node(graph, predicate):
+            work()
+        with if_node(graph, predicate):
+            with if_node(graph, predicate):
+                work()
+            work()
+        work()
+    return graph, pools
+
+
+@pytest.mark.torch("2.12")
+def test_a_graph_with_conditional_nodes_is_one_use_of_its_pool():
+    before, pool = torch.cuda.memory_reserved(), torch.cuda.MemPool()
+    graph, pools = graph_with_if_nodes(pool.id)
+    assert pools == {pool.id}
+    # Until then, torch's own allocator keeps two more uses for each node, for ever.
+    is_exact = torch_is("2.16") or status().device
+    leaked = 0 if is_exact else 6
+    assert pool.use_count() == 2 + leaked
+    del graph
+    assert pool.use_count() == 1 + leaked
+    del pool
+    torch.cuda.empty_cache()
+    assert (torch.cuda.memory_reserved() == before) == is_exact
+
+
+@pytest.mark.torch("2.12")
+def test_a_pool_keeps_its_allocator_after_conditional_nodes():
+    pool = mem_pool("with nodes", limit="256MiB")
+    graph_with_if_nodes(pool.id)
+    gc.collect()
+    torch.cuda.empty_cache()
+    with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError):
+        on_gpu(1024 * MIB)
+
+
+@pytest.mark.torch("2.12")
+def test_a_checkpoint_is_restored_after_conditional_nodes():
+    pool = torch.cuda.graph_pool_handle()
+    _graph, _ = graph_with_if_nodes(pool)
+    torch._C._cuda_setCheckpointPoolState(0, torch._C._cuda_getCheckpointState(0, pool), [], [])
+    assert torch._C._cuda_checkPoolLiveAllocations(0, pool, set())
+
+
+def test_a_lazy_clone_is_copied_in_the_order_of_its_stream():
+    # Before this release, torch's own allocator copies on the legacy stream.
+    is_ordered = torch_is("2.16") or status().device
+    stream, later = torch.cuda.Stream(), pinned(KIB, 2)
+    with stream:
+        tensor = uploaded(1, KIB)
+        # Now, so that no request waits for the device.
+        [on_gpu(KIB) for _ in range(2)]
+        with held_up(stream):
+            tensor.copy_(later, non_blocking=True)
+            clone = tensor._lazy_clone()
+            clone[:1].copy_(later[:1], non_blocking=True)
+            torch.cuda.default_stream().synchronize()
+    assert values(clone[1:]) == {2 if is_ordered else 1}
+
+
+@pytest.mark.torch("2.16")
+def test_a_lazy_clone_shares_where_one_stream_orders_both():
+    def shares(tensor):
+        before = torch.cuda.memory_allocated()
+        _clone = tensor._lazy_clone()
+        return torch.cuda.memory_allocated() == before
+
+    of_default_stream, pool, graph = on_gpu(MIB), torch.cuda.MemPool(), torch.cuda.CUDAGraph()
+    with torch.cuda.use_mem_pool(pool):
+        assert not shares(on_gpu(MIB))
+    with torch.cuda.Stream():
+        assert (shares(on_gpu(MIB)), shares(of_default_stream)) == (True, False)
+    with torch.cuda.graph(graph):
+        assert shares(on_gpu(MIB).fill_(1))
+    assert shares(of_default_stream)
+
+
+@pytest.mark.torch("2.13")
+@pytest.mark.parametrize("size", [KIB, 3 * MIB])
+@pytest.mark.parametrize("kind", ["default", "MemPool", "graph"])
+def test_a_storage_gets_its_address_back(kind, size):
+    pool, graph, stream = torch.cuda.MemPool(), torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    routes = {"MemPool": torch.cuda.use_mem_pool(pool), "graph": torch.cuda.graph(graph)}
+    with stream, routes.get(kind, stream):
+        storages = [on_gpu(size).fill_(1).untyped_storage() for _ in range(3)]
+        addresses, allocated = [s.data_ptr() for s in storages], torch.cuda.memory_allocated()
+        for storage in storages:
+            storage.resize_(0)
+        for at in (1, 2, 0):
+            storages[at]._resize_with_addr_(size, addresses[at])
+        assert [storage.data_ptr() for storage in storages] == addresses
+        assert torch.cuda.memory_allocated() == allocated
+        assert on_gpu(size).data_ptr() not in addresses
+
+
+@pytest.mark.torch("2.13")
+def test_an_exact_address_that_is_not_free_for_the_request_is_refused():
+    live, freed = on_gpu(3 * MIB), on_gpu(3 * MIB).data_ptr()
+
+    def is_refused(size, address):
+        with pytest.raises(RuntimeError, match=r"exact address|aligned"):
+            on_gpu(0).untyped_storage()._resize_with_addr_(size, address)
+        return torch.cuda.memory_allocated() == allocated
+
+    allocated = torch.cuda.memory_allocated()
+    assert is_refused(3 * MIB, live.data_ptr())
+    assert is_refused(2 * MIB, freed + 8)
+    assert is_refused(KIB, freed)
+    assert is_refused(2**40, freed)
+    with torch.cuda.Stream():
+        assert is_refused(3 * MIB, freed)
+
+
+@pytest.mark.torch("2.13")
+def test_each_private_pool_has_its_reserved_bytes():
+    pool = torch.cuda.MemPool()
+    pool_id = pool.id
+
+    def figures(key):
+        rows = torch.cuda.memory_stats_as_nested_dict()["reserved_bytes_by_private_pools"]
+        assert (0, 0) not in rows
+        return [rows[pool_id][size][key] // MIB for size in ("all", "small_pool", "large_pool")]
+
+    with torch.cuda.use_mem_pool(pool):
+        on_gpu(8), on_gpu(64 * MIB)
+    assert figures("current") == figures("allocated") == [66, 2, 64]
+    del pool
+    assert (figures("current"), figures("peak"), figures("freed")) == ([0] * 3, *[[66, 2, 64]] * 2)
+    torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_accumulated_memory_stats()
+    assert figures("peak") == figures("allocated") == [0] * 3
+
+
+@pytest.mark.bridge
+@pytest.mark.torch("2.16")
+def test_torchs_expandable_segments_are_refused_with_a_way_round():
+    with pytest.raises(RuntimeError, match="Use host-only mode"):
+        torch._C._cuda_restoreExpandableSegment(0, (0, 0), False, 1 << 40, 2 * MIB, 2 * MIB, 0, [])

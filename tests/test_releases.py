@@ -1,0 +1,86 @@
+"""The table of torch's releases, and the bridges against the release that is installed."""
+
+import re
+import sys
+
+import pinhold
+import pinhold.torch
+import pytest
+from pinhold.torch import _bridges, _build, _releases
+from pinhold.torch._found import find_torch
+from support import ROOT, isolated, output_of, run
+
+# The virtual methods of torch's classes that a bridge inherits, by the reason why it may.
+SAFE_TO_INHERIT = {
+    "torch's own allocators inherit it too": "is_simple_data_ptr getMemoryInfo release_resources "
+    "incref_pyobject decref_pyobject try_incref_pyobject",
+    "it calls the overload that the bridge has": "recordStream",
+    "it is for torch's history, and turning that on warns": "getContextForPointer "
+    "recordAnnotation pushCompileContext popCompileContext supportsUserMetadata setUserMetadata "
+    "getUserMetadata annotateMemory is_history_enabled get_segments get_traces "
+    "record_external_register record_external_unregister",
+    "only NVSHMEM's operators call it": "get_rank_to_global_rank get_rank_to_global_rank_dev",
+}
+# A pinned block's context is not its address, and it belongs to no stream.
+SAFE_FOR_THE_HOST = "raw_deleter allocation_stream_info"
+
+
+@pytest.mark.parametrize("source", _bridges.bridges_for(find_torch()), ids=lambda path: path.stem)
+def test_a_bridge_overrides_each_virtual_method_or_may_inherit_it(source, tmp_path):
+    flags = [*_build.compile_flags(find_torch()), "-idirafter", _build.find_cuda_headers()]
+    flags += ["-fsyntax-only", "-Wall", "-Wextra", "-Werror", f"-fdump-lang-class={tmp_path}/dump"]
+    output_of("g++", *flags, source)
+    tables = re.findall(
+        r"^Vtable for pinhold::.*?\n\n", (tmp_path / "dump").read_text(), re.M | re.S
+    )
+    methods = re.findall(r"\.\.\.\)\)([\w:{}]+)::(\w+)$", "".join(tables), re.M)
+    inherited = {name for owner, name in methods if not owner.startswith("pinhold::")}
+    safe = " ".join([*SAFE_TO_INHERIT.values(), SAFE_FOR_THE_HOST * (source == _bridges.HOST)])
+    assert len(methods) > len(inherited) > 0
+    assert inherited - set(safe.split()) == set()
+
+
+def test_the_docs_and_the_development_tools_name_the_tables_releases():
+    manual = (ROOT / "docs/torch.md").read_text()
+    rows = re.findall(r"^\| torch (2\.\d+)(?: to (2\.\d+))? ", manual, re.M)
+    spans = [
+        (_releases.series(first)[1], _releases.series(last or first)[1]) for first, last in rows
+    ]
+    named = {(2, minor) for first, last in spans for minor in range(first, last + 1)}
+    assert named == set(map(_releases.series, _releases.RELEASES))
+    assert (
+        re.search(r"torch==(.*)", (ROOT / "requirements-dev.txt").read_text())[1]
+        in _releases.RELEASES
+    )
+
+
+@pytest.mark.parametrize(
+    ("version", "warnings"), [("2.99.0a0+git", 1), (_releases.RELEASES[-1], 0)]
+)
+def test_a_torch_that_is_newer_than_the_table_gets_one_warning(version, warnings):
+    code = f"""
+import pinhold.torch, pinhold.torch._install as module
+found = module.find_torch()._replace(version={version!r})
+module.find_torch = lambda: found
+assert pinhold.torch.install() and pinhold.torch.install(limit="1GiB")
+"""
+    done = run(sys.executable, "-W", "always", "-c", code)
+    assert (done.returncode, done.stderr.count(f"torch {version} is newer")) == (0, warnings)
+
+
+@isolated()
+def test_an_old_torch_is_refused_device_memory_and_keeps_host_only_mode():
+    import torch
+
+    real = torch.__version__
+    torch.__version__ = real if _releases.is_host_only(real) else "2.10.0+cu128"
+    for request in (
+        lambda: pinhold.torch.install(device=True),
+        lambda: pinhold.torch.install(symmetric=True),
+        lambda: pinhold.torch.mem_pool("kv"),
+    ):
+        with pytest.raises(pinhold.PinholdError, match=r"host-only mode alone.* 2\.11\.0 or later"):
+            request()
+        assert not pinhold.torch.status().installed
+    torch.__version__ = real
+    assert pinhold.torch.install()
