@@ -1,6 +1,7 @@
 // Calls torch's pinned allocator as torch's own operators do, even with no GPU.
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <torch/csrc/api/include/torch/version.h>
 
 #include <string>
 
@@ -47,6 +48,7 @@ EXPORT bool record_event(void* address, int64_t stream) {
   return allocator().record_event(address, nullptr, c10::Stream(c10::Stream::UNSAFE, at::kCPU, stream));
 }
 
+#if TORCH_VERSION_MINOR >= 11
 // Routes the requests that are made while `*accepting` is true.
 EXPORT bool begin_pool(uint64_t first, uint64_t second, const bool* accepting) {
   return succeeds([&] {
@@ -61,6 +63,7 @@ EXPORT bool end_pool(uint64_t first, uint64_t second) {
 EXPORT bool release_pool(uint64_t first, uint64_t second) {
   return succeeds([&] { allocator().release_pool({first, second}); });
 }
+#endif
 
 // As another library might.
 EXPORT void outrank_pinhold() {

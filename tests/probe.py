@@ -15,8 +15,8 @@ def installed_probe(**settings):
     probe.allocate.argtypes = probe.address.argtypes = probe.release.argtypes = [word]
     probe.allocate.restype = probe.address.restype = word
     probe.record_event.argtypes, probe.record_event.restype = [word, word], ctypes.c_bool
-    probe.begin_pool.argtypes = [word] * 3
-    probe.end_pool.argtypes = probe.release_pool.argtypes = [word] * 2
-    probe.begin_pool.restype = probe.end_pool.restype = probe.release_pool.restype = ctypes.c_bool
+    for name, count in {"begin_pool": 3, "end_pool": 2, "release_pool": 2}.items():
+        if function := getattr(probe, name, None):
+            function.argtypes, function.restype = [word] * count, ctypes.c_bool
     probe.last_failure.restype = ctypes.c_char_p
     return probe

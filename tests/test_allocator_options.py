@@ -9,8 +9,9 @@ import pinhold
 import pytest
 import torch
 from gpu_support import on_gpu
-from support import MIB, stderr_of_c, under
+from support import MIB, needs_device_mode, stderr_of_c, under
 
+pytestmark = needs_device_mode
 CAP = "per_process_memory_fraction:0.01"
 WITHOUT_MEANING = (
     "backend:native, expandable_segments:True, max_split_size_mb:128, large_segment_size_mb:20, "

@@ -13,6 +13,7 @@ from probe import ALWAYS, installed_probe
 from support import KIB, MIB, in_a_fork, isolated, stderr_of_c
 
 on_cpu = isolated(PINHOLD_BACKEND="cpu")
+needs_graph_pools = pytest.mark.torch("2.11")
 
 
 def filled(probe, size, value):
@@ -65,6 +66,7 @@ def test_record_event_holds_by_any_address_in_any_allocator():
     assert not probe.record_event(torch.zeros(1).data_ptr(), stream.handle())
 
 
+@needs_graph_pools
 @on_cpu
 def test_a_captured_block_is_kept_past_its_pool_and_the_cache():
     probe, stream = installed_probe(), _native.Gpu.default().stream()
@@ -85,6 +87,7 @@ def rows():
     return {p.id: (p.use_count, p.recording, p.stats.requested_bytes) for p in pinhold.pools()}
 
 
+@needs_graph_pools
 @on_cpu
 def test_begin_end_and_release_route_by_the_filter_and_count_uses():
     probe, accepting = installed_probe(), ctypes.c_bool(True)
@@ -135,6 +138,7 @@ def test_a_pageable_pointer_never_fails_and_warns_once_in_a_capture():
     graph.end_capture()
 
 
+@pytest.mark.torch("2.10")
 @on_cpu
 def test_torchs_stats_and_cache_emptying_keep_their_meanings():
     probe, stream = installed_probe(reserve="4MiB"), _native.Gpu.default().stream()

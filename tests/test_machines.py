@@ -57,8 +57,8 @@ def test_a_pool_works_with_more_gpus_than_can_be_peers():
     pool = pinhold.torch.mem_pool("kv")
     with torch.cuda.use_mem_pool(pool):
         tensor = uploaded(1, MIB)
+    assert [at for at in range(10) if torch._C._cuda_hasPrimaryContext(at)] == [0]
     assert values(tensor) == values(tensor.to("cuda:1")) == {1}
-    assert [torch._C._cuda_hasPrimaryContext(at) for at in range(10)] == [True] * 2 + [False] * 8
 
 
 @on_standin("stock", "device")

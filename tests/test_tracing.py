@@ -6,9 +6,10 @@ from contextlib import suppress
 import torch
 from gpu_support import on_gpu
 from pinhold.torch._bridges import load_library
-from support import MIB, ROOT, under
+from support import MIB, ROOT, needs_device_mode, under
 from torch.cuda import _gpu_trace
 
+pytestmark = needs_device_mode
 ALLOC, FREE_REQUESTED, FREE_COMPLETED, SEGMENT_ALLOC, SEGMENT_FREE = range(5)
 SEGMENT_MAP, SEGMENT_UNMAP, SNAPSHOT, OOM = range(5, 9)
 Tracker = ctypes.CFUNCTYPE(None, ctypes.c_int, *[ctypes.c_size_t] * 4)

@@ -13,7 +13,9 @@ import torch.distributed._symmetric_memory as symm_mem
 from gpu_support import on_gpu, stall
 from pinhold import PinholdError, symm
 from ranks import die, fill, gloo, hear, on_ranks, tell, values
-from support import MIB, eventually, has_gpu, torch_is
+from support import MIB, eventually, has_gpu, needs_device_mode, torch_is
+
+pytestmark = needs_device_mode
 
 
 def start(rank, size, folder, **options):
