@@ -30,9 +30,12 @@ HEADLINES = {
         ),
     },
 }
-
-
 COLUMNS = ["torch", "torch, best setting", "pinhold"]
+COUNTS = [
+    "Qwen2.5-7B weights: pinned over requested",
+    "Ragged buffers: peak pinned over peak live",
+    "Ragged buffers: requests that pin memory, of 2,000",
+]
 
 
 def number(text: str) -> float:
@@ -52,6 +55,11 @@ def rows() -> list[list[str]]:
 
 def table() -> str:
     return markdown(["Measure", *COLUMNS], rows())
+
+
+def counts() -> str:
+    columns = ["Measure, simulated", "torch", "unrounded", "uncached", "pinhold"]
+    return markdown(columns, ([row, *cells("counts", row)] for row in COUNTS))
 
 
 def plot() -> None:
@@ -75,4 +83,5 @@ def plot() -> None:
 
 def publish() -> None:
     replace(ROOT / "README.md", "headlines", table())
+    replace(ROOT / "README.md", "counts", counts())
     plot()

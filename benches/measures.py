@@ -6,11 +6,12 @@ import json
 import os
 import random
 import statistics
+import sys
 import threading
 import time
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -87,20 +88,26 @@ def drifting(rng: random.Random) -> Iterator[int]:
     return (int(MIB * (16 + 112 * i / 2000) * rng.uniform(0.9, 1.1)) for i in range(2000))
 
 
+def keeping(count: int, sizes: Iterable[int]) -> Iterator[tuple[deque[torch.Tensor], float]]:
+    """Pins each size, first in first out. Yields what is alive, and the seconds it took."""
+    alive: deque[torch.Tensor] = deque()
+    for size in sizes:
+        if len(alive) == count:
+            alive.popleft()
+        start = time.perf_counter()
+        alive.append(pinned(size))
+        yield alive, time.perf_counter() - start
+
+
 def first_in_first_out(sizes: Iterator[int]) -> Figures:
     """Keeps 8 buffers alive, and writes to each so that it counts as resident."""
     start_empty()
     before = footprint()
-    alive: deque[torch.Tensor] = deque()
     peak_live, spent = 0, 0.0
-    for size in sizes:
-        if len(alive) == 8:
-            alive.popleft()
-        start = time.perf_counter()
-        alive.append(pinned(size))
-        spent += time.perf_counter() - start
+    for alive, pinning in keeping(8, sizes):
+        spent += pinning
         alive[-1][:: 2 * MIB] = 1
-        peak_live = max(peak_live, sum(len(buffer) for buffer in alive))
+        peak_live = max(peak_live, sum(map(len, alive)))
     resident, kernel, device = (now - then for now, then in zip(footprint(), before, strict=True))
     return {
         "ratio": peak_pinned() / peak_live,
@@ -129,6 +136,22 @@ def packing(seeds: int) -> Figures:
         runs = [first_in_first_out(sizes(random.Random(seed))) for seed in range(seeds)]
         figures |= {f"{sizes.__name__}_{key}": value for key, value in medians(runs).items()}
     return figures
+
+
+def counts(seeds: int) -> Figures:
+    """The figures that are no times, and so are the same on the tests' stand-in as on a GPU."""
+
+    def count(sizes: Iterable[int], kept: int) -> Figures:
+        start_empty()
+        torch.cuda.reset_accumulated_host_memory_stats()
+        peak_live = max(sum(map(len, alive)) for alive, _ in keeping(kept, sizes))
+        pins = torch.cuda.host_memory_stats()["num_host_alloc"]
+        return {"ratio": peak_pinned() / peak_live, "pins": pins}
+
+    found = {model: count(weight_sizes(model), sys.maxsize) for model in MODELS}
+    for shape in (ragged, drifting):
+        found[shape.__name__] = medians([count(shape(random.Random(s)), 8) for s in range(seeds)])
+    return {f"{name}_{key}": value for name in found for key, value in found[name].items()}
 
 
 @contextmanager
@@ -239,7 +262,16 @@ def capture(_: int) -> Figures:
 
 
 # `capture` is last, because torch's allocator may keep what its graphs copied.
-MEASURES = (hot_paths, bandwidth_and_fork, behind_a_busy_stream, stall, weights, packing, capture)
+MEASURES = (
+    hot_paths,
+    bandwidth_and_fork,
+    behind_a_busy_stream,
+    stall,
+    weights,
+    packing,
+    counts,
+    capture,
+)
 
 
 def main() -> None:

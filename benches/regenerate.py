@@ -56,6 +56,7 @@ def rust_paths() -> str:
 PINNED = "hot_paths bandwidth_and_fork behind_a_busy_stream stall weights packing training"
 TABLES = {
     "pinned": script("versus_torch.py", f"--only {PINNED}"),
+    "counts": script("versus_torch.py", "--only counts --seeds 3 --without tuned"),
     "pools": script("pinned_pools.py"),
     "programs": script("real_programs.py"),
     "deployments": script("deployments.py"),
@@ -66,11 +67,12 @@ TABLES = {
     "estimator": script("estimates.py"),
     "rust": rust_paths,
 }
+ON_A_GPU = [name for name in TABLES if name != "counts"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="*", choices=TABLES, default=list(TABLES))
+    parser.add_argument("--only", nargs="*", choices=TABLES, default=ON_A_GPU)
     for name in parser.parse_args().only:
         print(figures := TABLES[name](), flush=True)
         replace(PAGE, name, figures)

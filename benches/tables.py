@@ -22,6 +22,8 @@ def table(columns: Sequence[str], rows: Rows) -> str:
     import torch
 
     machine = f"{torch.cuda.get_device_name()} with {os.cpu_count()} cores"
+    if machine.startswith("Stand-in"):
+        machine = "simulated GPU of the tests' stand-in"
     return f"On one {machine}, and torch {torch.__version__}:\n\n{markdown(columns, rows)}"
 
 

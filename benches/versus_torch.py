@@ -1,4 +1,4 @@
-"""pinhold beside stock and tuned torch, each in a process of its own. Needs a GPU and 40 GiB."""
+"""pinhold beside torch and its settings, each in a process of its own. Needs a GPU and 40 GiB."""
 
 import argparse
 import json
@@ -6,19 +6,27 @@ import os
 import statistics
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from measures import MEASURES, Figures, medians
+from pinhold.torch._releases import series
 from tables import print_table
 
 HERE = Path(__file__).parent
-TUNED = "pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
-PEERS = {
-    "stock": ([sys.executable], ""),
-    "tuned": ([sys.executable], TUNED),
-    "pinhold": ([sys.executable, "-m", "pinhold", "run", "--backend", "cuda"], ""),
+# Each setting of torch's, and the first release that has it.
+SETTINGS = {
+    "stock": ("", "2.0"),
+    "tuned": ("pinned_use_cuda_host_register:True,pinned_num_register_threads:8", "2.0"),
+    "unrounded": ("pinned_max_round_threshold_mb:1", "2.13"),
+    "uncached": ("pinned_max_cached_size_mb:1", "2.13"),
 }
+PEERS = {
+    name: ([sys.executable], setting)
+    for name, (setting, since) in SETTINGS.items()
+    if series(version("torch")) >= series(since)
+} | {"pinhold": ([sys.executable, "-m", "pinhold", "run", "--backend", "cuda"], "")}
 ROWS = {
     "hit_ns": "Allocate and free 4 KiB, 1 thread (ns)",
     "hit_8_ns": "The same on each of 8 threads (ns)",
@@ -31,6 +39,8 @@ ROWS = {
     "llama_s": "Llama-3-8B weights: time to pin (s)",
     "ragged_ratio": "Ragged buffers: peak pinned over peak live",
     "drifting_ratio": "Drifting batches: peak pinned over peak live",
+    "ragged_pins": "Ragged buffers: requests that pin memory, of 2,000",
+    "drifting_pins": "Drifting batches: requests that pin memory, of 2,000",
     "ragged_resident": "Ragged buffers: resident over peak live",
     "drifting_resident": "Drifting batches: resident over peak live",
     "ragged_s": "Ragged buffers: time allocating (s)",
@@ -64,27 +74,27 @@ def run(peer: str, script: Path, *arguments: str) -> Any:
     return json.loads(output)
 
 
-def measured(names: list[str], seeds: int, repeats: int) -> dict[str, Figures]:
+def measured(peers: list[str], names: list[str], seeds: int, repeats: int) -> dict[str, Figures]:
     """The medians over `repeats` processes, with the peers in turn."""
-    runs: dict[str, list[Figures]] = {peer: [] for peer in PEERS}
-    for peer in [*PEERS] * repeats:
+    runs: dict[str, list[Figures]] = {peer: [] for peer in peers}
+    for peer in peers * repeats:
         runs[peer].append(run(peer, HERE / "measures.py", str(seeds), *names))
         print(peer, runs[peer][-1], file=sys.stderr, flush=True)
-    return {peer: medians(runs[peer]) for peer in PEERS}
+    return {peer: medians(runs[peer]) for peer in peers}
 
 
-def training(rounds: int) -> dict[str, Figures]:
+def training(peers: list[str], rounds: int) -> dict[str, Figures]:
     """Takes the peers in turn, so that drift in the machine's speed falls on all."""
     script = HERE.parent / "examples" / "train.py"
-    runs = [{peer: run(peer, script) for peer in PEERS} for _ in range(rounds)]
-    if any(each[peer]["losses"] != each["stock"]["losses"] for each in runs for peer in PEERS):
+    runs = [{peer: run(peer, script) for peer in peers} for _ in range(rounds)]
+    if any(each[peer]["losses"] != each["stock"]["losses"] for each in runs for peer in peers):
         raise SystemExit("the allocators' losses differ")
     return {
         peer: {
             "step_ms": statistics.median(each[peer]["step_ms"] for each in runs),
             "training_mib": max(each[peer]["peak_pinned_bytes"] for each in runs) / 2**20,
         }
-        for peer in PEERS
+        for peer in peers
     }
 
 
@@ -95,15 +105,17 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=20, help="for the packing workloads")
     parser.add_argument("--rounds", type=int, default=2, help="of training")
     parser.add_argument("--repeats", type=int, default=1, help="of the other measures")
+    parser.add_argument("--without", nargs="+", choices=list(SETTINGS)[1:], default=[])
     options = parser.parse_args()
+    peers = [peer for peer in PEERS if peer not in options.without]
 
-    figures = measured(options.only, options.seeds, options.repeats)
+    figures = measured(peers, options.only, options.seeds, options.repeats)
     if "training" in options.only:
-        for peer, more in training(options.rounds).items():
+        for peer, more in training(peers, options.rounds).items():
             figures[peer] |= more
 
     keys = [key for key in ROWS if key in figures["stock"]]
-    print_table(["Measure", *PEERS], ([ROWS[k], *(figures[p][k] for p in PEERS)] for k in keys))
+    print_table(["Measure", *peers], ([ROWS[k], *(figures[p][k] for p in peers)] for k in keys))
 
 
 if __name__ == "__main__":

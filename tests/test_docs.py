@@ -252,3 +252,4 @@ def test_the_readmes_figures_are_those_of_the_benchmarks(monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "benches")
     headlines, pages = map(importlib.import_module, ["headlines", "pages"])
     assert pages.part(PAGES["README"], "headlines") == headlines.table()
+    assert pages.part(PAGES["README"], "counts") == headlines.counts()

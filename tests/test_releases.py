@@ -33,7 +33,8 @@ def test_a_bridge_overrides_each_virtual_method_or_may_inherit_it(source, tmp_pa
     tables = re.findall(
         r"^Vtable for pinhold::.*?\n\n", (tmp_path / "dump").read_text(), re.M | re.S
     )
-    methods = re.findall(r"\.\.\.\)\)([\w:{}]+)::(\w+)$", "".join(tables), re.M)
+    concrete = "".join(table for table in tables if "__cxa_pure_virtual" not in table)
+    methods = re.findall(r"\.\.\.\)\)([\w:{}]+)::(\w+)$", concrete, re.M)
     inherited = {name for owner, name in methods if not owner.startswith("pinhold::")}
     safe = " ".join([*SAFE_TO_INHERIT.values(), SAFE_FOR_THE_HOST * (source == _bridges.HOST)])
     assert len(methods) > len(inherited) > 0

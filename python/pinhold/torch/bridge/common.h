@@ -23,9 +23,11 @@ namespace pinhold {
 constexpr const char* kOtherVersion =
     "the bridge and the extension module are from different versions; reinstall pinhold";
 
+#if PINHOLD_TORCH >= 211
 inline PoolId id_of(c10::MempoolId_t pool) {
   return {pool.first, pool.second};
 }
+#endif
 
 // torch never destroys its own streams. Their ids are 0 or odd, and an external one's is its handle.
 inline bool is_lasting(c10::Stream stream) {

@@ -8,15 +8,12 @@
 #include "allocator_options.h"
 #include "common.h"
 #include "device_blocks.h"
-#include "device_hooks.h"
 #include "device_reports.h"
 #include "device_uncached.h"
 #include "stream_pool.h"
 
 namespace pinhold {
 namespace {
-
-using c10::MempoolId_t;
 
 // Above torch's own allocator, which has 0.
 constexpr uint8_t kPriority = 1;
@@ -34,16 +31,7 @@ size_t list_streams(int device, uintptr_t* handles) noexcept {
   return streams.size() + 1;
 }
 
-struct PoolState final : caching::AllocatorState {
-  ~PoolState() override {
-    table.drop_checkpoint(checkpoint);
-  }
-
-  Checkpoint* checkpoint = nullptr;
-  DeviceIndex device = 0;
-};
-
-class DeviceAllocator final : public caching::CUDAAllocator {
+class DeviceAllocator final : public ReportingAllocator {
  public:
   explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {}
 
@@ -89,22 +77,9 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     const DeviceIndex device = current_device();
     return owner_of(allocate_at(device, size, address), device);
   }
-
-  void markCaptureBegin(DeviceIndex) override {
-    ++captures_;
-  }
-
-  void markCaptureEnd(DeviceIndex) override {
-    --captures_;
-  }
 #endif
 
 #if PINHOLD_TORCH >= 216
-  // As torch's own allocator does, this spares eager callers a call of the driver.
-  bool isCaptureContext(DeviceIndex device) override {
-    return captures_ > 0 && CUDAAllocator::isCaptureContext(device);
-  }
-
   // Without an answer, a lazy clone would copy at once.
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* address) const override {
     int device = 0;
@@ -189,129 +164,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     *largest = ask<size_t>(table.headroom, on(device));
   }
 
-  caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    auto stats = to_torch(ask<DeviceFigures>(table.stats, on(device)));
-#if PINHOLD_TORCH >= 213
-    auto take = [&](const PoolRow& row) {
-      auto& reserved = stats.reserved_bytes_by_private_pools[{row.pool.first, row.pool.second}];
-      std::ranges::transform(row.reserved, reserved.begin(), [](auto& g) { return to_torch(g); });
-    };
-    check(table.reserved_by_pool(on(device), sink<PoolRow>(take)));
-#endif
-    return stats;
-  }
-
-  void resetAccumulatedStats(DeviceIndex device) override {
-    check(table.reset_totals(on(device)));
-  }
-
-  void resetPeakStats(DeviceIndex device) override {
-    check(table.reset_peaks(on(device)));
-  }
-
-  C10_NOINLINE caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
-    caching::SnapshotInfo info{};
-    info.segments = segments(pool);
-    if (would_register(__builtin_return_address(0))) {
-      std::erase_if(info.segments, [](const auto& segment) { return segment.is_expandable; });
-    }
-    for (int device = 0; trackers.is_on() && device < device_count_; ++device) {
-      size_t active = 0;
-      for (const auto& segment : info.segments) {
-        active += segment.device == device ? segment.active_size : 0;
-      }
-      trackers.tell(TraceEntry::SNAPSHOT, device, {0, active, id_of(pool), nullptr});
-    }
-    info.device_traces.resize(device_count_);
-    info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
-    info.config_metadata.max_split_size = SIZE_MAX;
-    return info;
-  }
-
-  void* getBaseAllocation(void* pointer, size_t* size) override {
-    for (const auto& segment : segments({0, 0})) {
-      if (reinterpret_cast<size_t>(pointer) - segment.address < segment.total_size) {
-        if (size != nullptr) {
-          *size = segment.total_size;
-        }
-        return reinterpret_cast<void*>(segment.address);
-      }
-    }
-    TORCH_CHECK(false, "invalid device pointer: ", pointer);
-  }
-
-  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
-    std::vector<caching::StreamSegmentSize> sizes;
-    for (const auto& segment : segments({0, 0})) {
-      if (segment.device == device && segment.is_expandable) {
-        const auto stream = static_cast<cudaStream_t>(segment.stream);
-        sizes.emplace_back(stream, !segment.is_large, segment.total_size);
-      }
-    }
-    return sizes;
-  }
-
-  void beginAllocateToPool(
-      DeviceIndex device, MempoolId_t pool, std::function<bool(cudaStream_t)> filter) override {
-    check(table.begin_pool(on(device), id_of(pool), wrap(std::move(filter))));
-  }
-
-  void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
-    TORCH_CHECK(
-        ask<bool>(table.end_pool, on(device), id_of(pool)),
-        "pinhold: pool (", pool.first, ", ", pool.second, ") is not recording");
-  }
-
-  // Destructors call this and `setUseOnOOM`.
-  void releasePool(DeviceIndex device, MempoolId_t pool) noexcept override {
-    table.release_pool(on(device), id_of(pool));
-  }
-
-  void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) noexcept override {
-    table.set_lending(on(device), id_of(pool), use);
-  }
-
-  void createOrIncrefPool(
-      DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> supplier) override {
-    const PoolHooks hooks{device, pool, std::move(supplier), trackers};
-    check(table.open_pool(on(device), id_of(pool), hooks.for_core()));
-  }
-
-  void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    check(table.forbid_splitting(on(device), id_of(pool)));
-  }
-
-  int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
-    return static_cast<int>(ask<size_t>(table.use_count, on(device), id_of(pool)));
-  }
-
-  bool checkPoolLiveAllocations(
-      DeviceIndex device, MempoolId_t pool, const std::unordered_set<void*>& expected) override {
-    std::unordered_set<void*> live;
-    auto take = [&](void* address) { live.insert(address); };
-    check(table.owned_blocks(on(device), id_of(pool), sink<void*>(take)));
-    return live == expected;
-  }
-
-  std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool)
-      override {
-    auto state = std::make_shared<PoolState>();
-    state->device = device;
-    check(table.checkpoint(on(device), id_of(pool), &state->checkpoint));
-    return state;
-  }
-
-  caching::CheckpointDelta setCheckpointPoolState(
-      DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
-    const auto* ours = dynamic_cast<const PoolState*>(state.get());
-    TORCH_CHECK(ours && ours->device == device, "pinhold: the checkpoint is not of this device");
-    caching::CheckpointDelta delta;
-    auto freed = [&](void* address) { delta.ptrs_freed.push_back(address); };
-    auto owned = [&](void* address) { delta.dataptrs_allocd.push_back(owner_of(address, device)); };
-    check(table.restore(on(device), ours->checkpoint, sink<void*>(freed), sink<void*>(owned)));
-    return delta;
-  }
-
   caching::ShareableHandle shareIpcHandle(void*) override {
     TORCH_CHECK(
         false,
@@ -325,32 +177,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     std::call_once(previous_started_, [&] { previous_->init(device_count_); });
     return previous_->getIpcDevPtr(std::move(handle));
   }
-
-  bool isHistoryEnabled() override {
-    return false;
-  }
-
-  void recordHistory(
-      bool enabled,
-      caching::CreateContextFn,
-      size_t,
-      caching::RecordContext,
-      bool,
-      const std::vector<std::string>&) override {
-    warn_of_history(enabled);
-  }
-
-  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-    observers.add(std::move(observer));
-  }
-
-  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
-    trackers.add(std::move(tracker));
-    start_tracing();
-  }
-
-  // Newer releases of torch require this. It is for an option of their own allocator.
-  void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
 
   void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
     const c10::cuda::CUDAGuard guard(device);
@@ -384,13 +210,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
   }
 
  private:
-  static std::vector<caching::SegmentInfo> segments(MempoolId_t pool) {
-    std::vector<caching::SegmentInfo> all;
-    auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
-    check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
-    return all;
-  }
-
   // torch's own name for it, if it is the current one.
   static CUDAStream stream_of(cudaStream_t handle, DeviceIndex device) {
     const CUDAStream current = c10::cuda::getCurrentCUDAStream(device);
@@ -414,12 +233,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     }
   }
 
-  void start_tracing() {
-    for (DeviceIndex device = 0; trackers.is_on() && device < device_count_; ++device) {
-      check(table.start_tracing(on(device)));
-    }
-  }
-
   // Asking the runtime costs as much as all the rest of a cached request.
   DeviceIndex current_device() const {
     return device_count_ == 1 ? 0 : c10::cuda::current_device();
@@ -429,9 +242,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
   CUDAAllocator* const previous_;
   std::once_flag previous_started_;
-  std::atomic<int> device_count_ = 0;
-  // On all devices.
-  std::atomic<int> captures_ = 0;
   std::atomic<bool> is_enabled_ = true;
 };
 

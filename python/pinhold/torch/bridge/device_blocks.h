@@ -1,4 +1,4 @@
-// Allocating and freeing a block, and all who hear of it. Only device_allocator.cpp includes this.
+// Allocating and freeing a block, and all who hear of it. Only the device bridge includes this.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -35,6 +35,12 @@ T ask(auto function, auto... arguments) {
   T answer{};
   check(function(arguments..., &answer));
   return answer;
+}
+
+// `take` is called with each item, and must outlive the sink.
+template <typename T, typename Take>
+Sink<T> sink(Take& take) {
+  return {&take, [](void* context, const T& item) noexcept { (*static_cast<Take*>(context))(item); }};
 }
 
 Device on(DeviceIndex device) {

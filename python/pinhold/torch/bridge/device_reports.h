@@ -1,23 +1,18 @@
-// The core's figures and segments, in torch's forms.
+// The allocator's methods for figures, snapshots and observers. Only the device bridge includes this.
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
 
-#include "device_table.h"
+#include "device_pools.h"
 
 namespace pinhold {
+namespace {
 
-// `take` is called with each item, and must outlive the sink.
-template <typename T, typename Take>
-Sink<T> sink(Take& take) {
-  return {&take, [](void* context, const T& item) noexcept { (*static_cast<Take*>(context))(item); }};
-}
-
-inline c10::CachingAllocator::Stat to_torch(const Gauge& gauge) {
+c10::CachingAllocator::Stat to_torch(const Gauge& gauge) {
   return {gauge.current, gauge.peak, gauge.added, gauge.removed};
 }
 
-inline c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceFigures& ours) {
+c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceFigures& ours) {
   c10::CachingDeviceAllocator::DeviceStats stats;
   for (size_t size = 0; size < std::size(ours.sizes); ++size) {
     const auto copy = [&](auto& to, Gauge Gauges::* from) {
@@ -42,7 +37,7 @@ inline c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceFigures& ou
   return stats;
 }
 
-inline c10::CachingDeviceAllocator::SegmentInfo to_torch(const SegmentRow& row) {
+c10::CachingDeviceAllocator::SegmentInfo to_torch(const SegmentRow& row) {
   c10::CachingDeviceAllocator::SegmentInfo segment;
   segment.device = static_cast<c10::DeviceIndex>(row.device);
   segment.registration_counter = static_cast<int32_t>(row.serial);
@@ -65,4 +60,113 @@ inline c10::CachingDeviceAllocator::SegmentInfo to_torch(const SegmentRow& row) 
   return segment;
 }
 
+class ReportingAllocator : public PoolingAllocator {
+ public:
+  caching::DeviceStats getDeviceStats(DeviceIndex device) override {
+    auto stats = to_torch(ask<DeviceFigures>(table.stats, on(device)));
+#if PINHOLD_TORCH >= 213
+    auto take = [&](const PoolRow& row) {
+      auto& reserved = stats.reserved_bytes_by_private_pools[{row.pool.first, row.pool.second}];
+      std::ranges::transform(row.reserved, reserved.begin(), [](auto& g) { return to_torch(g); });
+    };
+    check(table.reserved_by_pool(on(device), sink<PoolRow>(take)));
+#endif
+    return stats;
+  }
+
+  void resetAccumulatedStats(DeviceIndex device) override {
+    check(table.reset_totals(on(device)));
+  }
+
+  void resetPeakStats(DeviceIndex device) override {
+    check(table.reset_peaks(on(device)));
+  }
+
+  C10_NOINLINE caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
+    caching::SnapshotInfo info{};
+    info.segments = segments(pool);
+    if (would_register(__builtin_return_address(0))) {
+      std::erase_if(info.segments, [](const auto& segment) { return segment.is_expandable; });
+    }
+    for (int device = 0; trackers.is_on() && device < device_count_; ++device) {
+      size_t active = 0;
+      for (const auto& segment : info.segments) {
+        active += segment.device == device ? segment.active_size : 0;
+      }
+      trackers.tell(TraceEntry::SNAPSHOT, device, {0, active, id_of(pool), nullptr});
+    }
+    info.device_traces.resize(device_count_);
+    info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
+    info.config_metadata.max_split_size = SIZE_MAX;
+    return info;
+  }
+
+  void* getBaseAllocation(void* pointer, size_t* size) override {
+    for (const auto& segment : segments({0, 0})) {
+      if (reinterpret_cast<size_t>(pointer) - segment.address < segment.total_size) {
+        if (size != nullptr) {
+          *size = segment.total_size;
+        }
+        return reinterpret_cast<void*>(segment.address);
+      }
+    }
+    TORCH_CHECK(false, "invalid device pointer: ", pointer);
+  }
+
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex device) override {
+    std::vector<caching::StreamSegmentSize> sizes;
+    for (const auto& segment : segments({0, 0})) {
+      if (segment.device == device && segment.is_expandable) {
+        const auto stream = static_cast<cudaStream_t>(segment.stream);
+        sizes.emplace_back(stream, !segment.is_large, segment.total_size);
+      }
+    }
+    return sizes;
+  }
+
+  bool isHistoryEnabled() override {
+    return false;
+  }
+
+  void recordHistory(
+      bool enabled,
+      caching::CreateContextFn,
+      size_t,
+      caching::RecordContext,
+      bool,
+      const std::vector<std::string>&) override {
+    warn_of_history(enabled);
+  }
+
+  void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
+    observers.add(std::move(observer));
+  }
+
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override {
+    trackers.add(std::move(tracker));
+    start_tracing();
+  }
+
+  // Newer releases of torch require this. It is for an option of their own allocator.
+  void attachOomRejectionObserver(std::function<void(int64_t, size_t, size_t, size_t)>) {}
+
+ protected:
+  void start_tracing() {
+    for (DeviceIndex device = 0; trackers.is_on() && device < device_count_; ++device) {
+      check(table.start_tracing(on(device)));
+    }
+  }
+
+  std::atomic<int> device_count_ = 0;
+
+ private:
+  static std::vector<caching::SegmentInfo> segments(MempoolId_t pool) {
+    std::vector<caching::SegmentInfo> all;
+    auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
+    check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
+    return all;
+  }
+};
+
+} // namespace
 } // namespace pinhold

@@ -195,11 +195,13 @@ class HostAllocator final : public at::HostAllocator {
     return checked(status, table_.last_error);
   }
 
+#if PINHOLD_TORCH >= 216
   int use_count(c10::MempoolId_t pool) const {
     size_t count = 0;
     check(table_.mem_pool_use_count(id_of(pool), &count));
     return static_cast<int>(count);
   }
+#endif
 
   // Also false where the core would give a real GPU memory that is not pinned.
   bool serves() {
