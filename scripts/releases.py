@@ -50,6 +50,8 @@ def python_with(release: str, *packages: str) -> Iterator[Path]:
 
 
 def test(releases: list[str]) -> int:
+    # uv compiles no module, so each test's process would compile torch again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     failed = []
     for release in releases:
         with python_with(release, "pytest", "pytest-timeout") as python:

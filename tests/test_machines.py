@@ -11,7 +11,7 @@ import pinhold.torch
 import pytest
 import torch
 from gpu_support import held_up, on_gpu, pinned, uploaded, values
-from support import KIB, MIB, PINHOLD, needs_device_mode, on_standin, output_of
+from support import KIB, MIB, PINHOLD, needs_device_mode, on_standin, output_of, stderr_of_c
 
 pytestmark = needs_device_mode
 GIB = 1024 * MIB
@@ -55,18 +55,22 @@ def test_doctor_names_an_integrated_gpu(standin_gpus):
 @on_standin("stock", "device", STANDIN_GPUS=10)
 def test_a_pool_works_with_more_gpus_than_can_be_peers():
     pool = pinhold.torch.mem_pool("kv")
-    with torch.cuda.use_mem_pool(pool):
+    with torch.cuda.use_mem_pool(pool), stderr_of_c() as printed:
         tensor = uploaded(1, MIB)
+        assert ("CUDA_VISIBLE_DEVICES" in printed()) != pinhold.torch.status().device
     assert [at for at in range(10) if torch._C._cuda_hasPrimaryContext(at)] == [0]
     assert values(tensor) == values(tensor.to("cuda:1")) == {1}
 
 
-@on_standin("stock", "device")
-def test_a_release_waits_for_a_peer_that_reads_the_block():
+@on_standin("stock", "device", cases=["with room", "full"])
+def test_a_release_waits_for_a_peer_that_reads_the_block(device):
     tensor, out = uploaded(7, 4 * MIB), torch.empty(4 * MIB, dtype=torch.uint8, device="cuda:1")
     # These turn peer access on.
     out[:1].copy_(tensor[:1]), tensor[:1].copy_(out[:1])
     stream, word = torch.cuda.Stream(1), ctypes.c_void_p
+    if device == "full":
+        rest = word(torch.cuda.mem_get_info(0)[0])
+        assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(word()), rest) == 0
     hold = held_up(stream)
     hold.__enter__()
     arguments = out.data_ptr(), tensor.data_ptr(), len(out), 3, stream.cuda_stream
@@ -75,3 +79,13 @@ def test_a_release_waits_for_a_peer_that_reads_the_block():
     threading.Timer(0.2, hold.__exit__, [None] * 3).start()
     torch.cuda.empty_cache()
     assert (stream.query(), torch.cuda.memory_reserved(0), values(out)) == (True, 0, {7})
+
+
+@on_standin("device", cases=["before", "after"], STANDIN_GPUS=10)
+def test_a_pool_takes_only_the_peers_that_torch_enables(when):
+    if when == "before":
+        on_gpu(1).to("cuda:9").to("cuda:0")
+    with torch.cuda.use_mem_pool(_pool := pinhold.torch.mem_pool("kv")):
+        pooled = uploaded(1, MIB)
+    for tensor in (uploaded(1, MIB), pooled):
+        assert values(tensor.copy_(tensor.to("cuda:9"))) == {1}

@@ -8,7 +8,7 @@ import pinhold.torch
 import pytest
 import torch
 from gpu_support import held_up, on_gpu, pinned, scribble, values
-from support import KIB, MIB, stderr_of_c, torch_is, under
+from support import KIB, MIB, in_a_fork, stderr_of_c, torch_is, under
 
 
 def pinned_bytes():
@@ -121,10 +121,28 @@ def test_a_graph_keeps_a_host_pool_that_it_has_used():
 
 
 @pytest.mark.torch("2.16")
-@under("stock")
-def test_a_host_pool_from_before_the_install_still_works():
+@under("stock", "host")
+def test_a_host_pool_shares_no_bytes_with_the_default_pool():
+    pool, _kept = torch.cuda.HostMemPool(), pinned(KIB, 0)
+    outside = pinned(MIB // 2, 0).data_ptr()
+    with torch.cuda.use_mem_pool(pool):
+        inside = pinned(MIB // 2, 0).data_ptr()
+    torch._C._host_emptyCache()
+    others = scribble(MIB // 2)
+    assert abs(inside - outside) >= MIB // 2
+    assert all(abs(inside - other.data_ptr()) >= MIB // 2 for other in others)
+
+
+@pytest.mark.torch("2.16")
+@under("stock", cases=["install", "fork"])
+def test_a_host_pool_still_works_after(step):
+    def use():
+        with torch.cuda.use_mem_pool(pool):
+            assert (pinned(8, 0).is_pinned(), pool.use_count()) == (True, 2)
+        assert pool.use_count() == 1
+
+    if step == "fork":
+        pinhold.torch.install()
     pool = torch.cuda.HostMemPool()
     pinhold.torch.install()
-    with torch.cuda.use_mem_pool(pool):
-        assert (pinned(8, 0).is_pinned(), pool.use_count()) == (True, 2)
-    assert pool.use_count() == 1
+    in_a_fork(use) if step == "fork" else use()

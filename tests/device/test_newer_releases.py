@@ -63,6 +63,24 @@ def test_a_pool_keeps_its_allocator_after_conditional_nodes():
 
 
 @pytest.mark.torch("2.12")
+def test_a_conditional_node_takes_nothing_from_a_pool_that_is_open_around_the_capture():
+    with torch.cuda.use_mem_pool(_outer := torch.cuda.MemPool()):
+        graph, pools = graph_with_if_nodes(None)
+    assert pools == {graph.pool()}
+
+
+@pytest.mark.torch("2.16")
+def test_a_lazy_clone_from_a_conditional_node_can_be_written_after_it():
+    graph, predicate = torch.cuda.CUDAGraph(), on_gpu(1).bool()
+    with torch.cuda.graph(graph):
+        with if_node(graph, predicate):
+            tensor = on_gpu(MIB).fill_(1)
+            clone = tensor._lazy_clone()
+        clone.fill_(2)
+    assert clone.data_ptr() != tensor.data_ptr()
+
+
+@pytest.mark.torch("2.12")
 def test_a_checkpoint_is_restored_after_conditional_nodes():
     pool = torch.cuda.graph_pool_handle()
     _graph, _ = graph_with_if_nodes(pool)

@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
-use std::sync::{LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use pinhold_core::device::{DeviceAllocator, Heap, Queue};
 use pinhold_core::driver::StreamRef;
@@ -74,11 +74,17 @@ impl Drop for Slot {
     }
 }
 
-/// Nothing says which devices torch lets read each other, so all that can may.
 pub(crate) fn heap(device: c_int) -> Result<&'static Heap> {
-    let heap = ALLOCATOR.device(device.into())?;
-    heap.grant_all_peers();
-    Ok(heap)
+    ALLOCATOR.device(device.into())
+}
+
+/// The device bridge's allocator, once it has a `MemPool`. Only it hears which peers torch enables.
+pub(crate) static TORCHS: OnceLock<&DeviceAllocator> = OnceLock::new();
+
+/// Follows a grant of that allocator.
+pub(crate) fn grant_peer(device: u32, peer: u32) -> Result<()> {
+    let heap = ALLOCATOR.heaps().find(|heap| heap.ordinal() == device);
+    heap.map_or(Ok(()), |heap| heap.grant_peer(peer))
 }
 
 /// torch tries a failed request again, and once is enough to say why.
@@ -99,6 +105,7 @@ unsafe fn malloc(pool: PoolId, size: isize, device: c_int, stream: *mut c_void) 
     let allocate = || match usize::try_from(size) {
         Ok(0) => Ok(0),
         Ok(size) => heap(device)
+            .inspect(|heap| heap.offer_to_peers(|| TORCHS.get()?.device(device.into()).ok()))
             .and_then(|heap| heap.allocate_in(pool, size, Queue { stream, lasting }))
             .map_err(|error| complain(error.to_string())),
         Err(_) => {

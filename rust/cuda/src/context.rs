@@ -92,7 +92,7 @@ impl Gpu {
         Ok(Context(context as usize))
     }
 
-    fn is_in_use(&self) -> bool {
+    pub fn is_in_use(&self) -> bool {
         let (mut flags, mut active) = (0, 0);
         // SAFETY: the pointers are to live locals.
         unsafe {

@@ -6,7 +6,7 @@ use cudarc::driver::sys::{
     CUmemLocationType, CUresult,
 };
 use pinhold_core::device::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
-use pinhold_core::driver::{DriverError, DriverResult, Event, Stream};
+use pinhold_core::driver::{Context, DriverError, DriverResult, Event, Stream};
 
 use crate::CudaDriver;
 use crate::context::{Gpu, inside};
@@ -259,7 +259,15 @@ impl DeviceDriver for CudaDriver {
         let gpu = self.gpus.get(device)?;
         // The primary context's work includes that of its green contexts, and of no other.
         for context in gpu.secondary().into_iter().chain([gpu.primary()?]) {
-            inside(context, wait_as_a_free_does)?;
+            if !inside(context, wait_as_a_free_does)? {
+                synchronize(context)?;
+                for peer in self.peers(device) {
+                    let peer = self.gpus.get(peer)?;
+                    if peer.is_in_use() {
+                        synchronize(peer.primary()?)?;
+                    }
+                }
+            }
         }
         Ok(())
     }
@@ -267,16 +275,21 @@ impl DeviceDriver for CudaDriver {
 
 /// torch waits before it releases a segment only because `cudaFree` does. The same call waits for the
 /// same work, that of peers too, and spares a capture on another stream, which `cuCtxSynchronize`
-/// would break.
-fn wait_as_a_free_does() -> DriverResult<()> {
+/// would break. False if the device has no byte to allocate.
+fn wait_as_a_free_does() -> DriverResult<bool> {
     let mut address = 0;
     // SAFETY: the pointer is to a live local, and nothing else knows the address.
     unsafe {
         match call!(cuMemAlloc_v2(&mut address, 1)) {
-            Ok(()) => call!(cuMemFree_v2(address)),
-            Err(_) => call!(cuCtxSynchronize()),
+            Ok(()) => call!(cuMemFree_v2(address)).map(|()| true),
+            Err(_) => Ok(false),
         }
     }
+}
+
+fn synchronize(context: Context) -> DriverResult<()> {
+    // SAFETY: the call has no arguments.
+    inside(context, || unsafe { call!(cuCtxSynchronize()) })
 }
 
 fn is_current_context_green() -> bool {

@@ -1,6 +1,7 @@
 // Forwards torch's at::HostAllocator calls to the Rust core. It holds no policy.
 
 #include <ATen/core/CachingHostAllocator.h>
+#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <atomic>
@@ -18,6 +19,8 @@ namespace {
 
 // Above torch's own allocator, which has 0.
 constexpr uint8_t kPriority = 1;
+// The previous allocator then hears of every capture too, since a HostMemPool can be used in one.
+constexpr bool kHasMemPools = PINHOLD_TORCH >= 216;
 
 void add(at::Stat& sum, const Gauge& gauge) {
   sum.current += gauge.current;
@@ -36,13 +39,16 @@ void add(at::DurationStat& sum, const Timing& timing) {
 
 // Tensors and graphs from before the install belong to the previous allocator, so it still hears
 // of whatever the core does not know.
+//
+// So do HostMemPools. Their blocks must stay apart from all others, as for a NUMA node, and each
+// of the core's pools borrows from the default one.
 class HostAllocator final : public at::HostAllocator {
  public:
   HostAllocator(const HostTable& table, at::HostAllocator* previous)
       : table_(table), previous_(previous) {}
 
   at::DataPtr allocate(size_t size) override {
-    if (C10_UNLIKELY(size != 0 && !serves())) {
+    if (C10_UNLIKELY(size != 0 && (is_in_mem_pool() || !serves()))) {
       return previous_->allocate(size);
     }
     void *data = nullptr, *token = nullptr;
@@ -110,21 +116,31 @@ class HostAllocator final : public at::HostAllocator {
 #if PINHOLD_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
       override {
-    if (!serves()) {
-      return previous_->begin_allocate_to_pool(pool, std::move(filter));
+    const bool is_ours = serves();
+    if (kHasMemPools || !is_ours) {
+      previous_->begin_allocate_to_pool(pool, filter);
     }
-    check(table_.begin_pool(table_.host, id_of(pool), wrap(std::move(filter))));
+    auto undo = c10::make_scope_exit([&] {
+      if (kHasMemPools) {
+        previous_->end_allocate_to_pool(pool);
+        previous_->release_pool(pool);
+      }
+    });
+    if (is_ours) {
+      check(table_.begin_pool(table_.host, id_of(pool), wrap(std::move(filter))));
+    }
+    undo.release();
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    if (check(table_.end_pool(table_.host, id_of(pool))) == Status::NotOurs) {
+    if (check(table_.end_pool(table_.host, id_of(pool))) == Status::NotOurs || kHasMemPools) {
       previous_->end_allocate_to_pool(pool);
     }
   }
 
   // A graph's destructor calls this, so an exception would end the process.
   void release_pool(c10::MempoolId_t pool) noexcept override {
-    if (table_.release_pool(table_.host, id_of(pool)) == Status::NotOurs) {
+    if (table_.release_pool(table_.host, id_of(pool)) == Status::NotOurs || kHasMemPools) {
       quietly([&] {
         previous_->release_pool(pool);
         return true;
@@ -146,34 +162,31 @@ class HostAllocator final : public at::HostAllocator {
 
 #if PINHOLD_TORCH >= 216
   void create_pool(c10::MempoolId_t pool) override {
-    if (!serves()) {
-      return previous_->create_pool(pool);
-    }
-    check(table_.create_mem_pool(table_.host, id_of(pool)));
+    previous_->create_pool(pool);
   }
 
   bool retain_pool(c10::MempoolId_t pool) override {
-    return check(table_.retain_mem_pool(id_of(pool))) == Status::Ok || previous_->retain_pool(pool);
+    return previous_->retain_pool(pool);
   }
 
   bool is_host_mem_pool(c10::MempoolId_t pool) override {
-    return use_count(pool) > 0 || previous_->is_host_mem_pool(pool);
+    return previous_->is_host_mem_pool(pool);
   }
 
   int get_pool_use_count(c10::MempoolId_t pool) override {
-    return use_count(pool) + previous_->get_pool_use_count(pool);
+    return previous_->get_pool_use_count(pool);
   }
 
   void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
-    if (check(table_.begin_route(id_of(pool))) == Status::NotOurs) {
-      previous_->begin_allocate_current_thread_to_pool(pool);
-    }
+    previous_->begin_allocate_current_thread_to_pool(pool);
+    has_had_routes_ = true;
+    ++routes_;
   }
 
+  // The route may be from before the install.
   void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
-    if (check(table_.end_route(id_of(pool))) == Status::NotOurs) {
-      previous_->end_allocate_current_thread_to_pool(pool);
-    }
+    previous_->end_allocate_current_thread_to_pool(pool);
+    routes_ -= routes_ > 0;
   }
 #endif
 
@@ -195,13 +208,10 @@ class HostAllocator final : public at::HostAllocator {
     return checked(status, table_.last_error);
   }
 
-#if PINHOLD_TORCH >= 216
-  int use_count(c10::MempoolId_t pool) const {
-    size_t count = 0;
-    check(table_.mem_pool_use_count(id_of(pool), &count));
-    return static_cast<int>(count);
+  // The flag spares all other programs the search for a library's thread-local storage.
+  bool is_in_mem_pool() const {
+    return kHasMemPools && has_had_routes_.load(std::memory_order_relaxed) && routes_ > 0;
   }
-#endif
 
   // Also false where the core would give a real GPU memory that is not pinned.
   bool serves() {
@@ -226,7 +236,10 @@ class HostAllocator final : public at::HostAllocator {
     return serves_ = true;
   }
 
-  std::atomic<bool> has_started_ = false, serves_ = false;
+  // The calling thread's, to HostMemPools.
+  static inline thread_local int routes_ = 0;
+
+  std::atomic<bool> has_started_ = false, serves_ = false, has_had_routes_ = false;
   const HostTable table_;
   at::HostAllocator* const previous_;
 };

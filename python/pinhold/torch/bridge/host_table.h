@@ -29,11 +29,6 @@ struct HostTable {
   Status (*begin_pool)(const Host*, PoolId, Filter);
   Status (*end_pool)(const Host*, PoolId);
   Status (*release_pool)(const Host*, PoolId);
-  Status (*create_mem_pool)(const Host*, PoolId);
-  Status (*retain_mem_pool)(PoolId);
-  Status (*mem_pool_use_count)(PoolId, size_t* out);
-  Status (*begin_route)(PoolId);
-  Status (*end_route)(PoolId);
   Status (*trim)(const Host*);
   Status (*stats)(const Host*, HostStats* out);
   Status (*reset_peaks)(const Host*);

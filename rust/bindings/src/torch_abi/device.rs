@@ -14,6 +14,7 @@ use pyo3::pyfunction;
 
 use super::{Status, TorchFilter, VERSION, guarded, last_error, stream, text};
 use crate::backend::{Backend, device_allocator};
+use crate::shim;
 
 /// A device of the allocator.
 #[repr(C)]
@@ -254,7 +255,10 @@ table! {
         })
     }
     fn grant_peer(device: Device, peer: u32) {
-        device.call(|heap| heap.grant_peer(peer))
+        device.call(|heap| {
+            heap.grant_peer(peer)?;
+            shim::grant_peer(heap.ordinal(), peer)
+        })
     }
     fn set_fraction(device: Device, fraction: f64) {
         device.call(|heap| heap.set_fraction(fraction))
@@ -310,6 +314,7 @@ table! {
         device.tell(|heap| heap.release_pool(pool))
     }
     fn open_pool(device: Device, pool: PoolId, hooks: TorchHooks) {
+        shim::TORCHS.get_or_init(|| device.all);
         device.tell(|heap| heap.open_pool(pool, Arc::new(hooks)))
     }
     fn use_count(device: Device, pool: PoolId, out: &mut usize) {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use pinhold_core::{Allocation, Covers, Gauge, HostAllocator, PoolId, Timing, record_anywhere};
 
-use super::{Status, TorchFilter, VERSION, guarded, host_pools, last_error, stream};
+use super::{Status, TorchFilter, VERSION, guarded, last_error, stream};
 use crate::backend::Backend;
 
 #[repr(C)]
@@ -31,11 +31,6 @@ struct Table {
     begin_pool: extern "C" fn(&HostAllocator, PoolId, TorchFilter) -> Status,
     end_pool: extern "C" fn(&HostAllocator, PoolId) -> Status,
     release_pool: extern "C" fn(&HostAllocator, PoolId) -> Status,
-    create_mem_pool: extern "C" fn(&HostAllocator, PoolId) -> Status,
-    retain_mem_pool: extern "C" fn(PoolId) -> Status,
-    mem_pool_use_count: extern "C" fn(PoolId, &mut usize) -> Status,
-    begin_route: extern "C" fn(PoolId) -> Status,
-    end_route: extern "C" fn(PoolId) -> Status,
     trim: extern "C" fn(&HostAllocator) -> Status,
     stats: extern "C" fn(&HostAllocator, &mut HostStats) -> Status,
     reset_peaks: extern "C" fn(&HostAllocator) -> Status,
@@ -57,11 +52,6 @@ pub(crate) fn leak_table(host: Arc<HostAllocator>) -> usize {
         begin_pool,
         end_pool,
         release_pool,
-        create_mem_pool: host_pools::create,
-        retain_mem_pool: host_pools::retain,
-        mem_pool_use_count: host_pools::use_count,
-        begin_route: host_pools::begin_route,
-        end_route: host_pools::end_route,
         trim,
         stats,
         reset_peaks,
@@ -143,10 +133,7 @@ extern "C" fn end_pool(host: &HostAllocator, id: PoolId) -> Status {
 }
 
 extern "C" fn release_pool(host: &HostAllocator, id: PoolId) -> Status {
-    guarded(|| match host.release_pool(id) {
-        true => Ok(Status::Ok),
-        false => host_pools::release(id),
-    })
+    guarded(|| Ok(Status::found(host.release_pool(id))))
 }
 
 extern "C" fn trim(host: &HostAllocator) -> Status {

@@ -5,7 +5,6 @@
 
 pub(crate) mod device;
 pub(crate) mod host;
-mod host_pools;
 pub(crate) mod symmetric;
 
 use std::cell::RefCell;

@@ -50,7 +50,7 @@ pub struct Heap {
     pub(super) home: Arc<Home>,
     /// The default pool, whose limit is the device's.
     pub(super) default: Arc<Entry>,
-    all_peers: Once,
+    pub(super) all_peers: Once,
     /// Held by a request that is short, and waited for by all others meanwhile.
     pub(super) shortage: Mutex<()>,
     /// Held across a drain or an event for the context, which would break a capture, and while a
@@ -213,18 +213,6 @@ impl Heap {
     /// Whether the calling thread has a context, of whatever device.
     pub fn thread_has_context(&self) -> bool {
         self.driver.current_context(self.device) != CurrentContext::None
-    }
-
-    /// Lets another device read and write all of this one's blocks, now and later.
-    pub fn grant_peer(&self, peer: u32) -> Result<()> {
-        let _relaxed = Relaxed::enter(&*self.driver);
-        Ok(self.ledger().grant_peer(peer)?)
-    }
-
-    /// Grants each later page to every device that can be a peer, as far as the driver allows.
-    pub fn grant_all_peers(&self) {
-        let list = || self.ledger().possible_peers = self.driver.peers(self.device);
-        self.all_peers.call_once(list);
     }
 
     /// The device's memory, as the driver sees it.

@@ -10,6 +10,7 @@ mod driver;
 mod heap;
 mod lane;
 mod ledger;
+mod peers;
 mod pools;
 mod release;
 mod routing;

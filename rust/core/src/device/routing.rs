@@ -64,15 +64,13 @@ impl Heap {
     /// Has `serve` take a block from the pool that the calling thread's requests go to.
     fn routed(&self, queue: Queue, serve: impl FnOnce(PoolId) -> Result<Served>) -> Result<usize> {
         let mut captures = self.reviewed_captures();
-        let innermost = captures.best_fit(self.driver(), |_| true);
-        let (pool, graph) = match innermost.map(|r| (r.route.pool.id, r.graph())) {
-            None => (PoolId::DEFAULT, None),
-            Some((pool, None)) => {
-                let outer = captures.best_fit(self.driver(), is_a_capture);
-                (pool, outer.and_then(|recording| recording.graph()))
-            }
-            Some(route) => route,
-        };
+        let [capture, other] = [true, false].map(|wanted| {
+            let best = captures.best_fit(self.driver(), |r| is_a_capture(r) == wanted);
+            best.map(|r| (r.route.serial, r.route.pool.id, r.graph()))
+        });
+        let newest = [capture, other].into_iter().flatten().max_by_key(|r| r.0);
+        let pool = newest.map_or(PoolId::DEFAULT, |(_, pool, _)| pool);
+        let graph = capture.and_then(|(.., graph)| graph);
         drop(captures);
         let served = serve(pool)?;
         self.hold_if_captured(served, queue, graph.map(|graph| (pool, graph)));
@@ -128,8 +126,9 @@ impl Heap {
 fn not_free(address: usize, size: usize) -> Error {
     let cause = format!(
         "cannot allocate {} at the exact address {address:#x}: that is not an aligned, free and \
-         mapped range of the current pool, stream and size class. Idle pages of the default pool \
-         can move, and those of a MemPool or a graph's pool stay where they are",
+         mapped range of the current pool, stream and size class. A block that was freed in a \
+         capture is held for the graph. Idle pages of the default pool can move, and those of a \
+         MemPool or a graph's pool stay where they are",
         Bytes(size)
     );
     DriverError::new(cause).into()

@@ -279,17 +279,17 @@ impl Heap {
             .transpose()
             .map_err(failed)?;
         let pages = [&claim.pages[0], new_pages.as_slice(), &claim.pages[1]].concat();
-        let mapping = file.map(&pages).map_err(failed)?;
-        let registered = match self.settings.max_idle() {
-            usize::MAX => self.driver.register(&mapping),
-            _ => self.driver.register_aside(&mapping),
-        };
-        if let Err(error) = registered {
-            if let Some(extent) = new_pages {
-                let _ = file.discard(extent);
+        let registered = file.map(&pages).map_err(failed).and_then(|mapping| {
+            match self.settings.max_idle() {
+                usize::MAX => self.driver.register(&mapping),
+                _ => self.driver.register_aside(&mapping),
             }
-            return Err(error);
+            .map(|()| mapping)
+        });
+        if let (Err(_), Some(extent)) = (&registered, new_pages) {
+            let _ = file.discard(extent);
         }
+        let mapping = registered?;
         Ok((Pinned::Registered(Arc::new(mapping)), new_pages))
     }
 }

@@ -254,12 +254,6 @@ impl HostAllocator {
         Pool::create(&self.home, PoolId::unused(), name, limit)
     }
 
-    /// The pool of one of torch's `HostMemPool`s.
-    #[doc(hidden)]
-    pub fn create_pool_for_torch(&self, id: PoolId) -> Result<Pool> {
-        Pool::create(&self.home, id, &format!("HostMemPool {id}"), None)
-    }
-
     /// Adds a use to the pool, which is made if need be, and routes to it what `filter` accepts.
     ///
     /// If it [announces a capture](Filter::announces_capture), the requests of every stream in that

@@ -110,7 +110,7 @@ pub(super) struct Ledger {
     /// What is to be unmapped after the next drain.
     doomed: Vec<Retired>,
     /// The other devices that are granted every page.
-    peers: Vec<u32>,
+    pub peers: Vec<u32>,
     /// Those that are granted it if the driver agrees. A GPU may have only so many peers.
     pub possible_peers: Vec<u32>,
     last_page: u64,

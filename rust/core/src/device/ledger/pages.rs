@@ -88,7 +88,8 @@ impl Ledger {
 
     /// Lets `peer` use every page, now and later.
     pub fn grant_peer(&mut self, peer: u32) -> DriverResult<()> {
-        if peer == self.device || self.peers.contains(&peer) {
+        if peer == self.device || self.peers.contains(&peer) || self.possible_peers.contains(&peer)
+        {
             return Ok(());
         }
         let pages = self.lanes.values().flat_map(|lane| lane.pages.values());
