@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gpu_support import on_gpu
 from pinhold.torch import deregister_pool, mem_pool, register_pool
 from pinhold.torch._bridges import load_library
-from support import MIB, ROOT, needs_device_mode, on_standin
+from support import MIB, ROOT, needs_device_mode, on_standin, torch_is
 
 pytestmark = needs_device_mode
 
@@ -61,6 +61,8 @@ def test_a_pool_is_registered_until_its_memory_goes(how):
     with torch.cuda.use_mem_pool(pool):
         tensors = [on_gpu(32 * MIB)]
     start(device_id=torch.device("cuda:0"))
+    # torch's own needs a kernel.
+    dist.all_gather_object = lambda ranks, own, _: ranks.__setitem__(0, own)
     register_pool(pool, symmetric=how == "symmetric")
     if how == "local":
         with torch.cuda.use_mem_pool(pool):
@@ -80,9 +82,11 @@ def test_a_group_with_no_communicator_is_named_and_an_end_deregisters():
     with torch.cuda.use_mem_pool(pool):
         tensor = on_gpu(32 * MIB)
     start()
-    with pytest.raises(pinhold.NotInitializedError, match="Pass device_id="):
-        register_pool(pool)
-    dist.all_reduce(tensor)
+    # From this release, a group makes its communicator at once.
+    if not torch_is("2.15"):
+        with pytest.raises(pinhold.NotInitializedError, match="Pass device_id="):
+            register_pool(pool)
+        dist.all_reduce(tensor)
     register_pool(pool)
     assert is_registered(tensor)
     dist.destroy_process_group()

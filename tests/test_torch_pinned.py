@@ -71,6 +71,8 @@ def test_the_history_of_pinned_memory_is_warned_of_only_when_asked_for():
 def test_a_host_pool_serves_its_threads_and_is_freed_with_its_last_use():
     outer, inner, addresses = torch.cuda.HostMemPool(), torch.cuda.HostMemPool(), []
 
+    torch.cuda.init()
+
     def request():
         addresses.append(pinned(4 * MIB, 0).data_ptr())
 

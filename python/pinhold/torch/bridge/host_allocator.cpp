@@ -116,20 +116,18 @@ class HostAllocator final : public at::HostAllocator {
 #if PINHOLD_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
       override {
-    const bool is_ours = serves();
-    if (kHasMemPools || !is_ours) {
-      previous_->begin_allocate_to_pool(pool, filter);
+    if (!serves()) {
+      return previous_->begin_allocate_to_pool(pool, std::move(filter));
     }
-    auto undo = c10::make_scope_exit([&] {
-      if (kHasMemPools) {
-        previous_->end_allocate_to_pool(pool);
-        previous_->release_pool(pool);
-      }
-    });
-    if (is_ours) {
-      check(table_.begin_pool(table_.host, id_of(pool), wrap(std::move(filter))));
+    check(table_.begin_pool(table_.host, id_of(pool), wrap(filter)));
+    if (kHasMemPools) {
+      auto undo = c10::make_scope_exit([&] {
+        table_.end_pool(table_.host, id_of(pool));
+        table_.release_pool(table_.host, id_of(pool));
+      });
+      previous_->begin_allocate_to_pool(pool, std::move(filter));
+      undo.release();
     }
-    undo.release();
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
