@@ -8,7 +8,7 @@ import pinhold.torch
 import pytest
 import torch
 from gpu_support import held_up, on_gpu, pinned, scribble, values
-from support import KIB, MIB, in_a_fork, stderr_of_c, torch_is, under
+from support import KIB, MIB, eventually, in_a_fork, stderr_of_c, torch_is, under
 
 
 def pinned_bytes():
@@ -45,8 +45,8 @@ def test_a_graph_holds_the_source_of_its_copy_until_it_is_gone():
     graph.replay()
     assert values(out) == {1}
     del graph
-    torch._C._host_emptyCache()
-    assert pinned_bytes() == 0
+    # The driver says on a thread of its own that a graph is gone.
+    assert eventually(lambda: torch._C._host_emptyCache() or pinned_bytes() == 0)
 
 
 @pytest.mark.torch("2.10")
