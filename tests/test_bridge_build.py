@@ -112,6 +112,18 @@ def test_prebuilt_bridges_need_no_compiler_and_write_nothing(prebuilt, standin_g
     assert not list(tmp_path.iterdir())
 
 
+def test_the_wheels_bridges_serve_only_the_build_that_they_are_for(prebuilt, tmp_path):
+    prelude = (
+        "import pathlib, pinhold.torch._bridges as bridges, torch\n"
+        f"bridges.PACKAGED = pathlib.Path({str(prebuilt)!r})\n"
+    )
+    bare = {"PATH": "", "CXX": "", "PINHOLD_CACHE_DIR": tmp_path}
+    assert output_of(sys.executable, "-c", prelude + INSTALL, **bare) == "True"
+    assert not list(tmp_path.iterdir())
+    other_build = f"{prelude}torch.version.git_version = 'another'"
+    assert "no C++ compiler was found" in refusal(other_build, **bare)
+
+
 def test_a_bridge_for_another_torch_is_refused_by_name_and_never_loaded(prebuilt):
     prelude = (
         "import atexit, sys, torch; torch.__version__ = '2.12.1+cu130'; atexit.register(lambda: "

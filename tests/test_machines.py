@@ -5,16 +5,22 @@ import json
 import os
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pinhold.torch
 import pytest
 import torch
-from gpu_support import held_up, on_gpu, pinned, uploaded, values
+from gpu_support import capturing, held_up, on_gpu, pinned, uploaded, values
 from support import KIB, MIB, PINHOLD, needs_device_mode, on_standin, output_of, stderr_of_c
 
 pytestmark = needs_device_mode
 GIB = 1024 * MIB
+
+
+def fill_the_device():
+    rest = ctypes.c_size_t(torch.cuda.mem_get_info()[0])
+    assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(ctypes.c_void_p()), rest) == 0
 
 
 @on_standin("stock", "device", STANDIN_WSL=1)
@@ -57,7 +63,7 @@ def test_a_pool_works_with_more_gpus_than_can_be_peers():
     pool = pinhold.torch.mem_pool("kv")
     with torch.cuda.use_mem_pool(pool), stderr_of_c() as printed:
         tensor = uploaded(1, MIB)
-        assert ("CUDA_VISIBLE_DEVICES" in printed()) != pinhold.torch.status().device
+        assert printed().count("hide some GPUs with CUDA_VISIBLE_DEVICES") == 1
     assert [at for at in range(10) if torch._C._cuda_hasPrimaryContext(at)] == [0]
     assert values(tensor) == values(tensor.to("cuda:1")) == {1}
 
@@ -69,8 +75,7 @@ def test_a_release_waits_for_a_peer_that_reads_the_block(device):
     out[:1].copy_(tensor[:1]), tensor[:1].copy_(out[:1])
     stream, word = torch.cuda.Stream(1), ctypes.c_void_p
     if device == "full":
-        rest = word(torch.cuda.mem_get_info(0)[0])
-        assert ctypes.CDLL(None).cudaMalloc(ctypes.byref(word()), rest) == 0
+        fill_the_device()
     hold = held_up(stream)
     hold.__enter__()
     arguments = out.data_ptr(), tensor.data_ptr(), len(out), 3, stream.cuda_stream
@@ -89,3 +94,19 @@ def test_a_pool_takes_only_the_peers_that_torch_enables(when):
         pooled = uploaded(1, MIB)
     for tensor in (uploaded(1, MIB), pooled):
         assert values(tensor.copy_(tensor.to("cuda:9"))) == {1}
+
+
+@on_standin("stock", "device")
+def test_a_release_on_a_full_device_spares_a_capture_on_another():
+    tensors, graph = [on_gpu(64 * MIB), on_gpu(64 * MIB)], torch.cuda.CUDAGraph()
+    with torch.cuda.device(1):
+        out = on_gpu(MIB)
+        with capturing(graph, torch.cuda.Stream(), capture_error_mode="thread_local"):
+            out.fill_(1)
+            with ThreadPoolExecutor(1) as on_gpu_0:
+                while tensors:
+                    on_gpu_0.submit(fill_the_device).result()
+                    tensors.pop()
+                    on_gpu_0.submit(torch.cuda.empty_cache).result()
+    graph.replay()
+    assert torch.cuda.memory_reserved(0) == 0

@@ -7,7 +7,7 @@ import pinhold
 import pinhold.torch
 import pytest
 import torch
-from gpu_support import held_up, on_gpu, pinned, scribble, values
+from gpu_support import capturing, held_up, on_gpu, pinned, scribble, values
 from support import KIB, MIB, eventually, in_a_fork, stderr_of_c, torch_is, under
 
 
@@ -148,3 +148,15 @@ def test_a_host_pool_still_works_after(step):
     pool = torch.cuda.HostMemPool()
     pinhold.torch.install()
     in_a_fork(use) if step == "fork" else use()
+
+
+@pytest.mark.torch("2.11")
+@under("host")
+def test_a_pool_serves_one_graph_after_another():
+    pool, out = torch.cuda.MemPool(), on_gpu(MIB)
+    for value in (1, 2):
+        with capturing(graph := torch.cuda.CUDAGraph(), torch.cuda.Stream(), pool=pool.id):
+            out.copy_(pinned(MIB, value), non_blocking=True)
+        graph.replay()
+        assert values(out) == {value}
+        del graph

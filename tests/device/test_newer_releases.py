@@ -1,11 +1,13 @@
 """What later releases of torch have added to its device allocator."""
 
 import gc
-from contextlib import contextmanager
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
-from gpu_support import held_up, on_gpu, pinned, pool_of, uploaded, values
+from gpu_support import capturing, held_up, on_gpu, pinned, pool_of, uploaded, values
 from pinhold.torch import mem_pool, status
 from support import KIB, MIB, torch_is
 
@@ -67,6 +69,37 @@ def test_a_conditional_node_takes_nothing_from_a_pool_that_is_open_around_the_ca
     with torch.cuda.use_mem_pool(_outer := torch.cuda.MemPool()):
         graph, pools = graph_with_if_nodes(None)
     assert pools == {graph.pool()}
+
+
+@pytest.mark.torch("2.12")
+@pytest.mark.parametrize("in_a_mem_pool", [False, True])
+def test_two_threads_in_conditional_nodes_keep_to_their_own_pools(in_a_mem_pool):
+    predicate, pool, turn = on_gpu(1).bool(), torch.cuda.MemPool(), threading.Barrier(2, timeout=20)
+    own, other = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+
+    @contextmanager
+    def in_a_body(graph):
+        capture = capturing(graph, torch.cuda.Stream(), capture_error_mode="thread_local")
+        with capture, if_node(graph, predicate):
+            yield
+
+    def capture_later():
+        turn.wait()
+        with in_a_body(other):
+            turn.wait()
+            turn.wait()
+            return on_gpu(MIB).fill_(1)
+
+    with ThreadPoolExecutor(1) as thread:
+        others = thread.submit(capture_later)
+        with in_a_body(own), torch.cuda.use_mem_pool(pool) if in_a_mem_pool else nullcontext():
+            turn.wait()
+            turn.wait()
+            tensor = on_gpu(MIB).fill_(1)
+            turn.wait()
+            others.result()
+    assert pool_of(tensor) == (pool.id if in_a_mem_pool else own.pool())
+    assert pool_of(others.result()) == other.pool()
 
 
 @pytest.mark.torch("2.16")

@@ -16,7 +16,7 @@ import pinhold
 import pytest
 from c_support import pool_entry_points
 from fault_support import device_bytes, is_empty, stamped
-from support import MIB, filled, in_a_fork, isolated
+from support import MIB, filled, in_a_fork, isolated, proc_bytes
 
 FALLOCATE_AND_MADVISE = {"x86_64": (285, 28), "aarch64": (47, 233)}
 
@@ -130,6 +130,18 @@ def test_windows_leave_half_of_the_descriptors_to_the_program():
         del buffers
         assert is_empty(host)
         assert len(files()) == 1
+
+
+@isolated(PINHOLD_BACKEND="cpu")
+def test_a_window_that_cannot_be_mapped_keeps_no_descriptor():
+    refuse_holes()
+    host = pinhold.HostAllocator()
+    _kept, before = host.allocate(MIB), len(files())
+    most = proc_bytes("/proc/self/status", "VmSize") + 256 * MIB
+    resource.setrlimit(resource.RLIMIT_AS, (most, most))
+    with pytest.raises(pinhold.PinholdError):
+        host.allocate(512 * MIB)
+    assert len(files()) == before
 
 
 @isolated(PINHOLD_BACKEND="cpu")

@@ -1,7 +1,7 @@
 //! Choosing a context for a call, and leaving the thread's own as it was.
 
 use std::ptr;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{CUcontext, CUdevice, CUlimit};
 use pinhold_core::device::CurrentContext;
@@ -20,6 +20,8 @@ pub(crate) struct Gpu {
     pub page_kind: OnceLock<PageKind>,
     /// For pinhold's own writes. It waits for no other stream, and is never destroyed.
     pub own_stream: OnceLock<usize>,
+    /// The address of the byte that the next drain frees.
+    pub kept_byte: Mutex<Option<u64>>,
 }
 
 impl Gpu {
@@ -118,6 +120,7 @@ impl Gpus {
                 primary: OnceLock::new(),
                 page_kind: OnceLock::new(),
                 own_stream: OnceLock::new(),
+                kept_byte: Mutex::default(),
             })
         };
         library::devices()?

@@ -3,6 +3,7 @@
 //! `libcuda` is loaded at run time, so building needs no toolkit.
 
 mod context;
+mod drain;
 mod driver;
 mod library;
 mod memory;

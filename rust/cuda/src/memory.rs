@@ -6,7 +6,7 @@ use cudarc::driver::sys::{
     CUmemLocationType, CUresult,
 };
 use pinhold_core::device::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
-use pinhold_core::driver::{Context, DriverError, DriverResult, Event, Stream};
+use pinhold_core::driver::{DriverError, DriverResult, Event, Stream};
 
 use crate::CudaDriver;
 use crate::context::{Gpu, inside};
@@ -118,6 +118,10 @@ impl Gpu {
         }
     }
 
+    pub(crate) fn create_page(&self, driver: &CudaDriver, len: usize) -> DriverResult<PageHandle> {
+        inside(self.primary()?, || create(self.page_kind(driver)?, len))
+    }
+
     fn page_kind(&self, driver: &CudaDriver) -> DriverResult<&PageKind> {
         if let Some(kind) = self.page_kind.get() {
             return Ok(kind);
@@ -201,7 +205,8 @@ impl DeviceDriver for CudaDriver {
 
     fn create_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
         let gpu = self.gpus.get(device)?;
-        inside(gpu.primary()?, || create(gpu.page_kind(self)?, len))
+        gpu.keep_a_byte();
+        gpu.create_page(self, len)
     }
 
     fn release_page(&self, page: PageHandle) -> DriverResult<()> {
@@ -256,40 +261,8 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn drain(&self, device: u32) -> DriverResult<()> {
-        let gpu = self.gpus.get(device)?;
-        // The primary context's work includes that of its green contexts, and of no other.
-        for context in gpu.secondary().into_iter().chain([gpu.primary()?]) {
-            if !inside(context, wait_as_a_free_does)? {
-                synchronize(context)?;
-                for peer in self.peers(device) {
-                    let peer = self.gpus.get(peer)?;
-                    if peer.is_in_use() {
-                        synchronize(peer.primary()?)?;
-                    }
-                }
-            }
-        }
-        Ok(())
+        self.wait_as_a_free_does(device)
     }
-}
-
-/// torch waits before it releases a segment only because `cudaFree` does. The same call waits for the
-/// same work, that of peers too, and spares a capture on another stream, which `cuCtxSynchronize`
-/// would break. False if the device has no byte to allocate.
-fn wait_as_a_free_does() -> DriverResult<bool> {
-    let mut address = 0;
-    // SAFETY: the pointer is to a live local, and nothing else knows the address.
-    unsafe {
-        match call!(cuMemAlloc_v2(&mut address, 1)) {
-            Ok(()) => call!(cuMemFree_v2(address)).map(|()| true),
-            Err(_) => Ok(false),
-        }
-    }
-}
-
-fn synchronize(context: Context) -> DriverResult<()> {
-    // SAFETY: the call has no arguments.
-    inside(context, || unsafe { call!(cuCtxSynchronize()) })
 }
 
 fn is_current_context_green() -> bool {

@@ -8,7 +8,7 @@ use cudarc::driver::sys::{
     self, CUmemAllocationHandleType, CUstreamBatchMemOpParams, CUstreamBatchMemOpType,
     CUstreamWaitValue_flags,
 };
-use pinhold_core::device::{DeviceDriver, PageHandle};
+use pinhold_core::device::PageHandle;
 use pinhold_core::driver::{DriverError, DriverResult, Stream, StreamRef};
 use pinhold_os::Mapping;
 use pinhold_symm::driver::{Content, SharingDriver, Step};
@@ -101,7 +101,7 @@ impl SharingDriver for CudaDriver {
     }
 
     fn create_shared_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
-        self.create_page(device, len)
+        self.gpus.get(device)?.create_page(self, len)
     }
 
     fn export_page(&self, device: u32, page: &PageHandle) -> DriverResult<OwnedFd> {

@@ -80,12 +80,11 @@ class DeviceAllocator final : public ReportingAllocator {
 #endif
 
 #if PINHOLD_TORCH >= 216
-  // Without an answer, a lazy clone copies at once. It must in the body of a conditional node, since
-  // torch refuses to make the copy in any other capture.
+  // Without an answer, a lazy clone would copy at once.
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* address) const override {
     int device = 0;
     Origin origin{};
-    if (may_be_in_a_body() || check(table.origin(table.all, address, &device, &origin)) != Status::Ok) {
+    if (check(table.origin(table.all, address, &device, &origin)) != Status::Ok) {
       return std::nullopt;
     }
     const bool is_private = origin.pool.first != 0 || origin.pool.second != 0;

@@ -98,12 +98,6 @@ class PoolingAllocator : public caching::CUDAAllocator {
   }
 #endif
 
- protected:
-  // The body of a conditional node is a capture inside a capture.
-  bool may_be_in_a_body() const {
-    return captures_ > 1;
-  }
-
  private:
   // On all devices.
   std::atomic<int> captures_ = 0;

@@ -13,14 +13,15 @@
 #if PINHOLD_TORCH >= 210
 #include "allocator_options.h"
 #endif
+#if PINHOLD_TORCH >= 216
+#include "host_mem_pools.h"
+#endif
 
 namespace pinhold {
 namespace {
 
 // Above torch's own allocator, which has 0.
 constexpr uint8_t kPriority = 1;
-// The previous allocator then hears of every capture too, since a HostMemPool can be used in one.
-constexpr bool kHasMemPools = PINHOLD_TORCH >= 216;
 
 void add(at::Stat& sum, const Gauge& gauge) {
   sum.current += gauge.current;
@@ -39,9 +40,6 @@ void add(at::DurationStat& sum, const Timing& timing) {
 
 // Tensors and graphs from before the install belong to the previous allocator, so it still hears
 // of whatever the core does not know.
-//
-// So do HostMemPools. Their blocks must stay apart from all others, as for a NUMA node, and each
-// of the core's pools borrows from the default one.
 class HostAllocator final : public at::HostAllocator {
  public:
   HostAllocator(const HostTable& table, at::HostAllocator* previous)
@@ -120,29 +118,34 @@ class HostAllocator final : public at::HostAllocator {
       return previous_->begin_allocate_to_pool(pool, std::move(filter));
     }
     check(table_.begin_pool(table_.host, id_of(pool), wrap(filter)));
-    if (kHasMemPools) {
-      auto undo = c10::make_scope_exit([&] {
-        table_.end_pool(table_.host, id_of(pool));
-        table_.release_pool(table_.host, id_of(pool));
-      });
-      previous_->begin_allocate_to_pool(pool, std::move(filter));
-      undo.release();
-    }
+#if PINHOLD_TORCH >= 216
+    auto undo = c10::make_scope_exit([&] {
+      table_.end_pool(table_.host, id_of(pool));
+      table_.release_pool(table_.host, id_of(pool));
+    });
+    mem_pools_.begin_capture(pool, std::move(filter));
+    undo.release();
+#endif
   }
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
-    if (check(table_.end_pool(table_.host, id_of(pool))) == Status::NotOurs || kHasMemPools) {
+    bool is_ours_alone = check(table_.end_pool(table_.host, id_of(pool))) != Status::NotOurs;
+#if PINHOLD_TORCH >= 216
+    is_ours_alone = mem_pools_.end_untold_capture(pool);
+#endif
+    if (!is_ours_alone) {
       previous_->end_allocate_to_pool(pool);
     }
   }
 
   // A graph's destructor calls this, so an exception would end the process.
   void release_pool(c10::MempoolId_t pool) noexcept override {
-    if (table_.release_pool(table_.host, id_of(pool)) == Status::NotOurs || kHasMemPools) {
-      quietly([&] {
-        previous_->release_pool(pool);
-        return true;
-      });
+    bool is_ours_alone = table_.release_pool(table_.host, id_of(pool)) != Status::NotOurs;
+#if PINHOLD_TORCH >= 216
+    is_ours_alone = mem_pools_.release_untold_use(pool);
+#endif
+    if (!is_ours_alone) {
+      quietly([&] { return previous_->release_pool(pool), true; });
     }
   }
 #endif
@@ -176,15 +179,11 @@ class HostAllocator final : public at::HostAllocator {
   }
 
   void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
-    previous_->begin_allocate_current_thread_to_pool(pool);
-    has_had_routes_ = true;
-    ++routes_;
+    mem_pools_.begin_route(pool);
   }
 
-  // The route may be from before the install.
   void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
-    previous_->end_allocate_current_thread_to_pool(pool);
-    routes_ -= routes_ > 0;
+    mem_pools_.end_route(pool);
   }
 #endif
 
@@ -206,9 +205,12 @@ class HostAllocator final : public at::HostAllocator {
     return checked(status, table_.last_error);
   }
 
-  // The flag spares all other programs the search for a library's thread-local storage.
   bool is_in_mem_pool() const {
-    return kHasMemPools && has_had_routes_.load(std::memory_order_relaxed) && routes_ > 0;
+#if PINHOLD_TORCH >= 216
+    return mem_pools_.is_routed();
+#else
+    return false;
+#endif
   }
 
   // Also false where the core would give a real GPU memory that is not pinned.
@@ -234,12 +236,12 @@ class HostAllocator final : public at::HostAllocator {
     return serves_ = true;
   }
 
-  // The calling thread's, to HostMemPools.
-  static inline thread_local int routes_ = 0;
-
-  std::atomic<bool> has_started_ = false, serves_ = false, has_had_routes_ = false;
+  std::atomic<bool> has_started_ = false, serves_ = false;
   const HostTable table_;
   at::HostAllocator* const previous_;
+#if PINHOLD_TORCH >= 216
+  MemPoolRoutes mem_pools_{*previous_};
+#endif
 };
 
 // Never deleted: tensors are freed until the process ends.

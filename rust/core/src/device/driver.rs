@@ -76,7 +76,7 @@ pub trait DeviceDriver: Driver {
     fn record_context_event(&self, _device: u32, _event: &Event) -> DriverResult<()> {
         Err(DriverError::new("the driver has no event for a context"))
     }
-    /// Waits for all work that `cudaFree` on the device would. Only on a relaxed thread, and with some
-    /// memory free, does it spare a capture there.
+    /// Waits for all work that `cudaFree` on the device would. Only on a relaxed thread does it
+    /// spare a capture there.
     fn drain(&self, device: u32) -> DriverResult<()>;
 }

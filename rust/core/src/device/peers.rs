@@ -20,16 +20,18 @@ impl Heap {
         self.all_peers.call_once(|| {
             let mut peers = self.driver.peers(self.device);
             if peers.len() > MOST_PEERS {
-                match torchs() {
-                    Some(torchs) => peers = torchs.ledger().peers.clone(),
-                    None => pinhold_os::warn(format_args!(
-                        "GPU {} offers a pool's pages to {} other GPUs, and without NVSwitch only \
-                         the first {MOST_PEERS} can then be its peers. To copy to another, use \
-                         install(device=True), or hide some GPUs with CUDA_VISIBLE_DEVICES",
-                        self.device,
-                        peers.len()
-                    )),
-                }
+                let (count, enabled) = (peers.len(), torchs().map(|t| t.ledger().peers.clone()));
+                let granted = match enabled {
+                    Some(_) => "those that torch has copied to or from",
+                    None => "the first, until the driver refuses",
+                };
+                pinhold_os::warn(format_args!(
+                    "{count} GPUs can be peers of GPU {}, which without NVSwitch can have \
+                     {MOST_PEERS}. A pool's pages are granted to {granted}. To use them from \
+                     another, hide some GPUs with CUDA_VISIBLE_DEVICES",
+                    self.device
+                ));
+                peers = enabled.unwrap_or(peers);
             }
             self.ledger().possible_peers = peers;
         });

@@ -10,7 +10,7 @@ use crate::driver::{Capture, Driver, DriverError, Stream};
 use crate::holds::Graph;
 use crate::pools::Entry;
 use crate::pools::captures::{Captures, Keeper};
-use crate::pools::recording::Recording;
+use crate::pools::recording::{Fit, Recording};
 use crate::pools::registry;
 use crate::pools::tenure::Tenure;
 use crate::{Bytes, Detail, Error, Filter, PoolId, PoolReport, Result, history, lock};
@@ -64,16 +64,23 @@ impl Heap {
     /// Has `serve` take a block from the pool that the calling thread's requests go to.
     fn routed(&self, queue: Queue, serve: impl FnOnce(PoolId) -> Result<Served>) -> Result<usize> {
         let mut captures = self.reviewed_captures();
-        let [capture, other] = [true, false].map(|wanted| {
-            let best = captures.best_fit(self.driver(), |r| is_a_capture(r) == wanted);
-            best.map(|r| (r.route.serial, r.route.pool.id, r.graph()))
-        });
-        let newest = [capture, other].into_iter().flatten().max_by_key(|r| r.0);
-        let pool = newest.map_or(PoolId::DEFAULT, |(_, pool, _)| pool);
-        let graph = capture.and_then(|(.., graph)| graph);
+        let other = captures.best_fit(self.driver(), |r| !is_a_capture(r));
+        let other = other.map(|(_, recording)| (recording.route.serial, recording.route.pool.id));
+        let (mut pool, mut graph, mut outermost) = (other.map(|(_, pool)| pool), None, None);
+        if let Some((fit, capture)) = captures.best_fit(self.driver(), is_a_capture) {
+            // The newer of the two wins, but not a capture that may be another thread's.
+            if other.is_none_or(|(serial, _)| fit > Fit::Loose && capture.route.serial > serial) {
+                pool = Some(capture.route.pool.id);
+            }
+            (graph, outermost) = (capture.graph(), capture.outermost_capture(self.driver()));
+        }
         drop(captures);
+        let pool = pool.unwrap_or(PoolId::DEFAULT);
         let served = serve(pool)?;
         self.hold_if_captured(served, queue, graph.map(|graph| (pool, graph)));
+        if let Some(capture) = outermost {
+            self.ledger().note_capture(served.0, capture);
+        }
         history::add_stack(served.0);
         Ok(served.0)
     }

@@ -71,7 +71,7 @@ impl Heap {
     /// The recording that accepts the calling thread's request.
     pub(super) fn find_recording(&self, size: usize) -> Option<(Route, Option<Birth>)> {
         let (mut captures, driver) = (self.reviewed_captures(), &*self.driver);
-        let recording = captures.best_fit(driver, |_| true)?;
+        let (_, recording) = captures.best_fit(driver, |_| true)?;
         let graph = recording.graph().or_else(|| {
             let (stream, capture) = recording.current_capture(driver)?;
             Some(self.ledger().graphs.open_capture(driver, stream, capture))

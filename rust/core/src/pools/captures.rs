@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::recording::{News, Recording};
+use super::recording::{Fit, News, Recording};
 use super::tenure::Tenure;
 use super::{Entry, Figures, Filter, PoolId};
 use crate::driver::{Driver, Stream};
@@ -124,11 +124,11 @@ impl Captures {
         &mut self,
         driver: &dyn Driver,
         wanted: impl Fn(&Recording) -> bool,
-    ) -> Option<&mut Recording> {
+    ) -> Option<(Fit, &mut Recording)> {
         let fits = self.recordings.iter_mut().filter(|r| wanted(r));
         let fits = fits.filter_map(|recording| Some((recording.fit(driver)?, recording)));
         // Of equals this takes the last.
-        Some(fits.max_by_key(|&(fit, _)| fit)?.1)
+        fits.max_by_key(|&(fit, _)| fit)
     }
 
     fn abandon_if(&mut self, books: &impl Keeper, over: impl FnMut(&mut Recording) -> bool) {

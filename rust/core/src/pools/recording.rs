@@ -45,6 +45,9 @@ struct Announced {
     resumed: bool,
     /// The stream that the outermost capture began on. `origin` may be that of a node's body.
     outermost: Stream,
+    /// For a resumed one, the capture that the announcing thread made its first request in. That
+    /// tells a node's body from those that other threads are capturing.
+    body: Option<u64>,
     /// Known once a thread in the capture has called the allocator.
     id: Option<u64>,
     /// The last count of the graph's nodes.
@@ -74,6 +77,8 @@ pub(crate) enum News {
 pub(crate) enum Fit {
     /// The thread is in some capture, which may be this one or the body of a conditional node.
     Loose,
+    /// It is in the capture that the announcing thread went on in.
+    Body,
     Exact,
 }
 
@@ -101,6 +106,7 @@ impl Recording {
             outermost: origin,
             thread: thread::current().id(),
             resumed: matches!(driver.capture(origin), Ok(Capture::Active(_))),
+            body: None,
             id: None,
             nodes: 0,
         });
@@ -173,15 +179,29 @@ impl Recording {
         }
     }
 
-    pub fn fit(&self, driver: &dyn Driver) -> Option<Fit> {
-        let Some(announced) = &self.announced else {
+    pub fn fit(&mut self, driver: &dyn Driver) -> Option<Fit> {
+        if self.announced.is_none() {
             return self.filter.accepts().then_some(Fit::Exact);
-        };
-        match self.current_capture(driver)? {
-            (_, id) if Some(id) == announced.id => Some(Fit::Exact),
-            _ if announced.id.is_none() && announced.origin_here().is_none() => Some(Fit::Loose),
-            _ => announced.resumed.then_some(Fit::Loose),
         }
+        let (_, id) = self.current_capture(driver)?;
+        let announced = self.announced.as_mut()?;
+        let goes_on_here = announced.resumed && announced.thread == thread::current().id();
+        announced.body = announced.body.or(goes_on_here.then_some(id));
+        if announced.id == Some(id) {
+            Some(Fit::Exact)
+        } else if announced.body == Some(id) {
+            Some(Fit::Body)
+        } else {
+            let is_unknown = announced.resumed && announced.body.is_none()
+                || announced.id.is_none() && announced.origin_here().is_none();
+            (goes_on_here || is_unknown).then_some(Fit::Loose)
+        }
+    }
+
+    /// The id of the outermost capture, if this may be recording a conditional node's body in it.
+    pub fn outermost_capture(&self, driver: &dyn Driver) -> Option<u64> {
+        let announced = self.announced.as_ref().filter(|a| a.resumed)?;
+        driver.capture(announced.outermost).ok()?.id()
     }
 
     /// How many nodes the graph has as a block of `size` is born, if that is worth knowing.
