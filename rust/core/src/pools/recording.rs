@@ -29,7 +29,7 @@ pub trait Filter: Send {
     }
     /// The stream that the calling thread queues its work on, if it has one.
     ///
-    /// The stream that a capture is announced on must live until the recording is over.
+    /// The stream that an outermost capture is announced on must live until the recording is over.
     fn current_stream(&self) -> Option<StreamRef>;
     /// Whether the calling thread's request goes to the pool. Not asked of one that has announced
     /// a capture.
@@ -43,7 +43,8 @@ struct Announced {
     /// Whether `origin` was capturing already. torch ends and begins again around the body of a
     /// conditional node, which is captured under another id.
     resumed: bool,
-    /// The stream that the outermost capture began on. `origin` may be that of a node's body.
+    /// The stream that the outermost capture began on. Only it is asked about: `origin` may be that
+    /// of a node's body, which torch 2.13 destroys before `end`.
     outermost: Stream,
     /// For a resumed one, the capture that the announcing thread made its first request in. That
     /// tells a node's body from those that other threads are capturing.
@@ -56,9 +57,9 @@ struct Announced {
 
 impl Announced {
     /// To any other thread, the handle of a per-thread stream means another stream.
-    fn origin_here(&self) -> Option<Stream> {
-        let is_shared = self.origin.handle() != Stream::PER_THREAD;
-        (is_shared || self.thread == thread::current().id()).then_some(self.origin)
+    fn outermost_here(&self) -> Option<Stream> {
+        let is_shared = self.outermost.handle() != Stream::PER_THREAD;
+        (is_shared || self.thread == thread::current().id()).then_some(self.outermost)
     }
 }
 
@@ -151,7 +152,7 @@ impl Recording {
     /// Whether this was announced on the stream that `later` is about to capture on.
     pub fn is_displaced_by(&self, later: &Self) -> bool {
         matches!((&self.announced, &later.announced),
-            (Some(old), Some(new)) if old.origin_here() == Some(new.origin) && !new.resumed)
+            (Some(old), Some(new)) if old.outermost_here() == Some(new.origin) && !new.resumed)
     }
 
     /// Asks the driver how the capture is going.
@@ -159,18 +160,18 @@ impl Recording {
         let (Some(graph), Some(announced)) = (self.graph(), &self.announced) else {
             return News::None;
         };
-        let Some(origin) = announced.origin_here() else {
+        let (origin, Some(outermost)) = (announced.origin, announced.outermost_here()) else {
             return News::None;
         };
-        match (driver.capture(origin), announced.id) {
-            (Ok(Capture::Active(now)), Some(id)) if now != id => News::Over,
+        match (driver.capture(outermost), announced.id) {
+            (Ok(Capture::Active(now)), Some(id)) if now != id && origin == outermost => News::Over,
             (Ok(Capture::None), Some(_)) => News::Over,
             // The thread that announced it starts it before it does anything else.
             (Ok(Capture::None), None) if announced.thread == thread::current().id() => News::Over,
             // Only a thread in the capture can be sure that the graph is not being destroyed.
             (Ok(Capture::Active(id)), None) => match self.current_capture(driver) {
-                Some((stream, current)) if current == id => {
-                    self.announced.iter_mut().for_each(|a| a.id = Some(id));
+                Some((stream, current)) if current == id || stream == origin => {
+                    self.announced.iter_mut().for_each(|a| a.id = Some(current));
                     News::Started(graph, stream)
                 }
                 _ => News::None,
@@ -193,7 +194,7 @@ impl Recording {
             Some(Fit::Body)
         } else {
             let is_unknown = announced.resumed && announced.body.is_none()
-                || announced.id.is_none() && announced.origin_here().is_none();
+                || announced.id.is_none() && announced.outermost_here().is_none();
             (goes_on_here || is_unknown).then_some(Fit::Loose)
         }
     }
