@@ -1,5 +1,7 @@
 //! Which hand-overs wait for a fence, what it covers, and how much may wait behind it.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use pinhold_core::device::Queue;
 use pinhold_core::{Detail, PoolId};
 use pinhold_cpu::{DeviceCall, SimulatedStream};
@@ -100,27 +102,38 @@ fn a_recorded_default_stream_is_that_of_the_freeing_threads_context() {
     assert_eq!(rig.take(LARGE), block);
 }
 
-/// Makes requests that keep moving pages, and returns the most mappings that there were.
-fn keep_moving(rig: &Rig, requests: usize, mut between: impl FnMut()) -> usize {
-    let (mut rng, mut most) = (fastrand::Rng::with_seed(1), 0);
-    let mut live = [None; 6];
-    for _ in 0..requests {
+/// The simulated GPU's mappings are real ones, and Linux allows a process about 65,000.
+fn alone_with_many_mappings() -> MutexGuard<'static, ()> {
+    static ONE_TEST: Mutex<()> = Mutex::new(());
+    ONE_TEST.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes requests that keep moving pages, and returns how many mappings there were after each.
+///
+/// How many pages a request moves depends on where the system puts address ranges. So this goes on
+/// until `moves` pages have moved in all, and then for `more` requests.
+fn keep_moving(rig: &Rig, moves: usize, more: usize) -> Vec<usize> {
+    let (mut rng, mut live) = (fastrand::Rng::with_seed(1), [None; 6]);
+    let until_moved = (0..10 * moves).take_while(|_| rig.moves() < moves);
+    let request = |_| {
         let slot = &mut live[rng.usize(..6)];
         rig.free(slot.take());
         *slot = Some(rig.take(rng.usize(2 * MIB..50 * MIB)));
-        most = most.max(rig.gpu.live_device_objects()[2]);
-        between();
-    }
+        rig.gpu.live_device_objects()[2]
+    };
+    let mappings = until_moved.chain(0..more).map(request).collect();
     rig.free(live.into_iter().flatten());
-    most
+    assert!(rig.moves() >= moves);
+    mappings
 }
 
 #[test]
 fn a_stream_that_is_stuck_bounds_events_and_old_addresses() {
+    let _alone = alone_with_many_mappings();
     let rig = Rig::new(CARD);
     let (stuck, block) = (rig.pooled_stream(), rig.take(8));
     touch(&stuck, block);
-    let most = keep_moving(&rig, 60_000, || ());
+    let most = keep_moving(&rig, 32_000, 15_000).into_iter().max().unwrap();
     assert!((32_000..34_000).contains(&most), "{most}");
     assert!(rig.gpu.live_objects().1 < 100);
     stuck.synchronize().unwrap();
@@ -130,18 +143,17 @@ fn a_stream_that_is_stuck_bounds_events_and_old_addresses() {
 
 #[test]
 fn an_event_for_the_context_ends_old_addresses_that_an_external_stream_may_use() {
+    let _alone = alone_with_many_mappings();
     let rig = Rig::new(CARD);
     let ((external, _), block) = (rig.external_stream(), rig.take(LARGE));
     touch(&external, block);
     rig.free([block]);
-    keep_moving(&rig, 28_000, || ());
-    assert!(rig.moves() > 17_000 && rig.gpu.can_access(0, block));
+    keep_moving(&rig, 19_000, 0);
+    assert!(rig.gpu.can_access(0, block));
     external.synchronize().unwrap();
-    let mut fewest = usize::MAX;
-    keep_moving(&rig, 2000, || {
-        fewest = fewest.min(rig.gpu.live_device_objects()[2])
-    });
-    assert!(fewest < 16_000 && rig.gpu.device_calls(DeviceCall::Drain) == 0);
+    let fewest = keep_moving(&rig, 0, 2000).into_iter().min().unwrap();
+    assert!(fewest < 16_000, "{fewest}");
+    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 0);
     rig.ends_empty();
 }
 
