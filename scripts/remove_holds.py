@@ -62,8 +62,8 @@ REMOVALS = {
     "device, fence on the client's streams": Removal(
         "device",
         "core/src/device/ledger/fencing.rs",
-        "client.streams(device)",
-        "client.streams(device).into_iter().take(0)",
+        "streams.extend(list.streams);",
+        "streams.extend(list.streams.into_iter().take(0));",
     ),
     "device, fence with external streams": Removal(
         "device", "core/src/holds/fences.rs", " && !self.has_external_streams", ""
