@@ -37,7 +37,7 @@ REMOVALS = {
         "Ok(self.held.len() > before)",
         "let found = self.held.len() > before; self.end(None).map(|()| found)",
     ),
-    "host, peer": Removal("allocator", "core/src/host/loans.rs", "l.take_back(id)", "true"),
+    "host, peer": Removal("allocator", "core/src/host/loans.rs", "l.try_end(id)", "true"),
     "host, owner, in a cache": Removal(
         "drivers", "core/src/host/cache.rs", "block.tag.set(State::Unused);", ""
     ),

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 
-use pinhold_core::{Allocation, Loan, Ticket};
+use pinhold_core::{Allocation, IpcHandle, SharedBlock};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -62,18 +62,18 @@ impl Buffer {
     }
 }
 
-/// A ticket for a shared buffer, once the work that is recorded on it is done.
+/// A handle for a shared buffer, once the work that is recorded on it is done.
 #[pyfunction]
 pub(crate) fn send_buffer(buffer: &Bound<'_, Buffer>) -> PyResult<Vec<u64>> {
     let memory = buffer.as_super().get().memory(buffer.py())?;
-    let ticket = match &*memory.get().owner {
-        Owner::Opened(loan) => Some(loan.send()),
+    let handle = match &*memory.get().owner {
+        Owner::Opened(opened) => Some(opened.send()),
         Owner::Pinned { allocation, .. } => {
-            interruptible(buffer.py(), |interrupt| allocation.ticket(interrupt))?
+            interruptible(buffer.py(), |interrupt| allocation.ipc_handle(interrupt))?
         }
         Owner::Symmetric(_) => None,
     };
-    ticket.map(|ticket| ticket.to_numbers()).ok_or_else(|| {
+    handle.map(|handle| handle.to_numbers()).ok_or_else(|| {
         PyTypeError::new_err(
             "this Buffer cannot be sent to another process: allocate it with shared=True",
         )
@@ -82,9 +82,9 @@ pub(crate) fn send_buffer(buffer: &Bound<'_, Buffer>) -> PyResult<Vec<u64>> {
 
 #[pyfunction]
 pub(crate) fn open_buffer(py: Python<'_>, ticket: Vec<u64>) -> PyResult<Bound<'_, Buffer>> {
-    let ticket = Ticket::from_numbers(&ticket)
+    let handle = IpcHandle::from_numbers(&ticket)
         .ok_or_else(|| PyValueError::new_err("the message about a shared buffer is malformed"))?;
-    let loan = without_gil(py, || Loan::open(&ticket)).map_err(|error| match error.kind() {
+    let opened = without_gil(py, || SharedBlock::open(&handle)).map_err(|error| match error.kind() {
         ErrorKind::NotFound => StaleHandleError::new_err(
             "this shared buffer cannot be opened: it has been freed, or the process that allocated \
              it has ended or is in another container. Keep that process until the buffer arrives",
@@ -95,5 +95,5 @@ pub(crate) fn open_buffer(py: Python<'_>, ticket: Vec<u64>) -> PyResult<Bound<'_
         )),
         _ => DriverError::new_err(format!("opening a shared buffer failed: {error}")),
     })?;
-    Buffer::on(py, BaseBuffer::new(py, Owner::Opened(loan), None)?)
+    Buffer::on(py, BaseBuffer::new(py, Owner::Opened(opened), None)?)
 }

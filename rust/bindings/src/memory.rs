@@ -6,7 +6,7 @@
 use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
 
-use pinhold_core::{Allocation, Bytes, Loan, lock};
+use pinhold_core::{Allocation, Bytes, SharedBlock, lock};
 use pinhold_symm::Lent;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
@@ -26,7 +26,7 @@ pub(crate) enum Owner {
         read_only: bool,
     },
     /// Another process's shared allocation.
-    Opened(Loan),
+    Opened(SharedBlock),
     Symmetric(Lent),
 }
 
@@ -41,7 +41,7 @@ impl Owner {
     fn address(&self) -> usize {
         match self {
             Self::Pinned { allocation, .. } => allocation.as_ptr() as usize,
-            Self::Opened(loan) => loan.bytes().start,
+            Self::Opened(opened) => opened.bytes().start,
             Self::Symmetric(lent) => lent.place.address,
         }
     }
@@ -49,7 +49,7 @@ impl Owner {
     fn size(&self) -> usize {
         match self {
             Self::Pinned { allocation, .. } => allocation.size(),
-            Self::Opened(loan) => loan.bytes().len(),
+            Self::Opened(opened) => opened.bytes().len(),
             Self::Symmetric(lent) => lent.place.size,
         }
     }

@@ -55,14 +55,16 @@ mod stats;
 #[doc(hidden)]
 mod wait;
 
-use pinhold_os::sync::{Mutex, MutexGuard};
-
 pub use driver::Driver;
 pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
 pub use hazards::Hazard;
 pub use holds::{Collective, Covers, Hold};
 pub use host::{Allocation, HostAllocator};
-pub use pinhold_os::{Loan, Ticket};
+pub use pinhold_ipc::shared_blocks::{
+    IpcHandle, IpcHandle as Ticket, SharedBlock, SharedBlock as Loan,
+};
+#[doc(hidden)]
+pub use pinhold_os::sync::lock;
 pub use pools::registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
 pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
 pub use stats::{Gauge, Stats, Timing};
@@ -78,15 +80,6 @@ pub mod parts {
     pub use crate::pools::registry::{Books, Keys, add_books, add_pool, catch_up, device_segments};
     pub use crate::pools::{Entry, Figures, Home};
     pub use crate::wait::Pace;
-}
-
-/// After a panic the books cannot be trusted, and refusing to go on is safer than reuse.
-#[doc(hidden)]
-#[inline]
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .expect("the allocator stopped after an internal error")
 }
 
 #[cfg(test)]

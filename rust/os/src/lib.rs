@@ -1,12 +1,10 @@
-//! What pinhold needs from Linux: shared pages and loans of them, memory limits, fork detection
-//! and a cheap lock.
+//! What pinhold needs from Linux: shared pages, memory limits, fork detection and a cheap lock.
 //!
 //! The system calls live here so that the allocation policy above can be safe Rust.
 
 mod biased;
 mod exit;
 mod fork;
-mod loans;
 mod mapping;
 mod memfd;
 mod memory;
@@ -21,8 +19,8 @@ mod words;
 pub use biased::{Owner, Visitor};
 pub use exit::unless_exiting;
 pub use fork::{PerProcess, Process};
-pub use loans::{Lender, Loan, LoanId, MOST_LOANS, Ticket};
 pub use mapping::Mapping;
+pub use memfd::{FileId, FileRange};
 pub use memory::Memory;
 pub use pages::{Extent, HUGE_PAGE, PageFile, page_size};
 pub use populate::{Placement, huge_pages_work};

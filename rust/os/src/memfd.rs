@@ -35,13 +35,24 @@ pub(crate) fn punch_hole(file: &OwnedFd, offset: u64, len: usize) -> io::Result<
 
 /// An open file, as another process finds it under `/proc` and checks that it is the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) struct FileId {
+#[allow(missing_docs)]
+pub struct FileId {
     pub descriptor: u64,
     pub device: u64,
     pub inode: u64,
 }
 
+/// Some pages of a file, as they are described to another process.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct FileRange {
+    pub file: FileId,
+    pub offset: u64,
+    pub len: usize,
+}
+
 impl FileId {
+    /// Valid while this descriptor is open.
     pub fn of(file: &OwnedFd) -> io::Result<Self> {
         let found = rustix::fs::fstat(file)?;
         Ok(Self {

@@ -10,7 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use rustix::fs::SealFlags;
 
 use crate::Mapping;
-use crate::memfd::{self, ExtentFiles, FileId};
+use crate::memfd::{self, ExtentFiles, FileId, FileRange};
 
 pub use rustix::param::page_size;
 
@@ -43,8 +43,14 @@ impl Extent {
         (Self { len, ..self }, rest)
     }
 
+    /// Where it is, given the main file of its [`PageFile`].
+    pub fn locate(self, main_file: FileId) -> FileRange {
+        let (file, offset, len) = (self.file.unwrap_or(main_file), self.offset, self.len);
+        FileRange { file, offset, len }
+    }
+
     /// The parts of a row of extents that lie in `range` of the row.
-    pub(crate) fn cut(row: &[Self], range: Range<usize>) -> Vec<Self> {
+    pub fn cut(row: &[Self], range: Range<usize>) -> Vec<Self> {
         let mut at = 0;
         let part = |extent: &Self| {
             let [start, end] = [range.start, range.end].map(|n| n.clamp(at, at + extent.len) - at);
@@ -119,7 +125,8 @@ impl PageFile {
         }
     }
 
-    pub(crate) fn extend_main_file(&self, len: usize) -> io::Result<Extent> {
+    /// [`extend`](Self::extend), always in the file that [`share`](Self::share) gives.
+    pub fn extend_main_file(&self, len: usize) -> io::Result<Extent> {
         let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
         let offset = end.next_multiple_of(HUGE_PAGE as u64);
         memfd::grow(&self.file, offset + len as u64)?;

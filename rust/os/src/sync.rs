@@ -11,6 +11,14 @@ use std as provider;
 pub use provider::sync::{Mutex, MutexGuard, RwLock, atomic};
 pub use provider::{thread, thread_local};
 
+/// After a panic the lock's data cannot be trusted, and refusing to go on is safer than reuse.
+#[inline]
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex
+        .lock()
+        .expect("the allocator stopped after an internal error")
+}
+
 /// Sleeps. The model checker has no time, and lets other threads run only if it is told to.
 pub fn sleep(duration: std::time::Duration) {
     if cfg!(feature = "shuttle") {

@@ -3,9 +3,11 @@
 use std::io;
 use std::marker::PhantomData;
 use std::ops::Deref;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::{Extent, Mapping, PageFile};
+use crate::{Extent, FileId, FileRange, Mapping, PageFile};
 
 /// An atomic integer.
 ///
@@ -26,8 +28,25 @@ impl<W: Word> Words<W> {
         file.map(&[extent]).map(Self::over)
     }
 
+    /// Maps `row` end to end, with each file as `open` gives it.
+    ///
+    /// # Safety
+    /// Each range lies inside the file that `open` gives for it, and the lengths' sum is an `isize`.
+    pub unsafe fn map_ranges(
+        row: &[FileRange],
+        open: impl Fn(FileId) -> io::Result<Arc<OwnedFd>>,
+    ) -> io::Result<Self> {
+        let extent = |range: &FileRange| Extent::new(Some(range.file), range.offset, range.len);
+        let extents: Vec<_> = row.iter().map(extent).collect();
+        let mapping = Mapping::of_row(&extents, |mapping, address, extent| {
+            let file = open(extent.file.expect("a range names its file"))?;
+            mapping.map_file(address, &file, extent)
+        });
+        mapping.map(Self::over)
+    }
+
     /// `mapping` must have pages at all of its addresses.
-    pub(crate) fn over(mapping: Mapping) -> Self {
+    fn over(mapping: Mapping) -> Self {
         Self(mapping, PhantomData)
     }
 

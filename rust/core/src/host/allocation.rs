@@ -4,7 +4,8 @@ use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use pinhold_os::{Loan, LoanId, Process, Ticket};
+use pinhold_ipc::shared_blocks::{ExportId, IpcHandle, SharedBlock};
+use pinhold_os::Process;
 
 use super::cache;
 use super::captures::Birth;
@@ -34,7 +35,7 @@ pub(super) struct Block {
 
 /// What the owner of an unusual block has. Such a block never enters a cache.
 pub(super) enum Extra {
-    Lent(LoanId, Loan),
+    Lent(ExportId, SharedBlock),
     /// The anchor is here if the bytes were pinned already, and otherwise with their site.
     InPlace {
         read_only: bool,
@@ -74,10 +75,10 @@ impl Allocation {
         matches!(extra, Some(Extra::InPlace { read_only, .. }) if *read_only)
     }
 
-    /// For a shared allocation, what another process gives to [`Loan::open`]. The bytes are held
+    /// For a shared allocation, what another process gives to [`SharedBlock::open`]. The bytes are held
     /// until it has done that and let go. This first waits until the allocation
     /// [`is_idle`](Self::is_idle), because the other process cannot.
-    pub fn ticket(&self, interrupt: Interrupt<'_>) -> Result<Option<Ticket>> {
+    pub fn ipc_handle(&self, interrupt: Interrupt<'_>) -> Result<Option<IpcHandle>> {
         let Some(Extra::Lent(_, own)) = self.block().extra.as_deref() else {
             return Ok(None);
         };
@@ -85,6 +86,11 @@ impl Allocation {
             self.wait(interrupt)?;
         }
         Ok(Some(own.send()))
+    }
+
+    /// Another name for [`ipc_handle`](Self::ipc_handle).
+    pub fn ticket(&self, interrupt: Interrupt<'_>) -> Result<Option<IpcHandle>> {
+        self.ipc_handle(interrupt)
     }
 
     /// Holds the bytes for the work queued on `stream` so far, or for the graph it is capturing.

@@ -3,7 +3,7 @@
 use std::io::ErrorKind;
 use std::time::Instant;
 
-use pinhold_os::{Lender, Loan, LoanId, MOST_LOANS};
+use pinhold_ipc::shared_blocks::{ExportId, Exporter, MOST_EXPORTS, SharedBlock};
 
 use super::allocation::{Block, Extra};
 use super::heap::Heap;
@@ -19,9 +19,9 @@ const FEW_LOANS: usize = 8;
 /// Its lock is taken before the ledger's.
 #[derive(Default)]
 pub(super) struct Loans {
-    lender: Option<Lender>,
+    lender: Option<Exporter>,
     /// The blocks that are freed here, and were open elsewhere when last asked about.
-    outstanding: Vec<(BlockId, LoanId)>,
+    outstanding: Vec<(BlockId, ExportId)>,
     next_sweep: Option<Instant>,
 }
 
@@ -40,16 +40,16 @@ impl Heap {
             let lender = &mut lock(&self.loans).lender;
             let lender = match lender {
                 Some(lender) => lender,
-                None => lender.insert(Lender::new(file)?),
+                None => lender.insert(Exporter::new(file)?),
             };
-            lender.lend(&pages, offset..offset + block.size)
+            lender.export(&pages, offset..offset + block.size)
         };
         let lent = lend().or_else(|_| {
             self.sweep_loans();
             lend()
         });
         let (id, loan) = lent.map_err(|error| match error.kind() {
-            ErrorKind::QuotaExceeded => Error::TooManyShared(MOST_LOANS),
+            ErrorKind::QuotaExceeded => Error::TooManyShared(MOST_EXPORTS),
             _ => DriverError::os("sharing pages through /proc", &error).into(),
         })?;
         self.ledger().hold_for_peers(block.id);
@@ -58,10 +58,10 @@ impl Heap {
     }
 
     /// Ends this process's part in the loan of a freed block.
-    pub(super) fn leave_loan(&self, block: BlockId, id: LoanId, own: Loan) {
+    pub(super) fn leave_loan(&self, block: BlockId, id: ExportId, own: SharedBlock) {
         drop(own);
         let mut loans = lock(&self.loans);
-        if loans.lender.as_mut().is_some_and(|l| l.take_back(id)) {
+        if loans.lender.as_mut().is_some_and(|l| l.try_end(id)) {
             self.ledger().clear_of_peers(block);
         } else {
             loans.outstanding.push((block, id));
@@ -75,7 +75,7 @@ impl Heap {
             return;
         };
         let started = Instant::now();
-        let is_back = |&mut (_, id): &mut _| lender.take_back(id);
+        let is_back = |&mut (_, id): &mut _| lender.try_end(id);
         for (block, _) in loans.outstanding.extract_if(.., is_back) {
             self.ledger().clear_of_peers(block);
         }

@@ -121,7 +121,7 @@ impl HostAllocator {
         Ok(Allocation::new(block))
     }
 
-    /// An allocation that other processes can open by its [`ticket`](Allocation::ticket). Its bytes
+    /// An allocation that other processes can open by its [`Allocation::ipc_handle`]. Its bytes
     /// are held for as long as one of them, or a forked child, has it.
     pub fn allocate_shared(&self, size: usize, interrupt: Interrupt<'_>) -> Result<Allocation> {
         self.allocate_or_interrupt(size, interrupt)?.lend_out()

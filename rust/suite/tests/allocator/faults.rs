@@ -1,6 +1,6 @@
 //! One mixed workload, with each of its driver calls failing in turn.
 
-use pinhold_core::{Allocation, Covers, Error, HostAllocator, Loan, Result};
+use pinhold_core::{Allocation, Covers, Error, HostAllocator, Result, SharedBlock};
 use pinhold_cpu::{Call, CpuDriver};
 use pinhold_suite::{CpuLane, KIB, Lane, MIB, Ordinary, all_are, filled};
 
@@ -41,10 +41,10 @@ fn workload(gpu: &CpuDriver, host: &HostAllocator, memory: &Ordinary) {
     send(new(3 * MIB, 3), 3, Covers::UntilFree);
     send(tolerated(memory.register(host, 5..KIB)), 4, Covers::Queued);
     let shared = tolerated(host.allocate_shared(MIB, &mut || false)).map(|b| filled(b, 5));
-    let ticket = shared
+    let handle = shared
         .as_ref()
-        .and_then(|b| b.ticket(&mut || false).unwrap());
-    let loan = ticket.map(|ticket| Loan::open(&ticket).unwrap());
+        .and_then(|b| b.ipc_handle(&mut || false).unwrap());
+    let opened = handle.map(|handle| SharedBlock::open(&handle).unwrap());
     send(shared, 5, Covers::Queued);
     for _ in 0..2 {
         drop(scribble());
@@ -55,7 +55,7 @@ fn workload(gpu: &CpuDriver, host: &HostAllocator, memory: &Ordinary) {
     for (slot, (len, value)) in expected.into_iter().enumerate() {
         assert!(all_are(&lane.slot(slot, len), value));
     }
-    drop((scribble(), loan));
+    drop((scribble(), opened));
 }
 
 /// Fails each call in turn, and returns how many of each kind the workload makes.

@@ -6,12 +6,12 @@ mod contexts;
 mod faults;
 mod in_place;
 mod largest;
-mod loans;
 mod marking;
 mod named;
 mod recording;
 mod release;
 mod reuse;
+mod sharing;
 mod shortage;
 
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Shared allocations. The tests of real processes are in Python.
 
-use pinhold_core::{Allocation, Error, HostAllocator, Loan};
+use pinhold_core::{Allocation, Error, HostAllocator, SharedBlock};
 use pinhold_cpu::Call;
 use pinhold_suite::{CpuLane, KIB, Lane, MIB, all_are, filled};
 
@@ -10,27 +10,27 @@ fn shared(host: &HostAllocator, size: usize, value: u8) -> Allocation {
     filled(host.allocate_shared(size, &mut || false).unwrap(), value)
 }
 
-fn open_elsewhere(block: &Allocation) -> Loan {
-    Loan::open(&block.ticket(&mut || false).unwrap().unwrap()).unwrap()
+fn open_elsewhere(block: &Allocation) -> SharedBlock {
+    SharedBlock::open(&block.ipc_handle(&mut || false).unwrap().unwrap()).unwrap()
 }
 
-fn has(loan: &Loan, len: usize, value: u8) -> bool {
-    // SAFETY: an opened loan maps its bytes, and nothing writes them meanwhile.
-    let bytes = unsafe { std::slice::from_raw_parts(loan.bytes().start as *const u8, len) };
-    loan.bytes().len() == len && all_are(bytes, value)
+fn has(opened: &SharedBlock, len: usize, value: u8) -> bool {
+    // SAFETY: an opened block maps its bytes, and nothing writes them meanwhile.
+    let bytes = unsafe { std::slice::from_raw_parts(opened.bytes().start as *const u8, len) };
+    opened.bytes().len() == len && all_are(bytes, value)
 }
 
 #[test]
-fn an_open_loan_holds_its_block_of_any_size() {
+fn another_process_holds_a_block_of_any_size() {
     for size in [0, 1, 300, 4 * KIB, 3 * MIB] {
         let (_, host) = open(None);
-        let loan = open_elsewhere(&shared(&host, size, 1));
+        let opened = open_elsewhere(&shared(&host, size, 1));
         let others = many(&host, 9, size).into_iter().map(|b| filled(b, 0xEE));
         drop(others.collect::<Vec<_>>());
         host.trim().unwrap();
-        assert!(host.stats().peer_held_bytes >= size.max(1) && has(&loan, size, 1));
+        assert!(host.stats().peer_held_bytes >= size.max(1) && has(&opened, size, 1));
         host.check_invariants();
-        drop(loan);
+        drop(opened);
         host.trim().unwrap();
         assert_eq!(reserved(&host), 0);
     }
@@ -52,13 +52,13 @@ fn a_block_across_joined_windows_opens_in_one_piece() {
     drop(many(&host, 3, 2 * MIB));
     let block = shared(&host, 6 * MIB, 0);
     assert_eq!(reserved(&host), 6 * MIB);
-    let loan = open_elsewhere(&block);
+    let opened = open_elsewhere(&block);
     for part in 0..3 {
         let offset = 2 * MIB * part;
         // SAFETY: the offset is inside both.
         unsafe {
             block.as_ptr().add(offset).write_volatile(part as u8 + 1);
-            let seen = ((loan.bytes().start + offset) as *const u8).read_volatile();
+            let seen = ((opened.bytes().start + offset) as *const u8).read_volatile();
             assert_eq!(seen, part as u8 + 1);
         }
     }
@@ -78,12 +78,12 @@ fn a_ticket_waits_for_recorded_work() {
 }
 
 #[test]
-fn a_loan_outlasts_its_allocator_and_counts_against_its_limit() {
+fn an_opened_block_outlasts_its_allocator_and_counts_against_its_limit() {
     let (_, host) = open(Some(4 * MIB));
-    let loan = open_elsewhere(&shared(&host, 4 * MIB, 3));
+    let opened = open_elsewhere(&shared(&host, 4 * MIB, 3));
     assert!(matches!(host.allocate(KIB), Err(Error::OutOfMemory(_))));
     drop(host);
-    assert!(has(&loan, 4 * MIB, 3));
+    assert!(has(&opened, 4 * MIB, 3));
 }
 
 #[test]
@@ -100,9 +100,9 @@ fn a_named_pool_at_its_limit_notices_what_has_come_back() {
     let (_, host) = open(None);
     let pool = host.create_pool("a", Some(3 * MIB)).unwrap();
     let _scope = pool.enter().unwrap();
-    let loan = open_elsewhere(&shared(&host, 2 * MIB, 1));
+    let opened = open_elsewhere(&shared(&host, 2 * MIB, 1));
     assert!(matches!(host.allocate(2 * MIB), Err(Error::OutOfMemory(_))));
     assert_eq!(pool.stats().peer_held_bytes, 2 * MIB);
-    drop(loan);
+    drop(opened);
     assert!(host.allocate(2 * MIB).is_ok());
 }
