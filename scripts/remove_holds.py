@@ -72,7 +72,7 @@ REMOVALS = {
         "device", "core/src/device/shortage.rs", "ledger.is_short = true;", ""
     ),
     "any memory, stream of a green context": Removal(
-        "allocator", "core/src/driver.rs", ".chain(current)", ""
+        "allocator", "core/src/driver/host.rs", ".chain(current)", ""
     ),
     "device, registration": Removal(
         "device", "core/src/device/ledger/shares.rs", "self.registrations == 0 && ", ""

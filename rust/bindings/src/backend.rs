@@ -4,10 +4,10 @@ use std::sync::{Arc, LazyLock};
 
 use pinhold_core::HostAllocator;
 use pinhold_core::device::DeviceAllocator;
+use pinhold_core::driver::SharingDriver;
 use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_cpu::CpuDriver;
 use pinhold_cuda::CudaDriver;
-use pinhold_symm::driver::SharingDriver;
 use pyo3::prelude::*;
 
 use crate::errors::from_core;

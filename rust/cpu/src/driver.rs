@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION, Refusal,
-    SeenNodes, Stream, StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION,
+    RegisterError, SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::{Mapping, PageFile, Region, page_size};
 use slotmap::{DefaultKey, Key, KeyData};
@@ -94,9 +94,9 @@ impl Driver for CpuDriver {
         self.unpin(Call::Unregister, mapping.address())
     }
 
-    fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), Refusal> {
+    fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), RegisterError> {
         if self.machine().has_pinned(bytes.clone()) {
-            return Err(Refusal::Pinned);
+            return Err(RegisterError::Pinned);
         }
         match (Region::of(bytes.clone()), read_only) {
             (Region::Private | Region::Shared, false) | (Region::SharedReadOnly, true) => {}

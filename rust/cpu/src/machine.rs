@@ -6,10 +6,10 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use pinhold_core::driver::Step;
 use pinhold_core::driver::{CaptureMode, Context, DriverError, DriverResult};
 use pinhold_os::Mapping;
 use pinhold_os::sync::thread_local;
-use pinhold_symm::driver::Step;
 use slotmap::{DefaultKey, SlotMap};
 
 use crate::gpu::Place;

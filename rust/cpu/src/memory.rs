@@ -316,7 +316,7 @@ impl DeviceDriver for CpuDriver {
 
     /// Simulated streams belong to no device, so this runs them all. It spares no capture, as on a
     /// device that is full.
-    fn drain(&self, _: u32) -> DriverResult<()> {
+    fn device_sync(&self, _: u32) -> DriverResult<()> {
         let mut machine = self.machine();
         machine.cards.enter(DeviceCall::Drain)?;
         machine.forbid_in_a_capture("a drain")?;

@@ -4,9 +4,9 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use pinhold_core::device::{DeviceDriver, PageHandle};
+use pinhold_core::driver::{Content, SharingDriver, Step};
 use pinhold_core::driver::{Context, Driver, DriverError, DriverResult, Stream, StreamRef};
 use pinhold_os::{Mapping, PageFile};
-use pinhold_symm::driver::{Content, SharingDriver, Step};
 
 use crate::driver::handle_of;
 use crate::gpu::FIRST_STREAM;

@@ -11,8 +11,8 @@ use cudarc::driver::sys::{
 };
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION, Refusal,
-    SeenNodes, Stream, StreamRef,
+    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION,
+    RegisterError, SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::{Mapping, Placement, page_size};
 
@@ -158,7 +158,7 @@ impl Driver for CudaDriver {
         self.unregister_in_place(mapping.address())
     }
 
-    fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), Refusal> {
+    fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), RegisterError> {
         self.gpus.check_can_register()?;
         let flags = EVERYWHERE | (u32::from(read_only) * sys::CU_MEMHOSTREGISTER_READ_ONLY);
         let (start, mut kind) = (bytes.start as *mut c_void, 0u32);
@@ -172,10 +172,12 @@ impl Driver for CudaDriver {
             let is_known = || unsafe { call!(cuPointerGetAttribute(out, attribute, start as u64)) };
             Ok(match check("cuMemHostRegister", result) {
                 Err(_) if result == CUresult::CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED => {
-                    Err(Refusal::Pinned)
+                    Err(RegisterError::Pinned)
                 }
-                Err(_) if is_known().is_ok() => Err(Refusal::Pinned),
-                other => other.map_err(|error| Refusal::Failed(blame_size(error, bytes.len()))),
+                Err(_) if is_known().is_ok() => Err(RegisterError::Pinned),
+                other => {
+                    other.map_err(|error| RegisterError::Failed(blame_size(error, bytes.len())))
+                }
             })
         })?
     }

@@ -3,7 +3,7 @@
 //! `libcuda` is loaded at run time, so building needs no toolkit.
 
 mod context;
-mod drain;
+mod device_sync;
 mod driver;
 mod library;
 mod memory;

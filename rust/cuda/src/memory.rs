@@ -260,7 +260,7 @@ impl DeviceDriver for CudaDriver {
         unsafe { call!(cuCtxRecordEvent(primary, event)) }
     }
 
-    fn drain(&self, device: u32) -> DriverResult<()> {
+    fn device_sync(&self, device: u32) -> DriverResult<()> {
         self.wait_as_a_free_does(device)
     }
 }

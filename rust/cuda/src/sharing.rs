@@ -9,9 +9,9 @@ use cudarc::driver::sys::{
     CUstreamWaitValue_flags,
 };
 use pinhold_core::device::PageHandle;
+use pinhold_core::driver::{Content, SharingDriver, Step};
 use pinhold_core::driver::{DriverError, DriverResult, Stream, StreamRef};
 use pinhold_os::Mapping;
-use pinhold_symm::driver::{Content, SharingDriver, Step};
 
 use crate::CudaDriver;
 use crate::context::{Gpu, inside};

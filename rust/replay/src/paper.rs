@@ -121,7 +121,7 @@ impl DeviceDriver for Paper {
         Ok(true)
     }
 
-    fn drain(&self, _: u32) -> DriverResult<()> {
+    fn device_sync(&self, _: u32) -> DriverResult<()> {
         Ok(())
     }
 }

@@ -12,7 +12,6 @@ use pinhold_os::Process;
 use pinhold_os::sync::{Mutex, MutexGuard};
 
 use crate::card::{self, Card};
-use crate::driver::SharingDriver;
 use crate::ledger::{Id, Ledger};
 use crate::peer::Peer;
 use crate::post::{Parcel, Post};
@@ -20,6 +19,7 @@ use crate::segment::Gpu;
 use crate::tickets::Tickets;
 use crate::watchdog::Watchdog;
 use crate::{Error, Result, upkeep};
+use pinhold_core::driver::SharingDriver;
 
 /// What outlives the endpoint, for as long as streams or graphs hold some of its memory.
 pub(crate) struct Core {

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use pinhold_os::{Words, page_size};
 
-use crate::driver::Step;
+use pinhold_core::driver::Step;
 
 /// How many channels a team can have in use.
 pub(crate) const LANES: usize = 2048;

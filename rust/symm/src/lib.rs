@@ -11,7 +11,6 @@
 mod board;
 mod books;
 mod card;
-pub mod driver;
 mod endpoint;
 mod error;
 mod flags;

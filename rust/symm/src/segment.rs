@@ -7,7 +7,7 @@ use pinhold_core::device::PageHandle;
 use pinhold_core::driver::{DriverResult, Relaxed};
 use pinhold_os::Process;
 
-use crate::driver::SharingDriver;
+use pinhold_core::driver::SharingDriver;
 
 /// A device, and its driver.
 #[derive(Clone)]

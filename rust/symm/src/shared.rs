@@ -6,8 +6,8 @@ use pinhold_core::lock;
 use pinhold_os::PerProcess;
 use pinhold_os::sync::{Mutex, MutexGuard};
 
-use crate::driver::SharingDriver;
 use crate::{Endpoint, Result};
+use pinhold_core::driver::SharingDriver;
 
 /// An endpoint, and whether it may be shared.
 type Listed = (Weak<Endpoint>, bool);

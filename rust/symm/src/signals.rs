@@ -6,12 +6,12 @@ use pinhold_core::driver::StreamRef;
 use smallvec::SmallVec;
 
 use crate::board::Members;
-use crate::driver::Step;
 use crate::endpoint::Claim;
 use crate::flags::{Cell, EMPTY, FULL, write};
 use crate::seat::{Purpose, bit, each};
 use crate::watchdog::status_for;
 use crate::{Channel, Error, Result, Team, Wait};
+use pinhold_core::driver::Step;
 
 /// What a member does on a channel. Ranks are the team's.
 #[derive(Clone, Copy, Debug)]

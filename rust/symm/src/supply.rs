@@ -8,11 +8,11 @@ use pinhold_core::driver::DriverError;
 use pinhold_core::parts::{GRAIN, PAGE, capacity_for};
 use pinhold_core::{Bytes, Detail, history};
 
-use crate::driver::Content;
 use crate::endpoint::{Claim, Core};
 use crate::ledger::{Own, Room};
 use crate::upkeep::PERIOD;
 use crate::{Endpoint, Error, Lent, Place, Result, Wait};
+use pinhold_core::driver::Content;
 
 /// A segment for small blocks is half of what is reserved, within these bounds.
 const SHARED_SEGMENT: [usize; 2] = [8 << 20, 64 << 20];

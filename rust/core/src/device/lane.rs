@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 
 use rustc_hash::FxHashMap;
 
-use super::driver::{GRANULE, PageHandle};
 use crate::PoolId;
 use crate::arena::{Arena, GRAIN, Search, Span};
 use crate::driver::Stream;
+use crate::driver::{GRANULE, PageHandle};
 use crate::holds::Fence;
 
 /// Blocks are multiples of this, as torch's are, and so aligned to it within their region.

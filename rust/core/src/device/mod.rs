@@ -6,7 +6,6 @@
 
 mod books;
 mod client;
-mod driver;
 mod heap;
 mod lane;
 mod ledger;
@@ -23,11 +22,11 @@ use std::sync::{Arc, OnceLock};
 use pinhold_os::{PerProcess, Process};
 
 pub use self::client::{Client, StreamList};
-pub use self::driver::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 pub use self::heap::{Heap, Queue};
 pub use self::ledger::{BlockState, Checkpoint, Origin, Piece, Restored, Segment};
 pub use self::pools::{Registration, SegmentHooks};
 pub use self::stats::{DeviceStats, Gauges};
+pub use crate::driver::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 use crate::driver::{DriverError, DriverResult};
 use crate::{PoolId, Result};
 

@@ -102,7 +102,7 @@ impl Heap {
 
     pub(super) fn drain(&self) -> Result<()> {
         self.ledger().stats.drains += 1;
-        Ok(self.driver.drain(self.device)?)
+        Ok(self.driver.device_sync(self.device)?)
     }
 
     fn dispose(&self, retired: Retired) {

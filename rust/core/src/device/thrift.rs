@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::driver::GRANULE;
+use crate::driver::GRANULE;
 
 /// The pool may exceed its live peak by this share of it, or by [`LEAST_SLACK`], before it moves.
 const SLACK_SHARE: usize = 64;

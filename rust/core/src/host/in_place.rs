@@ -12,7 +12,7 @@ use super::grow::spare_memory;
 use super::heap::Heap;
 use super::ladder::Need;
 use super::ledger::{Anchor, BlockId, Ledger, Standing, Taken};
-use crate::driver::{DriverError, DriverResult, Refusal, Relaxed};
+use crate::driver::{DriverError, DriverResult, RegisterError, Relaxed};
 use crate::wait::{Interrupt, Pace};
 use crate::{Bytes, Error, Result, Shortage, lock};
 
@@ -101,7 +101,9 @@ impl Heap {
         };
         let region = Region::of(bytes.clone());
         let refusal = match refusal {
-            Refusal::Failed(error) if !error.out_of_memory && region == Region::SharedReadOnly => {
+            RegisterError::Failed(error)
+                if !error.out_of_memory && region == Region::SharedReadOnly =>
+            {
                 match register(true) {
                     Ok(()) => return Ok(Ok(true)),
                     Err(refusal) => refusal,
@@ -162,8 +164,8 @@ const PINNED: &str = "some or all of them are pinned already, by an allocator or
                       Pinned memory needs no registering";
 
 /// Why some bytes cannot be pinned, unless it is a shortage.
-fn explain(refusal: Refusal, region: Region) -> std::result::Result<String, Shortage> {
-    let Refusal::Failed(error) = refusal else {
+fn explain(refusal: RegisterError, region: Region) -> std::result::Result<String, Shortage> {
+    let RegisterError::Failed(error) = refusal else {
         return Ok(PINNED.into());
     };
     Ok(match region {

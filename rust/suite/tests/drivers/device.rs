@@ -126,7 +126,7 @@ pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<L: Lane>() {
 
 pub fn a_drain_breaks_a_capture_from_a_thread_that_is_not_relaxed<L: Lane>() {
     let (rig, [lane]) = open::<L, 1>();
-    let graph = lane.capture(|| assert!(rig.driver.drain(0).is_err()));
+    let graph = lane.capture(|| assert!(rig.driver.device_sync(0).is_err()));
     assert!(graph.is_none());
 }
 

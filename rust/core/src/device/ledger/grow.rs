@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use super::reuse::Reuse;
 use super::{Layout, Ledger, Retired, rounded};
 use crate::PoolId;
-use crate::device::driver::GRANULE;
 use crate::device::lane::{Extent, LaneId, LaneKey, Page, SMALL, Site};
 use crate::device::shortage::Refusal;
 use crate::device::thrift::page_size;
 use crate::driver::DriverResult;
+use crate::driver::GRANULE;
 
 /// Addresses are not endless, and a program may have thousands of graphs. So a pool other than the
 /// default one reserves this many times what it needs so far.

@@ -2,9 +2,11 @@
 
 use std::os::fd::OwnedFd;
 
-use pinhold_core::device::{DeviceDriver, PageHandle};
-use pinhold_core::driver::{DriverResult, Stream};
 use pinhold_os::Mapping;
+
+use super::device::{DeviceDriver, PageHandle};
+use super::error::DriverResult;
+use super::handles::Stream;
 
 /// Work for a stream that needs no kernel, on registered host memory.
 #[derive(Clone, Copy, Debug)]
@@ -41,7 +43,7 @@ pub trait SharingDriver: DeviceDriver {
     /// An exported page. If it is not one of `len` bytes, this or mapping it fails.
     fn import_page(&self, device: u32, file: OwnedFd, len: usize) -> DriverResult<PageHandle>;
 
-    /// [`register`](pinhold_core::Driver::register), with a context on no other device.
+    /// [`register`](super::host::Driver::register), with a context on no other device.
     fn register_flags(&self, device: u32, flags: &Mapping) -> DriverResult<()>;
     /// Queues `steps`, or adds them to the graph that the stream is capturing.
     fn enqueue(&self, stream: Stream, steps: &[Step]) -> DriverResult<()>;

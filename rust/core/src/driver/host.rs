@@ -1,182 +1,14 @@
 //! What the policy needs from a GPU: pinning, events, capture state and graph lifetime.
 
-use std::collections::HashSet;
 use std::ops::Range;
 
 use pinhold_os::Mapping;
 
+use super::error::{DriverError, DriverResult, RegisterError};
+use super::handles::{Capture, CaptureMode, Context, Event, SeenNodes, Stream, StreamRef};
+
 /// From driver 580, a registration of 512 GiB fails: its table of pages is too large for the kernel.
 pub const LARGEST_REGISTRATION: usize = 511 << 30;
-
-/// The result of a driver call.
-pub type DriverResult<T> = Result<T, DriverError>;
-
-/// A failed driver or system call.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{message}")]
-pub struct DriverError {
-    /// Whether the call might succeed with more memory free.
-    pub out_of_memory: bool,
-    /// The call and its cause.
-    pub message: String,
-}
-
-impl DriverError {
-    /// A failure that is not for lack of memory.
-    pub fn new(message: impl Into<String>) -> Self {
-        Self {
-            out_of_memory: false,
-            message: message.into(),
-        }
-    }
-
-    /// A failure of the system call that does `what`.
-    pub fn os(what: &str, error: &std::io::Error) -> Self {
-        Self {
-            out_of_memory: error.kind() == std::io::ErrorKind::OutOfMemory,
-            message: format!("{what} failed: {error}"),
-        }
-    }
-}
-
-/// Why memory was not pinned in place.
-#[derive(Clone, Debug, thiserror::Error)]
-pub enum Refusal {
-    /// Some of it is pinned already.
-    #[error("some of it is pinned already")]
-    Pinned,
-    /// Any other cause.
-    #[error(transparent)]
-    Failed(#[from] DriverError),
-}
-
-/// A stream as its user names it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamRef {
-    handle: usize,
-    device: Option<u32>,
-}
-
-impl StreamRef {
-    /// `device` says whose default stream a default handle means; `None` is the current device.
-    ///
-    /// # Safety
-    /// `handle` must be a default handle or a live stream of the driver that it is given to, for
-    /// as long as this value is used, or as much longer as [`Covers`](crate::Covers) says. A `cpu` driver accepts any handle.
-    #[allow(unsafe_code)]
-    pub unsafe fn new(handle: usize, device: Option<u32>) -> Self {
-        Self { handle, device }
-    }
-
-    /// A device's default stream.
-    #[doc(hidden)]
-    pub fn default_of(device: u32) -> Self {
-        let (handle, device) = (0, Some(device));
-        Self { handle, device }
-    }
-
-    /// The driver's handle.
-    pub fn handle(self) -> usize {
-        self.handle
-    }
-
-    /// The device, where the user gave one.
-    pub fn device(self) -> Option<u32> {
-        self.device
-    }
-
-    /// False for the default stream that all threads share.
-    pub(crate) fn can_capture(self) -> bool {
-        self.handle >= Stream::PER_THREAD
-    }
-
-    /// Fixes the stream's context, so that it means the same on every thread.
-    pub fn in_context(self, context: Context) -> Stream {
-        Stream {
-            handle: self.handle,
-            context,
-        }
-    }
-}
-
-/// A stream together with its context.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Stream {
-    handle: usize,
-    context: Context,
-}
-
-impl Stream {
-    /// The handle of the calling thread's own default stream, and the greatest default handle.
-    pub const PER_THREAD: usize = 2;
-
-    /// Puts a stream together again from its two parts.
-    pub(crate) fn from_parts(handle: usize, context: Context) -> Self {
-        Self { handle, context }
-    }
-
-    /// The driver's handle.
-    pub fn handle(self) -> usize {
-        self.handle
-    }
-
-    /// The stream that a default handle means in `context`. Any other handle carries its own.
-    #[doc(hidden)]
-    pub fn as_seen_from(self, context: Context) -> Self {
-        match self.handle {
-            ..=Self::PER_THREAD => Self { context, ..self },
-            _ => self,
-        }
-    }
-
-    /// The context that the stream's events must come from.
-    pub fn context(self) -> Context {
-        self.context
-    }
-}
-
-/// A driver's context handle.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Context(pub usize);
-
-/// A driver's event handle.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Event(pub usize);
-
-/// What becomes of work queued on a stream now.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Capture {
-    /// It runs.
-    None,
-    /// It joins the graph of the capture with this id.
-    Active(u64),
-    /// It is dropped, because the stream's capture has failed.
-    Broken,
-    /// It would break another stream's capture. Only a default stream is ever in this state.
-    Blocked,
-}
-
-impl Capture {
-    /// The id of an active capture.
-    pub fn id(self) -> Option<u64> {
-        match self {
-            Self::Active(id) => Some(id),
-            _ => None,
-        }
-    }
-}
-
-/// The nodes of a graph that have been looked at, by the driver's handles.
-pub type SeenNodes = HashSet<usize>;
-
-/// A thread's capture mode, in the driver's own encoding.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct CaptureMode(pub u32);
-
-impl CaptureMode {
-    /// The mode in which a thread's calls break no capture.
-    pub const RELAXED: Self = Self(2);
-}
 
 /// A GPU, or a stand-in for one.
 ///
@@ -203,7 +35,11 @@ pub trait Driver: Send + Sync {
     }
     /// Pins exactly `bytes`, which someone else has mapped. They may share a page with other pinned
     /// bytes. `read_only` is for a shared mapping alone: on a private one CUDA never returns.
-    fn register_in_place(&self, _bytes: Range<usize>, _read_only: bool) -> Result<(), Refusal> {
+    fn register_in_place(
+        &self,
+        _bytes: Range<usize>,
+        _read_only: bool,
+    ) -> Result<(), RegisterError> {
         Err(DriverError::new("the driver cannot pin memory in place").into())
     }
     /// Undoes [`register_in_place`](Self::register_in_place), after all queued GPU work. So a copy

@@ -1,7 +1,8 @@
 //! What the policy needs from a GPU's virtual memory.
 
-use crate::Driver;
-use crate::driver::{DriverError, DriverResult, Event, Stream};
+use super::error::{DriverError, DriverResult};
+use super::handles::{Event, Stream};
+use super::host::Driver;
 
 /// Pages and addresses come in multiples of this.
 pub const GRANULE: usize = 2 << 20;
@@ -32,7 +33,7 @@ pub enum CurrentContext {
     Elsewhere,
 }
 
-/// A driver with device memory. Only `drain` waits for GPU work.
+/// A driver with device memory. Only `device_sync` waits for GPU work.
 pub trait DeviceDriver: Driver {
     /// The number of devices.
     fn device_count(&self) -> u32;
@@ -78,5 +79,5 @@ pub trait DeviceDriver: Driver {
     }
     /// Waits for all work that `cudaFree` on the device would. Only on a relaxed thread does it
     /// spare a capture there.
-    fn drain(&self, device: u32) -> DriverResult<()>;
+    fn device_sync(&self, device: u32) -> DriverResult<()>;
 }
