@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from measures import MEASURES, Figures, medians
-from pinhold.torch._releases import series
+from pinhold.torch._compat import series
 from tables import print_table
 
 HERE = Path(__file__).parent

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from pinhold.torch._bridges import PACKAGED
-from pinhold.torch._releases import RELEASES
+from pinhold.torch._compat import RELEASES
 
 ROOT = Path(__file__).parent.parent
 TESTS = [

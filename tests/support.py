@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 import standin
 from pinhold import _native
-from pinhold.torch._releases import FIRST_WITH_DEVICE, series
+from pinhold.torch._compat import FIRST_WITH_DEVICE, series
 
 KIB, MIB = 2**10, 2**20
 ROOT = Path(__file__).parent.parent

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from pinhold.torch import _bridges
-from pinhold.torch._found import find_torch
+from pinhold.torch._compat import find_torch
 from support import PINHOLD, output_of, run
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

@@ -6,8 +6,8 @@ import sys
 import pinhold
 import pinhold.torch
 import pytest
-from pinhold.torch import _bridges, _build, _releases
-from pinhold.torch._found import find_torch
+from pinhold.torch import _bridges, _build, _compat
+from pinhold.torch._compat import find_torch
 from support import ROOT, isolated, output_of, run
 
 # The virtual methods of torch's classes that a bridge inherits, by the reason why it may.
@@ -44,20 +44,16 @@ def test_a_bridge_overrides_each_virtual_method_or_may_inherit_it(source, tmp_pa
 def test_the_docs_and_the_development_tools_name_the_tables_releases():
     manual = (ROOT / "docs/torch.md").read_text()
     rows = re.findall(r"^\| torch (2\.\d+)(?: to (2\.\d+))? ", manual, re.M)
-    spans = [
-        (_releases.series(first)[1], _releases.series(last or first)[1]) for first, last in rows
-    ]
+    spans = [(_compat.series(first)[1], _compat.series(last or first)[1]) for first, last in rows]
     named = {(2, minor) for first, last in spans for minor in range(first, last + 1)}
-    assert named == set(map(_releases.series, _releases.RELEASES))
+    assert named == set(map(_compat.series, _compat.RELEASES))
     assert (
         re.search(r"torch==(.*)", (ROOT / "requirements-dev.txt").read_text())[1]
-        in _releases.RELEASES
+        in _compat.RELEASES
     )
 
 
-@pytest.mark.parametrize(
-    ("version", "warnings"), [("2.99.0a0+git", 1), (_releases.RELEASES[-1], 0)]
-)
+@pytest.mark.parametrize(("version", "warnings"), [("2.99.0a0+git", 1), (_compat.RELEASES[-1], 0)])
 def test_a_torch_that_is_newer_than_the_table_gets_one_warning(version, warnings):
     code = f"""
 import pinhold.torch, pinhold.torch._install as module
@@ -74,7 +70,7 @@ def test_an_old_torch_is_refused_device_memory_and_keeps_host_only_mode():
     import torch
 
     real = torch.__version__
-    torch.__version__ = real if _releases.is_host_only(real) else "2.10.0+cu128"
+    torch.__version__ = real if _compat.is_host_only(real) else "2.10.0+cu128"
     for request in (
         lambda: pinhold.torch.install(device=True),
         lambda: pinhold.torch.install(symmetric=True),

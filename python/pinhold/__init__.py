@@ -28,13 +28,13 @@ else:
     __getattr__, __dir__ = _on_first_use(
         __name__,
         {
-            "_dump": ["dump_snapshot", "record_history"],
-            "_host": ["HostAllocator", "host"],
-            "_pools": ["Pool"],
-            "_registry": ["PoolInfo", "pools", "snapshot"],
-            "_stats": ["Stats"],
-            "_work": ["Work", "hold"],
-            "testing": ["testing"],
+            "._dump": ["dump_snapshot", "record_history"],
+            "._host": ["HostAllocator", "host"],
+            "._pools": ["Pool"],
+            "._registry": ["PoolInfo", "pools", "snapshot"],
+            "._stats": ["Stats"],
+            "._work": ["Work", "hold"],
+            ".testing": ["testing"],
         },
     )
 

@@ -12,7 +12,7 @@ from pinhold._native import format_bytes
 from pinhold._oversubscription import oversubscription
 from pinhold._process import allocator_from_variables
 from pinhold._sizes import missing_unit
-from pinhold.torch import _bridges, _build, _found, _releases
+from pinhold.torch import _bridges, _build, _compat
 
 
 class Finding(NamedTuple):
@@ -112,9 +112,9 @@ def huge_pages() -> Finding:
 
 
 def torch() -> Finding:
-    found = _found.find_torch()
+    found = _compat.find_torch()
     text = f"{found.version}, for CUDA {found.cuda}"
-    if caveat := _releases.caveat(found.version):
+    if caveat := _compat.caveat(found.version):
         return Finding("warning", f"{text}: {caveat}")
     return Finding("ok", text)
 
@@ -153,7 +153,7 @@ def compiler() -> Finding:
 
 
 def _has_packaged_bridges() -> bool:
-    name = _bridges.library_name(_bridges.HOST, _found.find_torch())
+    name = _bridges.library_name(_bridges.HOST, _compat.find_torch())
     return (_bridges.PACKAGED / name).exists()
 
 

@@ -8,7 +8,7 @@ from pinhold import _checks, _machine, _native
 from pinhold._checks import Finding
 from pinhold._errors import PinholdError
 from pinhold.torch import _bridges
-from pinhold.torch._found import find_torch
+from pinhold.torch._compat import find_torch
 
 _BRIDGES = {"bridge": _bridges.HOST, "device": _bridges.DEVICE, "symmetric": _bridges.SYMMETRIC}
 

@@ -1,4 +1,4 @@
-"""Names that a package imports on first use.
+"""Names that a module imports on first use.
 
 Under `pinhold run`, every process that imports torch pays for what the packages import at once.
 """
@@ -10,16 +10,20 @@ from typing import Any
 
 
 def on_first_use(
-    package: str, modules: dict[str, list[str]]
+    importer: str, modules: dict[str, list[str]]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`, given the names that each of its modules has."""
-    homes = {name: module for module, names in modules.items() for name in names}
-    namespace = vars(sys.modules[package])
+    """The importer's `__getattr__` and `__dir__`, given the names that it takes from each module.
+
+    The name `x` of the module `.x` is that module.
+    """
+    sources = {name: module for module, names in modules.items() for name in names}
+    namespace = vars(sys.modules[importer])
 
     def find(name: str) -> Any:
-        if name not in homes:
-            raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{package}.{homes[name]}")
-        return namespace.setdefault(name, module if name == homes[name] else getattr(module, name))
+        if name not in sources:
+            raise AttributeError(f"module {importer!r} has no attribute {name!r}")
+        module = importlib.import_module(sources[name], importer)
+        value = module if sources[name] == f".{name}" else getattr(module, name)
+        return namespace.setdefault(name, value)
 
-    return find, lambda: sorted({*namespace, *homes})
+    return find, lambda: sorted({*namespace, *sources})

@@ -8,7 +8,7 @@ import pinhold.torch
 import pytest
 import torch
 from gpu_support import on_gpu, pool_of
-from pinhold.torch._registration import _segments
+from pinhold.torch._compat import pool_segments
 from support import MIB
 
 
@@ -51,7 +51,7 @@ def test_a_pool_serves_its_own_thread_and_keeps_its_memory():
     address = tensor.data_ptr()
     del tensor
     torch.cuda.empty_cache()
-    assert [(s["address"], s["total_size"]) for s in _segments(pool)] == [(address, 20 * MIB)]
+    assert [(s["address"], s["total_size"]) for s in pool_segments(pool)] == [(address, 20 * MIB)]
     del pool
     assert torch.cuda.memory_reserved() == before
 
@@ -83,7 +83,7 @@ def test_a_pool_that_may_not_split_gives_each_block_a_segment():
         tensors = [on_gpu(4 * MIB) for _ in range(3)]
         del tensors[0]
         tensors.append(on_gpu(3 * MIB))
-    assert {s["address"] for s in _segments(pool)} == {tensor.data_ptr() for tensor in tensors}
+    assert {s["address"] for s in pool_segments(pool)} == {tensor.data_ptr() for tensor in tensors}
 
 
 def test_a_pool_can_lend_when_memory_is_short():

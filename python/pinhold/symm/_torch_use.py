@@ -4,14 +4,14 @@ import sys
 from typing import Any
 
 from pinhold import _native
-from pinhold.torch._graphs import wrap_capture_ends
+from pinhold.torch._patches import patch_graphs
 from pinhold.torch._stream_pool import pooled_streams
 
 
 def notice_torch(endpoint: _native.Endpoint) -> None:
     """Makes torch's graphs hold symmetric memory, once the program has imported it."""
     if sys.modules.get("torch") and endpoint.backend == "cuda":
-        wrap_capture_ends()
+        patch_graphs()
 
 
 def torch_streams(device: int) -> list[Any]:

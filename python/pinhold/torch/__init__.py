@@ -14,10 +14,10 @@ else:
     __getattr__, __dir__ = _on_first_use(
         __name__,
         {
-            "_estimate": ["MemoryEstimate", "estimate_memory"],
-            "_mem_pool": ["library_path", "mem_pool"],
-            "_registration": ["deregister_pool", "register_pool"],
-            "_status": ["Status", "status"],
+            "._estimate": ["MemoryEstimate", "estimate_memory"],
+            "._mem_pool": ["library_path", "mem_pool"],
+            "._registration": ["deregister_pool", "register_pool"],
+            "._status": ["Status", "status"],
         },
     )
 

@@ -1,14 +1,12 @@
 """Keeping a storage's memory where it is. If it moved, the GPU would go on using the old pages."""
 
-import functools
 import os
 import weakref
-from collections.abc import Callable
-from typing import Any
 
 import torch
 
 from pinhold._errors import PinholdError
+from pinhold.torch import _compat, _patches
 
 _anchors: "weakref.WeakValueDictionary[int, Anchor]" = weakref.WeakValueDictionary()
 # A forked child has pinned nothing.
@@ -27,7 +25,7 @@ class Anchor:
 
     @classmethod
     def of(cls, storage: torch.UntypedStorage) -> "Anchor":
-        _guard_moves_to_shared_memory()
+        _patches.patch_storage_sharing(_check_sharing)
         return _anchors.setdefault(id(storage), cls(storage))
 
 
@@ -48,31 +46,9 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
     return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
 
 
-def _shared_by(storage: torch.UntypedStorage) -> str | None:
-    """The one method that would leave the storage where it is."""
-    if not storage.is_shared():
-        return None
-    try:
-        storage._get_shared_fd()  # type: ignore[attr-defined]
-    except RuntimeError:
-        return "_share_filename_cpu_"
-    return "_share_fd_cpu_"
-
-
-@functools.cache
-def _guard_moves_to_shared_memory() -> None:
-    def guarded(name: str, share: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(share)
-        def share_unless_anchored(storage: torch.UntypedStorage, *more: Any, **named: Any) -> Any:
-            if id(storage) in _anchors and _shared_by(storage) != name:
-                raise PinholdError(
-                    "this tensor is pinned in place, so it cannot move to shared memory: call "
-                    "share_memory_() before host.register, with the same sharing strategy, or send "
-                    "a clone"
-                )
-            return share(storage, *more, **named)
-
-        return share_unless_anchored
-
-    for name in ("_share_fd_cpu_", "_share_filename_cpu_"):
-        setattr(torch.UntypedStorage, name, guarded(name, getattr(torch.UntypedStorage, name)))
+def _check_sharing(storage: torch.UntypedStorage, method: str) -> None:
+    if id(storage) in _anchors and _compat.sharing_method(storage) != method:
+        raise PinholdError(
+            "this tensor is pinned in place, so it cannot move to shared memory: call "
+            "share_memory_() before host.register, with the same sharing strategy, or send a clone"
+        )

@@ -8,8 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from pinhold import _settings
-from pinhold.torch import _releases
-from pinhold.torch._found import Torch, find_torch
+from pinhold.torch._compat import TorchBuild, find_torch, is_host_only
 
 HOST = Path(__file__).parent / "bridge" / "host_allocator.cpp"
 DEVICE = HOST.with_name("device_allocator.cpp")
@@ -18,13 +17,13 @@ SYMMETRIC = HOST.with_name("symmetric_allocator.cpp")
 PACKAGED = Path(__file__).with_name("prebuilt")
 
 
-def bridges_for(torch: Torch) -> list[Path]:
-    return [HOST] if _releases.is_host_only(torch.version) else [SYMMETRIC, DEVICE, HOST]
+def bridges_for(torch: TorchBuild) -> list[Path]:
+    return [HOST] if is_host_only(torch.version) else [SYMMETRIC, DEVICE, HOST]
 
 
-def needs_cuda_headers(source: Path, torch: Torch) -> bool:
+def needs_cuda_headers(source: Path, torch: TorchBuild) -> bool:
     """In the oldest releases, only `c10::cuda` gives a stream's handle."""
-    return source == DEVICE or _releases.is_host_only(torch.version)
+    return source == DEVICE or is_host_only(torch.version)
 
 
 def load_bridge(source: Path) -> ctypes.CDLL:
@@ -51,7 +50,7 @@ def load_library(source: Path, *, cuda: bool = False) -> ctypes.CDLL:
     return build_and_load(source, torch, target, cuda)
 
 
-def library_name(source: Path, torch: Torch, system: object = None) -> str:
+def library_name(source: Path, torch: TorchBuild, system: object = None) -> str:
     """A name that differs for whatever must not load the library."""
     build = (torch.version, torch.commit, torch.cuda, torch.cxx11_abi)
     digest = hashlib.sha256(repr((build, os.uname().machine, system)).encode())

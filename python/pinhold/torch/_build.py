@@ -15,7 +15,7 @@ from pathlib import Path
 
 from pinhold import _settings
 from pinhold._errors import PinholdError
-from pinhold.torch._found import Torch
+from pinhold.torch._compat import TorchBuild
 
 _COMPILERS = ("c++", "g++", "clang++")
 _COMPILE_SECONDS = 600
@@ -23,12 +23,12 @@ _COMPILE_SECONDS = 600
 _has_announced = False
 
 
-def compile_flags(torch: Torch) -> list[str]:
+def compile_flags(torch: TorchBuild) -> list[str]:
     abi = f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.cxx11_abi)}"
     return ["-std=c++20", "-O2", "-DNDEBUG", abi, "-isystem", str(torch.folder / "include")]
 
 
-def _link_flags(torch: Torch) -> list[str]:
+def _link_flags(torch: TorchBuild) -> list[str]:
     # No run path: torch has loaded these by then, and a cached library may outlive its folder.
     libraries = [f"-L{torch.folder / 'lib'}", "-lc10", "-ltorch_cpu"]
     return ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", *libraries]
@@ -71,7 +71,7 @@ def find_cuda_headers() -> Path:
     )
 
 
-def build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctypes.CDLL:
+def build_and_load(source: Path, torch: TorchBuild, target: Path, cuda: bool) -> ctypes.CDLL:
     """Builds `target` in the cache, or if it must in a temporary folder."""
     with suppress(OSError):
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def build_and_load(source: Path, torch: Torch, target: Path, cuda: bool) -> ctyp
         ) from error
 
 
-def _announce(torch: Torch) -> None:
+def _announce(torch: TorchBuild) -> None:
     """For someone who is waiting at a terminal. A log has no use for it."""
     global _has_announced
     if not _has_announced and os.isatty(2):
@@ -113,7 +113,7 @@ def _build_lock(path: Path) -> Iterator[None]:
         yield
 
 
-def build(source: Path, torch: Torch, target: Path, cuda: bool) -> Path:
+def build(source: Path, torch: TorchBuild, target: Path, cuda: bool) -> Path:
     """With `cuda`, the source may use `c10::cuda` and the CUDA runtime."""
     compiler = find_compiler()
     with tempfile.TemporaryDirectory(dir=target.parent) as folder:

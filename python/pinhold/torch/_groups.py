@@ -63,7 +63,7 @@ def split_by_node(group: Any, timeout: float) -> tuple[list[int], list[int], int
     """The global ranks on this node, those in this rank's place on each node, that place, and a
     store for the node."""
     rank, members, store = describe(group)
-    from torch._C._distributed_c10d import PrefixStore
+    from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
     keys = [f"pinhold/node/{other}" for other in range(len(members))]
     with _using_store():

@@ -12,11 +12,9 @@ from pinhold._errors import PinholdError
 from pinhold._oversubscription import warn_if_oversubscribed
 from pinhold._process import process_allocator
 from pinhold._sizes import Size, parse_bound, parse_limit, parse_size, warn_of_missing_units
-from pinhold.torch import _releases
+from pinhold.torch import _patches
 from pinhold.torch._bridges import DEVICE, HOST, load_bridge
-from pinhold.torch._found import check_device_memory, find_torch
-from pinhold.torch._graphs import wrap_capture_ends
-from pinhold.torch._streams import report_external_streams
+from pinhold.torch._compat import caveat, check_device_memory, find_torch, is_untested
 from pinhold.torch._symmetric_bridge import SymmetricBridge
 
 _REGISTER_EVERYTHING = (
@@ -129,16 +127,16 @@ def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
     if host:
         reason = None
         host.pinhold_start_host()
-        wrap_capture_ends()
+        _patches.patch_graphs()
     if device:
         has_device = True
         # NCCL would register the pages of a captured collective's buffers, which can move. Some of
         # its releases also map only the first page of a buffer for a peer.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-        report_external_streams(device)
+        _patches.patch_streams(device)
     if symmetric:
         has_symmetric = True
-        symmetric.watch_pool()
+        _patches.patch_symmetric_mem_pool(symmetric.attach_tracker)
 
 
 def _set_sizes(sizes: _Sizes) -> None:
@@ -162,8 +160,8 @@ def _check_fits(floor: int, limit: int | None) -> None:
 
 
 def _load_host_bridge() -> ctypes.CDLL:
-    if _releases.is_untested(version := find_torch().version):
-        warnings.warn(f"pinhold: {_releases.caveat(version)}", RuntimeWarning, stacklevel=3)
+    if is_untested(version := find_torch().version):
+        warnings.warn(f"pinhold: {caveat(version)}", RuntimeWarning, stacklevel=3)
     return load_bridge(HOST)
 
 

@@ -8,7 +8,7 @@ from pinhold._errors import DriverError, PinholdError
 from pinhold._pools import check_name
 from pinhold._registry import pools
 from pinhold._sizes import Size, parse_limit
-from pinhold.torch._found import check_device_memory
+from pinhold.torch._compat import check_device_memory, pluggable_allocator
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +46,7 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
         # The entry points are few, and pools that only a cycle keeps may have them.
         gc.collect()
         native = _native.DevicePool()
-    pool = torch.cuda.MemPool(torch._C._cuda_customAllocator(*native.entry_points()))
+    pool = torch.cuda.MemPool(pluggable_allocator(*native.entry_points()))
     native.open(device, pool.id, name, most)
     setattr(pool, _OURS, native)
     return pool

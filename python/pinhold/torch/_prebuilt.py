@@ -13,7 +13,7 @@ from pathlib import Path
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
 from pinhold.torch._bridges import DEVICE, bridges_for, library_name, needs_cuda_headers
-from pinhold.torch._found import Torch, find_torch
+from pinhold.torch._compat import TorchBuild, find_torch
 
 
 def load_prebuilt(folder: Path, source: Path) -> ctypes.CDLL:
@@ -39,7 +39,7 @@ def load_prebuilt(folder: Path, source: Path) -> ctypes.CDLL:
         ) from None
 
 
-def _label(torch: Torch) -> str:
+def _label(torch: TorchBuild) -> str:
     abi = "" if torch.cxx11_abi else ", old C++ ABI"
     return (
         f"torch {torch.version} (commit {torch.commit[:10]}, CUDA {torch.cuda}{abi}, "

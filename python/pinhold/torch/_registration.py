@@ -4,12 +4,12 @@ torch does the registering, of later segments too. This keeps the memory for as 
 and gives each misuse a defined result.
 """
 
-import functools
 import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from pinhold._errors import CaptureError, NotInitializedError, PinholdError, StaleHandleError
+from pinhold.torch import _compat, _patches
 from pinhold.torch._mem_pool import native_pool
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def register_pool(
     if symmetric:
         _check_filled_alike(pool, group)
     with _lock:
-        _hear_of_groups_ending()
+        _patches.patch_process_groups(_end_all)
         if _registrations.setdefault(key, registration) is not registration:
             return
     registration.hold(True)
@@ -104,7 +104,7 @@ def _end(key: tuple[tuple[int, int], "ProcessGroup"], *, tell_nccl: bool) -> boo
     if tell_nccl and (known := _registrations.get(key)):
         _refuse_in_a_capture()
         # A queued collective may be using the registration.
-        for device in {segment["device"] for segment in _segments(known.pool)}:
+        for device in {segment["device"] for segment in _compat.pool_segments(known.pool)}:
             torch.cuda.synchronize(device)
     registration = _registrations.pop(key, None)
     if registration is None:
@@ -115,6 +115,11 @@ def _end(key: tuple[tuple[int, int], "ProcessGroup"], *, tell_nccl: bool) -> boo
     finally:
         registration.hold(False)
     return True
+
+
+def _end_all(group: "ProcessGroup", *, tell_nccl: bool) -> None:
+    for key in [key for key in _registrations.copy() if key[1] is group]:
+        _end(key, tell_nccl=tell_nccl)
 
 
 def _check_arguments(pool: object, group: object) -> None:
@@ -130,17 +135,15 @@ def _check_arguments(pool: object, group: object) -> None:
 
 
 def _nccl_backend(group: "ProcessGroup") -> Any:
-    import torch
     import torch.distributed as dist
 
-    if group not in dist.distributed_c10d._world.pg_map:
+    if _compat.is_destroyed(group):
         raise StaleHandleError("the process group has been destroyed")
-    cuda = torch.device("cuda")
-    backend: Any = group._get_backend(cuda) if cuda in group._device_types else None
+    backend = _compat.cuda_backend(group)
     if not hasattr(backend, "register_mem_pool"):
         raise ValueError(f"the group's backend is {dist.get_backend(group)}, but must be nccl")
     # A group that is bound to a device has a communicator, which may still be connecting.
-    if group.bound_device_id is None and not getattr(backend, "_is_initialized", lambda: True)():
+    if group.bound_device_id is None and not _compat.may_have_communicator(backend):
         raise NotInitializedError(_NO_COMMUNICATOR)
     return backend
 
@@ -150,14 +153,6 @@ def _refuse_in_a_capture() -> None:
 
     if torch.cuda.is_current_stream_capturing():
         raise CaptureError("a registration cannot change during a capture: do it before or after")
-
-
-def _segments(pool: "MemPool") -> list[dict[str, Any]]:
-    import torch
-
-    # In torch 2.11, `pool.snapshot()` corrupts Python's heap once the pool's id is above 256.
-    segments = torch.cuda.memory_snapshot(include_traces=False)  # type: ignore[no-untyped-call]
-    return [segment for segment in segments if segment["segment_pool_id"] == pool.id]
 
 
 def _check_filled_alike(pool: "MemPool", group: "ProcessGroup") -> None:
@@ -175,31 +170,3 @@ def _check_filled_alike(pool: "MemPool", group: "ProcessGroup") -> None:
             "a pool cannot grow after a symmetric registration, so every rank must first allocate "
             f"the same tensors in it, in order. The sizes of its segments, by rank, are {ranks}"
         )
-
-
-@functools.cache
-def _hear_of_groups_ending() -> None:
-    """torch would go on registering a pool's segments with a communicator that is gone."""
-    from torch.distributed import ProcessGroup
-
-    shut_down, abort = ProcessGroup.shutdown, ProcessGroup.abort
-
-    def end_all(group: ProcessGroup, *, tell_nccl: bool) -> None:
-        for key in [key for key in _registrations.copy() if key[1] is group]:
-            _end(key, tell_nccl=tell_nccl)
-
-    @functools.wraps(shut_down)
-    def deregister_and_shut_down(self: ProcessGroup) -> None:
-        try:
-            end_all(self, tell_nccl=True)
-        finally:
-            shut_down(self)
-
-    # An abort must not wait, and makes torch forget the communicator.
-    @functools.wraps(abort)
-    def abort_and_forget(self: ProcessGroup) -> None:
-        abort(self)
-        end_all(self, tell_nccl=False)
-
-    ProcessGroup.shutdown = deregister_and_shut_down  # type: ignore[method-assign]
-    ProcessGroup.abort = abort_and_forget  # type: ignore[method-assign]

@@ -12,11 +12,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensorMode
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_map
 
-from pinhold.torch._temporaries import Watch, is_collective, is_wait, storage_key, tensors_in
+from pinhold.torch import _compat
+from pinhold.torch._compat import FakeTensorMode, is_collective, is_wait, storage_key, tree_map
+from pinhold.torch._temporaries import Watch, tensors_in
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN = object()
@@ -81,7 +80,7 @@ def trace_storages(
 @contextmanager
 def _leaving_no_trace() -> Iterator[None]:
     """Fake tensors log each failure, and a graph that fails may not leave its autocast."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
+    log = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, log.disabled = log.disabled, True
     casts = {
         k: (torch.is_autocast_enabled(k), torch.get_autocast_dtype(k)) for k in ("cpu", "cuda")
@@ -196,7 +195,7 @@ class _Tracer(fx.Interpreter):
         """The node's module, with stand-ins for its tensors. Running one can change it."""
         module, stand_ins = self.fetch_attr(str(node.target)), {}
         for path, part in module.named_modules(prefix=str(node.target)):
-            for name, value in (vars(part) | part._parameters | part._buffers).items():
+            for name, value in _compat.attributes_of(part).items():
                 if isinstance(value, torch.Tensor):
                     stand_ins[id(value)] = self._input(value, f"{path}.{name}")
         return copy.deepcopy(module, stand_ins)
@@ -235,7 +234,7 @@ class _Tracer(fx.Interpreter):
         """A fake tensor of this mode with fixed sizes. Those of one storage share one."""
         if not isinstance(value, torch.Tensor):
             return _number(value)
-        if value.layout != torch.strided or value.is_nested or is_traceable_wrapper_subclass(value):
+        if value.layout != torch.strided or value.is_nested or _compat.is_wrapper_subclass(value):
             raise ValueError("only plain, dense tensors are counted")
         if (key := storage_key(value)) not in self._stand_ins:
             nbytes = _number(value.untyped_storage().nbytes())

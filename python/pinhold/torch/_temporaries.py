@@ -5,28 +5,13 @@ from typing import Any
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-_COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.", "c10d_functional.")
-_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-
-
-def is_wait(target: object) -> bool:
-    return str(target).startswith(_COLLECTIVES) and ".wait_tensor" in str(target)
-
-
-def is_collective(target: object) -> bool:
-    name = str(target)
-    return name.startswith(_COLLECTIVES) and not is_wait(name) and "._wrap" not in name
+from pinhold.torch import _compat
+from pinhold.torch._compat import TorchDispatchMode, is_wait, storage_key, tree_leaves
 
 
 def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
-def storage_key(tensor: torch.Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 class Watch(TorchDispatchMode):
@@ -45,7 +30,7 @@ class Watch(TorchDispatchMode):
             self.call(first, operands, {})
             return self.call(second, operands, {})
         # Autograd would take composite operators apart before this mode sees them.
-        with torch._C._AutoDispatchBelowAutograd():
+        with _compat.below_autograd():
             return target(*arguments, **options)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -68,19 +53,12 @@ class Watch(TorchDispatchMode):
             if query.shape[-1] == value.shape[-1]:
                 return torch.empty_like(query)
             return query.new_empty(*query.shape[:-1], value.shape[-1])
-        if isinstance(func, torch._ops.OpOverload) and _is_composite(func):
+        if decompose := _compat.composite_kernel(func):
             with self:
-                return func._op_dk(_COMPOSITE, *args, **kwargs)
+                return decompose(*args, **kwargs)
         return func(*args, **kwargs)
 
 
 def _is_fused(query: torch.Tensor, *_: torch.Tensor) -> bool:
     """With no GPU to ask, torch would choose the kernel that stores every score."""
     return query.device.type != "cpu" and query.dim() == 4 and query.dtype != torch.float64
-
-
-def _is_composite(func: Any) -> bool:
-    name = func.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, _COMPOSITE
-    )

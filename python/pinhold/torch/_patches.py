@@ -1,0 +1,145 @@
+"""Every attribute of torch's Python that pinhold replaces, and why.
+
+Each patch is applied once, when its feature is first used, and calls what it replaces. Importing
+this does not import torch.
+"""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from pinhold import _native
+from pinhold._capture import ending_capture
+from pinhold.torch import _compat, _debug_mode
+
+
+@functools.cache
+def patch_graphs() -> None:
+    """torch calls its allocator only before a capture starts and after it has ended well.
+
+    So the bridge alone cannot watch a graph that allocates nothing, or see a failure at once. Nor
+    can it raise for a hazard, since torch has not finished the graph by then. It is not told of
+    debug mode either, in which a graph is never destroyed.
+    """
+    import torch
+
+    graph_type, context_type = torch.cuda.CUDAGraph, torch.cuda.graph
+    end, enable, leave = graph_type.capture_end, graph_type.enable_debug_mode, context_type.__exit__
+
+    @functools.wraps(end)
+    def capture_end(self: Any, *arguments: Any, **options: Any) -> Any:
+        stream = torch.cuda.current_stream()
+        with ending_capture(stream), _debug_mode.leaving_holds_to_executable(self, stream):
+            return end(self, *arguments, **options)
+
+    # This takes the hazards before `capture_end` can, and raises with the caller's stream restored.
+    @functools.wraps(leave)
+    def leave_graph(self: Any, *raised: object) -> Any:
+        if any(part is not None for part in raised):
+            # They would hide the body's own error.
+            _native.before_capture_ends(torch.cuda.current_stream())
+        with ending_capture(torch.cuda.current_stream()):
+            return leave(self, *raised)
+
+    @functools.wraps(enable)
+    def enable_debug_mode(self: Any) -> None:
+        enable(self)
+        _debug_mode.detect()
+
+    graph_type.capture_end = capture_end  # type: ignore[method-assign]
+    graph_type.enable_debug_mode = enable_debug_mode  # type: ignore[method-assign]
+    context_type.__exit__ = leave_graph  # type: ignore[method-assign]
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _debug_mode.detect()
+
+
+@functools.cache
+def patch_streams(device_bridge: ctypes.CDLL) -> None:
+    """A fence must cover streams that torch has not made, and that may never allocate.
+
+    The bridge lists torch's own streams itself. Nothing lists external ones, or green contexts.
+    """
+    import torch
+
+    report = device_bridge.pinhold_include_stream
+    report.argtypes, report.restype = [ctypes.c_int64, ctypes.c_int], None
+    stream_type: Any = torch.cuda.Stream
+    construct, report_once = stream_type.__new__, functools.lru_cache(report)
+
+    @functools.wraps(construct)
+    def new_stream(*arguments: Any, **options: Any) -> Any:
+        stream = construct(*arguments, **options)
+        # The ids of torch's own streams are 0 or odd.
+        if (stream_id := stream.stream_id) and not stream_id & 1:
+            report_once(stream_id, stream.device_index)
+        return stream
+
+    def reporting(enter: Callable[[object], None]) -> Callable[[object], None]:
+        @functools.wraps(enter)
+        def set_context(context: object) -> None:
+            enter(context)
+            # The allocator asks for the context of the thread that reports.
+            report(0, torch.cuda.current_device())
+
+        return set_context
+
+    stream_type.__new__ = staticmethod(new_stream)
+    for kind in _compat.green_context_classes():
+        kind.set_context = reporting(kind.set_context)
+
+
+@functools.cache
+def patch_storage_sharing(before_sharing: Callable[[Any, str], None]) -> None:
+    """Sharing moves a storage, and if it is pinned in place the GPU goes on using the old pages."""
+    import torch
+
+    def checked(name: str, share: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(share)
+        def check_and_share(storage: Any, *arguments: Any, **options: Any) -> Any:
+            before_sharing(storage, name)
+            return share(storage, *arguments, **options)
+
+        return check_and_share
+
+    for name in (_compat.SHARE_BY_FD, _compat.SHARE_BY_NAME):
+        setattr(torch.UntypedStorage, name, checked(name, getattr(torch.UntypedStorage, name)))
+
+
+@functools.cache
+def patch_process_groups(end_registrations: Callable[..., None]) -> None:
+    """torch would go on registering a pool's segments with a communicator that is gone."""
+    from torch.distributed import ProcessGroup
+
+    shut_down, abort = ProcessGroup.shutdown, ProcessGroup.abort
+
+    @functools.wraps(shut_down)
+    def deregister_and_shut_down(self: ProcessGroup) -> None:
+        try:
+            end_registrations(self, tell_nccl=True)
+        finally:
+            shut_down(self)
+
+    # An abort must not wait, and makes torch forget the communicator.
+    @functools.wraps(abort)
+    def abort_and_forget(self: ProcessGroup) -> None:
+        abort(self)
+        end_registrations(self, tell_nccl=False)
+
+    ProcessGroup.shutdown = deregister_and_shut_down  # type: ignore[method-assign]
+    ProcessGroup.abort = abort_and_forget  # type: ignore[method-assign]
+
+
+@functools.cache
+def patch_symmetric_mem_pool(on_first_pool: Callable[[], None]) -> None:
+    """The pool needs a trace tracker, which slows every request and so waits for the first pool."""
+    module, handle_type = _compat.symmetric_memory()
+    get_allocator, call_once = handle_type.get_mempool_allocator, functools.cache(on_first_pool)
+
+    def get_mempool_allocator(*arguments: Any, **options: Any) -> Any:
+        call_once()
+        return get_allocator(*arguments, **options)
+
+    handle_type.get_mempool_allocator = staticmethod(get_mempool_allocator)
+    # `empty()` would enter the pool, though it takes its memory from the backend.
+    setattr(module, _compat.USE_IMPLICIT_MEM_POOL, False)
