@@ -30,6 +30,7 @@ lint: develop $(VENV)/.dev
 	cargo clippy --locked $(MODEL) -- -D warnings
 	$(BIN)/ruff format --check
 	$(BIN)/ruff check
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 	$(BIN)/stubtest pinhold._native --allowlist tests/stubtest-allowlist.txt --ignore-unused-allowlist
 

@@ -35,6 +35,7 @@ else:
             "._stats": ["Stats"],
             "._work": ["Work", "hold"],
             ".testing": ["testing"],
+            ".torch": ["torch"],
         },
     )
 

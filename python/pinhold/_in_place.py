@@ -5,17 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from pinhold import _native
+from pinhold import _adapters, _native
 from pinhold._views import is_torch
 
 
 def register(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
     if is_torch(obj, "UntypedStorage") or is_torch(obj, "Tensor"):
-        return _register_torch(allocator, obj)
+        buffer: _native.Buffer = _adapters.register_tensor(allocator, obj)
+        return buffer
     array = _as_array(obj)
     if array.dtype.hasobject:
         raise TypeError(f"an array of dtype {array.dtype} has Python objects, which no GPU can use")
-    _check_dense(obj, array.shape, map(abs, array.strides), array.itemsize)
+    check_dense(obj, array.shape, map(abs, array.strides), array.itemsize)
     backward = sum((n - 1) * min(s, 0) for n, s in zip(array.shape, array.strides, strict=True))
     address = array.__array_interface__["data"][0] + (backward if array.size else 0)
     anchor = (obj, array, _anchor_under(array))
@@ -27,9 +28,7 @@ def _anchor_under(view: Any) -> object:
     while isinstance(view, np.ndarray | memoryview):
         view = view.base if isinstance(view, np.ndarray) else view.obj
     if is_torch(view, "Tensor"):
-        from pinhold.torch._anchor import Anchor
-
-        return Anchor.of(view.untyped_storage())
+        return _adapters.Anchor.of(view.untyped_storage())
     try:
         return memoryview(view)
     except (TypeError, ValueError):
@@ -50,22 +49,7 @@ def _as_array(obj: Any) -> np.ndarray[Any, Any]:
         ) from None
 
 
-def _register_torch(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
-    from pinhold.torch._anchor import Anchor, plain_tensor
-
-    tensor = plain_tensor(obj)
-    _check_dense(obj, tensor.shape, tensor.stride(), 1)
-    if not tensor.nbytes:
-        return allocator.register(0, 0, None, False)
-    # torch asks the storage whether a tensor is pinned, and its other views must stay copyable.
-    storage = tensor.untyped_storage()
-    anchor = Anchor.of(storage)
-    with allocator.register(storage.data_ptr(), storage.nbytes(), (obj, anchor), False):
-        anchor.forbid_resizing()
-        return allocator.register(tensor.data_ptr(), tensor.nbytes, (obj, anchor), False)
-
-
-def _check_dense(obj: object, shape: Iterable[int], strides: Iterable[int], unit: int) -> None:
+def check_dense(obj: object, shape: Iterable[int], strides: Iterable[int], unit: int) -> None:
     axes = sorted((stride, n) for stride, n in zip(strides, shape, strict=True) if n != 1)
     if any(n == 0 for _, n in axes):
         return

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Generic, TypeVar
 
-from pinhold import _native
+from pinhold import _adapters, _native
 from pinhold._errors import StaleHandleError
 from pinhold._views import block_address, is_torch
 from pinhold.testing import SimulatedStream
@@ -71,8 +71,6 @@ def hold(*buffers: object, until: object) -> Work[None]:
 
 def start(buffers: Iterable[object], until: object) -> Callable[[object], None]:
     """Takes the holds, and returns what waits and ends them."""
-    if is_torch(until, "Stream") or is_torch(until, "distributed.Work"):
-        from pinhold.torch._work import TorchHolds
-
-        return TorchHolds(buffers, until).wait
-    return Holds(buffers, until).wait
+    is_torchs = is_torch(until, "Stream") or is_torch(until, "distributed.Work")
+    holds = _adapters.TorchHolds(buffers, until) if is_torchs else Holds(buffers, until)
+    return holds.wait

@@ -1,13 +1,11 @@
 """Arrays and tensors over symmetric buffers."""
 
-import functools
-import importlib
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from pinhold import _native
+from pinhold import _adapters, _native
 from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sizes import parse_size
 from pinhold._views import is_torch
@@ -25,7 +23,7 @@ class Layout(NamedTuple):
     def over(self, buffer: _native.SymmetricBuffer, offset: int = 0) -> Any:
         if not self.is_tensor:
             return np.ndarray(self.shape, self.dtype, memoryview(buffer), offset, self.strides)
-        return _tensors().tensor_over(buffer, offset, self.dtype, self.shape, self.strides)
+        return _adapters.tensor_over(buffer, offset, self.dtype, self.shape, self.strides)
 
 
 def lay_out(view: Any) -> tuple[int, Layout | None]:
@@ -49,13 +47,8 @@ def empty(endpoint: _native.Endpoint, shape: Shape, dtype: Any) -> Any:
     if not is_tensor:
         dtype = element_type(dtype)
         if is_tensor := endpoint.backend == "cuda":
-            dtype = _tensors().torch_type(dtype)
+            dtype = _adapters.torch_type(dtype)
     layout = Layout(is_tensor, dtype, lengths_of(shape))
     nbytes = parse_size(math.prod(layout.shape) * dtype.itemsize, "the size")
     notice_torch(endpoint)
     return layout.over(endpoint.allocate(nbytes))
-
-
-@functools.cache
-def _tensors() -> Any:
-    return importlib.import_module("pinhold.torch._tensors")

@@ -1,4 +1,4 @@
-"""The arguments and results of dispatch and combine."""
+"""Dispatch and combine as they are called: their arguments, their results and their route."""
 
 import math
 import sys
@@ -7,11 +7,12 @@ from typing import Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from pinhold import _work
+from pinhold import _adapters, _work
+from pinhold._errors import TeamError
 from pinhold._sizes import whole
 from pinhold._views import is_torch
 from pinhold.symm._exchange import Exchange
-from pinhold.symm._route import Route, Terms
+from pinhold.symm._plan import BAD_SPLITS, Plan, Terms
 from pinhold.symm._torch_use import notice_torch
 
 Ends: TypeAlias = list[Callable[[object], None]]
@@ -20,6 +21,50 @@ Ends: TypeAlias = list[Callable[[object], None]]
 _MOST_EXPERTS = 4096
 _MOST_ROWS = 2**40
 _LARGEST_ALIGNMENT = 2**20
+
+
+class Route:
+    """From `Team.dispatch`. Its arrays are where the rows are, and a graph's replay renews them."""
+
+    def __init__(
+        self, exchange: Exchange, terms: Terms, plan: Plan, present: Callable[[Any], Any]
+    ) -> None:
+        self._exchange, self._terms, self._plan, self._present = exchange, terms, plan, present
+
+    @property
+    def counts(self) -> Any:
+        """`counts[e, r]` rows came from member `r` for this member's expert `e`."""
+        return self._present(self._plan.counts)
+
+    @property
+    def offsets(self) -> Any:
+        """Expert `e` has the rows from `offsets[e]` to `offsets[e + 1]`, with its padding."""
+        return self._present(self._plan.offsets)
+
+    def check(self) -> None:
+        """Waits for the dispatch, and raises on every member if it could not be carried out.
+
+        For a captured one, call this on the stream of the replay. It reports the latest replay,
+        and any that failed since the last check.
+        """
+        exchange = self._exchange
+        member, needed, capacity = exchange.mover.take_fault(self._plan, exchange.native.check)
+        if not member:
+            return
+        rank = exchange.ranks[member - 1]
+        if needed != BAD_SPLITS:
+            raise TeamError(
+                f"dispatch needs {needed} rows on rank {rank}, padding included, but the capacity "
+                f"there is {capacity}. Nothing was sent, and the result is zero: raise the capacity"
+            )
+        if member - 1 == exchange.rank:
+            raise ValueError(
+                f"splits cannot be negative, and must add up to the {self._terms.rows} rows of x"
+            )
+        raise TeamError(
+            f"dispatch sent nothing, because the splits of rank {rank} are negative or do not add "
+            "up to its rows"
+        )
 
 
 def dispatch(
@@ -91,9 +136,7 @@ def _read_splits(splits: Any, size: int) -> tuple[Any, int]:
 
 def _carry(source: Any, route: Route, outward: bool, splits: Any, ends: Ends | None) -> Any:
     if not isinstance(source, np.ndarray):
-        from pinhold.torch._autograd import carry
-
-        return carry(source, route, outward, splits, ends)
+        return _adapters.carry(source, route, outward, splits, ends)
     terms, shape = route._terms, source.shape[1:]
     result = np.empty((terms.capacity if outward else terms.rows, *shape), source.dtype)
     width = math.prod(shape) * source.itemsize

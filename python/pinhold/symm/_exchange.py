@@ -9,12 +9,12 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
-from pinhold import _native
+from pinhold import _adapters, _native
 from pinhold._errors import NotInitializedError, OutOfMemoryError, TeamError
 from pinhold.symm._host_mover import HostMover
-from pinhold.symm._route import Plan, Terms
+from pinhold.symm._plan import Plan, Terms
 
 _CALLS = ("dispatch", "combine", "the backward of combine")
 _DISPATCH, _COMBINE, _BACKWARD_OF_COMBINE = range(len(_CALLS))
@@ -47,9 +47,7 @@ class Mover(Protocol):
 def make_mover(endpoint: _native.Endpoint, rank: int, size: int, timeout: float) -> Mover:
     if endpoint.backend == "cpu":
         return HostMover(rank, size)
-    from pinhold.torch._device_mover import DeviceMover
-
-    return DeviceMover(endpoint, rank, size, timeout)
+    return cast(Mover, _adapters.DeviceMover(endpoint, rank, size, timeout))
 
 
 class Exchange:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from pinhold import _native
-from pinhold.symm._route import BAD_SPLITS, Plan, Terms
+from pinhold.symm._plan import BAD_SPLITS, Plan, Terms
 
 
 class HostMover:

@@ -8,8 +8,8 @@ from pinhold._sizes import whole
 from pinhold._work import Work
 from pinhold.symm import _carry
 from pinhold.symm._arrays import Layout, lay_out
+from pinhold.symm._carry import Route
 from pinhold.symm._exchange import Exchange
-from pinhold.symm._route import Route
 from pinhold.symm._timeouts import Timeout, seconds
 from pinhold.symm._torch_use import notice_torch
 

@@ -3,15 +3,14 @@
 import sys
 from typing import Any
 
-from pinhold import _native
-from pinhold.torch._patches import patch_graphs
-from pinhold.torch._stream_pool import pooled_streams
+from pinhold import _adapters, _native
+from pinhold.symm._stream_pool import pooled_streams
 
 
 def notice_torch(endpoint: _native.Endpoint) -> None:
     """Makes torch's graphs hold symmetric memory, once the program has imported it."""
     if sys.modules.get("torch") and endpoint.backend == "cuda":
-        patch_graphs()
+        _adapters.patch_graphs()
 
 
 def torch_streams(device: int) -> list[Any]:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
-from pinhold import _native, _settings
+from pinhold import _adapters, _native, _settings
 from pinhold._errors import NotInitializedError
 from pinhold._host import choose_backend
 from pinhold._shapes import Shape
@@ -16,7 +16,6 @@ from pinhold.symm._team import Team
 from pinhold.symm._timeouts import Timeout, seconds
 from pinhold.symm._torch_use import notice_torch
 from pinhold.testing import SimulatedGpu
-from pinhold.torch import _groups, status
 
 _MOST_RANKS = 2**31 - 1
 
@@ -63,7 +62,7 @@ class World(Team):
         if isinstance(members, Iterable):
             ranks = tuple(sorted(whole(rank, "a rank", 0, self.size - 1) for rank in members))
         else:
-            ranks = _groups.ranks_within(members, self._global_ranks)
+            ranks = _adapters.ranks_within(members, self._global_ranks)
         if team := self._teams.get(ranks):
             if not team._native.is_spent():
                 return team
@@ -127,13 +126,13 @@ def init(
     """
     limit, global_ranks = seconds(timeout, _settings.team_timeout()), None
     if process_group is not None and rank is None and world_size is None and store is None:
-        rank, global_ranks, store = _groups.describe(process_group)
+        rank, global_ranks, store = _adapters.describe(process_group)
         world_size = len(global_ranks)
     elif process_group is not None or rank is None or world_size is None or store is None:
         raise TypeError("init needs either a process group, or all of rank, world_size and store")
     size = whole(world_size, "world_size", 1, _MOST_RANKS)
     own = whole(rank, "rank", 0, size - 1)
-    cards = _directory(store) if isinstance(store, str | os.PathLike) else _groups.Cards(store)
+    cards = _directory(store) if isinstance(store, str | os.PathLike) else _adapters.Cards(store)
     return World(_open_endpoint(backend, device), cards, own, size, limit, global_ranks)
 
 
@@ -150,11 +149,11 @@ def init_per_node(
     one's place on each node. On GPUs that group uses NCCL.
     """
     limit = seconds(timeout, _settings.team_timeout())
-    near, across, rank, store = _groups.split_by_node(process_group, limit)
+    near, across, rank, store = _adapters.split_by_node(process_group, limit)
     endpoint = _open_endpoint(backend, device)
-    world = World(endpoint, _groups.Cards(store), rank, len(near), limit, near)
+    world = World(endpoint, _adapters.Cards(store), rank, len(near), limit, near)
     try:
-        return world, _groups.connect(process_group, across, endpoint.backend, limit)
+        return world, _adapters.connect(process_group, across, endpoint.backend, limit)
     except BaseException:
         world.close()
         raise
@@ -162,7 +161,7 @@ def init_per_node(
 
 def num_active_allocations() -> int:
     """How many symmetric allocations have an owner in this process, torch's included."""
-    if not _open_worlds and not status().symmetric:
+    if not _open_worlds and not _adapters.status().symmetric:
         raise NotInitializedError("no world is open: call pinhold.symm.init first")
     return _native.active_allocations()
 

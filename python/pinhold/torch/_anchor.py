@@ -2,10 +2,13 @@
 
 import os
 import weakref
+from typing import Any
 
 import torch
 
+from pinhold import _native
 from pinhold._errors import PinholdError
+from pinhold._in_place import check_dense
 from pinhold.torch import _compat, _patches
 
 _anchors: "weakref.WeakValueDictionary[int, Anchor]" = weakref.WeakValueDictionary()
@@ -19,17 +22,27 @@ class Anchor:
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = storage
 
-    def forbid_resizing(self) -> None:
-        """This is the only way from Python, and cannot be undone."""
-        _bytes_of(self._storage).numpy()
-
     @classmethod
     def of(cls, storage: torch.UntypedStorage) -> "Anchor":
         _patches.patch_storage_sharing(_check_sharing)
         return _anchors.setdefault(id(storage), cls(storage))
 
 
-def plain_tensor(obj: torch.Tensor | torch.UntypedStorage) -> torch.Tensor:
+def register_tensor(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
+    tensor = _plain_tensor(obj)
+    check_dense(obj, tensor.shape, tensor.stride(), 1)
+    if not tensor.nbytes:
+        return allocator.register(0, 0, None, False)
+    # torch asks the storage whether a tensor is pinned, and its other views must stay copyable.
+    storage = tensor.untyped_storage()
+    anchor = Anchor.of(storage)
+    with allocator.register(storage.data_ptr(), storage.nbytes(), (obj, anchor), False):
+        # This is the only way from Python to forbid resizing, and cannot be undone.
+        _bytes_of(storage).numpy()
+        return allocator.register(tensor.data_ptr(), tensor.nbytes, (obj, anchor), False)
+
+
+def _plain_tensor(obj: torch.Tensor | torch.UntypedStorage) -> torch.Tensor:
     if obj.device.type != "cpu":
         raise ValueError(f"register pins host memory, but this is on {obj.device}")
     if isinstance(obj, torch.UntypedStorage):

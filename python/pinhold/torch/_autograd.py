@@ -8,8 +8,7 @@ import torch
 
 from pinhold import _work
 from pinhold._errors import CaptureError
-from pinhold.symm._carry import Ends
-from pinhold.symm._route import Route
+from pinhold.symm._carry import Ends, Route
 
 
 def carry(

@@ -1,4 +1,8 @@
-"""Loading the bridges: from PINHOLD_BRIDGE_DIR, the wheel or the cache, or newly built."""
+"""Loading the bridges: from PINHOLD_BRIDGE_DIR, the wheel or the cache, or newly built.
+
+A library's name has a hash of its source and its torch, so a wrong one is never found. One that is
+built ahead has a label beside it, which says in words what it is for.
+"""
 
 import ctypes
 import hashlib
@@ -7,7 +11,8 @@ import platform
 from contextlib import suppress
 from pathlib import Path
 
-from pinhold import _settings
+from pinhold import _native, _settings
+from pinhold._errors import PinholdError
 from pinhold.torch._compat import TorchBuild, find_torch, is_host_only
 
 HOST = Path(__file__).parent / "bridge" / "host_allocator.cpp"
@@ -27,11 +32,9 @@ def needs_cuda_headers(source: Path, torch: TorchBuild) -> bool:
 
 
 def load_bridge(source: Path) -> ctypes.CDLL:
-    if folder := _settings.bridge_dir():
-        from pinhold.torch._prebuilt import load_prebuilt
-
-        return load_prebuilt(folder, source)
     torch = find_torch()
+    if folder := _settings.bridge_dir():
+        return _load_prebuilt(folder, source, torch)
     # It may also need a newer libstdc++ than the machine has.
     with suppress(OSError):
         return ctypes.CDLL(str(PACKAGED / library_name(source, torch)))
@@ -58,3 +61,41 @@ def library_name(source: Path, torch: TorchBuild, system: object = None) -> str:
     for path in [source, *map(source.with_name, headers), Path(__file__).with_name("_build.py")]:
         digest.update(path.read_bytes())
     return f"{source.stem}-{digest.hexdigest()[:20]}.so"
+
+
+def _load_prebuilt(folder: Path, source: Path, torch: TorchBuild) -> ctypes.CDLL:
+    """Writes nothing, and never compiles."""
+    library = folder / library_name(source, torch)
+    try:
+        return ctypes.CDLL(str(library))
+    except OSError as error:
+        if os.path.exists(library):
+            problem = f"its {library.name} cannot be loaded ({error})"
+        elif not os.path.isdir(folder):
+            problem = "there is no such folder"
+        elif others := _labels(folder, source):
+            problem = f"its {source.stem} was built for {others}, and this is {label(torch)}"
+            if label(torch) in others:
+                problem += " with other bridge sources"
+        else:
+            problem = f"it has no {source.stem} for {label(torch)}"
+        raise PinholdError(
+            f"{_settings.BRIDGE_DIR} is {folder}, but {problem}. Run pinhold build-bridge "
+            "--out DIR with this torch and pinhold, or unset it"
+        ) from None
+
+
+def label(torch: TorchBuild) -> str:
+    abi = "" if torch.cxx11_abi else ", old C++ ABI"
+    return (
+        f"torch {torch.version} (commit {torch.commit[:10]}, CUDA {torch.cuda}{abi}, "
+        f"{os.uname().machine}) and pinhold {_native.VERSION}"
+    )
+
+
+def _labels(folder: Path, source: Path) -> str:
+    labels = set()
+    for library in folder.glob(f"{source.stem}-*.so"):
+        with suppress(OSError):
+            labels.add(library.with_suffix(".txt").read_text(errors="replace").strip()[:200])
+    return "; ".join(sorted(labels))

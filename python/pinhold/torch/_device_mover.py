@@ -8,7 +8,7 @@ import torch
 
 from pinhold import _native
 from pinhold._errors import CaptureError, PinholdError
-from pinhold.symm._route import Plan, Terms
+from pinhold.symm._plan import Plan, Terms
 from pinhold.torch._tensors import bytes_of
 
 try:

@@ -1,0 +1,20 @@
+"""What the layers below `pinhold.torch` take from it, once they have met an object of torch's.
+
+Each name is imported on first use. This is the only way up through the layers.
+"""
+
+from pinhold._lazy import on_first_use
+
+__getattr__, __dir__ = on_first_use(
+    __name__,
+    {
+        "pinhold.torch._anchor": ["Anchor", "register_tensor"],
+        "pinhold.torch._autograd": ["carry"],
+        "pinhold.torch._device_mover": ["DeviceMover"],
+        "pinhold.torch._groups": ["Cards", "connect", "describe", "ranks_within", "split_by_node"],
+        "pinhold.torch._patches": ["patch_graphs"],
+        "pinhold.torch._status": ["status"],
+        "pinhold.torch._tensors": ["tensor_over", "torch_type"],
+        "pinhold.torch._work": ["TorchHolds"],
+    },
+)
