@@ -9,7 +9,7 @@ use pinhold_core::device::{DeviceAllocator, Queue};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Covers, HostAllocator};
 use pinhold_cpu::CpuDriver;
-use pinhold_symm::{Directory, Endpoint, Roster, Wait};
+use pinhold_symm::{Directory, Endpoint, RankTable, Wait};
 
 const SMALL: usize = 4 << 10;
 /// Too large for a thread's cache.
@@ -131,18 +131,18 @@ fn symmetric_paths(criterion: &mut Criterion) {
         let mut store = Directory::new(&std::env::temp_dir()).unwrap();
         let mut never = || false;
         let wait = &mut Wait::new(Duration::from_secs(600), &mut never);
-        let (_, team) = Roster::assemble(&endpoint, &mut store, 0, 1, wait).unwrap();
+        let (_, team) = RankTable::assemble(&endpoint, &mut store, 0, 1, wait).unwrap();
         let live: Vec<_> = (0..count)
             .map(|_| endpoint.allocate(1024).unwrap())
             .collect();
         let addresses: Vec<_> = live.iter().map(|buffer| buffer.place.address).collect();
         for &address in &addresses {
-            team.rendezvous(address, 0, wait).unwrap();
+            pinhold_symm::rendezvous(&team, address, 0, wait).unwrap();
         }
         let mut rng = fastrand::Rng::with_seed(3);
         time(criterion, "cached_rendezvous_among_1000", count, || {
             let address = addresses[rng.usize(..1000) * (count / 1000)];
-            black_box(team.rendezvous(address, 0, wait).unwrap());
+            black_box(pinhold_symm::rendezvous(&team, address, 0, wait).unwrap());
         });
     }
 }

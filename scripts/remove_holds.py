@@ -19,7 +19,8 @@ class Removal(NamedTuple):
 
 
 DEVICE = "core/src/device/ledger/mod.rs"
-SYMM = "symm/src/ledger/mod.rs"
+SYMM = "symm/src/block_table/table.rs"
+SYMM_ENTRY = "symm/src/block_table/entry.rs"
 HELD = "self.graph_holds | self.stream_holds | self.collective_holds"
 REMOVALS = {
     "host, stream": Removal(
@@ -77,12 +78,10 @@ REMOVALS = {
     "device, registration": Removal(
         "device", "core/src/device/ledger/shares.rs", "self.registrations == 0 && ", ""
     ),
-    "symmetric, stream": Removal(
-        "teams", "symm/src/ledger/holds.rs", "if ids.is_empty()\n", "if true\n"
-    ),
-    "symmetric, graph": Removal("teams", SYMM, "self.graphs + ", ""),
-    "symmetric, collective": Removal("teams", SYMM, " + self.collectives", ""),
-    "symmetric, peer": Removal("teams", SYMM, "peer.holds(*ticket)", "false"),
+    "symmetric, stream": Removal("teams", SYMM, "if ids.is_empty()\n", "if true\n"),
+    "symmetric, graph": Removal("teams", SYMM_ENTRY, "self.graphs + ", ""),
+    "symmetric, collective": Removal("teams", SYMM_ENTRY, " + self.collectives", ""),
+    "symmetric, peer": Removal("teams", SYMM, "peer.holds(*lease)", "false"),
 }
 
 

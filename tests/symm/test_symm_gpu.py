@@ -70,7 +70,7 @@ def test_a_waiting_stream_holds_up_no_other_team(world):
         for _ in range(3000):
             teams[1].rendezvous(world.allocate(1024))
             world.stats()
-        # Nor may the boards of closed teams be unpinned now.
+        # Nor may the control blocks of closed teams be unpinned now.
         world.team([world.rank])
         if world.rank == 0:
             assert not waiting.query()

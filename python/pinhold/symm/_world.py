@@ -36,7 +36,7 @@ class World(Team):
         global_ranks: list[int] | None,
     ) -> None:
         notice_torch(endpoint)
-        self._roster, native = endpoint.assemble(store, rank, size, timeout)
+        self._rank_table, native = endpoint.assemble(store, rank, size, timeout)
         super().__init__(native, endpoint, tuple(range(size)), rank, timeout)
         self._global_ranks = global_ranks or list(range(size))
         self._teams: dict[tuple[int, ...], Team] = {}
@@ -67,7 +67,7 @@ class World(Team):
             if not team._native.is_spent():
                 return team
             team.close()
-        native = self._roster.team(ranks, limit)
+        native = self._rank_table.team(ranks, limit)
         team = self._teams[ranks] = Team(native, endpoint, ranks, ranks.index(self.rank), limit)
         return team
 
@@ -104,7 +104,7 @@ class World(Team):
             team.close()
         super().close()
         # It keeps the endpoint, and so the memory.
-        self.__dict__.pop("_roster", None)
+        self.__dict__.pop("_rank_table", None)
         _open_worlds.discard(self)
 
 

@@ -51,7 +51,7 @@ mod _native {
     #[pymodule_export]
     use crate::symm::endpoint::{Endpoint, active_allocations, node};
     #[pymodule_export]
-    use crate::symm::team::{Roster, Team};
+    use crate::symm::team::{RankTable, Team};
     #[pymodule_export]
     use crate::system::{cgroup_limit_and_zfs_arc, format_bytes, huge_pages_work, memory, survey};
     #[pymodule_export]
@@ -70,7 +70,9 @@ mod _native {
     fn add_symmetric_buffer(module: &Bound<'_, PyModule>) -> PyResult<()> {
         module.add(
             "SymmetricBuffer",
-            module.py().get_type::<crate::symm::SymmetricBuffer>(),
+            module
+                .py()
+                .get_type::<crate::symm::buffer::SymmetricBuffer>(),
         )
     }
 }

@@ -7,7 +7,6 @@ use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
 
 use pinhold_core::{Allocation, Bytes, SharedBlock, lock};
-use pinhold_symm::Lent;
 use pyo3::exceptions::{PyBufferError, PyTypeError};
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -27,7 +26,7 @@ pub(crate) enum Owner {
     },
     /// Another process's shared allocation.
     Opened(SharedBlock),
-    Symmetric(Lent),
+    Symmetric(pinhold_symm::Buffer),
 }
 
 #[pyclass(frozen, module = "pinhold._native")]
@@ -42,7 +41,7 @@ impl Owner {
         match self {
             Self::Pinned { allocation, .. } => allocation.as_ptr() as usize,
             Self::Opened(opened) => opened.bytes().start,
-            Self::Symmetric(lent) => lent.place.address,
+            Self::Symmetric(buffer) => buffer.place.address,
         }
     }
 
@@ -50,7 +49,7 @@ impl Owner {
         match self {
             Self::Pinned { allocation, .. } => allocation.size(),
             Self::Opened(opened) => opened.bytes().len(),
-            Self::Symmetric(lent) => lent.place.size,
+            Self::Symmetric(buffer) => buffer.place.size,
         }
     }
 
@@ -58,8 +57,8 @@ impl Owner {
     fn gpu(&self) -> Option<u32> {
         match self {
             Self::Pinned { .. } | Self::Opened(_) => None,
-            Self::Symmetric(lent) => {
-                let endpoint = lent.endpoint();
+            Self::Symmetric(buffer) => {
+                let endpoint = buffer.endpoint();
                 (endpoint.backend() == "cuda").then(|| endpoint.device())
             }
         }
@@ -105,8 +104,8 @@ impl Memory {
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        if let Owner::Symmetric(lent) = &*self.owner
-            && !streams::are_included(lent.endpoint())
+        if let Owner::Symmetric(buffer) = &*self.owner
+            && !streams::are_included(buffer.endpoint())
         {
             self.owner.leak();
         }
@@ -166,8 +165,11 @@ impl BaseBuffer {
     fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
         let (memory, stream) = (self.memory(stream.py())?, stream::extract(stream)?);
         match &*memory.get().owner {
-            Owner::Symmetric(lent) => detached(memory.py(), || {
-                (lent.endpoint().record_stream(lent.place.address, stream)).map(drop)
+            Owner::Symmetric(buffer) => detached(memory.py(), || {
+                (buffer
+                    .endpoint()
+                    .record_stream(buffer.place.address, stream))
+                .map(drop)
             }),
             _ => {
                 let allocation = pinned(&memory)?;

@@ -8,7 +8,10 @@ use std::time::Duration;
 use pinhold_core::{Collective, Hold};
 use pinhold_cpu::{Call, CpuDriver, DeviceBuffer, DeviceCall, Place};
 use pinhold_suite::{CpuLane, Lane, MIB};
-use pinhold_symm::{Channel, Directory, Endpoint, Error, Lent, Operation, Roster, Team, Wait};
+use pinhold_symm::{
+    Buffer, Channel, Directory, Endpoint, Error, Operation, RankTable, Team, Wait, rendezvous,
+    rendezvous_part,
+};
 
 const AMPLE: Duration = Duration::from_secs(30);
 
@@ -17,17 +20,22 @@ fn within<T>(timeout: Duration, call: impl FnOnce(&mut Wait) -> T) -> T {
 }
 
 /// Runs `body` on each rank, and then checks that it has given everything back.
-fn on_ranks<T: Send>(size: usize, body: impl Sync + Fn(&CpuDriver, &Roster, &Team) -> T) -> Vec<T> {
+fn on_ranks<T: Send>(
+    size: usize,
+    body: impl Sync + Fn(&CpuDriver, &RankTable, &Team) -> T,
+) -> Vec<T> {
     let folder = tempfile::tempdir().unwrap();
     let run = |rank| {
         let gpu = CpuDriver::default();
         let endpoint = Endpoint::open(Arc::new(gpu.clone()), 0).unwrap();
         let store = &mut Directory::new(folder.path()).unwrap();
-        let met = within(AMPLE, |w| Roster::assemble(&endpoint, store, rank, size, w));
-        let (roster, team) = met.unwrap();
-        let result = body(&gpu, &roster, &team);
+        let met = within(AMPLE, |w| {
+            RankTable::assemble(&endpoint, store, rank, size, w)
+        });
+        let (rank_table, team) = met.unwrap();
+        let result = body(&gpu, &rank_table, &team);
         barrier(&team);
-        drop((team, roster, endpoint));
+        drop((team, rank_table, endpoint));
         assert_eq!(
             (gpu.live_objects(), gpu.live_device_objects()),
             ((0, 0), [0; 3])
@@ -44,12 +52,12 @@ fn on_ranks<T: Send>(size: usize, body: impl Sync + Fn(&CpuDriver, &Roster, &Tea
 
 fn barrier(team: &Team) {
     within(AMPLE, |w| {
-        team.perform(Operation::Barrier, Channel::Internal, w)
+        Operation::Barrier.perform(team, Channel::Internal, w)
     })
     .unwrap();
 }
 
-fn holding(team: &Team, size: usize, value: u64) -> Lent {
+fn holding(team: &Team, size: usize, value: u64) -> Buffer {
     let buffer = team.endpoint().allocate(size).unwrap();
     // SAFETY: the buffer is aligned, and no other rank has it yet.
     unsafe { (buffer.place.address as *mut u64).write(value) };
@@ -57,8 +65,13 @@ fn holding(team: &Team, size: usize, value: u64) -> Lent {
 }
 
 /// Pairs `buffer`, and reads each member's first word.
-fn exchange(team: &Team, buffer: &Lent, pad: usize, timeout: Duration) -> Result<Vec<u64>, Error> {
-    let paired = within(timeout, |w| team.rendezvous(buffer.place.address, pad, w))?;
+fn exchange(
+    team: &Team,
+    buffer: &Buffer,
+    pad: usize,
+    timeout: Duration,
+) -> Result<Vec<u64>, Error> {
+    let paired = within(timeout, |w| rendezvous(team, buffer.place.address, pad, w))?;
     let read = |rank| {
         let view = team.view(paired.handle, rank).unwrap();
         // SAFETY: the view keeps the word, and its owner wrote it before the rendezvous.
@@ -108,7 +121,7 @@ fn parts_are_paired_anew_unless_every_member_names_the_same_rendezvous() {
         let pair = |index, previous| {
             let (address, size) = (part(index), 8);
             let place = pinhold_symm::Place { address, size };
-            let handle = within(AMPLE, |w| team.rendezvous_part(place, previous, 64, w))
+            let handle = within(AMPLE, |w| rendezvous_part(team, place, previous, 64, w))
                 .unwrap()
                 .handle;
             let [theirs, _] = team.addresses(handle).unwrap()[other];
@@ -155,12 +168,12 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
     for (call, after) in calls.into_iter().flat_map(|c| [(c, 0), (c, 1), (c, 2)]) {
         on_ranks(2, |gpu, _, team| {
             let (lane, endpoint, other) = (CpuLane::on(gpu), team.endpoint(), 1 - team.rank());
-            // Only rank 0 copies, so nothing but its ticket keeps rank 1's buffer.
+            // Only rank 0 copies, so nothing but its lease keeps rank 1's buffer.
             let copies = usize::from(team.rank() == 0);
             gpu.fail(call, after, 2);
             for round in 0..3 {
                 let buffer = holding(team, MIB, 2 * round + team.rank() as u64);
-                let paired = within(AMPLE, |w| team.rendezvous(buffer.place.address, 0, w));
+                let paired = within(AMPLE, |w| rendezvous(team, buffer.place.address, 0, w));
                 let view = team.view(paired.unwrap().handle, other).unwrap();
                 for _ in 0..copies * (after + 1) {
                     lane.upload(view.place.address, 8);
@@ -212,14 +225,16 @@ fn a_stream_a_graph_and_a_collective_each_keep_a_buffer() {
 }
 
 #[test]
-fn a_member_that_cannot_pin_its_board_is_named_and_may_try_again() {
+fn a_member_that_cannot_pin_its_control_block_is_named_and_may_try_again() {
     let gate = Barrier::new(2);
-    on_ranks(2, |gpu, roster, world| {
+    on_ranks(2, |gpu, rank_table, world| {
         gpu.fail(Call::Register, 0, world.rank());
-        let error = within(AMPLE, |w| roster.team(&[0, 1], w)).err().unwrap();
+        let error = within(AMPLE, |w| rank_table.team(&[0, 1], w))
+            .err()
+            .unwrap();
         assert!(world.rank() == 1 || error.to_string().contains("rank 1 left"));
         gate.wait();
-        barrier(&within(AMPLE, |w| roster.team(&[0, 1], w)).unwrap());
+        barrier(&within(AMPLE, |w| rank_table.team(&[0, 1], w)).unwrap());
     });
 }
 
@@ -233,7 +248,7 @@ fn deadlines_that_race_with_arrivals_lose_no_barrier() {
             let mut attempt = || {
                 let timeout = Duration::from_micros(rng.u64(..400));
                 within(timeout, |w| {
-                    team.perform(Operation::Barrier, Channel::Team(0), w)
+                    Operation::Barrier.perform(team, Channel::Team(0), w)
                 })
             };
             while attempt().is_err() {
@@ -252,12 +267,12 @@ fn deadlines_that_race_with_arrivals_pair_no_wrong_buffers() {
     on_ranks(3, |_, _, team| {
         let mut rng = fastrand::Rng::with_seed(team.rank() as u64);
         for round in 0..100 {
-            // Each size needs a new segment, so deadlines also fall between the two meetings.
+            // Each size needs a new segment, so deadlines also fall between the two barriers.
             let buffer = holding(team, (3 + round % 7) * MIB, round as u64);
-            let mut patience = 50;
+            let mut most_micros = 50;
             let found = loop {
-                patience = (patience * 5 / 4).min(1_000_000);
-                let timeout = Duration::from_micros(rng.u64(..patience));
+                most_micros = (most_micros * 5 / 4).min(1_000_000);
+                let timeout = Duration::from_micros(rng.u64(..most_micros));
                 match exchange(team, &buffer, 0, timeout) {
                     Ok(found) => break found,
                     Err(error) => assert!(matches!(error, Error::Team(_))),
@@ -276,7 +291,7 @@ fn a_team_refuses_one_channel_too_many_and_keeps_the_rest() {
         barrier(team);
         let meet = |n| {
             within(AMPLE, |w| {
-                team.perform(Operation::Barrier, Channel::Team(n), w)
+                Operation::Barrier.perform(team, Channel::Team(n), w)
             })
         };
         (0..2047).for_each(|channel| meet(channel).unwrap());

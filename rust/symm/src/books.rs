@@ -6,16 +6,16 @@ use pinhold_core::{Covers, Detail, Hazard, PoolId};
 use rustc_hash::FxHashMap;
 use slotmap::{Key, KeyData};
 
-use crate::endpoint::Core;
-use crate::ledger::Id;
+use crate::block_table::{Id, report};
+use crate::heap::Heap;
 
-impl Books for Core {
+impl Books for Heap {
     fn home(&self) -> &Home {
         &self.pool.home
     }
 
     fn figures(&self, detail: Detail) -> FxHashMap<PoolId, Figures> {
-        FxHashMap::from_iter([(PoolId::DEFAULT, self.ledger().report(detail))])
+        FxHashMap::from_iter([(PoolId::DEFAULT, report(&self.table(), detail))])
     }
 
     fn reclaim_may_call(&self) -> Option<&dyn Driver> {
@@ -23,8 +23,8 @@ impl Books for Core {
     }
 
     fn reclaim(&self) {
-        self.peers().iter().for_each(|peer| peer.life.look());
-        Core::reclaim(self);
+        self.peers().iter().for_each(|peer| peer.liveness.poll());
+        Heap::reclaim(self);
     }
 
     fn settle(&self, _: PoolId) {}
@@ -49,7 +49,7 @@ impl Books for Core {
         if let Ok(stream) = self.gpu.driver.resolve(stream)
             && let Ok(Capture::Active(_)) = self.gpu.driver.capture(stream)
         {
-            let _ = self.hold(stream, |ledger| ledger.within_reach());
+            let _ = self.hold(stream, |table| table.reachable_by_capture());
         }
         Vec::new()
     }
@@ -57,7 +57,7 @@ impl Books for Core {
     fn after_capture_fails(&self) {}
 
     fn hold_for_collective(&self, address: usize) -> Keys {
-        let ids = self.ledger().hold_for_collective(address);
+        let ids = self.table().hold_for_collective(address);
         ids.iter().map(|id| id.data().as_ffi()).collect()
     }
 
@@ -66,7 +66,7 @@ impl Books for Core {
         if let Some(stream) = after {
             self.hold(self.gpu.driver.resolve(stream)?, |_| [id].into())?;
         }
-        self.ledger().end_collective(id);
+        self.table().end_collective(id);
         Ok(())
     }
 }

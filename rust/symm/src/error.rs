@@ -1,7 +1,5 @@
 //! Errors. Each message gives the cause, the numbers and what to do next.
 
-use std::io;
-
 use pinhold_core::driver::DriverError;
 
 /// The result of a call on symmetric memory.
@@ -40,14 +38,19 @@ impl From<DriverError> for Error {
     }
 }
 
-/// Names the step that a system call was for.
-pub(crate) trait Doing<T> {
-    fn doing(self, what: &str) -> Result<T>;
-}
-
-impl<T, E: Into<io::Error>> Doing<T> for std::result::Result<T, E> {
-    fn doing(self, what: &str) -> Result<T> {
-        self.map_err(|error| DriverError::os(what, &error.into()).into())
+impl From<pinhold_ipc::Error> for Error {
+    fn from(error: pinhold_ipc::Error) -> Self {
+        match error {
+            pinhold_ipc::Error::Os(step, error) => DriverError::os(step, &error).into(),
+            pinhold_ipc::Error::OtherUser => Self::Team(
+                "another rank is a process of another user, and memory is shared only within one \
+                 user: run every rank as the same user"
+                    .into(),
+            ),
+            pinhold_ipc::Error::Malformed => Self::Team(
+                "another rank sent a malformed message: run the same pinhold on every rank".into(),
+            ),
+        }
     }
 }
 
@@ -56,4 +59,17 @@ pub(crate) fn ranks(numbers: impl IntoIterator<Item = usize>) -> String {
     let numbers: Vec<_> = numbers.into_iter().map(|n| n.to_string()).collect();
     let plural = if numbers.len() == 1 { "" } else { "s" };
     format!("rank{plural} {}", numbers.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refused_answer_is_a_teams_error_that_gives_the_cause() {
+        use pinhold_ipc::Error::{Malformed, OtherUser};
+        for (error, cause) in [(OtherUser, "another user"), (Malformed, "malformed")] {
+            assert!(matches!(error.into(), Error::Team(text) if text.contains(cause)));
+        }
+    }
 }

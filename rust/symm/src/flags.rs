@@ -1,4 +1,4 @@
-//! Flags: the part of a team's board that streams read and write.
+//! Flags: the part of a team's control block that streams read and write.
 //!
 //! A graph bakes its values in, so a flag is no counter. Its sender waits until it is empty and
 //! fills it, and its receiver waits until it is full and empties it.
@@ -10,19 +10,18 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
 
+use pinhold_core::driver::Step;
 use pinhold_os::{Words, page_size};
 
-use pinhold_core::driver::Step;
-
-/// How many channels a team can have in use.
-pub(crate) const LANES: usize = 2048;
+/// The number of signal slots. Each channel that a team has in use takes one.
+pub(crate) const SLOTS: usize = 2048;
 
 pub(crate) const EMPTY: u32 = 1;
 pub(crate) const FULL: u32 = 2;
 const POISON: u32 = 1;
 const CELL_WORDS: usize = 4;
 
-/// A cell for each lane, sender and receiver.
+/// A cell for each signal slot, sender and receiver.
 pub(crate) struct Flags {
     pub words: Words<AtomicU32>,
     pub members: usize,
@@ -40,11 +39,11 @@ pub(crate) struct Cell<'a> {
 
 impl Flags {
     pub fn bytes(members: usize) -> usize {
-        (4 * CELL_WORDS * LANES * members * members).next_multiple_of(page_size())
+        (4 * CELL_WORDS * SLOTS * members * members).next_multiple_of(page_size())
     }
 
-    pub fn cell(&self, lane: usize, from: usize, to: usize) -> Cell<'_> {
-        let first = CELL_WORDS * ((lane * self.members + from) * self.members + to);
+    pub fn cell(&self, slot: usize, from: usize, to: usize) -> Cell<'_> {
+        let first = CELL_WORDS * ((slot * self.members + from) * self.members + to);
         let [flag, poison, sending, receiving] = [0, 1, 2, 3].map(|i| &self.words[first + i]);
         Cell {
             flag,
@@ -54,18 +53,18 @@ impl Flags {
         }
     }
 
-    fn cells(&self, lane: usize) -> impl Iterator<Item = Cell<'_>> {
+    fn cells(&self, slot: usize) -> impl Iterator<Item = Cell<'_>> {
         let pairs = 0..self.members * self.members;
-        pairs.map(move |pair| self.cell(lane, pair / self.members, pair % self.members))
+        pairs.map(move |pair| self.cell(slot, pair / self.members, pair % self.members))
     }
 
-    /// Readies a lane that nothing uses.
-    pub fn reset(&self, lane: usize) {
-        (self.cells(lane)).for_each(|cell| cell.flag.store(EMPTY, SeqCst));
+    /// Readies a slot that nothing uses.
+    pub fn reset(&self, slot: usize) {
+        (self.cells(slot)).for_each(|cell| cell.flag.store(EMPTY, SeqCst));
     }
 
     pub fn poison(&self) {
-        let cells = (0..LANES).flat_map(|lane| self.cells(lane));
+        let cells = (0..SLOTS).flat_map(|slot| self.cells(slot));
         cells.for_each(|cell| cell.poison.store(POISON, SeqCst));
     }
 }
@@ -77,7 +76,7 @@ pub(crate) fn write(word: &AtomicU32, value: u32) -> Step {
 
 impl Cell<'_> {
     /// The steps that wait until the flag is `from`, and make it `to`.
-    pub fn turn(self, from: u32, to: u32) -> [Step; 2] {
+    pub fn transition(self, from: u32, to: u32) -> [Step; 2] {
         let address = self.flag.as_ptr() as usize;
         let any_of = u64::from(POISON) << 32 | u64::from(from);
         [Step::Await { address, any_of }, write(self.flag, to)]

@@ -3,27 +3,26 @@
 use pinhold_core::device::GRANULE;
 use pinhold_core::parts::GRAIN;
 
-use crate::board::Note;
-use crate::team::IN_RENDEZVOUS;
+use crate::control_block::{IN_RENDEZVOUS, Payload};
 
-/// The word of a note that names an earlier rendezvous, in place of an offer.
+/// The word of a payload that names an earlier rendezvous, in place of an offer.
 const SCOPE: usize = 13;
 
-/// A note that proposes to keep the rendezvous of this scope.
-pub(crate) fn note_to_keep(scope: u64) -> Note {
-    let mut note = Note::default();
-    (note[0], note[SCOPE]) = (IN_RENDEZVOUS, scope);
-    note
+/// A payload that proposes to keep the rendezvous of this scope.
+pub(crate) fn payload_to_keep(scope: u64) -> Payload {
+    let mut payload = Payload::default();
+    (payload[0], payload[SCOPE]) = (IN_RENDEZVOUS, scope);
+    payload
 }
 
-pub(crate) fn is_to_keep(note: &Note) -> bool {
-    note[SCOPE] != 0
+pub(crate) fn is_to_keep(payload: &Payload) -> bool {
+    payload[SCOPE] != 0
 }
 
 /// Bytes in a member's segment.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Part {
-    /// The segment's ticket, or 0 for a signal pad that was not asked for.
+    /// The segment's lease, or 0 for a signal pad that was not asked for.
     pub segment: u64,
     pub segment_len: u64,
     pub offset: u64,
@@ -33,7 +32,7 @@ pub(crate) struct Part {
 /// What a member brings. One that could not get ready brings the default, so that none waits.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Offer {
-    pub ticket: u64,
+    pub lease: u64,
     pub has_new_segment: bool,
     /// The buffer, and the signal pad.
     pub parts: [Part; 2],
@@ -54,41 +53,41 @@ impl Part {
 
 impl Offer {
     /// The bytes from the start of the side to the end of the buffer.
-    pub fn room(&self) -> u64 {
+    pub fn available(&self) -> u64 {
         self.parts[0].size - self.start
     }
 
-    pub fn to_note(self) -> Note {
-        let mut note = Note::default();
-        note[..3].copy_from_slice(&[IN_RENDEZVOUS, self.ticket, self.has_new_segment.into()]);
+    pub fn to_payload(self) -> Payload {
+        let mut payload = Payload::default();
+        payload[..3].copy_from_slice(&[IN_RENDEZVOUS, self.lease, self.has_new_segment.into()]);
         let parts = self
             .parts
             .map(|p| [p.segment, p.segment_len, p.offset, p.size]);
-        note[3..11].copy_from_slice(parts.as_flattened());
-        (note[11], note[12]) = (self.start, self.len);
-        note
+        payload[3..11].copy_from_slice(parts.as_flattened());
+        (payload[11], payload[12]) = (self.start, self.len);
+        payload
     }
 
     /// `None` unless the member is ready, and each part lies within its segment.
-    pub fn from_note(note: &Note) -> Option<Self> {
+    pub fn from_payload(payload: &Payload) -> Option<Self> {
         let parts = [3, 7].map(|at| Part {
-            segment: note[at],
-            segment_len: note[at + 1],
-            offset: note[at + 2],
-            size: note[at + 3],
+            segment: payload[at],
+            segment_len: payload[at + 1],
+            offset: payload[at + 2],
+            size: payload[at + 3],
         });
         let [buffer, pad] = parts;
         let has_no_pad = pad.segment == 0 && pad.size == 0;
         let pad_is_sound = has_no_pad || pad.segment != 0 && pad.is_sound();
-        let start = note[11];
+        let start = payload[11];
         let buffer_is_sound =
             buffer.segment != 0 && buffer.is_sound() && start < buffer.size.max(1);
         (buffer_is_sound && pad_is_sound).then_some(Self {
-            ticket: note[1],
-            has_new_segment: note[2] != 0,
+            lease: payload[1],
+            has_new_segment: payload[2] != 0,
             parts,
             start,
-            len: note[12],
+            len: payload[12],
         })
     }
 }
@@ -109,10 +108,10 @@ mod tests {
             parts: [part; 2],
             ..Offer::default()
         };
-        assert!(Offer::from_note(&offer.to_note()).is_some());
-        assert!(Offer::from_note(&Offer::default().to_note()).is_none());
+        assert!(Offer::from_payload(&offer.to_payload()).is_some());
+        assert!(Offer::from_payload(&Offer::default().to_payload()).is_none());
         let start = part.size;
-        assert!(Offer::from_note(&Offer { start, ..offer }.to_note()).is_none());
+        assert!(Offer::from_payload(&Offer { start, ..offer }.to_payload()).is_none());
         for first in [3, 7] {
             for (field, value) in [
                 (0, 0),
@@ -123,9 +122,12 @@ mod tests {
                 (2, u64::MAX - 255),
                 (3, u64::MAX),
             ] {
-                let mut note = offer.to_note();
-                note[first + field] = value;
-                assert!(Offer::from_note(&note).is_none(), "{first} {field} {value}");
+                let mut payload = offer.to_payload();
+                payload[first + field] = value;
+                assert!(
+                    Offer::from_payload(&payload).is_none(),
+                    "{first} {field} {value}"
+                );
             }
         }
     }
@@ -134,12 +136,14 @@ mod tests {
     fn a_random_offer_is_refused_or_lies_in_its_segments() {
         let (mut rng, mut accepted) = (fastrand::Rng::with_seed(1), 0);
         for _ in 0..200_000 {
-            let mut note: Note = std::array::from_fn(|_| crate::fuzz::word(&mut rng));
+            let mut payload: Payload = std::array::from_fn(|_| crate::fuzz::word(&mut rng));
             if rng.bool() {
-                (note[7], note[10]) = (0, 0);
+                (payload[7], payload[10]) = (0, 0);
             }
-            note[11] = 0;
-            let parts = Offer::from_note(&note).into_iter().flat_map(|o| o.parts);
+            payload[11] = 0;
+            let parts = Offer::from_payload(&payload)
+                .into_iter()
+                .flat_map(|o| o.parts);
             for part in parts.filter(|part| part.segment != 0) {
                 let end = u128::from(part.offset) + u128::from(part.size);
                 assert!(end <= part.segment_len.into() && part.offset < part.segment_len);

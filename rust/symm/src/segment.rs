@@ -4,10 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use pinhold_core::device::PageHandle;
-use pinhold_core::driver::{DriverResult, Relaxed};
+use pinhold_core::driver::{DriverResult, Relaxed, SharingDriver};
 use pinhold_os::Process;
-
-use pinhold_core::driver::SharingDriver;
 
 /// A device, and its driver.
 #[derive(Clone)]

@@ -2,16 +2,28 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use pinhold_core::driver::StreamRef;
+use pinhold_core::driver::{Step, StreamRef};
 use smallvec::SmallVec;
 
-use crate::board::Members;
-use crate::endpoint::Claim;
+use crate::control_block::{Members, bit, each};
+use crate::endpoint::Reference;
+use crate::error::{Error, Result};
 use crate::flags::{Cell, EMPTY, FULL, write};
-use crate::seat::{Purpose, bit, each};
+use crate::membership::SlotKey;
+use crate::team::{Handle, Team};
+use crate::wait::Wait;
 use crate::watchdog::status_for;
-use crate::{Channel, Error, Result, Team, Wait};
-use pinhold_core::driver::Step;
+
+/// Keeps barriers and signals apart from those on every other channel.
+#[derive(Clone, Copy, Debug)]
+pub enum Channel {
+    /// One of the team's.
+    Team(u16),
+    /// One of a rendezvous, as torch has them.
+    Of(Handle, u16),
+    /// The one for pinhold's own collectives.
+    Internal,
+}
 
 /// What a member does on a channel. Ranks are the team's.
 #[derive(Clone, Copy, Debug)]
@@ -24,6 +36,14 @@ pub enum Operation {
     Take(usize),
 }
 
+/// An operation that has been checked, and has a slot.
+struct Prepared {
+    slot: usize,
+    others: Members,
+    /// Keeps a rendezvous, and so its slot.
+    pairing: Option<Reference>,
+}
+
 impl Operation {
     fn name(self) -> &'static str {
         match self {
@@ -32,119 +52,117 @@ impl Operation {
             Self::Take(_) => "wait_signal",
         }
     }
-}
 
-/// An operation that has been checked, and has a lane.
-struct Prepared {
-    lane: usize,
-    others: Members,
-    /// Keeps a rendezvous, and so its lane.
-    pairing: Option<Claim>,
-}
-
-impl Team {
     /// Does it on the host, which waits. A call that times out has had no effect.
-    pub fn perform(&self, operation: Operation, channel: Channel, wait: &mut Wait) -> Result<()> {
-        let (seat, call) = (&self.seat, operation.name());
-        let prepared = self.prepare(operation, channel, wait)?;
-        let Some((cell, from, to)) = self.signal(operation, prepared.lane) else {
-            let meeting = seat.board.lane_meeting(prepared.lane);
-            return seat.meet(call, meeting, wait).map(drop);
+    pub fn perform(self, team: &Team, channel: Channel, wait: &mut Wait) -> Result<()> {
+        let (membership, call) = (&team.membership, self.name());
+        let prepared = self.prepare(team, channel, wait)?;
+        let Some((cell, from, to)) = self.signal(team, prepared.slot) else {
+            let barrier = membership.control.slot_barrier(prepared.slot);
+            return membership.wait_at(call, barrier, wait).map(drop);
         };
-        let turn = || cell.flag.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
-        while !turn() {
-            if let Err(error) = seat.pause(call, prepared.others, wait) {
+        let transition = || cell.flag.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
+        while !transition() {
+            if let Err(error) = membership.pause(call, prepared.others, wait) {
                 // The other member may have done its part just before it went.
-                if !matches!(error, Error::Team(_)) || !turn() {
+                if !matches!(error, Error::Team(_)) || !transition() {
                     return Err(error);
                 }
                 break;
             }
         }
         // A stream that was released writes its flags as if all were well.
-        seat.check()
+        membership.check()
     }
 
     /// Does it in the order of `stream`, which may be capturing. The timeout counts from when the
     /// stream gets there. If it passes, the team fails.
     pub fn enqueue(
-        &self,
-        operation: Operation,
+        self,
+        team: &Team,
         channel: Channel,
         stream: StreamRef,
         wait: &mut Wait,
     ) -> Result<()> {
         let Prepared {
-            lane,
+            slot,
             others,
             pairing,
-        } = self.prepare(operation, channel, wait)?;
-        let (flags, me) = (&self.seat.board.flags, self.seat.me);
-        let status = match operation {
-            Operation::Barrier => flags.cell(lane, me, me).sending,
-            Operation::Put(to) => flags.cell(lane, me, to).sending,
-            Operation::Take(from) => flags.cell(lane, from, me).receiving,
+        } = self.prepare(team, channel, wait)?;
+        let (flags, me) = (&team.membership.control.flags, team.membership.me);
+        let status = match self {
+            Self::Barrier => flags.cell(slot, me, me).sending,
+            Self::Put(to) => flags.cell(slot, me, to).sending,
+            Self::Take(from) => flags.cell(slot, from, me).receiving,
         };
         let mut steps = SmallVec::<[Step; 32]>::new();
         steps.push(write(status, status_for(wait.timeout())));
-        if let Some((cell, from, to)) = self.signal(operation, lane) {
-            steps.extend(cell.turn(from, to));
+        if let Some((cell, from, to)) = self.signal(team, slot) {
+            steps.extend(cell.transition(from, to));
         } else {
-            steps.extend(each(others).flat_map(|to| flags.cell(lane, me, to).turn(EMPTY, FULL)));
-            steps.extend(each(others).flat_map(|of| flags.cell(lane, of, me).turn(FULL, EMPTY)));
+            steps.extend(
+                each(others).flat_map(|to| flags.cell(slot, me, to).transition(EMPTY, FULL)),
+            );
+            steps.extend(
+                each(others).flat_map(|of| flags.cell(slot, of, me).transition(FULL, EMPTY)),
+            );
         }
         steps.push(write(status, 0));
 
-        let core = self.core();
-        let stream = core.gpu.driver.resolve(stream)?;
+        let heap = team.heap();
+        let stream = heap.gpu.driver.resolve(stream)?;
         if others != 0 {
-            core.gpu.driver.enqueue(stream, &steps)?;
+            heap.gpu.driver.enqueue(stream, &steps)?;
         }
-        let used = [Some(&self.claim), pairing.as_ref()].into_iter().flatten();
-        core.hold_for(stream, used.map(|claim| claim.id).collect())
+        let used = [Some(&team.reference), pairing.as_ref()]
+            .into_iter()
+            .flatten();
+        heap.hold(stream, |_| used.map(|reference| reference.id).collect())?;
+        Ok(())
     }
 
-    /// A signal's cell, and what its flag is turned from and to.
-    fn signal(&self, operation: Operation, lane: usize) -> Option<(Cell<'_>, u32, u32)> {
-        let (flags, me) = (&self.seat.board.flags, self.seat.me);
-        match operation {
-            Operation::Barrier => None,
-            Operation::Put(to) => Some((flags.cell(lane, me, to), EMPTY, FULL)),
-            Operation::Take(from) => Some((flags.cell(lane, from, me), FULL, EMPTY)),
+    /// A signal's cell, and what its flag changes from and to.
+    fn signal(self, team: &Team, slot: usize) -> Option<(Cell<'_>, u32, u32)> {
+        let (flags, me) = (&team.membership.control.flags, team.membership.me);
+        match self {
+            Self::Barrier => None,
+            Self::Put(to) => Some((flags.cell(slot, me, to), EMPTY, FULL)),
+            Self::Take(from) => Some((flags.cell(slot, from, me), FULL, EMPTY)),
         }
     }
 
-    fn prepare(&self, operation: Operation, channel: Channel, wait: &mut Wait) -> Result<Prepared> {
-        self.check()?;
-        let (seat, call) = (&self.seat, operation.name());
-        let others = match operation {
-            Operation::Barrier => seat.others(),
-            Operation::Put(other) | Operation::Take(other) if other == seat.me => {
+    fn prepare(self, team: &Team, channel: Channel, wait: &mut Wait) -> Result<Prepared> {
+        team.check()?;
+        let (membership, call) = (&team.membership, self.name());
+        let others = match self {
+            Self::Barrier => membership.others(),
+            Self::Put(other) | Self::Take(other) if other == membership.me => {
                 return Err(Error::Invalid(format!(
                     "{call} was given this member's own rank, {other}: name another member"
                 )));
             }
-            Operation::Put(other) | Operation::Take(other) => bit(self.member(other)?),
+            Self::Put(other) | Self::Take(other) => bit(team.member(other)?),
         };
         // A signal outlives its sender.
-        if !matches!(operation, Operation::Take(_)) {
-            seat.expect(call, others)?;
+        if !matches!(self, Self::Take(_)) {
+            membership.expect(call, others)?;
         }
         let (scope, number, pairing) = match channel {
             Channel::Team(number) => (1, number, None),
             Channel::Internal => (2, 0, None),
             Channel::Of(handle, number) => {
-                let (claim, scope) = self.claim_pairing(handle, |pairing, _| pairing.scope)?;
-                (scope, number, Some(claim))
+                let (reference, scope) =
+                    team.reference_pairing(handle, |pairing, _| pairing.scope)?;
+                (scope, number, Some(reference))
             }
         };
-        let purpose = Purpose {
+        let key = SlotKey {
             scope,
             number,
-            is_barrier: matches!(operation, Operation::Barrier),
+            is_barrier: matches!(self, Self::Barrier),
         };
         Ok(Prepared {
-            lane: seat.lane(call, purpose, wait)?,
+            slot: membership.slot(call, key, wait)?,
             others,
             pairing,
         })

@@ -1,28 +1,30 @@
-//! Where ranks leave their cards.
+//! Where ranks leave their info.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use crate::post::{self, Offered, Parcel, Post};
-use crate::{Error, Result, Wait};
+use pinhold_ipc::fd_passing::{self, FdServer, Message, Offered};
 
-/// A place that every rank can write and read. It may still have the cards of an earlier use.
+use crate::error::{Error, Result};
+use crate::wait::Wait;
+
+/// A place that every rank can write and read. It may still have the info of an earlier use.
 pub trait Store {
-    /// Leaves this rank's card.
-    fn set(&mut self, rank: usize, card: &str) -> Result<()>;
-    /// A rank's card, if it has left one. It does not wait for that.
+    /// Leaves this rank's info.
+    fn set(&mut self, rank: usize, info: &str) -> Result<()>;
+    /// A rank's info, if it has left any. It does not wait for that.
     fn get(&mut self, rank: usize, wait: &mut Wait) -> Result<Option<String>>;
-    /// Hears that every rank has read this one's card.
+    /// Hears that every rank has read this one's info.
     fn finish(&mut self) {}
 }
 
-/// A directory as a meeting place. It only lends its identity to some sockets' names, so no file
+/// A directory as a store. Only its identity is used, in some sockets' names, so no file
 /// is ever made, and none can be left behind or be stale.
 pub struct Directory {
     name: String,
-    /// The parcel is dropped before its post.
-    own: Option<(Offered, Post)>,
+    /// The message is dropped before its server.
+    own: Option<(Offered, FdServer)>,
 }
 
 impl Directory {
@@ -40,25 +42,25 @@ impl Directory {
 }
 
 impl Store for Directory {
-    fn set(&mut self, rank: usize, card: &str) -> Result<()> {
-        let post = Post::open(&format!("{}/{rank}", self.name))?.ok_or_else(|| {
+    fn set(&mut self, rank: usize, info: &str) -> Result<()> {
+        let server = FdServer::open(&format!("{}/{rank}", self.name))?.ok_or_else(|| {
             Error::Team(format!(
                 "another process is already rank {rank} in this directory: give each rank its own \
                  number, and each job its own directory"
             ))
         })?;
-        let parcel = Parcel {
-            text: card.into(),
-            ..Parcel::default()
+        let message = Message {
+            text: info.into(),
+            ..Message::default()
         };
-        self.own = Some((post.offer(0, parcel), post));
+        self.own = Some((server.offer(0, message), server));
         Ok(())
     }
 
     fn get(&mut self, rank: usize, wait: &mut Wait) -> Result<Option<String>> {
         let pause = || wait.pause("init", || format!("rank {rank}"));
-        let parcel = post::fetch(&format!("{}/{rank}", self.name), 0, pause)?;
-        Ok(parcel.map(|parcel| parcel.text))
+        let message = fd_passing::fetch(&format!("{}/{rank}", self.name), 0, pause)?;
+        Ok(message.map(|message| message.text))
     }
 
     fn finish(&mut self) {

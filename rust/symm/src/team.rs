@@ -6,36 +6,49 @@ use std::sync::{Arc, TryLockError};
 use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
-use crate::board::{Board, Failure, Note, Room};
-use crate::card::gpu_name;
-use crate::endpoint::{Claim, Core};
-use crate::ledger::Registered;
+use crate::block_table::{Id, Pairing, Place, Registered};
+use crate::control_block::{BarrierId, ControlBlock, Failure, IN_GATHER, Payload, bit};
+use crate::endpoint::{Buffer, Endpoint, Reference};
+use crate::error::{Error, Result};
+use crate::heap::Heap;
+use crate::membership::{Member, Membership};
 use crate::peer::Peer;
-use crate::post::{self, Parcel};
-use crate::seat::{Member, Seat, bit, each};
-use crate::{Endpoint, Error, Result, Wait};
+use crate::rank_info::gpu_name;
+use crate::wait::Wait;
 
-/// The first word of a note in [`Room::Gather`]: which call the member is in.
-pub(crate) const IN_RENDEZVOUS: u64 = 1;
-const IN_GATHER: u64 = 2;
+/// Names a rendezvous to its team. It keeps nothing alive, and goes stale with its allocation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(pub(crate) Id);
+
+impl Handle {
+    /// As a number, which no other handle of the endpoint has.
+    pub fn to_bits(self) -> u64 {
+        slotmap::Key::data(&self.0).as_ffi()
+    }
+
+    /// Undoes [`to_bits`](Self::to_bits). Any other number gives a stale handle.
+    pub fn from_bits(bits: u64) -> Self {
+        Self(slotmap::KeyData::from_ffi(bits).into())
+    }
+}
 
 /// Some ranks of one node, as one of them has it. It is safe to share between threads.
 ///
 /// Dropping it leaves the team, once its queued work is done and its graphs are gone.
 pub struct Team {
-    pub(crate) seat: Arc<Seat>,
+    pub(crate) membership: Arc<Membership>,
     /// `None` for this member.
     pub(crate) peers: Vec<Option<Arc<Peer>>>,
-    /// The tickets of this member's segments that every member has mapped. Holding the lock is a
-    /// thread's turn in the rooms.
+    /// The leases of this member's segments that every member has mapped. Only the thread that has
+    /// the lock may gather.
     known: Mutex<FxHashSet<u64>>,
     /// Last, because it may be what keeps the endpoint.
-    pub(crate) claim: Claim,
+    pub(crate) reference: Reference,
 }
 
 impl Team {
-    /// `members` has each one's rank in the roster. The first makes the board, and offers it under
-    /// `key` until all have joined or it gives up.
+    /// `members` has each one's rank in the rank table. The first makes the control block, and
+    /// offers it under `key` until all have joined or it gives up.
     pub(crate) fn form(
         endpoint: &Arc<Endpoint>,
         key: u64,
@@ -43,32 +56,26 @@ impl Team {
         wait: &mut Wait,
     ) -> Result<Self> {
         const CALL: &str = "forming a team";
-        let core = endpoint.core()?;
-        let (board, _offered) = match &members[0] {
+        let heap = endpoint.heap()?;
+        let (control, _offered) = match &members[0] {
             (_, None) => {
-                let (board, file) = Board::create(members.len())?;
-                let parcel = Parcel {
-                    files: vec![file],
-                    ..Parcel::default()
-                };
-                (board, Some(core.post.offer(key, parcel)))
+                let (control, file) = ControlBlock::create(members.len())?;
+                (control, Some(heap.server.offer(key, vec![file].into())))
             }
             (rank, Some(first)) => loop {
                 let mut pause = || {
-                    if first.life.is_over() {
+                    if first.liveness.is_dead() {
                         return Err(Error::Team(format!(
                             "{CALL} cannot complete: rank {rank} exited. Leave it out"
                         )));
                     }
                     wait.pause(CALL, || format!("rank {rank}"))
                 };
-                let parcel = post::fetch(&first.post.to_string(), key, &mut pause)?;
-                if let Some(file) = parcel.and_then(|mut parcel| parcel.files.pop()) {
-                    // That of an earlier try may still be on offer.
-                    let board = Board::open(file, members.len())?;
-                    if board.left() == 0 && board.meeting(Room::Join).state().0 == 0 {
-                        break (board, None);
-                    }
+                let control =
+                    ControlBlock::open(first.wait_for_file(key, &mut pause)?, members.len())?;
+                // That of an earlier try may still be on offer.
+                if control.left() == 0 && control.barrier(BarrierId::Join).state().0 == 0 {
+                    break (control, None);
                 }
                 pause()?;
             },
@@ -77,43 +84,47 @@ impl Team {
         let me = me.expect("a team is formed by a member");
         let member = |(rank, peer): &(usize, Option<Arc<Peer>>)| Member {
             rank: *rank,
-            life: peer.as_ref().map(|peer| peer.life.clone()),
+            liveness: peer.as_ref().map(|peer| peer.liveness.clone()),
         };
-        let seat = Arc::new(Seat::new(board, me, members.iter().map(member).collect()));
-        core.limit_spent_boards();
-        let registered = Registered::new(&core.gpu, &seat.board.flags);
-        let registered = registered.inspect_err(|_| seat.board.leave(bit(me)))?;
-        core.watchdog.watch_seat(&seat);
-        let id = core.ledger().add_seat(seat.clone(), registered);
+        let membership = Arc::new(Membership::new(
+            control,
+            me,
+            members.iter().map(member).collect(),
+        ));
+        heap.limit_pending_unpins();
+        let registered = Registered::new(&heap.gpu, &membership.control.flags);
+        let registered = registered.inspect_err(|_| membership.control.leave(bit(me)))?;
+        heap.watchdog.watch_membership(&membership);
+        let id = heap.table().add_membership(membership.clone(), registered);
         let team = Self {
-            seat,
+            membership,
             peers: members.into_iter().map(|(_, peer)| peer).collect(),
             known: Mutex::default(),
-            claim: Claim::new(endpoint, id),
+            reference: Reference::new(endpoint, id),
         };
         let joined = team.rejoin(CALL, wait);
-        joined.inspect_err(|_| team.seat.board.leave(bit(me)))?;
+        joined.inspect_err(|_| team.membership.control.leave(bit(me)))?;
         Ok(team)
     }
 
     pub(crate) fn rejoin(&self, call: &str, wait: &mut Wait) -> Result<()> {
-        let meeting = self.seat.board.meeting(Room::Join);
-        self.seat.meet(call, meeting, wait).map(drop)
+        let barrier = self.membership.control.barrier(BarrierId::Join);
+        self.membership.wait_at(call, barrier, wait).map(drop)
     }
 
     #[inline]
-    pub(crate) fn core(&self) -> &Core {
-        &self.claim.endpoint.core
+    pub(crate) fn heap(&self) -> &Heap {
+        &self.reference.endpoint.heap
     }
 
     /// This member's endpoint.
     pub fn endpoint(&self) -> &Arc<Endpoint> {
-        &self.claim.endpoint
+        &self.reference.endpoint
     }
 
     /// This member's rank in the team.
     pub fn rank(&self) -> usize {
-        self.seat.me
+        self.membership.me
     }
 
     /// The number of members.
@@ -123,7 +134,7 @@ impl Team {
 
     /// The UUID of each member's GPU.
     pub fn gpus(&self) -> Vec<String> {
-        let uuid = |peer: &Option<Arc<Peer>>| peer.as_ref().map_or(self.core().uuid, |p| p.gpu);
+        let uuid = |peer: &Option<Arc<Peer>>| peer.as_ref().map_or(self.heap().uuid, |p| p.gpu);
         self.peers.iter().map(uuid).map(gpu_name).collect()
     }
 
@@ -138,41 +149,81 @@ impl Team {
     /// Fails if a stream of some member was released from a wait, or the team is closed.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        self.endpoint().core()?;
-        self.seat.check()
+        self.endpoint().heap()?;
+        self.membership.check()
     }
 
     /// Whether its members should form it anew.
-    pub fn is_spent(&self) -> bool {
-        self.check().is_err() || self.seat.leavers() != 0
+    pub fn is_unusable(&self) -> bool {
+        self.check().is_err() || self.membership.departed() != 0
     }
 
     /// Fails the team everywhere, because this member has queued only a part of a collective.
-    pub fn break_off(&self) {
-        if self.endpoint().core().is_ok() {
-            let (waiter, absent) = (self.seat.me, bit(self.seat.me));
-            self.seat.board.fail(Failure { waiter, absent });
+    pub fn abort(&self) {
+        if self.endpoint().heap().is_ok() {
+            let (waiter, absent) = (self.membership.me, bit(self.membership.me));
+            self.membership.control.fail(Failure { waiter, absent });
         }
     }
 
     /// Makes every call fail, those that are waiting on other threads too.
     pub fn close(&self) {
-        self.seat.is_closed.store(true, SeqCst);
+        self.membership.is_closed.store(true, SeqCst);
     }
 
     /// Every member's `values`, of which each gives the same number, at most 15.
     pub fn gather(&self, call: &str, values: &[u64], wait: &mut Wait) -> Result<Vec<Vec<u64>>> {
-        let mut note = Note::default();
-        let room = note.get_mut(1..=values.len());
-        let room = room.ok_or_else(|| Error::Invalid("too many values to gather".into()))?;
-        room.copy_from_slice(values);
-        note[0] = IN_GATHER;
-        let _turn = self.turn(call, wait)?;
-        let (_, notes) = self.gather_notes(call, &note, wait)?;
-        Ok((notes.iter().map(|note| note[1..=values.len()].to_vec())).collect())
+        let mut payload = Payload::default();
+        let words = payload.get_mut(1..=values.len());
+        let words = words.ok_or_else(|| Error::Invalid("too many values to gather".into()))?;
+        words.copy_from_slice(values);
+        payload[0] = IN_GATHER;
+        let _guard = self.lock_barriers(call, wait)?;
+        let (_, payloads) = self.gather_payloads(call, &payload, wait)?;
+        Ok((payloads
+            .iter()
+            .map(|payload| payload[1..=values.len()].to_vec()))
+        .collect())
     }
 
-    pub(crate) fn turn(
+    /// Makes a handle stale, as dropping its allocation would.
+    pub fn unpair(&self, Handle(id): Handle) {
+        if self.endpoint().heap().is_ok() && self.heap().table().unpair_one(id, self.reference.id) {
+            self.heap().release(id);
+        }
+    }
+
+    /// A reference to the handle's pairing, and something read from it.
+    pub(crate) fn reference_pairing<T>(
+        &self,
+        Handle(id): Handle,
+        read: impl FnOnce(&Pairing, usize) -> T,
+    ) -> Result<(Reference, T)> {
+        self.check()?;
+        let mut table = self.heap().table();
+        let (pairing, block) = table.paired(id, self.reference.id).ok_or(Error::Stale)?;
+        let value = read(pairing, block.size);
+        table.reference_pairing(id);
+        Ok((Reference::new(self.endpoint(), id), value))
+    }
+
+    /// A member's whole side of a rendezvous.
+    pub fn view(&self, handle: Handle, rank: usize) -> Result<Buffer> {
+        let member = self.member(rank)?;
+        let (reference, place) = self.reference_pairing(handle, |pairing, size| {
+            let [address, _] = pairing.sides[member];
+            Place { address, size }
+        })?;
+        Ok(Buffer { reference, place })
+    }
+
+    /// The address of each member's buffer and signal pad, valid while this member's buffer lives.
+    pub fn addresses(&self, handle: Handle) -> Result<Vec<[usize; 2]>> {
+        let (_, sides) = self.reference_pairing(handle, |pairing, _| pairing.sides.clone())?;
+        Ok(sides)
+    }
+
+    pub(crate) fn lock_barriers(
         &self,
         call: &str,
         wait: &mut Wait,
@@ -189,20 +240,24 @@ impl Team {
         }
     }
 
-    /// The round and every member's note, if all are in the same kind of call.
-    pub(crate) fn gather_notes(
+    /// The round and every member's payload, if all are in the same kind of call.
+    pub(crate) fn gather_payloads(
         &self,
         call: &str,
-        note: &Note,
+        payload: &Payload,
         wait: &mut Wait,
-    ) -> Result<(u32, Vec<Note>)> {
-        let (round, notes) = self.seat.gather(call, Room::Gather, note, wait)?;
-        let elsewhere = each(self.seat.all()).filter(|&member| notes[member][0] != note[0]);
-        match elsewhere.map(bit).sum() {
-            0 => Ok((round, notes)),
+    ) -> Result<(u32, Vec<Payload>)> {
+        let (round, payloads) = self
+            .membership
+            .gather(call, BarrierId::Gather, payload, wait)?;
+        match self
+            .membership
+            .select(|member| payloads[member][0] != payload[0])
+        {
+            0 => Ok((round, payloads)),
             elsewhere => Err(Error::Team(format!(
                 "{call} met another kind of call on {}: make the same calls in the same order",
-                self.seat.name(elsewhere)
+                self.membership.name(elsewhere)
             ))),
         }
     }
@@ -210,8 +265,8 @@ impl Team {
 
 impl Drop for Team {
     fn drop(&mut self) {
-        if let Ok(core) = self.endpoint().core() {
-            core.ledger().unpair_team(self.claim.id);
+        if let Ok(heap) = self.endpoint().heap() {
+            heap.table().unpair_team(self.reference.id);
         }
     }
 }

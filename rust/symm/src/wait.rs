@@ -5,7 +5,7 @@ use std::time::Duration;
 use pinhold_core::Interrupt;
 use pinhold_core::parts::Pace;
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// The time that one call may spend waiting, in all.
 pub struct Wait<'a> {

@@ -12,14 +12,14 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use pinhold_core::lock;
+use pinhold_ipc::Doing;
+use pinhold_ipc::liveness::Liveness;
 use pinhold_os::sync::Mutex;
 use rustc_hash::FxHashMap;
 
-use crate::Result;
-use crate::board::{Failure, Members};
-use crate::error::Doing;
-use crate::peer::Life;
-use crate::seat::{Seat, bit, each};
+use crate::control_block::{Failure, Members, bit, each};
+use crate::error::Result;
+use crate::membership::Membership;
 
 const PERIOD: Duration = Duration::from_millis(25);
 /// A member may do its part and exit. A stream that waits for one that is gone gets this long to
@@ -35,46 +35,53 @@ pub(crate) fn status_for(timeout: Duration) -> u32 {
 }
 
 struct Watched {
-    seat: Weak<Seat>,
+    membership: Weak<Membership>,
     /// When each wait was first seen, by the address of its status.
     since: FxHashMap<usize, Instant>,
 }
 
 #[derive(Default)]
-struct Charges {
-    lives: Vec<Weak<Life>>,
-    seats: Vec<Watched>,
+struct Watchlist {
+    processes: Vec<Weak<Liveness>>,
+    memberships: Vec<Watched>,
 }
 
 pub(crate) struct Watchdog {
-    charges: Arc<Mutex<Charges>>,
+    watchlist: Arc<Mutex<Watchlist>>,
     /// Dropping the sender ends the thread.
     running: Option<(Sender<Infallible>, JoinHandle<()>)>,
 }
 
 impl Watchdog {
     pub fn start() -> Result<Self> {
-        let (charges, (stop, stopped)) = (Arc::<Mutex<Charges>>::default(), channel());
-        let its_charges = charges.clone();
+        let (watchlist, (stop, stopped)) = (Arc::<Mutex<Watchlist>>::default(), channel());
+        let its_watchlist = watchlist.clone();
         let run = move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                let Charges { lives, seats } = &mut *lock(&its_charges);
-                lives.retain(|life| life.upgrade().map(|life| life.look()).is_some());
-                seats.retain_mut(Watched::look);
+                let Watchlist {
+                    processes,
+                    memberships,
+                } = &mut *lock(&its_watchlist);
+                processes.retain(|liveness| {
+                    liveness.upgrade().map(|liveness| liveness.poll()).is_some()
+                });
+                memberships.retain_mut(Watched::look);
             }
         };
         let thread = thread::Builder::new().name("pinhold-watch".into());
         let running = Some((stop, thread.spawn(run).doing("starting a thread")?));
-        Ok(Self { charges, running })
+        Ok(Self { watchlist, running })
     }
 
-    pub fn watch_life(&self, life: &Arc<Life>) {
-        lock(&self.charges).lives.push(Arc::downgrade(life));
+    pub fn watch_liveness(&self, liveness: &Arc<Liveness>) {
+        lock(&self.watchlist)
+            .processes
+            .push(Arc::downgrade(liveness));
     }
 
-    pub fn watch_seat(&self, seat: &Arc<Seat>) {
-        lock(&self.charges).seats.push(Watched {
-            seat: Arc::downgrade(seat),
+    pub fn watch_membership(&self, membership: &Arc<Membership>) {
+        lock(&self.watchlist).memberships.push(Watched {
+            membership: Arc::downgrade(membership),
             since: FxHashMap::default(),
         });
     }
@@ -92,27 +99,27 @@ impl Drop for Watchdog {
 impl Watched {
     /// False once there is nothing more to watch.
     fn look(&mut self) -> bool {
-        let Some(seat) = self.seat.upgrade() else {
+        let Some(membership) = self.membership.upgrade() else {
             return false;
         };
-        if let Some(absent) = self.find_hopeless(&seat) {
-            let waiter = seat.me;
-            seat.board.fail(Failure { waiter, absent });
+        if let Some(absent) = self.find_overdue(&membership) {
+            let waiter = membership.me;
+            membership.control.fail(Failure { waiter, absent });
         }
         // The failure comes first, so that whoever is released finds it. Every member poisons,
         // since the one that failed the team may die before it has.
-        let has_failed = seat.board.failure().is_some();
+        let has_failed = membership.control.failure().is_some();
         if has_failed {
-            seat.board.flags.poison();
+            membership.control.flags.poison();
         }
         !has_failed
     }
 
     /// The members for which one of this member's streams has waited too long.
-    fn find_hopeless(&mut self, seat: &Seat) -> Option<Members> {
-        let (flags, me, gone) = (&seat.board.flags, seat.me, seat.gone());
+    fn find_overdue(&mut self, membership: &Membership) -> Option<Members> {
+        let (flags, me, gone) = (&membership.control.flags, membership.me, membership.gone());
         let (earlier, now) = (std::mem::take(&mut self.since), Instant::now());
-        let mut is_hopeless = |word: &AtomicU32, awaited: Members| {
+        let mut is_overdue = |word: &AtomicU32, awaited: Members| {
             let (status, address) = (word.load(SeqCst), word.as_ptr() as usize);
             if status == 0 {
                 return false;
@@ -124,19 +131,18 @@ impl Watched {
             let timeout = Duration::from_millis((status & !SEEN).into());
             now - since >= timeout || awaited & gone != 0 && now - since >= GRACE
         };
-        seat.lanes().iter().find_map(|(purpose, &lane)| {
-            if !purpose.is_barrier {
+        membership.slots().iter().find_map(|(key, &slot)| {
+            if !key.is_barrier {
                 let is_absent = |&other: &usize| {
-                    is_hopeless(flags.cell(lane, me, other).sending, bit(other))
-                        || is_hopeless(flags.cell(lane, other, me).receiving, bit(other))
+                    is_overdue(flags.cell(slot, me, other).sending, bit(other))
+                        || is_overdue(flags.cell(slot, other, me).receiving, bit(other))
                 };
-                return each(seat.others()).find(is_absent).map(bit);
+                return each(membership.others()).find(is_absent).map(bit);
             }
-            let status = |member| flags.cell(lane, member, member).sending;
-            is_hopeless(status(me), seat.others()).then(|| {
-                let outside = each(seat.others()).filter(|&m| status(m).load(SeqCst) == 0);
-                match outside.map(bit).sum::<Members>() | gone {
-                    0 => seat.all(),
+            let status = |member| flags.cell(slot, member, member).sending;
+            is_overdue(status(me), membership.others()).then(|| {
+                match membership.select(|m| m != me && status(m).load(SeqCst) == 0) | gone {
+                    0 => membership.all(),
                     absent => absent,
                 }
             })

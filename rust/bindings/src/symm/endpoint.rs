@@ -6,9 +6,10 @@ use std::sync::Arc;
 use pinhold_symm::{Directory, Store};
 use pyo3::prelude::*;
 
+use super::buffer::{Buffer, buffer};
 use super::store::PythonStore;
-use super::team::{Roster, Team};
-use super::{Buffer, buffer, waiting};
+use super::team::{RankTable, Team};
+use super::wait::waiting;
 use crate::backend::Backend;
 use crate::gil::{Detached, detached};
 use crate::pools::{Figures, figures};
@@ -18,7 +19,7 @@ pub(crate) fn open(
     backend: &Backend,
     device: Option<u32>,
 ) -> pinhold_symm::Result<Arc<pinhold_symm::Endpoint>> {
-    pinhold_symm::Endpoint::of_process(backend.connect(false)?, device, backend.is_named())
+    pinhold_symm::endpoint_of_process(backend.connect(false)?, device, backend.is_named())
 }
 
 #[pyfunction]
@@ -61,7 +62,7 @@ impl Endpoint {
         rank: usize,
         size: usize,
         timeout: f64,
-    ) -> PyResult<(Roster, Team)> {
+    ) -> PyResult<(RankTable, Team)> {
         let (py, path) = (store.py(), store.extract::<PathBuf>().ok());
         let mut python = PythonStore {
             object: store.clone().unbind(),
@@ -72,10 +73,10 @@ impl Endpoint {
                 Some(path) => &mut Directory::new(&path)?,
                 None => &mut python,
             };
-            pinhold_symm::Roster::assemble(&self.0, store, rank, size, wait)
+            pinhold_symm::RankTable::assemble(&self.0, store, rank, size, wait)
         });
-        let (roster, team) = python.raised.map_or(assembled, Err)?;
-        Ok((Roster(Detached::new(roster)), Team::new(team)))
+        let (rank_table, team) = python.raised.map_or(assembled, Err)?;
+        Ok((RankTable(Detached::new(rank_table)), Team::new(team)))
     }
 
     fn allocate<'py>(&self, py: Python<'py>, size: usize) -> PyResult<Buffer<'py>> {

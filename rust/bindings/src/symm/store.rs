@@ -3,7 +3,7 @@
 use pinhold_symm::{Result, Store, Wait};
 use pyo3::prelude::*;
 
-/// Has `set(rank, card)` and `get(rank)`.
+/// Has `set(rank, info)` and `get(rank)`.
 pub(super) struct PythonStore {
     pub object: Py<PyAny>,
     /// What the object raised. To the caller of the store it looked like an interruption.
@@ -19,8 +19,8 @@ impl PythonStore {
 }
 
 impl Store for PythonStore {
-    fn set(&mut self, rank: usize, card: &str) -> Result<()> {
-        self.call(|store| store.call_method1("set", (rank, card)).map(drop))
+    fn set(&mut self, rank: usize, info: &str) -> Result<()> {
+        self.call(|store| store.call_method1("set", (rank, info)).map(drop))
     }
 
     fn get(&mut self, rank: usize, _: &mut Wait) -> Result<Option<String>> {

@@ -1,4 +1,4 @@
-//! Rosters and teams.
+//! Rank tables and teams.
 
 use std::sync::{Arc, Mutex};
 
@@ -6,15 +6,16 @@ use pinhold_core::lock;
 use pinhold_symm::{Channel, Error, Handle, Operation, Result};
 use pyo3::prelude::*;
 
-use super::{Buffer, buffer, waiting};
+use super::buffer::{Buffer, buffer};
+use super::wait::waiting;
 use crate::gil::{Detached, detached, without_gil};
 use crate::stream;
 
 #[pyclass(frozen, module = "pinhold._native")]
-pub(crate) struct Roster(pub(super) Detached<pinhold_symm::Roster>);
+pub(crate) struct RankTable(pub(super) Detached<pinhold_symm::RankTable>);
 
 #[pymethods]
-impl Roster {
+impl RankTable {
     fn team(&self, py: Python<'_>, ranks: Vec<usize>, timeout: f64) -> PyResult<Team> {
         waiting(py, timeout, |wait| self.0.team(&ranks, wait)).map(Team::new)
     }
@@ -46,8 +47,8 @@ impl Team {
         let channel = channel.map_or(Channel::Internal, Channel::Team);
         let stream = stream.map(stream::extract).transpose()?;
         waiting(py, timeout, |wait| match stream {
-            Some(stream) => self.open()?.enqueue(operation, channel, stream, wait),
-            None => self.open()?.perform(operation, channel, wait),
+            Some(stream) => operation.enqueue(&*self.open()?, channel, stream, wait),
+            None => operation.perform(&*self.open()?, channel, wait),
         })
     }
 }
@@ -63,11 +64,11 @@ impl Team {
     }
 
     fn is_spent(&self, py: Python<'_>) -> bool {
-        without_gil(py, || self.open().map_or(true, |team| team.is_spent()))
+        without_gil(py, || self.open().map_or(true, |team| team.is_unusable()))
     }
 
     fn break_off(&self, py: Python<'_>) {
-        without_gil(py, || self.open().iter().for_each(|team| team.break_off()));
+        without_gil(py, || self.open().iter().for_each(|team| team.abort()));
     }
 
     fn close(&self, py: Python<'_>) {
@@ -88,7 +89,7 @@ impl Team {
     /// The handle, and where the allocation starts.
     fn rendezvous(&self, py: Python<'_>, address: usize, timeout: f64) -> PyResult<(u64, usize)> {
         let paired = waiting(py, timeout, |wait| {
-            self.open()?.rendezvous(address, 0, wait)
+            pinhold_symm::rendezvous(&*self.open()?, address, 0, wait)
         })?;
         Ok((paired.handle.to_bits(), paired.place.address))
     }

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use std::sync::Arc;
 use std::time::Duration;
 
-use pinhold_symm::{Channel, Endpoint, Error, Handle, Lent, Operation, Result, Roster};
+use pinhold_symm::{Buffer, Channel, Endpoint, Error, Handle, Operation, RankTable, Result};
 use pinhold_symm::{Place, Store, Team, Wait};
 use pyo3::pyfunction;
 
@@ -78,14 +78,14 @@ fn waiting<T>(out: &mut T, millis: u64, f: impl FnOnce(&mut Wait) -> Result<T>) 
 #[repr(C)]
 struct Owned {
     address: usize,
-    owner: Option<Box<Lent>>,
+    owner: Option<Box<Buffer>>,
 }
 
-impl From<Lent> for Owned {
-    fn from(lent: Lent) -> Self {
+impl From<Buffer> for Owned {
+    fn from(buffer: Buffer) -> Self {
         Self {
-            address: lent.place.address,
-            owner: Some(Box::new(lent)),
+            address: buffer.place.address,
+            owner: Some(Box::new(buffer)),
         }
     }
 }
@@ -148,14 +148,16 @@ extern "C" fn join(
     out: &mut Option<Box<Team>>,
 ) -> Status {
     waiting(out, millis, |wait| {
-        let (_, team) = Roster::assemble(endpoint, store, rank, size, wait)?;
+        let (_, team) = RankTable::assemble(endpoint, store, rank, size, wait)?;
         Ok(Some(Box::new(team)))
     })
 }
 
 extern "C" fn rendezvous(team: &Team, at: usize, pad: usize, millis: u64, out: &mut u64) -> Status {
     waiting(out, millis, |wait| {
-        Ok(team.rendezvous(at, pad, wait)?.handle.to_bits())
+        Ok(pinhold_symm::rendezvous(team, at, pad, wait)?
+            .handle
+            .to_bits())
     })
 }
 
@@ -178,7 +180,8 @@ extern "C" fn rendezvous_part(team: &Team, part: &mut Part, pad: usize, millis: 
     } = *part;
     let previous = (handle != 0).then(|| Handle::from_bits(handle));
     waiting(part, millis, |wait| {
-        let paired = team.rendezvous_part(Place { address, size }, previous, pad, wait)?;
+        let paired =
+            pinhold_symm::rendezvous_part(team, Place { address, size }, previous, pad, wait)?;
         let (size, handle) = (paired.place.size, paired.handle.to_bits());
         Ok(Part {
             address,
@@ -228,7 +231,7 @@ unsafe extern "C" fn enqueue(team: &Team, signal: &Signal, millis: u64) -> Statu
     // SAFETY: by this function's contract.
     let stream = unsafe { stream(signal.stream, signal.device) };
     waiting(&mut (), millis, |wait| {
-        team.enqueue(operation, channel, stream, wait)
+        operation.enqueue(team, channel, stream, wait)
     })
 }
 
@@ -240,7 +243,7 @@ struct Table {
     include_streams: unsafe extern "C" fn(Lasting, *const usize, usize) -> Status,
     allocate: extern "C" fn(Lasting, usize, &mut Owned) -> Status,
     constant: unsafe extern "C" fn(Lasting, *const u64, usize, u64, &mut Owned) -> Status,
-    free: extern "C" fn(Box<Lent>),
+    free: extern "C" fn(Box<Buffer>),
     join: extern "C" fn(
         Lasting,
         &mut TorchStore,

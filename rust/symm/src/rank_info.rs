@@ -1,24 +1,25 @@
-//! Cards: what a rank writes to the store, so that the others can find it.
+//! What a rank writes to the store, so that the others can find it.
 
 use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::{env, fs};
 
+use pinhold_ipc::Doing;
 use rustix::rand::{GetRandomFlags, getrandom};
 
-use crate::Result;
-use crate::error::Doing;
+use crate::error::Result;
 
-/// Changes with the card, the board and every message. None of them is ever stored for long.
+/// Changes with this format, the control block and every message. None of them is ever stored for
+/// long.
 const PROTOCOL: &str = "pinhold-symm-1";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Card {
+pub(crate) struct RankInfo {
     pub rank: usize,
     pub size: usize,
-    /// The name of the endpoint's post.
-    pub post: u64,
-    /// The key of a parcel that is on offer for this assembly only. It shows a stale card up.
+    /// The name of the endpoint's fd server.
+    pub server: u64,
+    /// The key of a message that is on offer for this assembly only. So stale info is noticed.
     pub nonce: u64,
     pub gpu: u128,
     pub backend: String,
@@ -59,7 +60,7 @@ pub(crate) fn gpu_name(uuid: u128) -> String {
     format!("GPU-{}", parts.join("-"))
 }
 
-impl Card {
+impl RankInfo {
     pub fn parse(text: &str) -> Option<Self> {
         let mut words = text.splitn(9, ' ');
         let mut next = || words.next().filter(|&next| word(next) == next);
@@ -67,7 +68,7 @@ impl Card {
         Some(Self {
             rank: next()?.parse().ok()?,
             size: next()?.parse().ok()?,
-            post: next()?.parse().ok()?,
+            server: next()?.parse().ok()?,
             nonce: next()?.parse().ok()?,
             gpu: next()?.parse().ok()?,
             backend: next()?.into(),
@@ -77,10 +78,10 @@ impl Card {
     }
 }
 
-impl fmt::Display for Card {
+impl fmt::Display for RankInfo {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{PROTOCOL} {} {} ", self.rank, self.size)?;
-        write!(f, "{} {} {} ", self.post, self.nonce, self.gpu)?;
+        write!(f, "{} {} {} ", self.server, self.nonce, self.gpu)?;
         write!(f, "{} {} {}", self.backend, self.node, self.host)
     }
 }
@@ -90,29 +91,32 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_damaged_card_is_refused_or_is_a_card() {
-        let card = Card {
+    fn damaged_info_is_refused_or_is_well_formed() {
+        let info = RankInfo {
             rank: 1,
             size: 2,
-            post: u64::MAX,
+            server: u64::MAX,
             nonce: 4,
             gpu: u128::MAX,
             backend: "cpu".into(),
             node: node(),
             host: host(),
         };
-        assert_eq!(Card::parse(&card.to_string()), Some(card.clone()));
-        assert_eq!(Card::parse(&card.to_string().replace("-1 ", "-2 ")), None);
-        assert_eq!(Card::parse(&format!("{card} \x1b[2J")), None);
+        assert_eq!(RankInfo::parse(&info.to_string()), Some(info.clone()));
+        assert_eq!(
+            RankInfo::parse(&info.to_string().replace("-1 ", "-2 ")),
+            None
+        );
+        assert_eq!(RankInfo::parse(&format!("{info} \x1b[2J")), None);
 
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
-            let mut bytes = card.to_string().into_bytes();
+            let mut bytes = info.to_string().into_bytes();
             let at = rng.usize(..bytes.len());
             bytes[at] = rng.u8(..);
             bytes.truncate(rng.usize(..4 * bytes.len()));
-            if let Some(parsed) = Card::parse(&String::from_utf8_lossy(&bytes)) {
-                assert_eq!(Card::parse(&parsed.to_string()), Some(parsed));
+            if let Some(parsed) = RankInfo::parse(&String::from_utf8_lossy(&bytes)) {
+                assert_eq!(RankInfo::parse(&parsed.to_string()), Some(parsed));
             }
         }
     }

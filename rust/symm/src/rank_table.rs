@@ -1,13 +1,18 @@
-//! Rosters: ranks that know each other, any of which can form a team.
+//! Rank tables: ranks that know each other, any of which can form a team.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use crate::card::{self, Card};
-use crate::error::ranks;
+use pinhold_ipc::fd_passing::{self, Message};
+
+use crate::control_block::MOST_MEMBERS;
+use crate::endpoint::Endpoint;
+use crate::error::{Error, Result, ranks};
 use crate::peer::Peer;
-use crate::post::Parcel;
-use crate::{Endpoint, Error, MOST_MEMBERS, Result, Store, Team, Wait, post};
+use crate::rank_info::{self, RankInfo};
+use crate::store::Store;
+use crate::team::Team;
+use crate::wait::Wait;
 
 const CALL: &str = "init";
 const PER_NODE: &str =
@@ -24,13 +29,13 @@ fn digest<'a>(ranks: impl Iterator<Item = &'a Rank>, purpose: &str) -> u64 {
 }
 
 /// The ranks of one node that have met in a store.
-pub struct Roster {
+pub struct RankTable {
     ranks: Vec<Rank>,
     rank: usize,
     endpoint: Arc<Endpoint>,
 }
 
-impl Roster {
+impl RankTable {
     /// Meets all `size` ranks, and also returns the team of them all.
     pub fn assemble(
         endpoint: &Arc<Endpoint>,
@@ -39,7 +44,7 @@ impl Roster {
         size: usize,
         wait: &mut Wait,
     ) -> Result<(Self, Team)> {
-        let core = endpoint.core()?;
+        let heap = endpoint.heap()?;
         if rank >= size {
             return Err(Error::Invalid(format!(
                 "the rank is {rank}, but must be less than the world size, {size}"
@@ -50,40 +55,40 @@ impl Roster {
                 "there are {size} ranks, and a team can have {MOST_MEMBERS}. {PER_NODE}"
             )));
         }
-        let own = Card {
+        let own = RankInfo {
             rank,
             size,
-            post: core.post_name,
-            nonce: card::random()?,
-            gpu: core.uuid,
-            backend: core.gpu.driver.name().into(),
-            node: card::node(),
-            host: card::host(),
+            server: heap.server_name,
+            nonce: rank_info::random()?,
+            gpu: heap.uuid,
+            backend: heap.gpu.driver.name().into(),
+            node: rank_info::node(),
+            host: rank_info::host(),
         };
-        let offered = (core.post).offer(own.nonce, Peer::introduction(&core.tickets)?);
+        let offered = (heap.server).offer(own.nonce, Peer::handshake(&heap.leases)?);
         store.set(rank, &own.to_string())?;
 
         let (mut found, mut agrees) = (vec![None; size], vec![false; size]);
         found[rank] = Some((own.nonce, None));
-        // A rank that gives up and tries again has a new card. So each offers the digest of the
-        // cards that it has, and reads on until all offer the same.
+        // A rank that gives up and tries again has new info. So each offers the digest of the
+        // info that it has, and reads on until all offer the same.
         let mut _digest = None;
         loop {
             for other in (0..size).filter(|&other| other != rank) {
                 let known = found[other].as_ref().map(|&(nonce, _)| nonce);
-                if let Some((card, parcel)) = Self::find(&own, other, known, store, wait)? {
-                    found[other] = Some((card.nonce, Some(core.befriend(&card, parcel)?)));
+                if let Some((info, message)) = Self::find(&own, other, known, store, wait)? {
+                    found[other] = Some((info.nonce, Some(heap.add_peer(&info, message)?)));
                     agrees.fill(false);
                 }
             }
             let mut absent: Vec<_> = (0..size).filter(|&r| found[r].is_none()).collect();
             if absent.is_empty() {
                 let key = digest(found.iter().flatten(), "agreed");
-                _digest = Some(core.post.offer(key, Parcel::default()));
+                _digest = Some(heap.server.offer(key, Message::default()));
                 for (other, (_, peer)) in found.iter().flatten().enumerate() {
                     if let Some(peer) = peer.as_ref().filter(|_| !agrees[other]) {
                         let pause = || wait.pause(CALL, || format!("rank {other}"));
-                        agrees[other] = post::fetch(&peer.post.to_string(), key, pause)?.is_some();
+                        agrees[other] = peer.fetch(key, pause)?.is_some();
                         absent.extend((!agrees[other]).then_some(other));
                     }
                 }
@@ -93,58 +98,58 @@ impl Roster {
             }
             wait.pause(CALL, || ranks(absent))?;
         }
-        let roster = Self {
+        let rank_table = Self {
             ranks: found.into_iter().flatten().collect(),
             rank,
             endpoint: endpoint.clone(),
         };
-        let team = roster.form(&Vec::from_iter(0..size), true, wait)?;
-        // No rank goes on to another assembly while a card of this one could pass for new.
+        let team = rank_table.form(&Vec::from_iter(0..size), true, wait)?;
+        // No rank goes on to another assembly while info of this one could pass for new.
         store.finish();
         drop(offered);
         team.rejoin(CALL, wait)?;
-        Ok((roster, team))
+        Ok((rank_table, team))
     }
 
-    /// A rank's card and introduction, if it is in an assembly, and its nonce is not the `known`.
+    /// A rank's info and handshake, if it is in an assembly, and its nonce is not the `known`.
     fn find(
-        own: &Card,
+        own: &RankInfo,
         rank: usize,
         known: Option<u64>,
         store: &mut dyn Store,
         wait: &mut Wait,
-    ) -> Result<Option<(Card, Parcel)>> {
+    ) -> Result<Option<(RankInfo, Message)>> {
         let Some(text) = store.get(rank, wait)? else {
             return Ok(None);
         };
-        let card = Card::parse(&text).filter(|card| card.rank == rank);
-        let card = card.ok_or_else(|| {
+        let info = RankInfo::parse(&text).filter(|info| info.rank == rank);
+        let info = info.ok_or_else(|| {
             Error::Team(format!(
                 "rank {rank}'s entry in the store is malformed, or from another version: run the \
                  same pinhold on every rank"
             ))
         })?;
-        if known == Some(card.nonce) {
+        if known == Some(info.nonce) {
             return Ok(None);
         }
-        if card.node != own.node {
+        if info.node != own.node {
             return Err(Error::Team(format!(
                 "the group spans nodes: rank {} is on {} ({}), and rank {rank} on {} ({}). {PER_NODE}",
-                own.rank, own.host, own.node, card.host, card.node
+                own.rank, own.host, own.node, info.host, info.node
             )));
         }
         let pause = || wait.pause(CALL, || format!("rank {rank}"));
-        let Some(parcel) = post::fetch(&card.post.to_string(), card.nonce, pause)? else {
+        let Some(message) = fd_passing::fetch(&info.server.to_string(), info.nonce, pause)? else {
             return Ok(None);
         };
-        if (card.size, &card.backend) != (own.size, &own.backend) {
+        if (info.size, &info.backend) != (own.size, &own.backend) {
             return Err(Error::Team(format!(
                 "rank {} has a world size of {} on the {} backend, and rank {rank} has {} on {}: \
                  give every rank the same",
-                own.rank, own.size, own.backend, card.size, card.backend
+                own.rank, own.size, own.backend, info.size, info.backend
             )));
         }
-        Ok(Some((card, parcel)))
+        Ok(Some((info, message)))
     }
 
     /// Forms the team of `ranks`, which are in rising order and include this one. It waits for

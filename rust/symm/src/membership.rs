@@ -1,4 +1,4 @@
-//! One member's place at a board: meeting the others, and naming those who do not come.
+//! One member's side of a control block: waiting at barriers, and naming those who do not come.
 //!
 //! Nothing here calls the driver, or waits with a lock held, because the watchdog shares it.
 
@@ -7,29 +7,20 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
 use pinhold_core::lock;
+use pinhold_ipc::liveness::Liveness;
 use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashMap;
 
-use crate::board::{Board, Failure, Meeting, Members, Note, Room};
-use crate::error::ranks;
-use crate::flags::LANES;
-use crate::peer::Life;
-use crate::{Error, Handle, Result, Wait};
+use crate::control_block::{
+    Barrier, BarrierId, ControlBlock, Failure, Members, Payload, bit, each,
+};
+use crate::error::{Error, Result, ranks};
+use crate::flags::SLOTS;
+use crate::wait::Wait;
 
-/// Keeps barriers and signals apart from those on every other channel.
-#[derive(Clone, Copy, Debug)]
-pub enum Channel {
-    /// One of the team's.
-    Team(u16),
-    /// One of a rendezvous, as torch has them.
-    Of(Handle, u16),
-    /// The one for pinhold's own collectives.
-    Internal,
-}
-
-/// What a lane is for.
+/// What a signal slot is for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Purpose {
+pub(crate) struct SlotKey {
     /// 1 for the team, 2 for pinhold, and otherwise [`scope_of`] a rendezvous.
     pub scope: u64,
     pub number: u16,
@@ -41,43 +32,35 @@ pub(crate) fn scope_of(round: u32) -> u64 {
     1 << 32 | u64::from(round)
 }
 
-impl Purpose {
-    fn key(self) -> u64 {
+impl SlotKey {
+    fn to_word(self) -> u64 {
         self.scope << 17 | u64::from(self.number) << 1 | u64::from(self.is_barrier)
     }
 }
 
 pub(crate) struct Member {
-    /// In the roster. Messages use this one.
+    /// In the rank table. Messages use this one.
     pub rank: usize,
     /// `None` for this member.
-    pub life: Option<Arc<Life>>,
+    pub liveness: Option<Arc<Liveness>>,
 }
 
-pub(crate) struct Seat {
-    pub board: Board,
+pub(crate) struct Membership {
+    pub control: ControlBlock,
     pub me: usize,
     pub members: Vec<Member>,
     pub is_closed: AtomicBool,
-    lanes: Mutex<FxHashMap<Purpose, usize>>,
+    slots: Mutex<FxHashMap<SlotKey, usize>>,
 }
 
-pub(crate) fn bit(member: usize) -> Members {
-    1 << member
-}
-
-pub(crate) fn each(members: Members) -> impl Iterator<Item = usize> {
-    (0..Members::BITS as usize).filter(move |&member| members & bit(member) != 0)
-}
-
-impl Seat {
-    pub fn new(board: Board, me: usize, members: Vec<Member>) -> Self {
+impl Membership {
+    pub fn new(control: ControlBlock, me: usize, members: Vec<Member>) -> Self {
         Self {
-            board,
+            control,
             me,
             members,
             is_closed: false.into(),
-            lanes: Mutex::default(),
+            slots: Mutex::default(),
         }
     }
 
@@ -89,22 +72,25 @@ impl Seat {
         self.all() & !bit(self.me)
     }
 
+    pub fn select(&self, is_chosen: impl Fn(usize) -> bool) -> Members {
+        each(self.all()).filter(|&m| is_chosen(m)).map(bit).sum()
+    }
+
     pub fn name(&self, members: Members) -> String {
         ranks(each(members & self.all()).map(|member| self.members[member].rank))
     }
 
     fn dead(&self) -> Members {
-        let is_dead = |&m: &usize| (self.members[m].life.as_ref()).is_some_and(|l| l.is_over());
-        each(self.all()).filter(is_dead).map(bit).sum()
+        self.select(|m| (self.members[m].liveness.as_ref()).is_some_and(|l| l.is_dead()))
     }
 
     /// The members that will never come again.
     pub fn gone(&self) -> Members {
-        (self.dead() | self.board.left()) & self.others()
+        (self.dead() | self.control.left()) & self.others()
     }
 
     /// The members that have left, and could form another team.
-    pub fn leavers(&self) -> Members {
+    pub fn departed(&self) -> Members {
         self.gone() & !self.dead()
     }
 
@@ -127,7 +113,7 @@ impl Seat {
         if self.is_closed.load(SeqCst) {
             return Err(Error::Closed);
         }
-        (self.board.failure()).map_or(Ok(()), |failure| Err(self.failed(failure)))
+        (self.control.failure()).map_or(Ok(()), |failure| Err(self.failed(failure)))
     }
 
     #[cold]
@@ -167,77 +153,122 @@ impl Seat {
     }
 
     /// Returns the round once every member has arrived. After an error this one never was there.
-    pub fn meet(&self, call: &str, meeting: Meeting, wait: &mut Wait) -> Result<u32> {
+    pub fn wait_at(&self, call: &str, barrier: Barrier, wait: &mut Wait) -> Result<u32> {
         self.check()?;
         let (me, all) = (bit(self.me), self.all());
         let round = loop {
-            match meeting.arrive(me, all) {
+            match barrier.arrive(me, all) {
                 Some(round) => break round,
-                None => self.pause(call, all & !meeting.state().1, wait)?,
+                None => self.pause(call, all & !barrier.state().1, wait)?,
             }
         };
         loop {
-            let (now, arrived) = meeting.state();
+            let (now, arrived) = barrier.state();
             if now != round {
                 return Ok(round);
             }
             if let Err(error) = self.pause(call, all & !arrived, wait)
-                && meeting.withdraw(me, round)
+                && barrier.withdraw(me, round)
             {
                 return Err(error);
             }
         }
     }
 
-    /// Meets, and returns the round and every member's note. One thread at a time may be in a room.
+    /// Waits at a barrier, and returns the round and every member's payload. One thread at a time
+    /// may be at each.
     pub fn gather(
         &self,
         call: &str,
-        room: Room,
-        note: &Note,
+        id: BarrierId,
+        payload: &Payload,
         wait: &mut Wait,
-    ) -> Result<(u32, Vec<Note>)> {
-        let meeting = self.board.meeting(room);
-        let own = self.board.note(room, meeting.state().0, self.me);
-        (own.iter().zip(note)).for_each(|(word, &value)| word.store(value, SeqCst));
-        let round = self.meet(call, meeting, wait)?;
+    ) -> Result<(u32, Vec<Payload>)> {
+        let barrier = self.control.barrier(id);
+        let own = self.control.payload(id, barrier.state().0, self.me);
+        (own.iter().zip(payload)).for_each(|(word, &value)| word.store(value, SeqCst));
+        let round = self.wait_at(call, barrier, wait)?;
         let read = |member| {
-            let words = self.board.note(room, round, member);
+            let words = self.control.payload(id, round, member);
             std::array::from_fn(|i| words[i].load(SeqCst))
         };
         Ok((round, each(self.all()).map(read).collect()))
     }
 
-    /// The lanes that this member has used.
-    pub fn lanes(&self) -> MutexGuard<'_, FxHashMap<Purpose, usize>> {
-        lock(&self.lanes)
+    /// The slots that this member has used.
+    pub fn slots(&self) -> MutexGuard<'_, FxHashMap<SlotKey, usize>> {
+        lock(&self.slots)
     }
 
-    pub fn lane(&self, call: &str, purpose: Purpose, wait: &mut Wait) -> Result<usize> {
-        if let Some(&lane) = self.lanes().get(&purpose) {
-            return Ok(lane);
+    pub fn slot(&self, call: &str, key: SlotKey, wait: &mut Wait) -> Result<usize> {
+        if let Some(&slot) = self.slots().get(&key) {
+            return Ok(slot);
         }
-        let claimed = loop {
-            match self.board.claim_lane(purpose.key()) {
-                Ok(claimed) => break claimed,
+        let assigned = loop {
+            match self.control.assign_slot(key.to_word()) {
+                Ok(assigned) => break assigned,
                 // Not `self.pause`: a member that has finished and gone is no fault here.
                 Err(()) => wait.pause(call, || self.name(self.others()))?,
             }
         };
-        let lane = claimed.ok_or_else(|| {
+        let slot = assigned.ok_or_else(|| {
             Error::Invalid(format!(
-                "a team can have {LANES} channels in use, with barriers and signals counted apart: \
+                "a team can have {SLOTS} channels in use, with barriers and signals counted apart: \
                  use fewer, or free the tensors whose handles have used some"
             ))
         })?;
-        self.lanes().insert(purpose, lane);
-        Ok(lane)
+        self.slots().insert(key, slot);
+        Ok(slot)
     }
 
-    /// Frees the lanes of a rendezvous of which every member has let go.
-    pub fn free_lanes(&self, scope: u64) {
-        for (purpose, lane) in self.lanes().extract_if(|purpose, _| purpose.scope == scope) {
-            self.board.free_lane(lane, purpose.key());
+    /// Frees the slots of a rendezvous of which every member has let go.
+    pub fn free_slots(&self, scope: u64) {
+        for (key, slot) in self.slots().extract_if(|key, _| key.scope == scope) {
+            self.control.free_slot(slot, key.to_word());
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::control_block::MOST_MEMBERS;
+    use crate::fuzz;
+
+    #[test]
+    fn a_call_on_a_corrupt_control_block_ends_with_a_result_or_a_teams_error() {
+        let (mut rng, mut outcomes) = (fastrand::Rng::with_seed(1), [0; 2]);
+        for _ in 0..300 {
+            let size = [1, 2, 3, MOST_MEMBERS][rng.usize(..4)];
+            let (control, _) = ControlBlock::create(size).unwrap();
+            for word in control.words() {
+                word.store(fuzz::word(&mut rng) * rng.u64(..2), SeqCst);
+            }
+            let members = (0..size).map(|rank| Member {
+                rank,
+                liveness: None,
+            });
+            let membership = Membership::new(control, rng.usize(..size), members.collect());
+            let mut never = || false;
+            let wait = &mut Wait::new(Duration::from_micros(100), &mut never);
+            let key = SlotKey {
+                scope: 1,
+                number: rng.u16(..),
+                is_barrier: true,
+            };
+            let gathered =
+                membership.gather("a call", BarrierId::Gather, &Payload::default(), wait);
+            let slot = membership.slot("a call", key, wait);
+            for result in [
+                gathered.map(|(_, payloads)| payloads.len() == size),
+                slot.map(|l| l < SLOTS),
+            ] {
+                outcomes[usize::from(result.is_ok())] += 1;
+                assert!(matches!(result, Ok(true) | Err(Error::Team(_))));
+            }
+        }
+        assert!(outcomes[0] > 0 && outcomes[1] > 0);
     }
 }

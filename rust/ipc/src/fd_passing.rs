@@ -1,7 +1,8 @@
 //! Handing descriptors to other processes of the same user.
 //!
-//! A post is a socket with an abstract name, so it is in no file system and goes with its process.
-//! Anyone can connect to such a name or take one, so each side checks the other's user first.
+//! An fd server is a socket with an abstract name, so it is in no file system and goes with its
+//! process. Anyone can connect to such a name or take one, so each side checks the other's user
+//! first.
 
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -10,8 +11,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
-use pinhold_core::lock;
-use pinhold_os::sync::Mutex;
+use pinhold_os::sync::{Mutex, lock};
 use rustix::io::Errno;
 use rustix::net::sockopt::{self, Timeout};
 use rustix::net::{
@@ -21,37 +21,45 @@ use rustix::net::{
 };
 use rustix::process::{Uid, geteuid};
 
-use crate::error::Doing;
-use crate::{Error, Result};
+use crate::error::{Doing, Error, Result};
 
 const MOST_FILES: usize = 2;
 const MOST_BYTES: usize = 1024;
-/// The first byte of every answer that has a parcel.
+/// The first byte of every answer that has a message.
 const FOUND: u8 = 1;
 /// How long a caller that has connected may take to ask. One that is dropped asks again.
-const PATIENCE: Duration = Duration::from_millis(200);
+const REQUEST_TIMEOUT: Duration = Duration::from_millis(200);
 
-/// What a post hands over.
+/// What a server hands over.
 #[derive(Default)]
-pub(crate) struct Parcel {
+pub struct Message {
+    /// Less than 1 KiB.
     pub text: String,
+    /// At most two.
     pub files: Vec<OwnedFd>,
 }
 
-struct Desk {
-    listener: OwnedFd,
+impl From<Vec<OwnedFd>> for Message {
+    fn from(files: Vec<OwnedFd>) -> Self {
+        let text = String::new();
+        Self { text, files }
+    }
+}
+
+struct Listener {
+    socket: OwnedFd,
     user: Uid,
-    shelf: Mutex<Vec<(u64, Arc<Parcel>)>>,
+    offers: Mutex<Vec<(u64, Arc<Message>)>>,
 }
 
-/// Serves parcels on a thread of its own.
-pub(crate) struct Post {
-    desk: Arc<Desk>,
-    clerk: Option<JoinHandle<()>>,
+/// Serves messages on a thread of its own.
+pub struct FdServer {
+    listener: Arc<Listener>,
+    thread: Option<JoinHandle<()>>,
 }
 
-/// Keeps a parcel on offer.
-pub(crate) struct Offered(Arc<Desk>, Arc<Parcel>);
+/// Keeps a message on offer.
+pub struct Offered(Arc<Listener>, Arc<Message>);
 
 fn open_socket(flags: SocketFlags) -> Result<OwnedFd> {
     let (family, kind) = (AddressFamily::UNIX, SocketType::SEQPACKET);
@@ -66,7 +74,7 @@ fn is_of(user: Uid, socket: &OwnedFd) -> bool {
     sockopt::socket_peercred(socket).is_ok_and(|other| other.uid == user)
 }
 
-impl Post {
+impl FdServer {
     /// `None` if the name is taken.
     pub fn open(name: &str) -> Result<Option<Self>> {
         Self::open_for(geteuid(), name)
@@ -79,98 +87,95 @@ impl Post {
             bound => bound.doing("binding a socket")?,
         }
         net::listen(&listener, 128).doing("listening on a socket")?;
-        let desk = Arc::new(Desk {
-            listener,
+        let listener = Arc::new(Listener {
+            socket: listener,
             user,
-            shelf: Mutex::default(),
+            offers: Mutex::default(),
         });
-        let (its_desk, builder) = (desk.clone(), thread::Builder::new());
-        let clerk = (builder.name("pinhold-post".into())).spawn(move || its_desk.serve());
-        let clerk = Some(clerk.doing("starting a thread")?);
-        Ok(Some(Self { desk, clerk }))
+        let (served, builder) = (listener.clone(), thread::Builder::new());
+        let thread = (builder.name("pinhold-fds".into())).spawn(move || served.serve());
+        let thread = Some(thread.doing("starting a thread")?);
+        Ok(Some(Self { listener, thread }))
     }
 
-    pub fn offer(&self, key: u64, parcel: Parcel) -> Offered {
-        let parcel = Arc::new(parcel);
-        lock(&self.desk.shelf).push((key, parcel.clone()));
-        Offered(self.desk.clone(), parcel)
+    /// Answers each [`fetch`] of `key` with the message.
+    pub fn offer(&self, key: u64, message: Message) -> Offered {
+        let message = Arc::new(message);
+        lock(&self.listener.offers).push((key, message.clone()));
+        Offered(self.listener.clone(), message)
     }
 }
 
-impl Drop for Post {
+impl Drop for FdServer {
     fn drop(&mut self) {
-        // This wakes the clerk, and makes a forked child's copy of the socket refuse callers too.
-        let is_shut = net::shutdown(&self.desk.listener, Shutdown::Both).is_ok();
-        if let Some(clerk) = self.clerk.take().filter(|_| is_shut) {
-            let _ = clerk.join();
+        // This wakes the thread, and makes a forked child's copy of the socket refuse callers too.
+        let is_shut = net::shutdown(&self.listener.socket, Shutdown::Both).is_ok();
+        if let Some(thread) = self.thread.take().filter(|_| is_shut) {
+            let _ = thread.join();
         }
     }
 }
 
 impl Drop for Offered {
     fn drop(&mut self) {
-        lock(&self.0.shelf).retain(|(_, parcel)| !Arc::ptr_eq(parcel, &self.1));
+        lock(&self.0.offers).retain(|(_, message)| !Arc::ptr_eq(message, &self.1));
     }
 }
 
-impl Desk {
+impl Listener {
     fn serve(&self) {
         loop {
-            match net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
+            match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
                 Ok(caller) if is_of(self.user, &caller) => _ = self.answer(&caller),
                 Ok(_) | Err(Errno::INTR) => {}
                 Err(Errno::INVAL) => return,
                 // Descriptors or memory are short. The caller has a deadline.
-                Err(_) => thread::sleep(PATIENCE / 10),
+                Err(_) => thread::sleep(REQUEST_TIMEOUT / 10),
             }
         }
     }
 
     fn answer(&self, caller: &OwnedFd) -> Option<()> {
-        sockopt::set_socket_timeout(caller, Timeout::Recv, Some(PATIENCE)).ok()?;
+        sockopt::set_socket_timeout(caller, Timeout::Recv, Some(REQUEST_TIMEOUT)).ok()?;
         let mut key = [0; 8];
         let (_, len) = net::recv(caller, &mut key, RecvFlags::TRUNC).ok()?;
         let is_asked = |&&(other, _): &&(u64, _)| len == key.len() && other.to_ne_bytes() == key;
-        let parcel = lock(&self.shelf).iter().find(is_asked)?.1.clone();
+        let message = lock(&self.offers).iter().find(is_asked)?.1.clone();
 
-        let files: Vec<_> = parcel.files.iter().map(AsFd::as_fd).collect();
+        let files: Vec<_> = message.files.iter().map(AsFd::as_fd).collect();
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_FILES))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&files));
-        let parts = [&[FOUND], parcel.text.as_bytes()].map(IoSlice::new);
+        let parts = [&[FOUND], message.text.as_bytes()].map(IoSlice::new);
         let flags = SendFlags::NOSIGNAL | SendFlags::DONTWAIT;
         net::sendmsg(caller, &parts, &mut control, flags).ok()?;
         Some(())
     }
 }
 
-/// Asks the post of this name for a parcel, and calls `pause` while it has not answered. `None` if
-/// there is no such post or parcel now.
-pub(crate) fn fetch(
+/// Asks the server of this name for a message, and calls `pause` while it has not answered. `None`
+/// if there is no such server or message now.
+pub fn fetch<E: From<Error>>(
     name: &str,
     key: u64,
-    pause: impl FnMut() -> Result<()>,
-) -> Result<Option<Parcel>> {
+    pause: impl FnMut() -> Result<(), E>,
+) -> Result<Option<Message>, E> {
     fetch_from(geteuid(), name, key, pause)
 }
 
-fn fetch_from(
+fn fetch_from<E: From<Error>>(
     user: Uid,
     name: &str,
     key: u64,
-    mut pause: impl FnMut() -> Result<()>,
-) -> Result<Option<Parcel>> {
+    mut pause: impl FnMut() -> Result<(), E>,
+) -> Result<Option<Message>, E> {
     let socket = open_socket(SocketFlags::NONBLOCK)?;
     match net::connect(&socket, &address(name)?) {
         Err(Errno::CONNREFUSED | Errno::AGAIN) => return Ok(None),
-        connected => connected.doing("connecting to another rank")?,
+        connected => connected.doing("connecting to another process")?,
     }
     if !is_of(user, &socket) {
-        return Err(Error::Team(
-            "another rank is a process of another user, and memory is shared only within one \
-             user: run every rank as the same user"
-                .into(),
-        ));
+        return Err(Error::OtherUser.into());
     }
     if net::send(&socket, &key.to_ne_bytes(), SendFlags::NOSIGNAL).is_err() {
         return Ok(None);
@@ -187,7 +192,7 @@ fn fetch_from(
         }
     };
     if received.flags.contains(ReturnFlags::CTRUNC) {
-        return Err(Errno::MFILE).doing("receiving another rank's descriptors");
+        Err(Errno::MFILE).doing("receiving another process's descriptors")?;
     }
     let mut files = Vec::new();
     for message in control.drain() {
@@ -199,11 +204,9 @@ fn fetch_from(
         [] => Ok(None),
         [FOUND, text @ ..] if !received.flags.contains(ReturnFlags::TRUNC) => {
             let text = String::from_utf8_lossy(text).into_owned();
-            Ok(Some(Parcel { text, files }))
+            Ok(Some(Message { text, files }))
         }
-        _ => Err(Error::Team(
-            "another rank sent a malformed message: run the same pinhold on every rank".into(),
-        )),
+        _ => Err(Error::Malformed.into()),
     }
 }
 
@@ -212,57 +215,55 @@ mod tests {
     use pinhold_os::PageFile;
 
     use super::*;
-    use crate::card::random;
 
-    fn post_for(user: Uid, text: &str) -> (String, Post, Offered) {
-        let name = format!("test/{}", random().unwrap());
-        let post = Post::open_for(user, &name).unwrap().unwrap();
-        let parcel = Parcel {
+    fn server_for(user: Uid, text: &str) -> (String, FdServer, Offered) {
+        let name = format!("test/{}", fastrand::u64(..));
+        let server = FdServer::open_for(user, &name).unwrap().unwrap();
+        let message = Message {
             text: text.into(),
             files: vec![PageFile::new().unwrap().share().unwrap()],
         };
-        let offered = post.offer(7, parcel);
-        (name, post, offered)
+        let offered = server.offer(7, message);
+        (name, server, offered)
     }
 
-    fn ask(name: &str, key: u64) -> Result<Option<Parcel>> {
+    fn ask(name: &str, key: u64) -> Result<Option<Message>> {
         fetch(name, key, || Ok(()))
     }
 
     #[test]
-    fn a_parcel_is_handed_over_only_while_it_is_offered() {
-        let (name, post, offered) = post_for(geteuid(), "text");
-        let parcel = ask(&name, 7).unwrap().unwrap();
-        assert_eq!((&*parcel.text, parcel.files.len()), ("text", 1));
+    fn a_message_is_handed_over_only_while_it_is_offered() {
+        let (name, server, offered) = server_for(geteuid(), "text");
+        let message = ask(&name, 7).unwrap().unwrap();
+        assert_eq!((&*message.text, message.files.len()), ("text", 1));
         assert!(ask(&name, 8).unwrap().is_none());
-        assert!(Post::open(&name).unwrap().is_none());
+        assert!(FdServer::open(&name).unwrap().is_none());
         drop(offered);
         assert!(ask(&name, 7).unwrap().is_none());
-        drop(post);
-        assert!(Post::open(&name).unwrap().is_some());
+        drop(server);
+        assert!(FdServer::open(&name).unwrap().is_some());
     }
 
     #[test]
     fn neither_side_deals_with_another_user() {
         let stranger = Uid::from_raw(geteuid().as_raw() + 1);
-        let (name, _post, _offered) = post_for(stranger, "");
+        let (name, _server, _offered) = server_for(stranger, "");
         assert!(ask(&name, 7).unwrap().is_none());
 
-        let (name, _post, _offered) = post_for(geteuid(), "");
-        let refused = fetch_from(stranger, &name, 7, || Ok(())).err().unwrap();
-        assert!(refused.to_string().contains("another user"));
+        let (name, _server, _offered) = server_for(geteuid(), "");
+        let refused = fetch_from(stranger, &name, 7, || Ok(()));
+        assert!(matches!(refused, Err(Error::OtherUser)));
     }
 
     #[test]
     fn an_answer_that_is_too_long_is_refused() {
-        let (name, _post, _offered) = post_for(geteuid(), &"x".repeat(MOST_BYTES));
-        let refused = ask(&name, 7).err().unwrap();
-        assert!(refused.to_string().contains("malformed"));
+        let (name, _server, _offered) = server_for(geteuid(), &"x".repeat(MOST_BYTES));
+        assert!(matches!(ask(&name, 7), Err(Error::Malformed)));
     }
 
     #[test]
-    fn a_post_survives_random_requests() {
-        let (name, _post, _offered) = post_for(geteuid(), "text");
+    fn a_server_survives_random_requests() {
+        let (name, _server, _offered) = server_for(geteuid(), "text");
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
             let mut request = 7u64.to_ne_bytes().to_vec();
@@ -276,8 +277,8 @@ mod tests {
     }
 
     #[test]
-    fn a_random_answer_is_a_parcel_only_if_it_is_well_formed() {
-        let name = format!("test/{}", random().unwrap());
+    fn a_random_answer_is_a_message_only_if_it_is_well_formed() {
+        let name = format!("test/{}", fastrand::u64(..));
         let listener = open_socket(SocketFlags::empty()).unwrap();
         net::bind(&listener, &address(&name).unwrap()).unwrap();
         net::listen(&listener, 1).unwrap();
@@ -292,11 +293,11 @@ mod tests {
                 Ok(())
             });
             match fetched {
-                Ok(parcel) => {
+                Ok(message) => {
                     assert!(answer[0] == FOUND && answer.len() <= MOST_BYTES);
-                    assert!(parcel.unwrap().files.is_empty());
+                    assert!(message.unwrap().files.is_empty());
                 }
-                Err(error) => assert!(error.to_string().contains("malformed")),
+                Err(error) => assert!(matches!(error, Error::Malformed)),
             }
         }
     }

@@ -3,35 +3,35 @@
 use std::sync::Arc;
 
 use pinhold_core::Stats;
-use pinhold_core::parts::{Arena, Search, Span};
+use pinhold_core::parts::{Arena, Search};
+use pinhold_ipc::leases::Lease;
 use slotmap::SlotMap;
 
 use crate::segment::Segment;
-use crate::tickets::Ticket;
 
 slotmap::new_key_type! { pub(crate) struct SegmentId; }
 
 /// A range in one of the segments.
-pub(crate) type Room = Span<SegmentId>;
+pub(crate) type Span = pinhold_core::parts::Span<SegmentId>;
 
-/// Peers keep the segment mapped while its ticket is valid.
-pub(crate) struct Own {
-    pub ticket: Ticket,
+/// Peers keep the segment mapped while its lease is valid.
+pub(crate) struct OwnSegment {
+    pub lease: Lease,
     pub segment: Arc<Segment>,
 }
 
 #[derive(Default)]
 pub(crate) struct Segments {
-    all: SlotMap<SegmentId, Own>,
+    all: SlotMap<SegmentId, OwnSegment>,
     arena: Arena<SegmentId>,
     /// Zeros, for signal pads.
-    pads: Option<Room>,
+    pads: Option<Span>,
     /// Only what is reserved, and what is taken of that.
     pub stats: Stats,
 }
 
 impl Segments {
-    pub fn get(&self, id: SegmentId) -> &Own {
+    pub fn get(&self, id: SegmentId) -> &OwnSegment {
         &self.all[id]
     }
 
@@ -39,25 +39,25 @@ impl Segments {
         self.stats.reserved_bytes.current as usize
     }
 
-    pub fn take(&mut self, capacity: usize) -> Option<Room> {
-        let room = (self.arena.take(capacity, Search::Quick))
+    pub fn take(&mut self, capacity: usize) -> Option<Span> {
+        let span = (self.arena.take(capacity, Search::Quick))
             .or_else(|| self.arena.take(capacity, Search::Thorough))?;
-        self.stats.active_bytes.set(self.active() + room.len);
-        Some(room)
+        self.stats.active_bytes.set(self.active() + span.len);
+        Some(span)
     }
 
     fn active(&self) -> usize {
         self.stats.active_bytes.current as usize
     }
 
-    pub fn give(&mut self, room: Room) {
-        self.stats.active_bytes.set(self.active() - room.len);
-        self.arena.give(room);
+    pub fn give(&mut self, span: Span) {
+        self.stats.active_bytes.set(self.active() - span.len);
+        self.arena.give(span);
     }
 
-    fn whole(&self, segment: SegmentId) -> Room {
+    fn whole(&self, segment: SegmentId) -> Span {
         let Segment { address, len, .. } = *self.all[segment].segment;
-        Room {
+        Span {
             segment,
             start: address,
             len,
@@ -70,7 +70,7 @@ impl Segments {
     }
 
     /// Adds a segment that has room for `capacity`, and takes that.
-    pub fn add(&mut self, own: Own, capacity: usize) -> Room {
+    pub fn add(&mut self, own: OwnSegment, capacity: usize) -> Span {
         let id = self.all.insert(own);
         let whole = self.whole(id);
         self.count(self.reserved() + whole.len);
@@ -81,7 +81,7 @@ impl Segments {
 
     /// The segments that are wholly free, to be dropped with no lock held.
     #[must_use]
-    pub fn take_idle(&mut self) -> Vec<Own> {
+    pub fn take_idle(&mut self) -> Vec<OwnSegment> {
         let wholes: Vec<_> = self.all.keys().map(|id| self.whole(id)).collect();
         let mut idle = Vec::new();
         for whole in wholes {
@@ -94,15 +94,15 @@ impl Segments {
         idle
     }
 
-    pub fn take_pad(&mut self, len: usize) -> Option<Room> {
-        let stock = self.pads.filter(|stock| stock.len >= len)?;
-        self.pads = Some(stock.clip(stock.start + len, usize::MAX));
-        Some(stock.clip(0, stock.start + len))
+    pub fn take_pad(&mut self, len: usize) -> Option<Span> {
+        let zeroed = self.pads.filter(|zeroed| zeroed.len >= len)?;
+        self.pads = Some(zeroed.clip(zeroed.start + len, usize::MAX));
+        Some(zeroed.clip(0, zeroed.start + len))
     }
 
-    /// Frees what is left of the stock of pads, and starts another.
-    pub fn restock_pads(&mut self, stock: Option<Room>) {
-        if let Some(rest) = std::mem::replace(&mut self.pads, stock) {
+    /// Frees what is left of the span for signal pads, and starts another.
+    pub fn replace_zeroed(&mut self, zeroed: Option<Span>) {
+        if let Some(rest) = std::mem::replace(&mut self.pads, zeroed) {
             self.give(rest);
         }
     }

@@ -1,0 +1,121 @@
+//! Allocating, which is local: from the arena, then from what has ended, then from a new segment.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use pinhold_core::device::GRANULE;
+use pinhold_core::driver::{Content, DriverError};
+use pinhold_core::parts::{GRAIN, PAGE, capacity_for};
+use pinhold_core::{Bytes, Detail};
+
+use crate::background::PERIOD;
+use crate::block_table::{OwnSegment, Span, report};
+use crate::error::{Error, Result};
+use crate::heap::Heap;
+use crate::wait::Wait;
+
+/// A segment for small blocks is half of what is reserved, within these bounds.
+const SHARED_SEGMENT: [usize; 2] = [8 << 20, 64 << 20];
+/// Zeroing waits for the GPU, so it is done for this many bytes of signal pads at once.
+const ZEROED_BYTES: usize = 512 << 10;
+/// When the device is full, peers get this many of their periods to let go and to unmap.
+const RETRIES: u32 = 10;
+
+pub(crate) fn take(heap: &Heap, size: usize) -> Result<Span> {
+    let capacity = capacity_for(size);
+    let take_free = || heap.table().segments.take(capacity);
+    if let Some(span) = take_free() {
+        return Ok(span);
+    }
+    let mut retries = 0;
+    loop {
+        heap.reclaim();
+        if let Some(span) = take_free() {
+            return Ok(span);
+        }
+        let error = match grow(heap, capacity) {
+            Ok(span) => return Ok(span),
+            Err(Error::Core(pinhold_core::Error::Driver(error))) if error.out_of_memory => error,
+            Err(error) => return Err(error),
+        };
+        retries += 1;
+        if retries > RETRIES || capacity > device_bytes(heap)? {
+            return Err(out_of_memory(heap, size, &error));
+        }
+        std::thread::sleep(PERIOD + Duration::from_millis(5));
+    }
+}
+
+fn device_bytes(heap: &Heap) -> Result<usize> {
+    let _relaxed = heap.gpu.relaxed();
+    Ok(heap.gpu.driver.memory(heap.gpu.device)?.total)
+}
+
+/// Idle segments are too small for the request, and the new one will serve their sizes too.
+/// So they go first, and sizes that keep rising leave none behind.
+fn grow(heap: &Heap, capacity: usize) -> Result<Span> {
+    if capacity > device_bytes(heap)? {
+        let mut error = DriverError::new("the request is larger than the device");
+        error.out_of_memory = true;
+        return Err(error.into());
+    }
+    let idle = heap.table().segments.take_idle();
+    drop(idle);
+    let [least, most] = SHARED_SEGMENT;
+    let shared = (heap.table().segments.reserved() / 2).clamp(least, most);
+    let len = if capacity > shared / 4 {
+        capacity
+    } else {
+        shared
+    };
+    let own = OwnSegment {
+        lease: heap.issue_lease()?,
+        segment: Arc::new(heap.gpu.create(len.next_multiple_of(GRANULE))?),
+    };
+    Ok(heap.table().segments.add(own, capacity))
+}
+
+fn out_of_memory(heap: &Heap, size: usize, cause: &DriverError) -> Error {
+    let stats = report(&heap.table(), Detail::Totals).stats;
+    let message = format!(
+        "pinhold is out of symmetric memory on device {}: requested {}, owned {}, held {} by \
+         peers and {} by streams, graphs and collectives, reserved {} ({cause}). Free symmetric \
+         buffers on every member, or call torch.cuda.empty_cache()",
+        heap.gpu.device,
+        Bytes(size),
+        Bytes(stats.requested_bytes),
+        Bytes(stats.peer_held_bytes),
+        Bytes(stats.held_bytes() - stats.peer_held_bytes),
+        Bytes(stats.reserved_bytes.current as usize),
+    );
+    pinhold_core::Error::DeviceOutOfMemory(message).into()
+}
+
+/// Writes device memory, and waits until that is done. After an error the write may still be
+/// under way, so every later free waits for it.
+pub(crate) fn store(heap: &Heap, address: usize, content: Content, wait: &mut Wait) -> Result<()> {
+    let (_relaxed, driver) = (heap.gpu.relaxed(), &heap.gpu.driver);
+    let stream = driver.store(heap.gpu.device, address, content)?;
+    while !driver.is_idle(stream)? {
+        let paused = wait.pause("a write to symmetric memory", || "this rank's GPU".into());
+        paused.inspect_err(|_| heap.table().fences.include(stream))?;
+    }
+    Ok(())
+}
+
+/// A signal pad of at least `size` bytes that are zero.
+pub(crate) fn take_pad(heap: &Heap, size: usize, wait: &mut Wait) -> Result<Span> {
+    let len = capacity_for(size).min(size.saturating_add(GRAIN - 1) / GRAIN * GRAIN);
+    if let Some(pad) = heap.table().segments.take_pad(len) {
+        return Ok(pad);
+    }
+    let zeroed = take(heap, len.max(ZEROED_BYTES).next_multiple_of(PAGE))?;
+    if let Err(error) = store(heap, zeroed.start, Content::Zeros(zeroed.len), wait) {
+        let id = heap.table().add_block(zeroed, zeroed.len, false);
+        heap.release(id);
+        return Err(error);
+    }
+    let segments = &mut heap.table().segments;
+    segments.replace_zeroed(Some(zeroed));
+    Ok(segments.take_pad(len).expect("the zeroed span has room"))
+}

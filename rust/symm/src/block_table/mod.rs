@@ -1,0 +1,18 @@
+//! The block table: every block, rendezvous and membership of an endpoint, by generation-checked
+//! id.
+//!
+//! Each is an *entry*, and all end in one way. Owners and views *reference* it. After the last
+//! reference, a fence and any streams, graphs and collectives hold it. Then it is *unused*: this
+//! process is done with it. An unused pairing ends its lease, and is over once every other member
+//! has ended theirs. An unused block is free once its pairings are over.
+
+mod entry;
+mod report;
+mod segments;
+mod table;
+
+pub use entry::Place;
+pub(crate) use entry::{Id, Ids, Pairing, Registered};
+pub(crate) use report::report;
+pub(crate) use segments::{OwnSegment, Span};
+pub(crate) use table::BlockTable;
