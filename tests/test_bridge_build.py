@@ -82,6 +82,20 @@ def test_a_torch_that_cannot_be_served_is_named(prelude, cause):
     assert cause in refusal(prelude)
 
 
+@pytest.mark.parametrize("kind", ["host", "device", "symmetric"])
+def test_a_bridge_refuses_a_table_from_another_header(kind):
+    code = f"""
+import ctypes, torch
+from pinhold import _native
+from pinhold.torch import _bridges
+version = ctypes.c_uint32.from_address(_native.symmetric_table(1.0)).value
+install = _bridges.load_bridge(_bridges.{kind.upper()}).pinhold_install_{kind}
+install.restype = ctypes.c_char_p
+print(install(ctypes.byref(ctypes.c_uint32(version ^ 1))).decode())
+"""
+    assert "from different versions" in output_of(sys.executable, "-c", code)
+
+
 def test_another_torch_gets_another_bridge():
     torch = find_torch()
     builds = [torch, torch._replace(commit="0"), torch._replace(version="2.12.0")]

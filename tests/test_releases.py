@@ -41,6 +41,16 @@ def test_a_bridge_overrides_each_virtual_method_or_may_inherit_it(source, tmp_pa
     assert inherited - set(safe.split()) == set()
 
 
+def test_compat_h_alone_looks_at_torchs_version_and_names_each_difference():
+    files = {path.name: path.read_text() for path in _bridges.HOST.parent.iterdir()}
+    named = re.findall(r"^#define (PINHOLD_HAS_\w+)", files.pop("compat.h"), re.M)
+    others = "".join(files.values())
+    assert re.findall(r"TORCH_VERSION\w*|TORCH_ABI_VERSION|PINHOLD_SINCE", others) == []
+    # The preprocessor takes a misspelt name for 0.
+    conditions = re.findall(r"^\s*#\s*(?:if|elif)\w* !?(.*)", others, re.M)
+    assert set(conditions) <= set(named) == set(re.findall(r"PINHOLD_HAS_\w+", others))
+
+
 def test_the_docs_and_the_development_tools_name_the_tables_releases():
     manual = (ROOT / "docs/torch.md").read_text()
     rows = re.findall(r"^\| torch (2\.\d+)(?: to (2\.\d+))? ", manual, re.M)

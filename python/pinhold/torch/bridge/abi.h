@@ -1,31 +1,305 @@
-// What the tables of C functions share, through which the bridges reach the Rust core. Mirrors
-// torch_abi/mod.rs.
+// Generated from rust/bindings/src/torch_abi, which documents each type. To bring it up to date:
+// UPDATE_ABI=1 cargo test -p pinhold-abi
+
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
+
+namespace pinhold {
+using Address = void*;
+template <typename T> using Box = T*;
+template <typename T> requires std::is_pointer_v<T> using Option = T;
+}
 
 namespace pinhold {
 
-constexpr uint32_t kTableVersion = 5;
+enum class Status {
+  Ok,
+  NotOurs,
+  OutOfMemory,
+  Failed,
+};
 
-enum class Status : int { Ok, NotOurs, OutOfMemory, Failed };
+enum class Action {
+  Allocate,
+  Free,
+  Reuse,
+  MapPage,
+  UnmapPage,
+  AddSegment,
+  RemoveSegment,
+};
 
-struct Gauge {
-  int64_t current, peak, added, removed;
+enum class BlockState {
+  Free,
+  Held,
+  Owned,
+};
+
+enum class SignalKind {
+  Barrier,
+  Put,
+  Wait,
+};
+
+template<typename T = void>
+struct Arc;
+
+struct Buffer;
+
+struct Checkpoint;
+
+struct DeviceAllocator;
+
+struct Endpoint;
+
+struct HostAllocator;
+
+struct Team;
+
+struct Base {
+  uint32_t version;
+  const char *(*last_error)();
+};
+
+struct TorchStream {
+  size_t handle;
+  int device;
+  bool lasting;
 };
 
 struct PoolId {
-  uint64_t first, second;
+  uint64_t _0;
+  uint64_t _1;
 };
 
-// The core owns `context`, and may call each function on any thread.
-struct Filter {
-  void* context;
-  bool announces_capture, releases_each_begin;
-  bool (*current_stream)(uintptr_t* stream, int* device) noexcept;
-  bool (*accepts)(void* context) noexcept;
-  void (*destroy)(void* context) noexcept;
+struct TorchFilter {
+  void *context;
+  bool announces_capture;
+  bool releases_each_begin;
+  bool (*current_stream)(TorchStream *out);
+  bool (*accepts)(void *context);
+  void (*destroy)(void *context);
 };
 
-} // namespace pinhold
+struct Gauge {
+  int64_t current;
+  int64_t peak;
+  int64_t added;
+  int64_t removed;
+};
+
+struct Timing {
+  int64_t total;
+  int64_t max;
+  int64_t min;
+  int64_t count;
+};
+
+struct HostStats {
+  Gauge active_blocks;
+  Gauge active_bytes;
+  Gauge reserved_extents;
+  Gauge reserved_bytes;
+  Timing pin_time;
+  Timing unpin_time;
+};
+
+struct HostTable {
+  Base base;
+  const HostAllocator *host;
+  void (*free)(void *token);
+  Status (*suits_gpus)(const HostAllocator *host, bool *out);
+  Status (*allocate)(const HostAllocator *host, size_t size, void **data, void **token);
+  Status (*record_stream)(const HostAllocator *host, Address address, const TorchStream *stream);
+  Status (*is_capturing)(const HostAllocator *host, const TorchStream *stream, bool *out);
+  Status (*begin_pool)(const HostAllocator *host, PoolId pool, TorchFilter filter);
+  Status (*end_pool)(const HostAllocator *host, PoolId pool);
+  Status (*release_pool)(const HostAllocator *host, PoolId pool);
+  Status (*empty_cache)(const HostAllocator *host);
+  Status (*stats)(const HostAllocator *host, HostStats *out);
+  Status (*reset_peak_stats)(const HostAllocator *host);
+  Status (*reset_accumulated_stats)(const HostAllocator *host);
+};
+
+using StreamHandles = size_t[256];
+
+struct Place {
+  size_t address;
+  size_t size;
+  PoolId pool;
+  size_t stream;
+};
+
+struct TorchClient {
+  size_t (*streams)(int device, StreamHandles *out);
+  void (*trace)(int device, Action action, const Place *place);
+};
+
+struct Device {
+  const DeviceAllocator *all;
+  int ordinal;
+};
+
+struct Usage {
+  uint32_t device;
+  size_t block;
+  size_t allocated;
+  size_t reserved;
+};
+
+struct Origin {
+  PoolId pool;
+  size_t stream;
+  uint64_t capture;
+};
+
+struct Gauges {
+  Gauge allocated_blocks;
+  Gauge allocated_bytes;
+  Gauge requested_bytes;
+  Gauge active_blocks;
+  Gauge active_bytes;
+  Gauge reserved_pages;
+  Gauge reserved_bytes;
+  Gauge stranded_ranges;
+  Gauge stranded_bytes;
+};
+
+struct DeviceStats {
+  Gauges all;
+  Gauges small;
+  Gauges large;
+  int64_t retries;
+  int64_t refusals;
+  int64_t drains;
+  int64_t maps;
+  int64_t unmaps;
+};
+
+struct PoolRow {
+  PoolId pool;
+  Gauge reserved[3];
+};
+
+template<typename T>
+struct Sink {
+  void *context;
+  void (*push)(void *context, const T *item);
+};
+
+struct Piece {
+  size_t len;
+  size_t requested;
+  BlockState state;
+};
+
+struct SegmentRow {
+  uint32_t device;
+  PoolId pool;
+  size_t stream;
+  size_t address;
+  size_t len;
+  uint64_t serial;
+  bool small;
+  bool expandable;
+  const Piece *blocks;
+  size_t block_count;
+};
+
+using HookError = const char*;
+
+struct TorchHooks {
+  void *context;
+  bool supplies;
+  HookError (*supply)(void *context, size_t len, Address *out);
+  HookError (*added)(void *context, Address at, size_t len, size_t stream);
+  void (*removing)(void *context, Address at, size_t len, size_t stream);
+  void (*destroy)(void *context);
+};
+
+struct DeviceTable {
+  Base base;
+  const DeviceAllocator *all;
+  Status (*set_client)(TorchClient client);
+  Status (*allocate)(Device device, size_t size, const TorchStream *stream, Address *out);
+  Status (*allocate_at)(Device device, size_t size, const TorchStream *stream, Address address);
+  Status (*free)(const DeviceAllocator *all, Address address);
+  Status (*record_stream)(Device device, Address address, const TorchStream *stream);
+  Status (*include_stream)(Device device, const TorchStream *stream);
+  Status (*thread_has_context)(Device device, bool *out);
+  Status (*start_tracing)(Device device);
+  Status (*usage)(const DeviceAllocator *all, Address address, Usage *out);
+  Status (*origin)(const DeviceAllocator *all, Address address, uint32_t *device, Origin *out);
+  Status (*empty_cache)(const DeviceAllocator *all, PoolId pool);
+  Status (*grant_peer)(Device device, uint32_t peer);
+  Status (*set_fraction)(Device device, double fraction);
+  Status (*fraction)(Device device, double *out);
+  Status (*headroom)(Device device, size_t *out);
+  Status (*stats)(Device device, DeviceStats *out);
+  Status (*reserved_by_pool)(Device device, Sink<PoolRow> sink);
+  Status (*reset_peak_stats)(Device device);
+  Status (*reset_accumulated_stats)(Device device);
+  Status (*segments)(const DeviceAllocator *all, PoolId pool, Sink<SegmentRow> sink);
+  Status (*begin_pool)(Device device, PoolId pool, TorchFilter filter);
+  Status (*end_pool)(Device device, PoolId pool);
+  Status (*release_pool)(Device device, PoolId pool);
+  Status (*open_pool)(Device device, PoolId pool, TorchHooks hooks);
+  Status (*use_count)(Device device, PoolId pool, size_t *out);
+  Status (*set_use_on_oom)(Device device, PoolId pool, bool use_on_oom);
+  Status (*set_no_split)(Device device, PoolId pool);
+  Status (*owned_blocks)(Device device, PoolId pool, Sink<Address> sink);
+  Status (*checkpoint)(Device device, PoolId pool, Option<Box<Checkpoint>> *out);
+  Status (*restore)(Device device, const Checkpoint *checkpoint, Sink<Address> freed, Sink<Address> owned);
+  Status (*drop_checkpoint)(Option<Box<Checkpoint>> checkpoint);
+};
+
+using EndpointRef = const Arc<Endpoint>*;
+
+struct Owned {
+  Address address;
+  Option<Box<Buffer>> owner;
+};
+
+struct TorchStore {
+  void *context;
+  const char *(*set)(void *context, size_t rank, const char *info);
+  const char *(*get)(void *context, size_t rank, const char **out);
+};
+
+struct Part {
+  Address address;
+  size_t size;
+  uint64_t handle;
+};
+
+struct Signal {
+  uint64_t handle;
+  SignalKind kind;
+  size_t rank;
+  uint16_t channel;
+  TorchStream stream;
+};
+
+struct SymmetricTable {
+  Base base;
+  uint64_t timeout_ms;
+  Status (*open)(uint32_t device, Option<EndpointRef> *out);
+  Status (*include_streams)(EndpointRef endpoint, const size_t *handles, size_t count);
+  Status (*allocate)(EndpointRef endpoint, size_t size, Owned *out);
+  Status (*constant)(EndpointRef endpoint, const Address *addresses, size_t count, uint64_t timeout_ms, Owned *out);
+  Status (*free)(Box<Buffer> owner);
+  Status (*join)(EndpointRef endpoint, TorchStore *store, size_t rank, size_t size, uint64_t timeout_ms, Option<Box<Team>> *out);
+  Status (*leave)(Box<Team> team);
+  Status (*rendezvous)(const Team *team, Address address, size_t pad, uint64_t timeout_ms, uint64_t *handle);
+  Status (*rendezvous_part)(const Team *team, Part *part, size_t pad, uint64_t timeout_ms);
+  Status (*unpair)(const Team *team, uint64_t handle);
+  Status (*addresses)(const Team *team, uint64_t handle, Address *buffers, Address *signal_pads);
+  Status (*enqueue)(const Team *team, const Signal *signal, uint64_t timeout_ms);
+};
+
+}  // namespace pinhold
+
+#define PINHOLD_ABI_VERSION 0x2e800028

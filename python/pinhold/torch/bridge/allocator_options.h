@@ -26,7 +26,6 @@ inline Options parse_options(const std::string& text) {
     for (size_t key = 0; key < tokens.size(); key = tokens.skipKey(key) + 2) {
       options[tokens[key]] = tokens[tokens.skipKey(key)];
     }
-    return true;
   });
   return options;
 }
@@ -96,7 +95,7 @@ inline void warn_of_earlier_options(Memory memory) {
   warn_of_options(c10::CachingAllocator::getAllocatorSettings(), memory);
 }
 
-#if PINHOLD_TORCH >= 211
+#if PINHOLD_HAS_OPTIONS_HOOK
 using OptionsHook = std::function<void(const std::string&)>;
 
 // What torch calls with the options that a program sets later.

@@ -3,29 +3,36 @@
 
 #include <c10/core/Allocator.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <torch/csrc/api/include/torch/version.h>
 
 #include <cstring>
 #include <functional>
 #include <optional>
+#include <string>
 
 #include "abi.h"
+#include "compat.h"
 
-// 211 for torch 2.11.
-#define PINHOLD_TORCH (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR)
-
-#if PINHOLD_TORCH < 211
+#if !PINHOLD_HAS_NATIVE_HANDLE
 #include <c10/cuda/CUDAStream.h>
 #endif
 
+#define PINHOLD_EXPORT extern "C" __attribute__((visibility("default")))
+
 namespace pinhold {
+
+// Above torch's own allocators, which have 0.
+constexpr uint8_t kPriority = 1;
 
 constexpr const char* kOtherVersion =
     "the bridge and the extension module are from different versions; reinstall pinhold";
 
-#if PINHOLD_TORCH >= 211
+#if PINHOLD_HAS_HOST_GRAPH_POOLS
 inline PoolId id_of(c10::MempoolId_t pool) {
   return {pool.first, pool.second};
+}
+
+inline c10::MempoolId_t torch_id(PoolId pool) {
+  return {pool._0, pool._1};
 }
 #endif
 
@@ -39,11 +46,15 @@ inline uintptr_t handle_of(c10::Stream stream) {
   if (stream.device_type() == c10::kCPU) {
     return static_cast<uintptr_t>(stream.id());
   }
-#if PINHOLD_TORCH >= 211
+#if PINHOLD_HAS_NATIVE_HANDLE
   return reinterpret_cast<uintptr_t>(stream.native_handle());
 #else
   return reinterpret_cast<uintptr_t>(c10::cuda::CUDAStream(stream).stream());
 #endif
+}
+
+inline TorchStream core_stream(c10::Stream stream) {
+  return {handle_of(stream), stream.device_index(), is_lasting(stream)};
 }
 
 inline std::optional<c10::Stream> current_stream() {
@@ -54,13 +65,38 @@ inline std::optional<c10::Stream> current_stream() {
   return cuda->getStream(cuda->getDevice());
 }
 
-// For calls whose caller cannot take an exception. One counts as a no.
+// For calls whose caller cannot take an exception. Returns null, or the text of what `call` threw,
+// which lasts until this thread's next failure.
+const char* failure_of(auto call) noexcept {
+  thread_local std::string failure;
+  try {
+    call();
+    return nullptr;
+  } catch (const c10::Error& error) {
+    failure = error.what_without_backtrace();
+  } catch (const std::exception& error) {
+    failure = error.what();
+  } catch (...) {
+    failure = "an exception of an unknown type was thrown";
+  }
+  return failure.c_str();
+}
+
+// False if `call` throws or returns false. It is safe while a thread exits, as it keeps no text.
 bool quietly(auto call) noexcept {
   try {
-    return call();
+    if constexpr (std::is_void_v<decltype(call())>) {
+      return call(), true;
+    } else {
+      return call();
+    }
   } catch (...) {
     return false;
   }
+}
+
+inline bool is_failure(Status status) {
+  return C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed);
 }
 
 [[noreturn]] C10_NOINLINE inline void raise(Status status, const char* message) {
@@ -68,9 +104,9 @@ bool quietly(auto call) noexcept {
   TORCH_CHECK(false, message);
 }
 
-inline Status checked(Status status, const char* (*last_error)()) {
-  if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
-    raise(status, last_error());
+inline Status checked(Status status, const Base& base) {
+  if (is_failure(status)) {
+    raise(status, base.last_error());
   }
   return status;
 }
@@ -85,21 +121,19 @@ inline void warn_of_history(bool is_wanted) {
 
 // The host allocator's filters take a c10::Stream, and the device allocator's a handle.
 template <typename Stream>
-Filter wrap(std::function<bool(Stream)> filter) {
-  using TorchFilter = decltype(filter);
+TorchFilter wrap(std::function<bool(Stream)> filter) {
+  using Function = decltype(filter);
   // Nothing else tells a graph's `begin` from any other. Its filter is a lambda of that class.
   const bool of_a_graph = std::strstr(filter.target_type().name(), "CUDAGraph") != nullptr;
   return {
-      new TorchFilter(std::move(filter)),
+      new Function(std::move(filter)),
       of_a_graph,
-      // Earlier ones release a graph's pool once, however many conditional nodes it has.
-      PINHOLD_TORCH >= 216,
-      [](uintptr_t* handle, int* device) noexcept {
+      PINHOLD_HAS_RELEASE_FOR_EACH_BEGIN,
+      [](TorchStream* out) noexcept {
         return quietly([&] {
           const auto stream = current_stream();
           if (stream) {
-            *handle = handle_of(*stream);
-            *device = stream->device_index();
+            *out = core_stream(*stream);
           }
           return stream.has_value();
         });
@@ -108,7 +142,7 @@ Filter wrap(std::function<bool(Stream)> filter) {
         return quietly([&] {
           const c10::Stream fallback(c10::Stream::DEFAULT, c10::Device(c10::kCUDA, 0));
           const c10::Stream stream = current_stream().value_or(fallback);
-          const auto& accepts = *static_cast<TorchFilter*>(context);
+          const auto& accepts = *static_cast<Function*>(context);
           if constexpr (std::is_pointer_v<Stream>) {
             return accepts(reinterpret_cast<Stream>(handle_of(stream)));
           } else {
@@ -116,7 +150,7 @@ Filter wrap(std::function<bool(Stream)> filter) {
           }
         });
       },
-      [](void* context) noexcept { delete static_cast<TorchFilter*>(context); },
+      [](void* context) noexcept { delete static_cast<Function*>(context); },
   };
 }
 

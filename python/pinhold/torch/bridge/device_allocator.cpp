@@ -15,25 +15,22 @@
 namespace pinhold {
 namespace {
 
-// Above torch's own allocator, which has 0.
-constexpr uint8_t kPriority = 1;
-
 // The default stream, and then the side streams.
-size_t list_streams(int device, uintptr_t* handles) noexcept {
-  static_assert(kPriorities * kStreamsInAPool < kMostStreams);
+size_t list_streams(int device, StreamHandles* handles) noexcept {
+  static_assert(kPriorities * kStreamsInAPool < std::extent_v<StreamHandles>);
   std::vector<uintptr_t> streams;
-  if (!quietly([&] { return streams = pooled_streams(device), true; })) {
+  if (!quietly([&] { streams = pooled_streams(device); })) {
     // No driver resolves this, so the core learns that there are streams which it cannot name.
     streams = {UINTPTR_MAX};
   }
-  handles[0] = 0;
-  std::copy(streams.begin(), streams.end(), handles + 1);
+  (*handles)[0] = 0;
+  std::ranges::copy(streams, *handles + 1);
   return streams.size() + 1;
 }
 
-class DeviceAllocator final : public ReportingAllocator {
+class DeviceBridge final : public ReportingAllocator {
  public:
-  explicit DeviceAllocator(CUDAAllocator* previous) : previous_(previous) {}
+  explicit DeviceBridge(CUDAAllocator* previous) : previous_(previous) {}
 
   std::string name() override {
     return is_parsing_options_ ? previous_->name() : "pinhold";
@@ -71,7 +68,7 @@ class DeviceAllocator final : public ReportingAllocator {
     return owner_of(allocate_on(device, size), device);
   }
 
-#if PINHOLD_TORCH >= 213
+#if PINHOLD_HAS_ALLOCATE_WITH_ADDRESS
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
     TORCH_CHECK(is_caching(), "pinhold: an exact address needs the caching that is turned off");
     const DeviceIndex device = current_device();
@@ -79,19 +76,21 @@ class DeviceAllocator final : public ReportingAllocator {
   }
 #endif
 
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_ALLOCATION_STREAM_INFO
   // Without an answer, a lazy clone would copy at once.
   std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* address) const override {
-    int device = 0;
+    uint32_t device = 0;
     Origin origin{};
-    if (check(table.origin(table.all, address, &device, &origin)) != Status::Ok) {
+    if (check(table.origin(table.all, const_cast<void*>(address), &device, &origin)) != Status::Ok) {
       return std::nullopt;
     }
-    const bool is_private = origin.pool.first != 0 || origin.pool.second != 0;
-    const auto handle = static_cast<cudaStream_t>(origin.stream);
+    const bool is_private = torch_id(origin.pool) != MempoolId_t{0, 0};
+    const auto handle = reinterpret_cast<cudaStream_t>(origin.stream);
     return {{stream_of(handle, static_cast<DeviceIndex>(device)), origin.capture, is_private}};
   }
+#endif
 
+#if PINHOLD_HAS_SEGMENT_RESTORE
   void restoreExpandableSegment(
       DeviceIndex,
       cudaStream_t,
@@ -133,13 +132,14 @@ class DeviceAllocator final : public ReportingAllocator {
 
   void recordStream(const c10::DataPtr& data, CUDAStream stream) override {
     if (data.get() != nullptr && data.get_deleter() == &deleter) {
-      check(table.record(on(data.device().index()), data.get_context(), queue_of(stream)));
+      const TorchStream ours = core_cuda_stream(stream);
+      check(table.record_stream(on(data.device().index()), data.get_context(), &ours));
     }
   }
 
   // A MemPool's destructor names its pool, and an exception there would end the process.
   void emptyCache(MempoolId_t pool) override {
-    const Status status = table.trim(table.all, id_of(pool));
+    const Status status = table.empty_cache(table.all, id_of(pool));
     check(pool == MempoolId_t{0, 0} ? status : Status::Ok);
   }
 
@@ -251,20 +251,19 @@ std::function<void()> undo_install;
 } // namespace
 } // namespace pinhold
 
-extern "C" __attribute__((visibility("default"))) void pinhold_include_stream(
-    c10::StreamId id, int device) noexcept {
+PINHOLD_EXPORT void pinhold_include_stream(c10::StreamId id, int device) noexcept {
   using namespace pinhold;
   quietly([&] {
     const auto stream = CUDAStream::unpack3(id, static_cast<DeviceIndex>(device), c10::kCUDA);
-    return table.include_stream(on(stream.device_index()), queue_of(stream)) == Status::Ok;
+    const TorchStream ours = core_cuda_stream(stream);
+    table.include_stream(on(stream.device_index()), &ours);
   });
 }
 
 // Returns null, or why torch was left as it was.
-extern "C" __attribute__((visibility("default"))) const char* pinhold_install_device(
-    const pinhold::DeviceTable* table) noexcept {
+PINHOLD_EXPORT const char* pinhold_install_device(const pinhold::DeviceTable* table) noexcept {
   using namespace pinhold;
-  if (table->version != kTableVersion) {
+  if (table->base.version != PINHOLD_ABI_VERSION) {
     return kOtherVersion;
   }
   auto* previous = caching::get();
@@ -276,11 +275,11 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_de
     return "another allocator has been plugged into torch; give it to a MemPool instead";
   }
   pinhold::table = *table;
-  table->set_client({&list_streams, [](int device, Action action, const Place& place) noexcept {
-                       trackers.queue(device, action, place);
+  table->set_client({&list_streams, [](int device, Action action, const Place* place) noexcept {
+                       trackers.queue(device, action, *place);
                      }});
   // Never deleted: tensors are freed until the process ends.
-  auto* allocator = new DeviceAllocator(previous);
+  auto* allocator = new DeviceBridge(previous);
   // torch.accelerator asks the first, and torch.cuda the second.
   c10::Allocator* const generic = c10::GetAllocator(c10::kCUDA);
   c10::SetAllocator(c10::kCUDA, allocator, kPriority);
@@ -299,12 +298,12 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_de
 }
 
 // For an install() whose next step has failed. CUDA has not started in between.
-extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_device() noexcept {
+PINHOLD_EXPORT void pinhold_uninstall_device() noexcept {
   pinhold::undo_install();
 }
 
 // Calls `allocated` with each new block of a MemPool, whichever allocator torch has.
-extern "C" __attribute__((visibility("default"))) void pinhold_watch_pools(
+PINHOLD_EXPORT void pinhold_watch_pools(
     void (*allocated)(void* address, size_t size) noexcept) noexcept {
   using namespace pinhold;
   const auto tracker = [=](const TraceEntry& entry) {
@@ -313,5 +312,5 @@ extern "C" __attribute__((visibility("default"))) void pinhold_watch_pools(
     }
   };
   // An allocator that takes no tracker has no MemPool either.
-  quietly([&] { return caching::attachAllocatorTraceTracker(tracker), true; });
+  quietly([&] { caching::attachAllocatorTraceTracker(tracker); });
 }

@@ -20,9 +20,9 @@ Trackers& trackers = *new Trackers;
 auto& observers = *new Listeners<caching::OutOfMemoryObserver>;
 
 Status check(Status status) {
-  if (C10_UNLIKELY(status == Status::OutOfMemory || status == Status::Failed)) {
+  if (is_failure(status)) {
     // A tracker may call the core again.
-    const std::string message = table.last_error();
+    const std::string message = table.base.last_error();
     trackers.deliver();
     raise(status, message.c_str());
   }
@@ -40,29 +40,28 @@ T ask(auto function, auto... arguments) {
 // `take` is called with each item, and must outlive the sink.
 template <typename T, typename Take>
 Sink<T> sink(Take& take) {
-  return {&take, [](void* context, const T& item) noexcept { (*static_cast<Take*>(context))(item); }};
+  return {&take, [](void* context, const T* item) noexcept { (*static_cast<Take*>(context))(*item); }};
 }
 
 Device on(DeviceIndex device) {
   return {table.all, device};
 }
 
-Queue queue_of(CUDAStream stream) {
+// Unlike `core_stream`, it takes no virtual call.
+TorchStream core_cuda_stream(CUDAStream stream) {
   return {reinterpret_cast<uintptr_t>(stream.stream()), stream.device_index(), is_lasting(stream)};
 }
 
 // A block that is about to be freed still counts in the core's figures.
 C10_NOINLINE void tell_profiler(void* address, bool freeing) {
-  int device = 0;
-  Usage usage{};
-  if (table.usage(table.all, address, &device, &usage) == Status::Ok) {
+  if (Usage usage{}; table.usage(table.all, address, &usage) == Status::Ok) {
     const auto size = static_cast<int64_t>(usage.block);
     c10::reportMemoryUsageToProfiler(
         address,
         freeing ? -size : size,
         usage.allocated - (freeing ? usage.block : 0),
         usage.reserved,
-        c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
+        c10::Device(c10::kCUDA, static_cast<DeviceIndex>(usage.device)));
   }
 }
 
@@ -91,9 +90,8 @@ c10::DataPtr owner_of(void* address, DeviceIndex device) {
 }
 
 bool is_cached(void* address) {
-  int device = 0;
   Usage usage{};
-  return table.usage(table.all, address, &device, &usage) == Status::Ok;
+  return table.usage(table.all, address, &usage) == Status::Ok;
 }
 
 // Libraries register callbacks that free the tensors which they cache.
@@ -105,26 +103,26 @@ bool run_free_memory_callbacks() {
   return has_freed;
 }
 
-C10_NOINLINE void* retry_or_fail(Status status, DeviceIndex device, size_t size, Queue queue) {
+C10_NOINLINE void* retry_or_fail(Status status, DeviceIndex device, size_t size, TorchStream stream) {
   // A callback, a tracker or an observer may call the core again.
-  std::string message = table.last_error();
+  std::string message = table.base.last_error();
   if (status == Status::OutOfMemory && run_free_memory_callbacks()) {
     void* address = nullptr;
-    if (status = table.allocate(on(device), size, queue, &address); status == Status::Ok) {
+    if (status = table.allocate(on(device), size, &stream, &address); status == Status::Ok) {
       return address;
     }
-    message = table.last_error();
+    message = table.base.last_error();
   }
   trackers.deliver();
   if (status == Status::OutOfMemory) {
-    const Gauges all = ask<DeviceFigures>(table.stats, on(device)).sizes[0];
+    const Gauges all = ask<DeviceStats>(table.stats, on(device)).all;
     c10::reportOutOfMemoryToProfiler(
         static_cast<int64_t>(size),
         all.allocated_bytes.current,
         all.reserved_bytes.current,
         c10::Device(c10::kCUDA, device));
     const auto [free, total] = caching::get()->getMemoryInfo(device);
-    trackers.tell(TraceEntry::OOM, device, {free, size, {}, reinterpret_cast<void*>(queue.handle)});
+    trackers.tell(TraceEntry::OOM, device, {free, size, {}, stream.handle});
     const auto allowed = std::llround(ask<double>(table.fraction, on(device)) * total);
     observers.call(device, size, allowed, free);
   }
@@ -154,10 +152,10 @@ void* allocate_on(DeviceIndex device, size_t size) {
     has_context = true;
   }
   void* address = nullptr;
-  const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
-  if (const Status status = table.allocate(on(device), size, queue, &address);
+  const TorchStream stream = core_cuda_stream(c10::cuda::getCurrentCUDAStream(device));
+  if (const Status status = table.allocate(on(device), size, &stream, &address);
       C10_UNLIKELY(status != Status::Ok)) {
-    address = retry_or_fail(status, device, size, queue);
+    address = retry_or_fail(status, device, size, stream);
   }
   return reported(address);
 }
@@ -166,8 +164,8 @@ void* allocate_on(DeviceIndex device, size_t size) {
   if (size == 0) {
     return nullptr;
   }
-  const Queue queue = queue_of(c10::cuda::getCurrentCUDAStream(device));
-  check(table.allocate_at(on(device), size, queue, address));
+  const TorchStream stream = core_cuda_stream(c10::cuda::getCurrentCUDAStream(device));
+  check(table.allocate_at(on(device), size, &stream, address));
   return reported(address);
 }
 

@@ -6,7 +6,6 @@
 #include <dlfcn.h>
 
 #include <cstring>
-#include <string>
 
 #include "device_trace.h"
 
@@ -30,53 +29,36 @@ struct PoolHooks {
   std::shared_ptr<caching::CUDAAllocator> supplier;
   Trackers& trackers;
 
-  void track(TraceEntry::Action action, void* address, size_t len, void* stream) const {
+  void track(TraceEntry::Action action, void* address, size_t len, size_t stream) const {
     trackers.tell(action, device, {reinterpret_cast<size_t>(address), len, id_of(pool), stream});
   }
 
-  // Returns null, or the text of what `call` threw.
-  static const char* attempt(void* context, auto call) noexcept {
-    thread_local std::string failure;
-    try {
-      call(*static_cast<const PoolHooks*>(context));
-      return nullptr;
-    } catch (const c10::Error& error) {
-      failure = error.what_without_backtrace();
-    } catch (const std::exception& error) {
-      failure = error.what();
-    } catch (...) {
-      failure = "a pool's allocator or tracker threw";
-    }
-    return failure.c_str();
+  static const PoolHooks& of(void* context) {
+    return *static_cast<const PoolHooks*>(context);
   }
 
-  Hooks for_core() const {
+  TorchHooks for_core() const {
     return {
         new PoolHooks(*this),
         supplier != nullptr,
         [](void* context, size_t len, void** address) noexcept {
-          return attempt(context, [&](const PoolHooks& hooks) {
+          return failure_of([&] {
             try {
-              *address = hooks.supplier->raw_alloc(len);
+              *address = of(context).supplier->raw_alloc(len);
             } catch (const c10::OutOfMemoryError&) {
               *address = nullptr;
             }
           });
         },
-        [](void* context, void* address, size_t len, void* stream) noexcept {
-          return attempt(context, [&](const PoolHooks& hooks) {
-            hooks.track(TraceEntry::SEGMENT_ALLOC, address, len, stream);
-          });
+        [](void* context, void* address, size_t len, size_t stream) noexcept {
+          return failure_of(
+              [&] { of(context).track(TraceEntry::SEGMENT_ALLOC, address, len, stream); });
         },
-        [](void* context, void* address, size_t len, void* stream) noexcept {
-          attempt(context, [&](const PoolHooks& hooks) {
-            hooks.track(TraceEntry::SEGMENT_FREE, address, len, stream);
-          });
-          return attempt(context, [&](const PoolHooks& hooks) {
-            if (hooks.supplier) {
-              hooks.supplier->raw_delete(address);
-            }
-          });
+        [](void* context, void* address, size_t len, size_t stream) noexcept {
+          quietly([&] { of(context).track(TraceEntry::SEGMENT_FREE, address, len, stream); });
+          if (const auto& supplier = of(context).supplier) {
+            quietly([&] { supplier->raw_delete(address); });
+          }
         },
         [](void* context) noexcept { delete static_cast<PoolHooks*>(context); },
     };

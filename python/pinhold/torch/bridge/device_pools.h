@@ -9,8 +9,8 @@ namespace {
 
 using c10::MempoolId_t;
 
-struct PoolState final : caching::AllocatorState {
-  ~PoolState() override {
+struct PoolCheckpoint final : caching::AllocatorState {
+  ~PoolCheckpoint() override {
     table.drop_checkpoint(checkpoint);
   }
 
@@ -27,7 +27,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
 
   void endAllocateToPool(DeviceIndex device, MempoolId_t pool) override {
     TORCH_CHECK(
-        ask<bool>(table.end_pool, on(device), id_of(pool)),
+        check(table.end_pool(on(device), id_of(pool))) == Status::Ok,
         "pinhold: pool (", pool.first, ", ", pool.second, ") is not recording");
   }
 
@@ -37,7 +37,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
   }
 
   void setUseOnOOM(DeviceIndex device, MempoolId_t pool, bool use) noexcept override {
-    table.set_lending(on(device), id_of(pool), use);
+    table.set_use_on_oom(on(device), id_of(pool), use);
   }
 
   void createOrIncrefPool(
@@ -47,7 +47,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
-    check(table.forbid_splitting(on(device), id_of(pool)));
+    check(table.set_no_split(on(device), id_of(pool)));
   }
 
   int getPoolUseCount(DeviceIndex device, MempoolId_t pool) override {
@@ -64,7 +64,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
 
   std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex device, MempoolId_t pool)
       override {
-    auto state = std::make_shared<PoolState>();
+    auto state = std::make_shared<PoolCheckpoint>();
     state->device = device;
     check(table.checkpoint(on(device), id_of(pool), &state->checkpoint));
     return state;
@@ -72,7 +72,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
 
   caching::CheckpointDelta setCheckpointPoolState(
       DeviceIndex device, std::shared_ptr<caching::AllocatorState> state) override {
-    const auto* ours = dynamic_cast<const PoolState*>(state.get());
+    const auto* ours = dynamic_cast<const PoolCheckpoint*>(state.get());
     TORCH_CHECK(ours && ours->device == device, "pinhold: the checkpoint is not of this device");
     caching::CheckpointDelta delta;
     auto freed = [&](void* address) { delta.ptrs_freed.push_back(address); };
@@ -81,7 +81,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
     return delta;
   }
 
-#if PINHOLD_TORCH >= 213
+#if PINHOLD_HAS_CAPTURE_MARKS
   void markCaptureBegin(DeviceIndex) override {
     ++captures_;
   }
@@ -91,7 +91,7 @@ class PoolingAllocator : public caching::CUDAAllocator {
   }
 #endif
 
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_CAPTURE_CONTEXT
   // As torch's own allocator does, this spares eager callers a call of the driver.
   bool isCaptureContext(DeviceIndex device) override {
     return captures_ > 0 && CUDAAllocator::isCaptureContext(device);

@@ -1,7 +1,9 @@
-// The allocator's methods for figures, snapshots and observers. Only the device bridge includes this.
+// The allocator's methods for stats, snapshots and observers. Only the device bridge includes this.
 #pragma once
 
 #include <c10/core/CachingDeviceAllocator.h>
+
+#include <span>
 
 #include "device_pools.h"
 
@@ -12,22 +14,21 @@ c10::CachingAllocator::Stat to_torch(const Gauge& gauge) {
   return {gauge.current, gauge.peak, gauge.added, gauge.removed};
 }
 
-c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceFigures& ours) {
+c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceStats& ours) {
   c10::CachingDeviceAllocator::DeviceStats stats;
-  for (size_t size = 0; size < std::size(ours.sizes); ++size) {
-    const auto copy = [&](auto& to, Gauge Gauges::* from) {
-      to[size] = to_torch(ours.sizes[size].*from);
-    };
-    copy(stats.allocation, &Gauges::allocated_blocks);
-    copy(stats.allocated_bytes, &Gauges::allocated_bytes);
-    copy(stats.requested_bytes, &Gauges::requested_bytes);
-    copy(stats.active, &Gauges::active_blocks);
-    copy(stats.active_bytes, &Gauges::active_bytes);
-    copy(stats.segment, &Gauges::reserved_pages);
-    copy(stats.reserved_bytes, &Gauges::reserved_bytes);
-    copy(stats.inactive_split, &Gauges::stranded_ranges);
-    copy(stats.inactive_split_bytes, &Gauges::stranded_bytes);
-  }
+  // In the order of torch's StatType.
+  const auto copy = [&](auto& to, Gauge Gauges::* from) {
+    to = {to_torch(ours.all.*from), to_torch(ours.small.*from), to_torch(ours.large.*from)};
+  };
+  copy(stats.allocation, &Gauges::allocated_blocks);
+  copy(stats.allocated_bytes, &Gauges::allocated_bytes);
+  copy(stats.requested_bytes, &Gauges::requested_bytes);
+  copy(stats.active, &Gauges::active_blocks);
+  copy(stats.active_bytes, &Gauges::active_bytes);
+  copy(stats.segment, &Gauges::reserved_pages);
+  copy(stats.reserved_bytes, &Gauges::reserved_bytes);
+  copy(stats.inactive_split, &Gauges::stranded_ranges);
+  copy(stats.inactive_split_bytes, &Gauges::stranded_bytes);
   stats.num_alloc_retries = ours.retries;
   stats.num_ooms = ours.refusals;
   stats.num_sync_all_streams = ours.drains;
@@ -43,16 +44,16 @@ c10::CachingDeviceAllocator::SegmentInfo to_torch(const SegmentRow& row) {
   segment.registration_counter = static_cast<int32_t>(row.serial);
   segment.address = row.address;
   segment.total_size = row.len;
-  segment.stream = row.stream;
+  segment.stream = reinterpret_cast<void*>(row.stream);
   segment.is_large = !row.small;
-  segment.is_expandable = row.paged;
-  segment.owner_private_pool_id = {row.pool.first, row.pool.second};
-  for (const Piece* piece = row.pieces; piece != row.pieces + row.piece_count; ++piece) {
+  segment.is_expandable = row.expandable;
+  segment.owner_private_pool_id = torch_id(row.pool);
+  for (const auto& ours : std::span(row.blocks, row.block_count)) {
     auto& block = segment.blocks.emplace_back();
-    block.size = piece->len;
-    block.requested_size = piece->requested;
-    block.allocated = piece->state == BlockState::Owned;
-    block.active = piece->state != BlockState::Free;
+    block.size = ours.len;
+    block.requested_size = ours.requested;
+    block.allocated = ours.state == BlockState::Owned;
+    block.active = ours.state != BlockState::Free;
     segment.requested_size += block.requested_size;
     segment.allocated_size += block.allocated ? block.size : 0;
     segment.active_size += block.active ? block.size : 0;
@@ -63,10 +64,10 @@ c10::CachingDeviceAllocator::SegmentInfo to_torch(const SegmentRow& row) {
 class ReportingAllocator : public PoolingAllocator {
  public:
   caching::DeviceStats getDeviceStats(DeviceIndex device) override {
-    auto stats = to_torch(ask<DeviceFigures>(table.stats, on(device)));
-#if PINHOLD_TORCH >= 213
+    auto stats = to_torch(ask<DeviceStats>(table.stats, on(device)));
+#if PINHOLD_HAS_STATS_BY_POOL
     auto take = [&](const PoolRow& row) {
-      auto& reserved = stats.reserved_bytes_by_private_pools[{row.pool.first, row.pool.second}];
+      auto& reserved = stats.reserved_bytes_by_private_pools[torch_id(row.pool)];
       std::ranges::transform(row.reserved, reserved.begin(), [](auto& g) { return to_torch(g); });
     };
     check(table.reserved_by_pool(on(device), sink<PoolRow>(take)));
@@ -75,11 +76,11 @@ class ReportingAllocator : public PoolingAllocator {
   }
 
   void resetAccumulatedStats(DeviceIndex device) override {
-    check(table.reset_totals(on(device)));
+    check(table.reset_accumulated_stats(on(device)));
   }
 
   void resetPeakStats(DeviceIndex device) override {
-    check(table.reset_peaks(on(device)));
+    check(table.reset_peak_stats(on(device)));
   }
 
   C10_NOINLINE caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
@@ -93,7 +94,7 @@ class ReportingAllocator : public PoolingAllocator {
       for (const auto& segment : info.segments) {
         active += segment.device == device ? segment.active_size : 0;
       }
-      trackers.tell(TraceEntry::SNAPSHOT, device, {0, active, id_of(pool), nullptr});
+      trackers.tell(TraceEntry::SNAPSHOT, device, {0, active, id_of(pool), 0});
     }
     info.device_traces.resize(device_count_);
     info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();

@@ -10,7 +10,6 @@
 #include <vector>
 
 #include "common.h"
-#include "device_table.h"
 
 namespace pinhold {
 
@@ -72,15 +71,17 @@ class Trackers {
 
   // A segment is told of by its pool's hooks, which can fail the request or come before the free.
   void queue(int device, Action action, const Place& place) {
-    constexpr TraceEntry::Action kActions[] = {
-        TraceEntry::ALLOC,
-        TraceEntry::FREE_REQUESTED,
-        TraceEntry::FREE_COMPLETED,
-        TraceEntry::SEGMENT_MAP,
-        TraceEntry::SEGMENT_UNMAP};
-    if (const auto index = static_cast<size_t>(action); index < std::size(kActions)) {
-      const std::lock_guard lock(queue_mutex_);
-      queue_.push_back(entry(kActions[index], device, place));
+    constexpr std::pair<Action, TraceEntry::Action> kActions[] = {
+        {Action::Allocate, TraceEntry::ALLOC},
+        {Action::Free, TraceEntry::FREE_REQUESTED},
+        {Action::Reuse, TraceEntry::FREE_COMPLETED},
+        {Action::MapPage, TraceEntry::SEGMENT_MAP},
+        {Action::UnmapPage, TraceEntry::SEGMENT_UNMAP}};
+    for (const auto& [ours, torchs] : kActions) {
+      if (action == ours) {
+        const std::lock_guard lock(queue_mutex_);
+        queue_.push_back(entry(torchs, device, place));
+      }
     }
   }
 
@@ -100,9 +101,9 @@ class Trackers {
  private:
   static TraceEntry entry(TraceEntry::Action action, int device, const Place& place) {
     const auto index = static_cast<c10::DeviceIndex>(device);
-    const c10::MempoolId_t pool{place.pool.first, place.pool.second};
+    auto* const stream = reinterpret_cast<void*>(place.stream);
     const auto now = c10::getApproximateTime();
-    return {action, index, place.address, place.size, place.stream, pool, now};
+    return {action, index, place.address, place.size, stream, torch_id(place.pool), now};
   }
 
   C10_NOINLINE void deliver_queue() noexcept {
@@ -112,7 +113,7 @@ class Trackers {
       const TraceEntry next = std::move(queue_.front());
       queue_.pop_front();
       lock.unlock();
-      if (!quietly([&] { return trackers_.call(next), true; })) {
+      if (!quietly([&] { trackers_.call(next); })) {
         TORCH_WARN_ONCE("pinhold: an allocator trace tracker threw an exception");
       }
     }

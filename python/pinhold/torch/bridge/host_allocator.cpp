@@ -7,21 +7,16 @@
 #include <atomic>
 
 #include "common.h"
-#include "host_table.h"
 
-// Earlier releases have only options that mean nothing to pinhold.
-#if PINHOLD_TORCH >= 210
+#if PINHOLD_HAS_OPTIONS
 #include "allocator_options.h"
 #endif
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
 #include "host_mem_pools.h"
 #endif
 
 namespace pinhold {
 namespace {
-
-// Above torch's own allocator, which has 0.
-constexpr uint8_t kPriority = 1;
 
 void add(at::Stat& sum, const Gauge& gauge) {
   sum.current += gauge.current;
@@ -40,9 +35,9 @@ void add(at::DurationStat& sum, const Timing& timing) {
 
 // Tensors and graphs from before the install belong to the previous allocator, so it still hears
 // of whatever the core does not know.
-class HostAllocator final : public at::HostAllocator {
+class HostBridge final : public at::HostAllocator {
  public:
-  HostAllocator(const HostTable& table, at::HostAllocator* previous)
+  HostBridge(const HostTable& table, at::HostAllocator* previous)
       : table_(table), previous_(previous) {}
 
   at::DataPtr allocate(size_t size) override {
@@ -57,14 +52,15 @@ class HostAllocator final : public at::HostAllocator {
   }
 
   bool record_event(void* address, void* context, c10::Stream stream) override {
-    const auto covers = is_lasting(stream) ? Covers::UntilFreeOnLastingStream : Covers::UntilFree;
-    const uintptr_t handle = handle_of(stream);
-    const int device = stream.device_index();
-    if (check(table_.record(table_.host, address, handle, device, covers)) == Status::Ok ||
+    const TorchStream ours = core_stream(stream);
+    if (check(table_.record_stream(table_.host, address, &ours)) == Status::Ok ||
         (stream.device_type() == at::kCUDA && previous_->record_event(address, context, stream))) {
       return true;
     }
-    if (table_.is_capturing(table_.host, handle, device)) {
+    // It stays false if that cannot be told.
+    bool is_capturing = false;
+    table_.is_capturing(table_.host, &ours, &is_capturing);
+    if (is_capturing) {
       TORCH_WARN_ONCE(
           "pinhold: a CUDA graph has captured a copy of host memory that is pageable, or that "
           "another library pinned. Nothing keeps that memory for the graph's replays. Allocate it "
@@ -74,7 +70,7 @@ class HostAllocator final : public at::HostAllocator {
   }
 
   void empty_cache() override {
-    check(table_.trim(table_.host));
+    check(table_.empty_cache(table_.host));
     previous_->empty_cache();
   }
 
@@ -82,7 +78,7 @@ class HostAllocator final : public at::HostAllocator {
     HostStats ours{};
     check(table_.stats(table_.host, &ours));
     at::HostStats stats = previous_->get_stats();
-#if PINHOLD_TORCH >= 210
+#if PINHOLD_HAS_ACTIVE_HOST_STATS
     add(stats.active_requests, ours.active_blocks);
     add(stats.active_bytes, ours.active_bytes);
     add(stats.allocations, ours.reserved_extents);
@@ -101,24 +97,23 @@ class HostAllocator final : public at::HostAllocator {
   }
 
   void reset_accumulated_stats() override {
-    check(table_.reset_totals(table_.host));
+    check(table_.reset_accumulated_stats(table_.host));
     previous_->reset_accumulated_stats();
   }
 
   void reset_peak_stats() override {
-    check(table_.reset_peaks(table_.host));
+    check(table_.reset_peak_stats(table_.host));
     previous_->reset_peak_stats();
   }
 
-  // Before this release, a captured copy's record_event is all that tells of a graph.
-#if PINHOLD_TORCH >= 211
+#if PINHOLD_HAS_HOST_GRAPH_POOLS
   void begin_allocate_to_pool(c10::MempoolId_t pool, std::function<bool(c10::Stream)> filter)
       override {
     if (!serves()) {
       return previous_->begin_allocate_to_pool(pool, std::move(filter));
     }
     check(table_.begin_pool(table_.host, id_of(pool), wrap(filter)));
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
     auto undo = c10::make_scope_exit([&] {
       table_.end_pool(table_.host, id_of(pool));
       table_.release_pool(table_.host, id_of(pool));
@@ -130,7 +125,7 @@ class HostAllocator final : public at::HostAllocator {
 
   void end_allocate_to_pool(c10::MempoolId_t pool) override {
     bool is_ours_alone = check(table_.end_pool(table_.host, id_of(pool))) != Status::NotOurs;
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
     is_ours_alone = mem_pools_.end_untold_capture(pool);
 #endif
     if (!is_ours_alone) {
@@ -141,16 +136,16 @@ class HostAllocator final : public at::HostAllocator {
   // A graph's destructor calls this, so an exception would end the process.
   void release_pool(c10::MempoolId_t pool) noexcept override {
     bool is_ours_alone = table_.release_pool(table_.host, id_of(pool)) != Status::NotOurs;
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
     is_ours_alone = mem_pools_.release_untold_use(pool);
 #endif
     if (!is_ours_alone) {
-      quietly([&] { return previous_->release_pool(pool), true; });
+      quietly([&] { previous_->release_pool(pool); });
     }
   }
 #endif
 
-#if PINHOLD_TORCH >= 214
+#if PINHOLD_HAS_HOST_HISTORY
   void record_history(
       bool enabled,
       c10::CachingDeviceAllocator::CreateContextFn,
@@ -161,7 +156,7 @@ class HostAllocator final : public at::HostAllocator {
   }
 #endif
 
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
   void create_pool(c10::MempoolId_t pool) override {
     previous_->create_pool(pool);
   }
@@ -202,11 +197,11 @@ class HostAllocator final : public at::HostAllocator {
 
  private:
   Status check(Status status) const {
-    return checked(status, table_.last_error);
+    return checked(status, table_.base);
   }
 
   bool is_in_mem_pool() const {
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
     return mem_pools_.is_routed();
 #else
     return false;
@@ -230,7 +225,7 @@ class HostAllocator final : public at::HostAllocator {
           "its own pinned allocator. Unset PINHOLD_BACKEND, or run pinhold doctor.");
       return false;
     }
-#if PINHOLD_TORCH >= 210
+#if PINHOLD_HAS_OPTIONS
     warn_of_earlier_options(Memory::Host);
 #endif
     return serves_ = true;
@@ -239,28 +234,27 @@ class HostAllocator final : public at::HostAllocator {
   std::atomic<bool> has_started_ = false, serves_ = false;
   const HostTable table_;
   at::HostAllocator* const previous_;
-#if PINHOLD_TORCH >= 216
+#if PINHOLD_HAS_HOST_MEM_POOLS
   MemPoolRoutes mem_pools_{*previous_};
 #endif
 };
 
 // Never deleted: tensors are freed until the process ends.
-HostAllocator* installed = nullptr;
+HostBridge* installed = nullptr;
 
 } // namespace
 } // namespace pinhold
 
 // Returns null, or why torch was left as it was.
-extern "C" __attribute__((visibility("default"))) const char* pinhold_install_host(
-    const pinhold::HostTable* table) noexcept {
-  if (table->version != pinhold::kTableVersion) {
+PINHOLD_EXPORT const char* pinhold_install_host(const pinhold::HostTable* table) noexcept {
+  if (table->base.version != PINHOLD_ABI_VERSION) {
     return pinhold::kOtherVersion;
   }
   at::HostAllocator* previous = at::getHostAllocator(at::kCUDA);
   if (previous == nullptr) {
     return "this torch has no pinned allocator for CUDA; install a CUDA build of torch";
   }
-  auto* allocator = pinhold::installed = new pinhold::HostAllocator(*table, previous);
+  auto* allocator = pinhold::installed = new pinhold::HostBridge(*table, previous);
   at::setHostAllocator(at::kCUDA, allocator, pinhold::kPriority);
   if (at::getHostAllocator(at::kCUDA) != allocator) {
     return "another library has replaced torch's pinned allocator at a higher priority";
@@ -269,13 +263,13 @@ extern "C" __attribute__((visibility("default"))) const char* pinhold_install_ho
 }
 
 // One of these two follows each install that succeeds.
-extern "C" __attribute__((visibility("default"))) void pinhold_uninstall_host() noexcept {
+PINHOLD_EXPORT void pinhold_uninstall_host() noexcept {
   at::setHostAllocator(at::kCUDA, pinhold::installed->previous(), pinhold::kPriority);
 }
 
-extern "C" __attribute__((visibility("default"))) void pinhold_start_host() noexcept {
+PINHOLD_EXPORT void pinhold_start_host() noexcept {
   pinhold::installed->start_serving();
-#if PINHOLD_TORCH >= 211
+#if PINHOLD_HAS_OPTIONS_HOOK
   pinhold::options_hook() = [earlier = pinhold::options_hook()](const std::string& text) {
     if (earlier) {
       earlier(text);

@@ -16,10 +16,10 @@ constexpr const char* kName = "PINHOLD";
 
 class Gpu {
  public:
-  Gpu(const Endpoint* endpoint, int device) : endpoint(endpoint), device_(device) {}
+  Gpu(EndpointRef endpoint, int device) : endpoint(endpoint), device_(device) {}
 
   // Does for torch's tensors what _stream_pool.py does for pinhold's, which has the reasons.
-  bool include_streams() {
+  void include_streams() {
     if (!has_streams_) {
       const auto streams = pooled_streams(device_);
       check(table.include_streams(endpoint, streams.data(), streams.size()));
@@ -27,10 +27,9 @@ class Gpu {
         has_streams_ = true;
       }
     }
-    return true;
   }
 
-  const Endpoint* const endpoint;
+  const EndpointRef endpoint;
 
  private:
   const int device_;
@@ -82,14 +81,14 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     if (!entry) {
       return;
     }
-    if (!quietly([&] { return gpu(entry.mapped().device).include_streams(); })) {
+    if (!quietly([&] { gpu(entry.mapped().device).include_streams(); })) {
       // Unknown streams may be using it.
       lock.lock();
       blocks_.insert(std::move(entry));
       return;
     }
     for (const auto& [_, handle] : entry.mapped().handles) {
-      handle->retire();
+      handle->free_device_pointers();
     }
   }
 
@@ -141,7 +140,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     const auto covered = is_pooled ? note_paired(*block, key) : Handles{};
     lock.unlock();
     if (replaced && replaced != memory) {
-      replaced->retire();
+      replaced->free_device_pointers();
     }
     for (const auto& [_, old] : covered) {
       old->unpair();
@@ -206,7 +205,7 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     if (std::lock_guard lock(mutex_); gpus_.contains(device)) {
       return gpus_.at(device);
     }
-    const Endpoint* endpoint = nullptr;
+    EndpointRef endpoint = nullptr;
     check(table.open(device, &endpoint));
     std::lock_guard lock(mutex_);
     return gpus_.try_emplace(device, endpoint, device).first->second;
@@ -241,24 +240,22 @@ const auto& allocator = *new auto(c10::make_intrusive<SymmetricAllocator>());
 } // namespace pinhold
 
 // Returns null, or why torch was left as it was.
-extern "C" __attribute__((visibility("default"))) const char* pinhold_install_symmetric(
+PINHOLD_EXPORT const char* pinhold_install_symmetric(
     const pinhold::SymmetricTable* table) noexcept {
   using namespace pinhold;
-  if (table->version != kTableVersion) {
+  if (table->base.version != PINHOLD_ABI_VERSION) {
     return kOtherVersion;
   }
   pinhold::table = *table;
   const bool is_set = quietly([&] {
     symm::register_availability(kName, allocator);
     symm::set_backend(kName);
-    return true;
   });
   return is_set ? nullptr
                 : "torch's symmetric memory has already been used, and its backend cannot change "
                   "after that. Call install(symmetric=True) first";
 }
 
-extern "C" __attribute__((visibility("default"))) void pinhold_note_pooled(
-    void* address, size_t size) noexcept {
-  pinhold::quietly([&] { return pinhold::allocator->note_pooled(address, size), true; });
+PINHOLD_EXPORT void pinhold_note_pooled(void* address, size_t size) noexcept {
+  pinhold::quietly([&] { pinhold::allocator->note_pooled(address, size); });
 }

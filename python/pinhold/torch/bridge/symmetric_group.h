@@ -7,68 +7,53 @@
 #include <string>
 
 #include "common.h"
-#include "symmetric_table.h"
 
 namespace pinhold {
 
 inline SymmetricTable table;
 
 inline void check(Status status) {
-  checked(status, table.last_error);
+  checked(status, table.base);
 }
 
-class Cards {
- public:
-  explicit Cards(c10::intrusive_ptr<c10d::Store> store) : store_(std::move(store)) {}
+// The group's store, through which each rank publishes its info.
+struct RankInfoStore {
+  static std::string key(size_t rank) {
+    return "pinhold/torch-rank-info/" + std::to_string(rank);
+  }
 
-  CardStore functions() {
+  TorchStore for_core() {
     return {
         this,
-        [](void* context, size_t rank, const char* card) noexcept {
-          auto& self = *static_cast<Cards*>(context);
-          return self.attempt([&] { self.store_->set(key(rank), std::string(card)); });
+        [](void* context, size_t rank, const char* info) noexcept {
+          auto& self = *static_cast<RankInfoStore*>(context);
+          return failure_of([&] { self.store->set(key(rank), std::string(info)); });
         },
-        [](void* context, size_t rank, const char** card) noexcept {
-          auto& self = *static_cast<Cards*>(context);
-          return self.attempt([&] {
-            if (self.store_->check({key(rank)})) {
-              self.text_ = self.store_->get_to_str(key(rank));
-              *card = self.text_.c_str();
+        [](void* context, size_t rank, const char** info) noexcept {
+          auto& self = *static_cast<RankInfoStore*>(context);
+          return failure_of([&] {
+            if (self.store->check({key(rank)})) {
+              self.last_read = self.store->get_to_str(key(rank));
+              *info = self.last_read.c_str();
             }
           });
         },
     };
   }
 
- private:
-  static std::string key(size_t rank) {
-    return "pinhold/torch-card/" + std::to_string(rank);
-  }
-
-  const char* attempt(auto call) noexcept {
-    try {
-      call();
-      return nullptr;
-    } catch (const std::exception& error) {
-      return (text_ = error.what()).c_str();
-    } catch (...) {
-      return "an unknown error";
-    }
-  }
-
-  const c10::intrusive_ptr<c10d::Store> store_;
-  std::string text_;
+  const c10::intrusive_ptr<c10d::Store> store;
+  std::string last_read;
 };
 
 using Source = c10::intrusive_ptr<c10d::ProcessGroup>;
 
 struct Group {
   // Waits for the other members.
-  Group(const Source& group, std::string name, const Endpoint* endpoint, int device)
+  Group(const Source& group, std::string name, EndpointRef endpoint, int device)
       : source(group), name(std::move(name)), endpoint(endpoint), device(device),
         rank(group->getRank()), size(group->getSize()) {
-    Cards cards(group->getStore());
-    CardStore store = cards.functions();
+    RankInfoStore infos{group->getStore(), {}};
+    TorchStore store = infos.for_core();
     check(table.join(endpoint, &store, rank, size, table.timeout_ms, &team));
   }
 
@@ -85,7 +70,7 @@ struct Group {
 
   const c10::weak_intrusive_ptr<c10d::ProcessGroup> source;
   const std::string name;
-  const Endpoint* const endpoint;
+  const EndpointRef endpoint;
   const int device, rank, size;
   Team* team = nullptr;
 };

@@ -64,15 +64,15 @@ class Memory final : public symm::SymmetricMemory {
   }
 
   void barrier(int channel, size_t timeout_ms) override {
-    enqueue(Action::Barrier, 0, channel, timeout_ms);
+    enqueue(SignalKind::Barrier, 0, channel, timeout_ms);
   }
 
   void put_signal(int rank, int channel, size_t timeout_ms) override {
-    enqueue(Action::Put, rank, channel, timeout_ms);
+    enqueue(SignalKind::Put, rank, channel, timeout_ms);
   }
 
   void wait_signal(int rank, int channel, size_t timeout_ms) override {
-    enqueue(Action::Take, rank, channel, timeout_ms);
+    enqueue(SignalKind::Wait, rank, channel, timeout_ms);
   }
 
   int get_rank() override {
@@ -107,11 +107,11 @@ class Memory final : public symm::SymmetricMemory {
   // Makes it stale, though its block lives on.
   void unpair() {
     table.unpair(group_->team, handle_);
-    retire();
+    free_device_pointers();
   }
 
   // Its tensor is gone.
-  void retire() {
+  void free_device_pointers() {
     std::shared_ptr<void> dropped;
     std::lock_guard lock(mutex_);
     dropped.swap(on_device_);
@@ -125,23 +125,20 @@ class Memory final : public symm::SymmetricMemory {
   // Each member's buffer, and then each one's signal pad. Throws if they are not valid.
   std::vector<void*> pointers() const {
     const size_t size = group_->size;
-    std::vector<Side> sides(size);
-    check(table.addresses(group_->team, handle_, sides.data()));
     std::vector<void*> both(2 * size);
+    check(table.addresses(group_->team, handle_, both.data(), both.data() + size));
     for (size_t member = 0; member < size; ++member) {
-      both[member] = sides[member].buffer + offset_;
-      both[size + member] = sides[member].signal_pad;
+      both[member] = static_cast<char*>(both[member]) + offset_;
     }
     return both;
   }
 
-  void enqueue(Action action, int rank, int channel, size_t timeout_ms) {
+  void enqueue(SignalKind kind, int rank, int channel, size_t timeout_ms) {
     TORCH_CHECK_VALUE(rank >= 0, "the rank is ", rank, ", but cannot be negative");
     const bool fits = channel >= 0 && channel <= UINT16_MAX;
     TORCH_CHECK_VALUE(fits, "channel is ", channel, ", but must be from 0 to 65535");
     const auto stream = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getStream(get_device());
-    const Signal signal{
-        handle_, action, size_t(rank), uint16_t(channel), handle_of(stream), group_->device};
+    const Signal signal{handle_, kind, size_t(rank), uint16_t(channel), core_stream(stream)};
     check(table.enqueue(group_->team, &signal, timeout_ms ? timeout_ms : table.timeout_ms));
   }
 
