@@ -3,7 +3,7 @@ import os
 
 import pinhold
 import pytest
-from pinhold import _checks, _machine, _native
+from pinhold import _doctor, _machine, _native
 from support import MIB, PINHOLD, output_of, run
 
 GVISOR = "#1 SMP Sun Jan 10 15:06:54 PST 2016"
@@ -70,7 +70,7 @@ def test_a_machine_is_told_of_its_own_traits_and_no_others(facts, expected):
 def test_the_drivers_survey_reaches_the_report(monkeypatch):
     cards = [card("GB10", is_integrated=True, numa_node=0), card("K80", can_register=False)]
     monkeypatch.setattr(_native, "survey", lambda: ("13.0", cards))
-    level, text = _checks.driver()
+    level, text = _doctor.driver()
     assert (level, text.split(". ")[0]) == ("warning", "CUDA 13.0: GB10 (NUMA node 0), K80")
     assert dict(_machine.describe(_machine.read()))["integrated"].startswith("GB10: ")
 

@@ -7,9 +7,8 @@ import numpy as np
 import numpy.typing as npt
 
 from pinhold import _in_place, _native, _settings
-from pinhold._oversubscription import warn_if_oversubscribed
 from pinhold._pools import Pool, check_name
-from pinhold._process import new_allocator, process_allocator
+from pinhold._process import new_allocator, process_allocator, warn_if_oversubscribed
 from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sharing import teach_multiprocessing
 from pinhold._sizes import Size, describe_limit, parse_bound, parse_limit, parse_size

@@ -1,13 +1,15 @@
-"""The native allocator that the whole process shares.
+"""The native allocator that the whole process shares, and whether its limit suits the machine.
 
 Every process that imports torch under `pinhold run` makes it, so this imports next to nothing.
 """
 
+import warnings
+
 from pinhold import _native, _settings
-from pinhold._oversubscription import warn_if_oversubscribed
 from pinhold._sizes import warn_of_missing_units
 
 _made: dict[None, _native.Allocator] = {}
+_has_warned = False
 
 
 def new_allocator(backend: str | _native.Gpu) -> _native.Allocator:
@@ -32,3 +34,22 @@ def process_allocator() -> _native.Allocator:
 
 def process_allocator_if_made() -> _native.Allocator | None:
     return _made.get(None)
+
+
+def oversubscription(limit: int | None) -> str | None:
+    """What is wrong, if this machine's ranks cannot all reach `limit`."""
+    ranks = _settings.ranks_on_this_machine()
+    if limit is None or ranks < 2 or ranks * limit <= (total := _native.memory()[0]):
+        return None
+    each, there_is, share = map(_native.format_bytes, (limit, total, total // ranks))
+    return (
+        f"the limit of {each} is for each process, and LOCAL_WORLD_SIZE is {ranks}, so together "
+        f"they may pin more than this machine's or container's {there_is}. Lower it below {share}"
+    )
+
+
+def warn_if_oversubscribed(limit: int | None) -> None:
+    global _has_warned
+    if not _has_warned and (problem := oversubscription(limit)):
+        _has_warned = True
+        warnings.warn(f"pinhold: {problem}", RuntimeWarning, stacklevel=3)

@@ -14,7 +14,7 @@ import pinhold
 import pytest
 from c_support import entry_points
 from fault_support import device_bytes, is_empty, stamped, ways_to_pin, world_of_one
-from pinhold import _checks, symm
+from pinhold import _doctor, symm
 from ranks import fill, on_ranks, values
 from support import KIB, MIB, eventually, filled, isolated, stderr_of_c
 
@@ -203,7 +203,7 @@ def test_no_way_in_needs_locked_memory_and_doctor_names_the_limit():
     assert malloc(20 * MIB, 0, None)
     with world_of_one() as world:
         world.rendezvous(world.allocate(20 * MIB))
-    level, text = _checks.limits()
+    level, text = _doctor.limits()
     assert (level, "limited to 0 B" in text, "ulimit -l" in text) == ("warning", True, True)
 
 

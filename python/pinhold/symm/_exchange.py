@@ -61,7 +61,7 @@ class Exchange:
         rank: int,
         timeout: float,
     ) -> None:
-        self.native, self.ranks, self.rank, self._timeout = native, ranks, rank, timeout
+        self.native, self.ranks, self.rank, self.timeout = native, ranks, rank, timeout
         self._open_endpoint: _native.Endpoint | None = endpoint
         self._mover: Mover | None = None
         self._turn = threading.Lock()
@@ -77,7 +77,7 @@ class Exchange:
     @property
     def mover(self) -> Mover:
         if (mover := self._mover) is None:
-            mover = make_mover(self.endpoint, self.rank, len(self.ranks), self._timeout)
+            mover = make_mover(self.endpoint, self.rank, len(self.ranks), self.timeout)
             self._mover = mover
         return mover
 
@@ -112,14 +112,14 @@ class Exchange:
                     mover.announce(terms, splits)
                 if not outward:
                     mover.push(source, plan.held, start)
-                self.native.barrier(None, stream, self._timeout)
+                self.native.barrier(None, stream, self.timeout)
                 if splits is not None:
                     mover.fill(plan, terms)
                 if outward:
                     mover.push(source, plan.sent, start)
                 else:
                     mover.pull(result, plan.sent, start)
-                self.native.barrier(None, stream, self._timeout)
+                self.native.barrier(None, stream, self.timeout)
                 if outward:
                     mover.pull(result, plan.held, start)
             except BaseException as error:
@@ -131,7 +131,7 @@ class Exchange:
     @contextmanager
     def _taking_turn(self) -> Iterator[None]:
         self.native.check()
-        if not self._turn.acquire(timeout=self._timeout):
+        if not self._turn.acquire(timeout=self.timeout):
             raise TeamError("timed out, waiting for another thread's dispatch or combine")
         try:
             yield
@@ -153,7 +153,7 @@ class Exchange:
             "number of experts": terms.experts,
             "alignment": terms.align,
         }
-        notes = self.native.gather(_CALLS[call], [*alike.values(), terms.capacity], self._timeout)
+        notes = self.native.gather(_CALLS[call], [*alike.values(), terms.capacity], self.timeout)
         *columns, capacities = zip(*notes, strict=True)
         for name, values in zip(alike, columns, strict=True):
             if len(set(values)) > 1:
@@ -182,10 +182,10 @@ class Exchange:
             area = self.endpoint.allocate_internal(size)
         finally:
             # A member that is short still comes, so that none waits for it.
-            notes = self.native.gather(call, [area is not None], self._timeout)
+            notes = self.native.gather(call, [area is not None], self.timeout)
         if short := [rank for rank, note in zip(self.ranks, notes, strict=True) if not note[0]]:
             raise TeamError(f"{call} needs {size} bytes for staging, which ranks {short} lack")
-        handle, _ = self.native.rendezvous(area.ptr, self._timeout)
+        handle, _ = self.native.rendezvous(area.ptr, self.timeout)
         areas = [self.native.view(handle, member) for member in range(len(self.ranks))]
         self._area = area
         return areas

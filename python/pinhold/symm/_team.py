@@ -1,17 +1,20 @@
 """Teams, and the handles that their rendezvous give."""
 
-from typing import Any, Self, SupportsIndex
+from datetime import timedelta
+from numbers import Real
+from typing import Any, Self, SupportsIndex, TypeAlias
 from weakref import WeakValueDictionary
 
-from pinhold import _native
+from pinhold import _native, _settings
 from pinhold._sizes import whole
 from pinhold._work import Work
 from pinhold.symm import _carry
 from pinhold.symm._arrays import Layout, lay_out
 from pinhold.symm._carry import Route
 from pinhold.symm._exchange import Exchange
-from pinhold.symm._timeouts import Timeout, seconds
 from pinhold.symm._torch_use import notice_torch
+
+Timeout: TypeAlias = float | timedelta | None
 
 _LAST_CHANNEL = 2**16 - 1
 
@@ -39,32 +42,24 @@ class Team:
     team's, and a wait that outlasts it raises TeamError.
     """
 
-    def __init__(
-        self,
-        native: _native.Team,
-        endpoint: _native.Endpoint,
-        ranks: tuple[int, ...],
-        rank: int,
-        timeout: float,
-    ) -> None:
-        self._native, self._ranks, self._rank, self._timeout = native, ranks, rank, timeout
-        self._exchange = Exchange(native, endpoint, ranks, rank, timeout)
+    def __init__(self, exchange: Exchange) -> None:
+        self._exchange, self._native, self._timeout = exchange, exchange.native, exchange.timeout
         self._handles: WeakValueDictionary[object, Handle] = WeakValueDictionary()
 
     @property
     def rank(self) -> int:
         """This member's rank in the team."""
-        return self._rank
+        return self._exchange.rank
 
     @property
     def size(self) -> int:
         """The number of members."""
-        return len(self._ranks)
+        return len(self._exchange.ranks)
 
     @property
     def ranks(self) -> tuple[int, ...]:
         """Each member's rank in the world, in rising order. Errors name ranks by these."""
-        return self._ranks
+        return self._exchange.ranks
 
     @property
     def gpus(self) -> tuple[str, ...]:
@@ -194,7 +189,17 @@ class Team:
         return self._exchange.endpoint
 
     def _member(self, rank: SupportsIndex) -> int:
-        return whole(rank, "the rank in the team", 0, len(self._ranks) - 1)
+        return whole(rank, "the rank in the team", 0, len(self._exchange.ranks) - 1)
+
+
+def seconds(timeout: Timeout, default: float) -> float:
+    if timeout is None:
+        return default
+    if isinstance(timeout, timedelta):
+        timeout = timeout.total_seconds()
+    if isinstance(timeout, bool) or not isinstance(timeout, Real | float):
+        raise TypeError(f"timeout must be seconds or a timedelta, not {type(timeout).__name__}")
+    return _settings.check_timeout(float(timeout), "timeout")
 
 
 def _checked(out: Any, route: Route, check: bool) -> tuple[Any, Route]:

@@ -12,8 +12,8 @@ from pinhold._sizes import Size, parse_size, whole
 from pinhold._stats import Stats
 from pinhold._views import is_torch, record_view
 from pinhold.symm import _arrays
-from pinhold.symm._team import Team
-from pinhold.symm._timeouts import Timeout, seconds
+from pinhold.symm._exchange import Exchange
+from pinhold.symm._team import Team, Timeout, seconds
 from pinhold.symm._torch_use import notice_torch
 from pinhold.testing import SimulatedGpu
 
@@ -37,7 +37,7 @@ class World(Team):
     ) -> None:
         notice_torch(endpoint)
         self._rank_table, native = endpoint.assemble(store, rank, size, timeout)
-        super().__init__(native, endpoint, tuple(range(size)), rank, timeout)
+        super().__init__(Exchange(native, endpoint, tuple(range(size)), rank, timeout))
         self._global_ranks = global_ranks or list(range(size))
         self._teams: dict[tuple[int, ...], Team] = {}
         _open_worlds.add(self)
@@ -64,11 +64,12 @@ class World(Team):
         else:
             ranks = _adapters.ranks_within(members, self._global_ranks)
         if team := self._teams.get(ranks):
-            if not team._native.is_spent():
+            if not team._native.is_unusable():
                 return team
             team.close()
         native = self._rank_table.team(ranks, limit)
-        team = self._teams[ranks] = Team(native, endpoint, ranks, ranks.index(self.rank), limit)
+        exchange = Exchange(native, endpoint, ranks, ranks.index(self.rank), limit)
+        team = self._teams[ranks] = Team(exchange)
         return team
 
     def allocate(self, nbytes: Size) -> _native.SymmetricBuffer:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 
 from pinhold import _native, _settings
 from pinhold._errors import PinholdError
-from pinhold._oversubscription import warn_if_oversubscribed
-from pinhold._process import process_allocator
+from pinhold._process import process_allocator, warn_if_oversubscribed
 from pinhold._sizes import Size, parse_bound, parse_limit, parse_size, warn_of_missing_units
 from pinhold.torch import _patches
 from pinhold.torch._bridges import DEVICE, HOST, load_bridge

@@ -9,7 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 import torch
@@ -39,7 +39,7 @@ class _Held:
 
     def wait(self, stream: Any) -> None:
         if self.work is not None and (self.future() or not self.work.is_completed()):
-            with _on(stream):
+            with nullcontext() if stream is None else torch.cuda.stream(stream):
                 self.work.wait()
         self.end(stream)
 
@@ -85,7 +85,8 @@ class TorchHolds:
         addresses = [block_address(buffer) for buffer in buffers]
         self._side: Any = until if isinstance(until, torch.Stream) else None
         held = _Held(None, until.device) if self._side else _Held(until, _device_of(buffers))
-        self._held, self._is_captured = held, held.device is not None and _is_capturing()
+        self._held = held
+        self._is_captured = held.device is not None and torch.cuda.is_current_stream_capturing()
         if self._side or self._is_captured:
             held.native.run_on("auto", self._side or held.current_stream())
         self._is_settled = False
@@ -113,7 +114,7 @@ class TorchHolds:
     def __del__(self) -> None:
         if self._is_settled or sys is None or sys.is_finalizing() or self._process != os.getpid():
             return
-        if self._is_captured and _is_capturing():
+        if self._is_captured and torch.cuda.is_current_stream_capturing():
             # A capture cannot end until the work has joined it again.
             self._held.wait(self._held.current_stream())
         elif self._side or self._is_captured:
@@ -129,11 +130,3 @@ def _device_of(buffers: list[object]) -> torch.device | None:
             return buffer.device
     is_started = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
     return torch.device("cuda", torch.cuda.current_device()) if is_started else None
-
-
-def _on(stream: Any) -> AbstractContextManager[object]:
-    return nullcontext() if stream is None else torch.cuda.stream(stream)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_current_stream_capturing()
