@@ -13,7 +13,7 @@ def machine(release="6.8.0-45-generic", version="#45-Ubuntu SMP", **facts):
     return _machine.Machine(os.uname_result(("Linux", "", release, version, "x86_64")), **facts)
 
 
-def card(name, **traits):
+def gpu_info(name, **traits):
     usual = {"can_register": True, "is_integrated": False, "uses_host_page_tables": False}
     return {"name": name, "numa_node": None} | usual | traits
 
@@ -44,18 +44,18 @@ def test_doctor_refuses_the_variables_that_install_would():
 @pytest.mark.parametrize(
     ("facts", "expected"),
     [
-        (machine(gpus=[card("H200")]), {}),
+        (machine(gpus=[gpu_info("H200")]), {}),
         (machine("4.4.0", GVISOR), {"sandbox": "gVisor"}),
         (machine("4.19.0-gvisor"), {"sandbox": "ulimit -n"}),
         (machine("5.15.167.4-microsoft-standard-WSL2"), {"wsl": "RDMA flag"}),
         (machine(cgroup_limit=512 * MIB), {"container": "512.00 MiB"}),
         (machine(zfs_arc=0), {"zfs": "shrink by 0 B"}),
         (
-            machine(gpus=[card("L4"), *[card("GH200", uses_host_page_tables=True)] * 2]),
+            machine(gpus=[gpu_info("L4"), *[gpu_info("GH200", uses_host_page_tables=True)] * 2]),
             {"page tables": "GH200: "},
         ),
         (
-            machine(gpus=[card("GB10", is_integrated=True, uses_host_page_tables=True)]),
+            machine(gpus=[gpu_info("GB10", is_integrated=True, uses_host_page_tables=True)]),
             {"integrated": "page cache", "page tables": "mlock"},
         ),
     ],
@@ -68,8 +68,8 @@ def test_a_machine_is_told_of_its_own_traits_and_no_others(facts, expected):
 
 
 def test_the_drivers_survey_reaches_the_report(monkeypatch):
-    cards = [card("GB10", is_integrated=True, numa_node=0), card("K80", can_register=False)]
-    monkeypatch.setattr(_native, "survey", lambda: ("13.0", cards))
+    gpus = [gpu_info("GB10", is_integrated=True, numa_node=0), gpu_info("K80", can_register=False)]
+    monkeypatch.setattr(_native, "survey", lambda: ("13.0", gpus))
     level, text = _doctor.driver()
     assert (level, text.split(". ")[0]) == ("warning", "CUDA 13.0: GB10 (NUMA node 0), K80")
     assert dict(_machine.describe(_machine.read()))["integrated"].startswith("GB10: ")

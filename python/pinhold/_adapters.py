@@ -8,10 +8,16 @@ from pinhold._lazy import on_first_use
 __getattr__, __dir__ = on_first_use(
     __name__,
     {
-        "pinhold.torch._anchor": ["Anchor", "register_tensor"],
-        "pinhold.torch._autograd": ["carry"],
-        "pinhold.torch._device_mover": ["DeviceMover"],
-        "pinhold.torch._groups": ["Cards", "connect", "describe", "ranks_within", "split_by_node"],
+        "pinhold.torch._in_place": ["KeepAlive", "register_tensor"],
+        "pinhold.torch._autograd": ["all_to_all"],
+        "pinhold.torch._device_transport": ["DeviceTransport"],
+        "pinhold.torch._groups": [
+            "TorchStore",
+            "connect",
+            "describe",
+            "ranks_within",
+            "split_by_node",
+        ],
         "pinhold.torch._patches": ["patch_graphs"],
         "pinhold.torch._status": ["status"],
         "pinhold.torch._tensors": ["tensor_over", "torch_type"],

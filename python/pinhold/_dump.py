@@ -66,15 +66,14 @@ def _gather() -> list[_Memory]:
 
     pools, segments = snapshot(), _native.device_segments()
     events, stacks = _native.history_events()
-    homes = {}
+    by_pool = {}
     for pool in pools:
         if pool["stats"]["peak_reserved_bytes"]:
-            home = homes[pool["allocator"], pool["id"]] = memory(
-                pool["allocator"], pool["kind"], pool["device"]
-            )
-            home.pools.append(pool)
+            its_memory = memory(pool["allocator"], pool["kind"], pool["device"])
+            its_memory.pools.append(pool)
+            by_pool[pool["allocator"], pool["id"]] = its_memory
     for allocator, (pool_id, *rest) in segments:
-        if owner := homes.get((allocator, pool_id)):
+        if owner := by_pool.get((allocator, pool_id)):
             owner.segments.append(_segment(pool_id, *rest))
     frames = [_frames(stack) for stack in stacks]
     for origin, (action, address, size, pool_id, stream, micros, stack) in events:
@@ -84,7 +83,7 @@ def _gather() -> list[_Memory]:
 
     for each in found.values():
         if each.kind != "device":
-            each.segments = _stand_in_segments(each)
+            each.segments = _synthetic_segments(each)
         _name_blocks(each)
     gpus = max((index + 1 for is_other, index in found if not is_other), default=0)
     others = [found[key] for key in sorted(found) if key[0]]
@@ -108,10 +107,10 @@ def _segment(
     address: int,
     is_small: bool,
     is_paged: bool,
-    pieces: list[tuple[int, int, str]],
+    infos: list[tuple[int, int, str]],
 ) -> Entry:
     blocks, end, sizes = [], address, defaultdict[str, int](int)
-    for size, requested, state in pieces:
+    for size, requested, state in infos:
         block = {"address": end, "size": size, "requested_size": requested, "state": state}
         blocks.append(block | {"frames": []})
         end += size
@@ -121,7 +120,7 @@ def _segment(
         "total_size": end - address,
         "allocated_size": sizes["active_allocated"],
         "active_size": end - address - sizes["inactive"],
-        "requested_size": sum(requested for _, requested, _ in pieces),
+        "requested_size": sum(requested for _, requested, _ in infos),
         "stream": stream,
         "segment_type": "small" if is_small else "large",
         "segment_pool_id": pool,
@@ -131,7 +130,7 @@ def _segment(
     }
 
 
-def _stand_in_segments(memory: _Memory) -> list[Entry]:
+def _synthetic_segments(memory: _Memory) -> list[Entry]:
     """Host pages can have several addresses, so these cover the blocks, now and in the history.
 
     One more has the rest of what is reserved.
@@ -152,14 +151,14 @@ def _stand_in_segments(memory: _Memory) -> list[Entry]:
 
     segments, waiting = [], sorted(blocks, reverse=True)
     for start, end in runs:
-        pieces, at = [], start
+        infos, at = [], start
         while waiting and waiting[-1] < end:
             block = blocks[waiting.pop()]
             state = "active_allocated" if "owner" in block["holds"] else "active_pending_free"
-            pieces += [(block["address"] - at, 0, "inactive"), (block["nbytes"],) * 2 + (state,)]
+            infos += [(block["address"] - at, 0, "inactive"), (block["nbytes"],) * 2 + (state,)]
             at = block["address"] + block["nbytes"]
-        pieces = [piece for piece in [*pieces, (end - at, 0, "inactive")] if piece[0] > 0]
-        segments.append(_segment((0, 0), 0, start, False, False, pieces))
+        infos = [info for info in [*infos, (end - at, 0, "inactive")] if info[0] > 0]
+        segments.append(_segment((0, 0), 0, start, False, False, infos))
     return segments
 
 

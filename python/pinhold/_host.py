@@ -10,7 +10,7 @@ from pinhold import _in_place, _native, _settings
 from pinhold._pools import Pool, check_name
 from pinhold._process import new_allocator, process_allocator, warn_if_oversubscribed
 from pinhold._shapes import Shape, element_type, lengths_of
-from pinhold._sharing import teach_multiprocessing
+from pinhold._sharing import register_reducer
 from pinhold._sizes import Size, describe_limit, parse_bound, parse_limit, parse_size
 from pinhold._stats import Stats
 from pinhold._views import record_view
@@ -79,7 +79,7 @@ class HostAllocator:
         """
         if not shared:
             return self._native.allocate(parse_size(nbytes, "nbytes"))
-        teach_multiprocessing()
+        register_reducer()
         return self._native.allocate_shared(parse_size(nbytes, "nbytes"))
 
     def register(self, obj: object) -> _native.Buffer:
@@ -87,7 +87,7 @@ class HostAllocator:
 
         It stays pinned, and `obj` alive, until the result is freed and nothing holds it.
         Unpinning waits for running kernels. If `obj` only borrows its memory, as a tensor from
-        `torch.frombuffer` does, the lender must not close or move it meanwhile.
+        `torch.frombuffer` does, that memory's owner must not close or move it meanwhile.
         """
         return _in_place.register(self._native, obj)
 

@@ -19,16 +19,16 @@ def register(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
     check_dense(obj, array.shape, map(abs, array.strides), array.itemsize)
     backward = sum((n - 1) * min(s, 0) for n, s in zip(array.shape, array.strides, strict=True))
     address = array.__array_interface__["data"][0] + (backward if array.size else 0)
-    anchor = (obj, array, _anchor_under(array))
-    return allocator.register(address, array.nbytes, anchor, not array.flags.writeable)
+    keep_alive = (obj, array, _keep_alive_for(array))
+    return allocator.register(address, array.nbytes, keep_alive, not array.flags.writeable)
 
 
-def _anchor_under(view: Any) -> object:
+def _keep_alive_for(view: Any) -> object:
     """An array keeps the owner of its memory alive, but may not stop it from closing or moving."""
     while isinstance(view, np.ndarray | memoryview):
         view = view.base if isinstance(view, np.ndarray) else view.obj
     if is_torch(view, "Tensor"):
-        return _adapters.Anchor.of(view.untyped_storage())
+        return _adapters.KeepAlive.of(view.untyped_storage())
     try:
         return memoryview(view)
     except (TypeError, ValueError):

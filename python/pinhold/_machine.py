@@ -36,8 +36,8 @@ def describe(machine: Machine) -> Iterator[tuple[str, str]]:
     if uname.version == _GVISOR_VERSION or "gvisor" in uname.release.lower():
         yield (
             "sandbox",
-            "gVisor. It cannot punch holes in a file, so each window takes a descriptor. Past half "
-            "of ulimit -n, pinning is slower and its memory cannot be shared",
+            "gVisor. It cannot punch holes in a file, so each segment takes a descriptor. Past "
+            "half of ulimit -n, pinning is slower and its memory cannot be shared",
         )
     if "microsoft" in uname.release.lower() or "WSL" in uname.release:
         yield (

@@ -20,7 +20,7 @@ _FIGURES = {
 }
 
 
-class _Refusal(Exception):
+class _Failure(Exception):
     pass
 
 
@@ -30,8 +30,8 @@ def main(file: str, *, as_json: bool, plot: str | None, device: int | None) -> i
         rows = _choose(_replay(file), device)
         if figure is not None:
             _draw(figure, rows, plot)
-    except _Refusal as refusal:
-        print(f"pinhold replay: {refusal}", file=sys.stderr)
+    except _Failure as error:
+        print(f"pinhold replay: {error}", file=sys.stderr)
         return 1
     devices = [{key: row[key] for key in row if key != "samples"} for row in rows]
     totals = {key: sum(row[key] for row in rows) for key in _FIGURES}
@@ -63,13 +63,13 @@ def _replay(file: str) -> list[Row]:
         cause = f"has damaged gzip data: {error}"
     except OSError as error:
         cause = f"cannot be read: {error.strerror}"
-    raise _Refusal(f"{file} {cause}")
+    raise _Failure(f"{file} {cause}")
 
 
 def _choose(rows: list[Row], device: int | None) -> list[Row]:
     chosen = [row for row in rows if device in (None, row["device"])]
     if device is not None and not chosen:
-        raise _Refusal(f"there is no device {device}: the file has {[r['device'] for r in rows]}")
+        raise _Failure(f"there is no device {device}: the file has {[r['device'] for r in rows]}")
     return chosen
 
 
@@ -97,13 +97,13 @@ def _new_figure() -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise _Refusal("--plot needs matplotlib: pip install 'pinhold[plot]'") from None
+        raise _Failure("--plot needs matplotlib: pip install 'pinhold[plot]'") from None
     return Figure(layout="constrained")
 
 
 def _draw(figure: Any, rows: list[Row], path: str | None) -> None:
     if not 0 < len(rows) <= 16:
-        raise _Refusal(f"a plot needs 1 to 16 devices, not {len(rows)}: choose one with --device")
+        raise _Failure(f"a plot needs 1 to 16 devices, not {len(rows)}: choose one with --device")
     figure.set_size_inches(10, 3.5 * len(rows))
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         # With no history there is one sample, which would draw no line.
@@ -126,4 +126,4 @@ def _draw(figure: Any, rows: list[Row], path: str | None) -> None:
     try:
         figure.savefig(path, format=os.path.splitext(path or "")[1][1:] or "png")
     except (OSError, ValueError) as error:
-        raise _Refusal(f"the plot cannot be written to {path}: {error}") from None
+        raise _Failure(f"the plot cannot be written to {path}: {error}") from None

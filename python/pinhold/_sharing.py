@@ -1,6 +1,6 @@
 """Shared buffers in `multiprocessing`'s messages.
 
-Plain `pickle` still refuses them, because it would store a ticket where the bytes were meant.
+Plain `pickle` still refuses them, because it would store an IPC handle where the bytes were meant.
 """
 
 import functools
@@ -11,7 +11,7 @@ from pinhold._errors import StaleHandleError
 
 
 @functools.cache
-def teach_multiprocessing() -> None:
+def register_reducer() -> None:
     from multiprocessing.reduction import ForkingPickler
 
     ForkingPickler.register(_native.Buffer, _reduce)
@@ -27,6 +27,6 @@ def _reduce(buffer: _native.Buffer) -> tuple[Callable[..., _native.Buffer], tupl
         ) from None
 
 
-def _open(ticket: list[int]) -> _native.Buffer:
-    teach_multiprocessing()
-    return _native.open_buffer(ticket)
+def _open(handle: list[int]) -> _native.Buffer:
+    register_reducer()
+    return _native.open_buffer(handle)

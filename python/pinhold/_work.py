@@ -66,10 +66,10 @@ def hold(*buffers: object, until: object) -> Work[None]:
     """
     if until is None:
         raise TypeError("until must be a stream or a torch Work. A collective needs async_op=True")
-    return Work(start(buffers, until), lambda: None)
+    return Work(begin_holds(buffers, until), lambda: None)
 
 
-def start(buffers: Iterable[object], until: object) -> Callable[[object], None]:
+def begin_holds(buffers: Iterable[object], until: object) -> Callable[[object], None]:
     """Takes the holds, and returns what waits and ends them."""
     is_torchs = is_torch(until, "Stream") or is_torch(until, "distributed.Work")
     holds = _adapters.TorchHolds(buffers, until) if is_torchs else Holds(buffers, until)

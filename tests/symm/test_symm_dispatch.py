@@ -58,13 +58,13 @@ def test_too_small_a_capacity_and_bad_splits_fail_everywhere(world):
 @on_ranks(3)
 def test_the_kernels_agree_with_the_reference_in_the_interpreter(rank, size, folder):
     os.environ["TRITON_INTERPRET"] = "1"
-    from pinhold.torch._device_mover import DeviceMover
+    from pinhold.torch._device_transport import DeviceTransport
 
-    _exchange.make_mover = DeviceMover
+    _exchange.make_transport = DeviceTransport
     world = symm.init(rank=rank, world_size=size, store=folder, backend="cpu")
     for seed in range(12):
         check_round_trip(world, world, seed, tensors=True)
-    assert isinstance(world._exchange.mover, DeviceMover)
+    assert isinstance(world._exchange.transport, DeviceTransport)
     if rank < 2:
         check_faults(symm.init(rank=rank, world_size=2, store=folder / "two", backend="cpu"))
 
@@ -186,10 +186,10 @@ def test_survivors_dispatch_in_a_new_team(world):
 @on_ranks(2)
 def test_a_call_that_is_broken_off_fails_the_team(world):
     x = placed(world, np.ones((2, 4), "f4"))
-    for step in ("attach", "fill"):
+    for step in ("attach", "fill_plan"):
         team, kind, cause = world.team([0, 1]), TeamError, "broke off a collective on rank 1"
         if world.rank == 1:
-            setattr(team._exchange.mover, step, lambda *_: signal.raise_signal(signal.SIGINT))
+            setattr(team._exchange.transport, step, lambda *_: signal.raise_signal(signal.SIGINT))
             kind, cause = KeyboardInterrupt, None
         with pytest.raises(kind, match=cause):
             team.dispatch(x, [1, 1], capacity=2)

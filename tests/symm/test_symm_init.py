@@ -83,7 +83,7 @@ def test_ranks_that_do_not_match_are_told(rank, folder):
     hear("alone")
     store = dist.FileStore(str(folder / "file"), 2)
     if rank == 0:
-        store.set("pinhold/card/1", b"\xff nonsense")
+        store.set("pinhold/rank-info/1", b"\xff nonsense")
         with pytest.raises(TeamError, match="rank 1's entry in the store is malformed"):
             symm.init(rank=0, world_size=2, store=store)
         tell("refused")

@@ -9,7 +9,7 @@ from pinhold import _adapters, _native
 from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sizes import parse_size
 from pinhold._views import is_torch
-from pinhold.symm._torch_use import notice_torch
+from pinhold.symm._torch_use import patch_torch_if_imported
 
 
 class Layout(NamedTuple):
@@ -50,5 +50,5 @@ def empty(endpoint: _native.Endpoint, shape: Shape, dtype: Any) -> Any:
             dtype = _adapters.torch_type(dtype)
     layout = Layout(is_tensor, dtype, lengths_of(shape))
     nbytes = parse_size(math.prod(layout.shape) * dtype.itemsize, "the size")
-    notice_torch(endpoint)
+    patch_torch_if_imported(endpoint)
     return layout.over(endpoint.allocate(nbytes))

@@ -1,7 +1,7 @@
-"""The protocol of dispatch and combine. A mover does its steps, on the host or on a stream.
+"""The protocol of dispatch and combine. A transport does its steps, on the host or on a stream.
 
-Rows pass through a staging area that each member has. Outward, members push rows into the
-experts' areas; back, they pull them out again. Each way has two barriers, so a call finds every
+Rows pass through a staging area that each member has. To dispatch, members push rows into the
+experts' areas; to combine, they pull them out again. Each has two barriers, so a call finds every
 area unused. The hosts first agree on the call, so no step can run past the end of an area.
 """
 
@@ -13,15 +13,15 @@ from typing import Any, Protocol, cast
 
 from pinhold import _adapters, _native
 from pinhold._errors import NotInitializedError, OutOfMemoryError, TeamError
-from pinhold.symm._host_mover import HostMover
-from pinhold.symm._plan import Plan, Terms
+from pinhold.symm._host_transport import HostTransport
+from pinhold.symm._plan import Params, Plan
 
 _CALLS = ("dispatch", "combine", "the backward of combine")
 _DISPATCH, _COMBINE, _BACKWARD_OF_COMBINE = range(len(_CALLS))
-_GRAIN = 256
+_ALIGNMENT = 256
 
 
-class Mover(Protocol):
+class Transport(Protocol):
     """Rows are two-dimensional, contiguous and of bytes. An area starts with a header of int64:
     the member's number of rows, its capacity, and its splits."""
 
@@ -29,14 +29,14 @@ class Mover(Protocol):
 
     def attach(self, areas: list[_native.SymmetricBuffer]) -> None: ...
     def new_plan(self, experts: int) -> Plan: ...
-    def working(self, plan: Plan) -> AbstractContextManager[object]:
+    def on_stream(self, plan: Plan) -> AbstractContextManager[object]:
         """Goes around a call's steps, and gives their stream, or None for the host."""
 
-    def fork(self) -> Any:
+    def side_stream(self) -> Any:
         """The stream for an asynchronous call, behind the current one. None for the host."""
 
-    def announce(self, terms: Terms, splits: Any) -> None: ...
-    def fill(self, plan: Plan, terms: Terms) -> None: ...
+    def write_header(self, params: Params, splits: Any) -> None: ...
+    def fill_plan(self, plan: Plan, params: Params) -> None: ...
     def push(self, rows: Any, table: Any, start: int) -> None: ...
     def pull(self, rows: Any, table: Any, start: int) -> None:
         """Also zeroes the rows that are not real."""
@@ -44,14 +44,14 @@ class Mover(Protocol):
     def take_fault(self, plan: Plan, check: Callable[[], None]) -> list[int]: ...
 
 
-def make_mover(endpoint: _native.Endpoint, rank: int, size: int, timeout: float) -> Mover:
+def make_transport(endpoint: _native.Endpoint, rank: int, size: int, timeout: float) -> Transport:
     if endpoint.backend == "cpu":
-        return HostMover(rank, size)
-    return cast(Mover, _adapters.DeviceMover(endpoint, rank, size, timeout))
+        return HostTransport(rank, size)
+    return cast(Transport, _adapters.DeviceTransport(endpoint, rank, size, timeout))
 
 
 class Exchange:
-    """A team's staging area, and its turns at it."""
+    """A team's staging area, which one call uses at a time."""
 
     def __init__(
         self,
@@ -63,8 +63,8 @@ class Exchange:
     ) -> None:
         self.native, self.ranks, self.rank, self.timeout = native, ranks, rank, timeout
         self._open_endpoint: _native.Endpoint | None = endpoint
-        self._mover: Mover | None = None
-        self._turn = threading.Lock()
+        self._transport: Transport | None = None
+        self._lock = threading.Lock()
         self._serial = 0
         self._area: _native.SymmetricBuffer | None = None
 
@@ -75,53 +75,52 @@ class Exchange:
         return endpoint
 
     @property
-    def mover(self) -> Mover:
-        if (mover := self._mover) is None:
-            mover = make_mover(self.endpoint, self.rank, len(self.ranks), self.timeout)
-            self._mover = mover
-        return mover
+    def transport(self) -> Transport:
+        if (transport := self._transport) is None:
+            transport = make_transport(self.endpoint, self.rank, len(self.ranks), self.timeout)
+            self._transport = transport
+        return transport
 
     def close(self) -> None:
-        self._open_endpoint = self._mover = self._area = None
+        self._open_endpoint = self._transport = self._area = None
 
-    def carry(
+    def all_to_all(
         self,
-        terms: Terms,
+        params: Params,
         plan: Plan,
         source: Any,
         result: Any,
         dtype: str,
-        *,
-        outward: bool,
-        splits: Any = None,
+        to_experts: bool,
+        splits: Any,
     ) -> None:
         """Moves rows to the experts, or back. With `splits` it fills in the plan on the way."""
-        mover, call = self.mover, _COMBINE
-        if outward:
+        transport, call = self.transport, _COMBINE
+        if to_experts:
             call = _BACKWARD_OF_COMBINE if splits is None else _DISPATCH
-        start = -(-8 * (2 + len(self.ranks) * terms.experts) // _GRAIN) * _GRAIN
-        with self._taking_turn(), mover.working(plan) as stream:
+        start = -(-8 * (2 + len(self.ranks) * params.experts) // _ALIGNMENT) * _ALIGNMENT
+        with self._locked(), transport.on_stream(plan) as stream:
             # Until the members have agreed, these leave them in step.
             harmless: tuple[type[Exception], ...] = (TeamError, OutOfMemoryError)
             try:
-                areas = self._agree(call, terms, source.shape[1], dtype, start)
+                areas = self._agree(call, params, source.shape[1], dtype, start)
                 harmless = ()
                 if areas:
-                    mover.attach(areas)
+                    transport.attach(areas)
                 if splits is not None:
-                    mover.announce(terms, splits)
-                if not outward:
-                    mover.push(source, plan.held, start)
+                    transport.write_header(params, splits)
+                if not to_experts:
+                    transport.push(source, plan.recv_table, start)
                 self.native.barrier(None, stream, self.timeout)
                 if splits is not None:
-                    mover.fill(plan, terms)
-                if outward:
-                    mover.push(source, plan.sent, start)
+                    transport.fill_plan(plan, params)
+                if to_experts:
+                    transport.push(source, plan.send_table, start)
                 else:
-                    mover.pull(result, plan.sent, start)
+                    transport.pull(result, plan.send_table, start)
                 self.native.barrier(None, stream, self.timeout)
-                if outward:
-                    mover.pull(result, plan.held, start)
+                if to_experts:
+                    transport.pull(result, plan.recv_table, start)
             except BaseException as error:
                 # The others may have gone on, and later calls would pair wrongly.
                 if not isinstance(error, harmless):
@@ -129,17 +128,17 @@ class Exchange:
                 raise
 
     @contextmanager
-    def _taking_turn(self) -> Iterator[None]:
+    def _locked(self) -> Iterator[None]:
         self.native.check()
-        if not self._turn.acquire(timeout=self.timeout):
+        if not self._lock.acquire(timeout=self.timeout):
             raise TeamError("timed out, waiting for another thread's dispatch or combine")
         try:
             yield
         finally:
-            self._turn.release()
+            self._lock.release()
 
     def _agree(
-        self, call: int, terms: Terms, width: int, dtype: str, start: int
+        self, call: int, params: Params, width: int, dtype: str, start: int
     ) -> list[_native.SymmetricBuffer]:
         """Returns every member's area if they are new.
 
@@ -147,20 +146,20 @@ class Exchange:
         """
         alike = {
             "call": call,
-            "route": terms.serial,
+            "route": params.serial,
             "number of bytes in a row": width,
             "dtype": zlib.crc32(dtype.encode()),
-            "number of experts": terms.experts,
-            "alignment": terms.align,
+            "number of experts": params.experts,
+            "alignment": params.align,
         }
-        notes = self.native.gather(_CALLS[call], [*alike.values(), terms.capacity], self.timeout)
-        *columns, capacities = zip(*notes, strict=True)
+        by_rank = self.native.gather(_CALLS[call], [*alike.values(), params.capacity], self.timeout)
+        *columns, capacities = zip(*by_rank, strict=True)
         for name, values in zip(alike, columns, strict=True):
             if len(set(values)) > 1:
                 raise TeamError(self._disagreement(call, name, values))
         self._serial += 1
-        terms.serial, terms.largest_capacity = terms.serial or self._serial, max(capacities)
-        needed = start + terms.largest_capacity * width
+        params.serial, params.largest_capacity = params.serial or self._serial, max(capacities)
+        needed = start + params.largest_capacity * width
         return [] if needed <= len(self._area or ()) else self._grow(_CALLS[call], needed)
 
     def _disagreement(self, call: int, name: str, values: tuple[int, ...]) -> str:
@@ -175,15 +174,17 @@ class Exchange:
         return f"{_CALLS[call]} needs the same {name} on every member, but {found}"
 
     def _grow(self, call: str, needed: int) -> list[_native.SymmetricBuffer]:
-        # Steps of an eighth keep a capacity that creeps up from mapping memory every time.
+        # Steps of an eighth keep a slowly rising capacity from mapping memory every time.
         step = 1 << max(needed.bit_length() - 4, 0)
         size, area = min(-(-needed // step) * step, 2**63), None
         try:
             area = self.endpoint.allocate_internal(size)
         finally:
             # A member that is short still comes, so that none waits for it.
-            notes = self.native.gather(call, [area is not None], self.timeout)
-        if short := [rank for rank, note in zip(self.ranks, notes, strict=True) if not note[0]]:
+            by_rank = self.native.gather(call, [area is not None], self.timeout)
+        if short := [
+            rank for rank, values in zip(self.ranks, by_rank, strict=True) if not values[0]
+        ]:
             raise TeamError(f"{call} needs {size} bytes for staging, which ranks {short} lack")
         handle, _ = self.native.rendezvous(area.ptr, self.timeout)
         areas = [self.native.view(handle, member) for member in range(len(self.ranks))]

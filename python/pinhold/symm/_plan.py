@@ -9,17 +9,17 @@ BAD_SPLITS = -1
 
 @dataclass
 class Plan:
-    """What a mover works out from every member's splits. The arrays are of int64, and its own kind.
+    """What a transport works out from every member's splits, in int64 arrays of its own kind.
 
     A table has a row `[end, stop, shift, member]` for each run of local rows. The run starts at the
     previous one's `end`. Its rows below `stop` are real, and row `i` belongs at `i + shift` in the
     staging area of `member`. After a fault no row is real.
     """
 
-    sent: Any
-    """The table of the sender's rows, with a run for each expert of the team."""
-    held: Any
-    """The table of the experts' rows, with a run for each expert of this member."""
+    send_table: Any
+    """The sender's rows, with a run for each expert of the team."""
+    recv_table: Any
+    """The experts' rows, with a run for each expert of this member."""
     counts: Any
     offsets: Any
     faults: Any
@@ -30,9 +30,12 @@ class Plan:
     filled: Any = None
     """An event at the end of an eager dispatch."""
 
+    def arrays(self) -> tuple[Any, ...]:
+        return self.send_table, self.recv_table, self.counts, self.offsets, self.faults
+
 
 @dataclass
-class Terms:
+class Params:
     """What a dispatch was called with."""
 
     rows: int

@@ -8,11 +8,11 @@ from weakref import WeakValueDictionary
 from pinhold import _native, _settings
 from pinhold._sizes import whole
 from pinhold._work import Work
-from pinhold.symm import _carry
+from pinhold.symm import _dispatch
 from pinhold.symm._arrays import Layout, lay_out
-from pinhold.symm._carry import Route
+from pinhold.symm._dispatch import Route
 from pinhold.symm._exchange import Exchange
-from pinhold.symm._torch_use import notice_torch
+from pinhold.symm._torch_use import patch_torch_if_imported
 
 Timeout: TypeAlias = float | timedelta | None
 
@@ -72,7 +72,7 @@ class Team:
         The allocations must have one size. The first call for an allocation is collective, and
         later ones are local.
         """
-        notice_torch(self._endpoint)
+        patch_torch_if_imported(self._endpoint)
         address, layout = lay_out(buffer)
         number, start = self._native.rendezvous(address, seconds(timeout, self._timeout))
         key = (number, address - start, layout)
@@ -130,11 +130,11 @@ class Team:
         Outside a capture this calls `route.check()`, which waits for the GPU, unless `check` is
         false.
         """
-        return _checked(*_carry.dispatch(self._exchange, x, splits, capacity, align), check)
+        return _checked(*_dispatch.dispatch(self._exchange, x, splits, capacity, align), check)
 
     def combine(self, out: Any, route: Route) -> Any:
         """Sends rows back along a route, to where `dispatch` took them from."""
-        return _carry.combine(self._exchange, out, route)
+        return _dispatch.combine(self._exchange, out, route)
 
     def dispatch_async(
         self,
@@ -149,15 +149,15 @@ class Team:
 
         The memory of `x` is held until then, so it may be dropped at once, but not written.
         """
-        ends: _carry.Ends = []
-        out, route = _carry.dispatch(self._exchange, x, splits, capacity, align, ends)
-        return Work(ends[0], lambda: _checked(out, route, check))
+        waits: _dispatch.Waits = []
+        out, route = _dispatch.dispatch(self._exchange, x, splits, capacity, align, waits)
+        return Work(waits[0], lambda: _checked(out, route, check))
 
     def combine_async(self, out: Any, route: Route) -> Work[Any]:
         """`combine`, in the manner of `dispatch_async`."""
-        ends: _carry.Ends = []
-        result = _carry.combine(self._exchange, out, route, ends)
-        return Work(ends[0], lambda: result)
+        waits: _dispatch.Waits = []
+        result = _dispatch.combine(self._exchange, out, route, waits)
+        return Work(waits[0], lambda: result)
 
     def check(self) -> None:
         """Raises TeamError if a stream of any member has been released from a wait. It is local."""

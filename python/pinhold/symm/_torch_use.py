@@ -7,7 +7,7 @@ from pinhold import _adapters, _native
 from pinhold.symm._stream_pool import pooled_streams
 
 
-def notice_torch(endpoint: _native.Endpoint) -> None:
+def patch_torch_if_imported(endpoint: _native.Endpoint) -> None:
     """Makes torch's graphs hold symmetric memory, once the program has imported it."""
     if sys.modules.get("torch") and endpoint.backend == "cuda":
         _adapters.patch_graphs()

@@ -14,7 +14,7 @@ from pinhold._views import is_torch, record_view
 from pinhold.symm import _arrays
 from pinhold.symm._exchange import Exchange
 from pinhold.symm._team import Team, Timeout, seconds
-from pinhold.symm._torch_use import notice_torch
+from pinhold.symm._torch_use import patch_torch_if_imported
 from pinhold.testing import SimulatedGpu
 
 _MOST_RANKS = 2**31 - 1
@@ -35,7 +35,7 @@ class World(Team):
         timeout: float,
         global_ranks: list[int] | None,
     ) -> None:
-        notice_torch(endpoint)
+        patch_torch_if_imported(endpoint)
         self._rank_table, native = endpoint.assemble(store, rank, size, timeout)
         super().__init__(Exchange(native, endpoint, tuple(range(size)), rank, timeout))
         self._global_ranks = global_ranks or list(range(size))
@@ -64,7 +64,7 @@ class World(Team):
         else:
             ranks = _adapters.ranks_within(members, self._global_ranks)
         if team := self._teams.get(ranks):
-            if not team._native.is_unusable():
+            if not team._native.is_spent():
                 return team
             team.close()
         native = self._rank_table.team(ranks, limit)
@@ -74,7 +74,7 @@ class World(Team):
 
     def allocate(self, nbytes: Size) -> _native.SymmetricBuffer:
         """A buffer with arbitrary contents. This is local."""
-        notice_torch(self._endpoint)
+        patch_torch_if_imported(self._endpoint)
         return self._endpoint.allocate(parse_size(nbytes, "nbytes"))
 
     def empty(self, shape: Shape, dtype: Any = float) -> Any:
@@ -133,8 +133,10 @@ def init(
         raise TypeError("init needs either a process group, or all of rank, world_size and store")
     size = whole(world_size, "world_size", 1, _MOST_RANKS)
     own = whole(rank, "rank", 0, size - 1)
-    cards = _directory(store) if isinstance(store, str | os.PathLike) else _adapters.Cards(store)
-    return World(_open_endpoint(backend, device), cards, own, size, limit, global_ranks)
+    shared = (
+        _directory(store) if isinstance(store, str | os.PathLike) else _adapters.TorchStore(store)
+    )
+    return World(_open_endpoint(backend, device), shared, own, size, limit, global_ranks)
 
 
 def init_per_node(
@@ -150,11 +152,11 @@ def init_per_node(
     one's place on each node. On GPUs that group uses NCCL.
     """
     limit = seconds(timeout, _settings.team_timeout())
-    near, across, rank, store = _adapters.split_by_node(process_group, limit)
+    local_ranks, cross_ranks, rank, store = _adapters.split_by_node(process_group, limit)
     endpoint = _open_endpoint(backend, device)
-    world = World(endpoint, _adapters.Cards(store), rank, len(near), limit, near)
+    world = World(endpoint, _adapters.TorchStore(store), rank, len(local_ranks), limit, local_ranks)
     try:
-        return world, _adapters.connect(process_group, across, endpoint.backend, limit)
+        return world, _adapters.connect(process_group, cross_ranks, endpoint.backend, limit)
     except BaseException:
         world.close()
         raise

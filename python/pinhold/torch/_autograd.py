@@ -8,11 +8,11 @@ import torch
 
 from pinhold import _work
 from pinhold._errors import CaptureError
-from pinhold.symm._carry import Ends, Route
+from pinhold.symm._dispatch import Route, Waits
 
 
-def carry(
-    source: torch.Tensor, route: Route, outward: bool, splits: Any, ends: Ends | None = None
+def all_to_all(
+    source: torch.Tensor, route: Route, to_experts: bool, splits: Any, waits: Waits | None = None
 ) -> Any:
     if source.layout != torch.strided or source.is_quantized or source.is_nested:
         raise TypeError("only plain, dense tensors can be dispatched and combined")
@@ -20,38 +20,38 @@ def carry(
         if route._plan.is_captured and getattr(splits, "device", None) != source.device:
             raise CaptureError(f"in a capture, splits must be a tensor on {source.device}")
         splits = torch.as_tensor(splits).to(source.device, torch.int64).contiguous()
-    aside = None if ends is None else ends.append
-    return _Carry.apply(source, route, outward, splits, aside)  # type: ignore[no-untyped-call]
+    add_wait = None if waits is None else waits.append
+    return _AllToAll.apply(source, route, to_experts, splits, add_wait)  # type: ignore[no-untyped-call]
 
 
-class _Carry(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """The backward of an asynchronous call is an ordinary one."""
 
     @staticmethod
     def forward(
-        ctx: Any, source: torch.Tensor, route: Route, outward: bool, splits: Any, aside: Any
+        ctx: Any, source: torch.Tensor, route: Route, to_experts: bool, splits: Any, add_wait: Any
     ) -> Any:
-        ctx.route, ctx.outward = route, outward
-        terms, plan, exchange = route._terms, route._plan, route._exchange
-        result = source.new_empty(terms.capacity if outward else terms.rows, *source.shape[1:])
+        ctx.route, ctx.to_experts = route, to_experts
+        params, plan, exchange = route._params, route._plan, route._exchange
+        result = source.new_empty(params.capacity if to_experts else params.rows, *source.shape[1:])
         arrays = [_rows(source), _rows(result), splits]
-        if not exchange.mover.takes_tensors:
+        if not exchange.transport.takes_tensors:
             arrays = [None if array is None else array.numpy() for array in arrays]
         rows, into, splits = arrays
         dtype = str(source.dtype).removeprefix("torch.")
-        side = aside and exchange.mover.fork()
+        side = add_wait and exchange.transport.side_stream()
         try:
             with torch.cuda.stream(side) if side else nullcontext():
-                exchange.carry(terms, plan, rows, into, dtype, outward=outward, splits=splits)
+                exchange.all_to_all(params, plan, rows, into, dtype, to_experts, splits)
         finally:
-            if aside:
-                used = [*arrays, plan.sent, plan.held, plan.counts, plan.offsets, plan.faults]
-                aside(_work.start([array for array in used if array is not None], side))
+            if add_wait:
+                used = [*arrays, *plan.arrays()]
+                add_wait(_work.begin_holds([array for array in used if array is not None], side))
         return result
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        return carry(gradients[0], ctx.route, not ctx.outward, None), None, None, None, None
+        return all_to_all(gradients[0], ctx.route, not ctx.to_experts, None), None, None, None, None
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Meeting through torch.distributed, which is imported only once the caller has given a group."""
+"""Finding the other ranks through torch.distributed, imported only once a group is given."""
 
 import time
 from collections.abc import Iterator
@@ -11,8 +11,8 @@ from pinhold._errors import TeamError
 from pinhold._views import is_torch
 
 
-class Cards:
-    """A torch store, as the place where ranks leave their cards."""
+class TorchStore:
+    """A torch store, as the place where each rank publishes how to reach it."""
 
     def __init__(self, store: Any) -> None:
         if not is_torch(store, "distributed.Store"):
@@ -20,15 +20,15 @@ class Cards:
             raise TypeError(f"store must be a directory or a torch.distributed store, not {kind}")
         self._store = store
 
-    def set(self, rank: int, card: str) -> None:
+    def set(self, rank: int, info: str) -> None:
         with _using_store():
-            self._store.set(f"pinhold/card/{rank}", card)
+            self._store.set(f"pinhold/rank-info/{rank}", info)
 
     def get(self, rank: int) -> str | None:
-        key = f"pinhold/card/{rank}"
+        key = f"pinhold/rank-info/{rank}"
         with _using_store():
-            card = self._store.get(key) if self._store.check([key]) else None
-        return None if card is None else str(card, errors="replace")
+            info = self._store.get(key) if self._store.check([key]) else None
+        return None if info is None else str(info, errors="replace")
 
 
 def describe(group: Any) -> tuple[int, list[int], Any]:
@@ -60,8 +60,8 @@ def ranks_within(group: Any, global_ranks: list[int]) -> tuple[int, ...]:
 
 
 def split_by_node(group: Any, timeout: float) -> tuple[list[int], list[int], int, Any]:
-    """The global ranks on this node, those in this rank's place on each node, that place, and a
-    store for the node."""
+    """The global ranks on this node, those with this local rank on each node, the local rank, and
+    a store for the node."""
     rank, members, store = describe(group)
     from torch.distributed import PrefixStore  # type: ignore[attr-defined]
 
@@ -73,10 +73,11 @@ def split_by_node(group: Any, timeout: float) -> tuple[list[int], list[int], int
     nodes: dict[bytes, list[int]] = {}
     for member, name in zip(members, names, strict=True):
         nodes.setdefault(name, []).append(member)
-    near = nodes[names[rank]]
-    place = near.index(members[rank])
-    across = [node[place] for node in nodes.values() if place < len(node)]
-    return near, across, place, PrefixStore(f"pinhold/node-of-{near[0]}", store)
+    local_ranks = nodes[names[rank]]
+    local_rank = local_ranks.index(members[rank])
+    cross_ranks = [node[local_rank] for node in nodes.values() if local_rank < len(node)]
+    node_store = PrefixStore(f"pinhold/node-of-{local_ranks[0]}", store)
+    return local_ranks, cross_ranks, local_rank, node_store
 
 
 def connect(group: Any, ranks: list[int], backend: str, timeout: float) -> Any:

@@ -71,7 +71,7 @@ def install(
     allocator = process_allocator()
     new_limit = allocator.limit() if limit is None else parse_limit(limit, "limit")
     floor = allocator.floor() if reserve is None else parse_size(reserve, "reserve")
-    ceiling = allocator.max_idle() if max_idle is None else parse_bound(max_idle, "max_idle")
+    new_max_idle = allocator.max_idle() if max_idle is None else parse_bound(max_idle, "max_idle")
     if floor:
         _check_fits(floor, new_limit)
     _settings.check_diagnostics()
@@ -91,7 +91,7 @@ def install(
             symmetric=SymmetricBridge() if symmetric and not has_symmetric else None,
         )
         with _lock:
-            _apply(bridges, _Sizes(new_limit, floor, ceiling), timeout)
+            _apply(bridges, _Sizes(new_limit, floor, new_max_idle), timeout)
     except PinholdError as error:
         if reason is not None:
             reason = str(error)

@@ -15,7 +15,7 @@ _MOST_ROWS = tl.constexpr(2**40)
 
 
 @triton.jit(do_not_specialize=["rows", "capacity"], do_not_specialize_on_alignment=["splits"])
-def announce(
+def write_header(
     area: tl.tensor,
     splits: tl.tensor,
     rows: int,
@@ -45,11 +45,11 @@ def _write_runs(
 
 
 @triton.jit(do_not_specialize=["keeps_faults", "me", "align", "largest_capacity"])
-def fill(
+def fill_plan(
     area: tl.tensor,
     distances: tl.tensor,
-    sent: tl.tensor,
-    held: tl.tensor,
+    send_table: tl.tensor,
+    recv_table: tl.tensor,
     counts: tl.tensor,
     offsets: tl.tensor,
     faults: tl.tensor,
@@ -86,12 +86,12 @@ def fill(
     padded = (totals + align - 1) // align * align
     needs = tl.sum(padded, 1)
     first_over = tl.min(tl.where(needs > capacities, members, size))
-    culprit = tl.where(first_bad < size, first_bad, first_over)
-    is_sound = culprit == size
-    need = tl.where(first_bad < size, _BAD_SPLITS, tl.sum(tl.where(members == culprit, needs, 0)))
-    room = tl.sum(tl.where(members == culprit, capacities, 0))
+    at_fault = tl.where(first_bad < size, first_bad, first_over)
+    is_sound = at_fault == size
+    need = tl.where(first_bad < size, _BAD_SPLITS, tl.sum(tl.where(members == at_fault, needs, 0)))
+    its_capacity = tl.sum(tl.where(members == at_fault, capacities, 0))
     slot = tl.arange(0, 8)
-    fault = tl.where(slot % 3 == 0, culprit + 1, tl.where(slot % 3 == 1, need, room))
+    fault = tl.where(slot % 3 == 0, at_fault + 1, tl.where(slot % 3 == 1, need, its_capacity))
     written = tl.where(is_sound & (keeps_faults != 0), 3, 6)
     tl.store(faults + slot, tl.where(is_sound, 0, fault), slot < written)
 
@@ -101,16 +101,16 @@ def fill(
     to_members = tl.sum(own, 1)
     sent_ends = (tl.cumsum(own, 1) + (tl.cumsum(to_members, 0) - to_members)[:, None]) * real
     shifts = starts + earlier - (sent_ends - own)
-    _write_runs(sent + 4 * run, sent_ends, sent_ends, shifts, member, exists)
+    _write_runs(send_table + 4 * run, sent_ends, sent_ends, shifts, member, exists)
     is_mine = exists & (member == me)
-    _write_runs(held + 4 * expert, ends, starts + totals * real, zeros, member, is_mine)
+    _write_runs(recv_table + 4 * expert, ends, starts + totals * real, zeros, member, is_mine)
     tl.store(counts + expert * size + member, received * real, exists)
     tl.store(offsets, 0)
     tl.store(offsets + 1 + expert, ends, is_mine)
 
 
 @triton.jit(do_not_specialize=["count", "runs"])
-def move(
+def copy_rows(
     rows: tl.tensor,
     area: tl.tensor,
     distances: tl.tensor,

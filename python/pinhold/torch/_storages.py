@@ -15,7 +15,7 @@ from torch import fx
 
 from pinhold.torch import _compat
 from pinhold.torch._compat import FakeTensorMode, is_collective, is_wait, storage_key, tree_map
-from pinhold.torch._temporaries import Watch, tensors_in
+from pinhold.torch._temporaries import PeakTracker, tensors_in
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _UNKNOWN = object()
@@ -59,7 +59,7 @@ def trace_storages(
             "trace it with torch.export.export or make_fx"
         )
     tracer = _Tracer(graph_module)
-    with torch.no_grad(), _leaving_no_trace(), tracer.mode:
+    with torch.no_grad(), _restoring_state(), tracer.mode:
         effects = tracer.trace(example_inputs)
 
     found = {storage.device for storage in tracer.storages.values()}
@@ -78,7 +78,7 @@ def trace_storages(
 
 
 @contextmanager
-def _leaving_no_trace() -> Iterator[None]:
+def _restoring_state() -> Iterator[None]:
     """Fake tensors log each failure, and a graph that fails may not leave its autocast."""
     log = logging.getLogger(FakeTensorMode.__module__)
     was_disabled, log.disabled = log.disabled, True
@@ -116,7 +116,7 @@ class _Tracer(fx.Interpreter):
         self.storages: dict[int, Storage] = {}
         self._has_new_inputs = False
         self._numbers: dict[int, int] = {}
-        self._stand_ins: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
+        self._fakes: dict[int, tuple[torch.Tensor, torch.UntypedStorage]] = {}
 
     def trace(self, example_inputs: Sequence[Any] | None) -> list[Effect]:
         placeholders = self.graph.find_nodes(op="placeholder")
@@ -175,11 +175,11 @@ class _Tracer(fx.Interpreter):
         _check_subgraphs(arguments)
         may_fall_back = recorded is not _UNKNOWN and not self._has_new_inputs
         try:
-            with Watch(self._numbers, effect.inner_peaks) as watch:
+            with PeakTracker(self._numbers, effect.inner_peaks) as tracker:
                 if node.op == "call_method":
                     value = self.call_method(target, arguments, options)
                 else:
-                    value = watch.call(target, arguments, options)
+                    value = tracker.call(target, arguments, options)
             # In a graph that was built by hand, a target may only stand for the real one.
             if not (may_fall_back and _differ(value, recorded)):
                 return value
@@ -189,20 +189,20 @@ class _Tracer(fx.Interpreter):
         for each in node.all_input_nodes:
             self._pair(each.meta.get("val"), self.env[each])
         effect.inner_peaks.clear()
-        return tree_map(self._stand_in_or_unknown, recorded)
+        return tree_map(self._fake_or_unknown, recorded)
 
     def _copy_of(self, node: fx.Node) -> Any:
-        """The node's module, with stand-ins for its tensors. Running one can change it."""
-        module, stand_ins = self.fetch_attr(str(node.target)), {}
+        """The node's module, with fakes for its tensors. Running one can change it."""
+        module, fakes = self.fetch_attr(str(node.target)), {}
         for path, part in module.named_modules(prefix=str(node.target)):
             for name, value in _compat.attributes_of(part).items():
                 if isinstance(value, torch.Tensor):
-                    stand_ins[id(value)] = self._input(value, f"{path}.{name}")
-        return copy.deepcopy(module, stand_ins)
+                    fakes[id(value)] = self._input(value, f"{path}.{name}")
+        return copy.deepcopy(module, fakes)
 
     def _input(self, value: Any, name: str) -> Any:
         if not isinstance(value, torch.nn.Module):
-            value = tree_map(self._stand_in, value)
+            value = tree_map(self._fake, value)
             self._enter(value, name, is_input=True)
         return value
 
@@ -224,25 +224,25 @@ class _Tracer(fx.Interpreter):
     def _pair(self, recorded: Any, value: Any) -> None:
         """Lets a recorded view of a recorded input be a view of this one."""
         for old, new in zip(tensors_in(recorded), tensors_in(value), strict=False):
-            self._stand_ins.setdefault(storage_key(old), (old, new.untyped_storage()))
+            self._fakes.setdefault(storage_key(old), (old, new.untyped_storage()))
 
-    def _stand_in_or_unknown(self, value: Any) -> Any:
+    def _fake_or_unknown(self, value: Any) -> Any:
         is_unknown = isinstance(value, _SYMBOLS) and value.node.hint is None
-        return _UNKNOWN if is_unknown else self._stand_in(value)
+        return _UNKNOWN if is_unknown else self._fake(value)
 
-    def _stand_in(self, value: Any) -> Any:
+    def _fake(self, value: Any) -> Any:
         """A fake tensor of this mode with fixed sizes. Those of one storage share one."""
         if not isinstance(value, torch.Tensor):
             return _number(value)
         if value.layout != torch.strided or value.is_nested or _compat.is_wrapper_subclass(value):
             raise ValueError("only plain, dense tensors are counted")
-        if (key := storage_key(value)) not in self._stand_ins:
+        if (key := storage_key(value)) not in self._fakes:
             nbytes = _number(value.untyped_storage().nbytes())
             whole = torch.empty(nbytes, dtype=torch.uint8, device=value.device)
-            self._stand_ins[key] = (value, whole.untyped_storage())
+            self._fakes[key] = (value, whole.untyped_storage())
         shape, strides = ([_number(n) for n in part] for part in (value.shape, value.stride()))
         fake = torch.empty(0, dtype=value.dtype, device=value.device)
-        return fake.set_(self._stand_ins[key][1], _number(value.storage_offset()), shape, strides)
+        return fake.set_(self._fakes[key][1], _number(value.storage_offset()), shape, strides)
 
 
 def _is_tensor(inputs: list[Any]) -> bool:

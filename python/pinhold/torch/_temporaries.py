@@ -14,7 +14,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
 
 
-class Watch(TorchDispatchMode):
+class PeakTracker(TorchDispatchMode):
     """Raises `peaks` to the bytes that are alive in storages other than the `known`."""
 
     supports_higher_order_operators = True

@@ -22,7 +22,7 @@ from pinhold._work import not_ours
 _LONGEST_PAUSE = 0.05
 
 
-class _Held:
+class _WorkHolds:
     """Some holds, and torch's work that they are for, if any."""
 
     def __init__(self, work: Any, device: torch.device | None) -> None:
@@ -65,7 +65,7 @@ class _Held:
                 # Whoever else has it may still wait.
                 return False
             else:
-                _thread.start_new_thread(self._wait_aside, ())
+                _thread.start_new_thread(self._wait_on_side_stream, ())
         return True
 
     def poll(self) -> None:
@@ -73,23 +73,23 @@ class _Held:
         while not self.try_to_end():
             time.sleep(pause := min(2 * pause, _LONGEST_PAUSE))
 
-    def _wait_aside(self) -> None:
+    def _wait_on_side_stream(self) -> None:
         with suppress(RuntimeError):
             self.wait(self.device and torch.cuda.Stream(self.device))  # type: ignore[no-untyped-call]
 
 
 class TorchHolds:
     def __init__(self, buffers: Iterable[object], until: Any) -> None:
-        self._is_settled = True
+        self._has_ended = True
         buffers, self._process = list(buffers), os.getpid()
         addresses = [block_address(buffer) for buffer in buffers]
         self._side: Any = until if isinstance(until, torch.Stream) else None
-        held = _Held(None, until.device) if self._side else _Held(until, _device_of(buffers))
-        self._held = held
-        self._is_captured = held.device is not None and torch.cuda.is_current_stream_capturing()
+        work, device = (None, until.device) if self._side else (until, _device_of(buffers))
+        self._held = held = _WorkHolds(work, device)
+        self._is_captured = device is not None and torch.cuda.is_current_stream_capturing()
         if self._side or self._is_captured:
             held.native.run_on("auto", self._side or held.current_stream())
-        self._is_settled = False
+        self._has_ended = False
         for buffer, address in zip(buffers, addresses, strict=True):
             if not address or held.native.hold(address):
                 continue
@@ -103,7 +103,7 @@ class TorchHolds:
             raise TypeError(f"torch's work needs a torch stream, not {type(stream).__name__}")
         was_resized = any(block_address(kept) != address for kept, address in self._held.kept)
         self._held.wait(stream or self._held.current_stream())
-        self._is_settled = True
+        self._has_ended = True
         if was_resized:
             raise PinholdError(
                 "a tensor's storage was resized while the work was using it, so the work may have "
@@ -112,7 +112,7 @@ class TorchHolds:
             )
 
     def __del__(self) -> None:
-        if self._is_settled or sys is None or sys.is_finalizing() or self._process != os.getpid():
+        if self._has_ended or sys is None or sys.is_finalizing() or self._process != os.getpid():
             return
         if self._is_captured and torch.cuda.is_current_stream_capturing():
             # A capture cannot end until the work has joined it again.

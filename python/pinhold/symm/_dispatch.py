@@ -12,10 +12,10 @@ from pinhold._errors import TeamError
 from pinhold._sizes import whole
 from pinhold._views import is_torch
 from pinhold.symm._exchange import Exchange
-from pinhold.symm._plan import BAD_SPLITS, Plan, Terms
-from pinhold.symm._torch_use import notice_torch
+from pinhold.symm._plan import BAD_SPLITS, Params, Plan
+from pinhold.symm._torch_use import patch_torch_if_imported
 
-Ends: TypeAlias = list[Callable[[object], None]]
+Waits: TypeAlias = list[Callable[[object], None]]
 """Given for an asynchronous call, which adds what waits for it."""
 
 _MOST_EXPERTS = 4096
@@ -27,28 +27,28 @@ class Route:
     """From `Team.dispatch`. Its arrays are where the rows are, and a graph's replay renews them."""
 
     def __init__(
-        self, exchange: Exchange, terms: Terms, plan: Plan, present: Callable[[Any], Any]
+        self, exchange: Exchange, params: Params, plan: Plan, as_array: Callable[[Any], Any]
     ) -> None:
-        self._exchange, self._terms, self._plan, self._present = exchange, terms, plan, present
+        self._exchange, self._params, self._plan, self._as_array = exchange, params, plan, as_array
 
     @property
     def counts(self) -> Any:
         """`counts[e, r]` rows came from member `r` for this member's expert `e`."""
-        return self._present(self._plan.counts)
+        return self._as_array(self._plan.counts)
 
     @property
     def offsets(self) -> Any:
         """Expert `e` has the rows from `offsets[e]` to `offsets[e + 1]`, with its padding."""
-        return self._present(self._plan.offsets)
+        return self._as_array(self._plan.offsets)
 
     def check(self) -> None:
-        """Waits for the dispatch, and raises on every member if it could not be carried out.
+        """Waits for the dispatch, and raises on every member if it could not be done.
 
         For a captured one, call this on the stream of the replay. It reports the latest replay,
         and any that failed since the last check.
         """
         exchange = self._exchange
-        member, needed, capacity = exchange.mover.take_fault(self._plan, exchange.native.check)
+        member, needed, capacity = exchange.transport.take_fault(self._plan, exchange.native.check)
         if not member:
             return
         rank = exchange.ranks[member - 1]
@@ -59,7 +59,7 @@ class Route:
             )
         if member - 1 == exchange.rank:
             raise ValueError(
-                f"splits cannot be negative, and must add up to the {self._terms.rows} rows of x"
+                f"splits cannot be negative, and must add up to the {self._params.rows} rows of x"
             )
         raise TeamError(
             f"dispatch sent nothing, because the splits of rank {rank} are negative or do not add "
@@ -73,34 +73,34 @@ def dispatch(
     splits: Any,
     capacity: SupportsIndex,
     align: SupportsIndex,
-    ends: Ends | None = None,
+    waits: Waits | None = None,
 ) -> tuple[Any, Route]:
-    notice_torch(exchange.endpoint)
+    patch_torch_if_imported(exchange.endpoint)
     _check_rows(exchange, x, "x")
     splits, experts = _read_splits(splits, len(exchange.ranks))
-    terms = Terms(
+    params = Params(
         rows=whole(len(x), "the number of rows", 0, _MOST_ROWS),
         capacity=whole(capacity, "capacity", 0, _MOST_ROWS),
         experts=experts,
         align=whole(align, "align", 1, _LARGEST_ALIGNMENT),
     )
-    present = np.asarray if isinstance(x, np.ndarray) else sys.modules["torch"].as_tensor
-    route = Route(exchange, terms, exchange.mover.new_plan(experts), present)
-    return _carry(x, route, True, splits, ends), route
+    as_array = np.asarray if isinstance(x, np.ndarray) else sys.modules["torch"].as_tensor
+    route = Route(exchange, params, exchange.transport.new_plan(experts), as_array)
+    return _all_to_all(x, route, True, splits, waits), route
 
 
-def combine(exchange: Exchange, out: Any, route: Route, ends: Ends | None = None) -> Any:
-    notice_torch(exchange.endpoint)
+def combine(exchange: Exchange, out: Any, route: Route, waits: Waits | None = None) -> Any:
+    patch_torch_if_imported(exchange.endpoint)
     if not isinstance(route, Route):
         raise TypeError(f"route must be one that dispatch returned, not {type(route).__name__}")
     if route._exchange is not exchange:
         raise ValueError("the route is another team's: combine in the team that dispatched")
     _check_rows(exchange, out, "out")
-    if len(out) != route._terms.capacity:
+    if len(out) != route._params.capacity:
         raise ValueError(
-            f"out has {len(out)} rows, but must have the route's capacity, {route._terms.capacity}"
+            f"out has {len(out)} rows, but must have the route's capacity, {route._params.capacity}"
         )
-    return _carry(out, route, False, None, ends)
+    return _all_to_all(out, route, False, None, waits)
 
 
 def _check_rows(exchange: Exchange, rows: Any, name: str) -> None:
@@ -134,11 +134,13 @@ def _read_splits(splits: Any, size: int) -> tuple[Any, int]:
     return splits.reshape(-1), count // size
 
 
-def _carry(source: Any, route: Route, outward: bool, splits: Any, ends: Ends | None) -> Any:
+def _all_to_all(
+    source: Any, route: Route, to_experts: bool, splits: Any, waits: Waits | None
+) -> Any:
     if not isinstance(source, np.ndarray):
-        return _adapters.carry(source, route, outward, splits, ends)
-    terms, shape = route._terms, source.shape[1:]
-    result = np.empty((terms.capacity if outward else terms.rows, *shape), source.dtype)
+        return _adapters.all_to_all(source, route, to_experts, splits, waits)
+    params, shape = route._params, source.shape[1:]
+    result = np.empty((params.capacity if to_experts else params.rows, *shape), source.dtype)
     width = math.prod(shape) * source.itemsize
     sides = [
         np.ascontiguousarray(side).reshape(-1).view(np.uint8).reshape(len(side), width)
@@ -146,9 +148,9 @@ def _carry(source: Any, route: Route, outward: bool, splits: Any, ends: Ends | N
     ]
     if is_torch(splits, "Tensor"):
         splits = splits.numpy(force=True)
-    route._exchange.carry(
-        terms, route._plan, sides[0], sides[1], str(source.dtype), outward=outward, splits=splits
+    route._exchange.all_to_all(
+        params, route._plan, sides[0], sides[1], str(source.dtype), to_experts, splits
     )
-    if ends is not None:
-        ends.append(_work.start([source], None))
+    if waits is not None:
+        waits.append(_work.begin_holds([source], None))
     return result

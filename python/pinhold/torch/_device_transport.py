@@ -8,7 +8,7 @@ import torch
 
 from pinhold import _native
 from pinhold._errors import CaptureError, PinholdError
-from pinhold.symm._plan import Plan, Terms
+from pinhold.symm._plan import Params, Plan
 from pinhold.torch._tensors import bytes_of
 
 try:
@@ -21,7 +21,7 @@ _WIDEST_TILE = 2048
 _TALLEST_TILE = 128
 
 
-class DeviceMover:
+class DeviceTransport:
     """On the cpu backend it runs too, in Triton's interpreter."""
 
     takes_tensors = True
@@ -44,15 +44,15 @@ class DeviceMover:
 
     def new_plan(self, experts: int) -> Plan:
         shapes = [(self._size * experts, 4), (experts, 4), (experts, self._size), (experts + 1,)]
-        sent, held, counts, offsets = map(self._empty, shapes)
+        send, recv, counts, offsets = map(self._empty, shapes)
         stream = self._stream()
         is_captured = self._is_capturing()
         # A replay must not clear the faults of earlier ones, so they start outside the graph.
         faults = self._constant([0] * 6) if is_captured else self._empty((6,))
-        return Plan(sent, held, counts, offsets, faults, stream, is_captured)
+        return Plan(send, recv, counts, offsets, faults, stream, is_captured)
 
     @contextmanager
-    def working(self, plan: Plan) -> Iterator[object]:
+    def on_stream(self, plan: Plan) -> Iterator[object]:
         if (stream := self._stream()) is None:
             yield None
             return
@@ -61,8 +61,8 @@ class DeviceMover:
         if last != stream and _is_capturing(last) == self._is_capturing():
             stream.wait_stream(last)
         if plan.stream != stream:
-            plan.sent.record_stream(stream)
-            plan.held.record_stream(stream)
+            plan.send_table.record_stream(stream)
+            plan.recv_table.record_stream(stream)
         try:
             with torch.cuda.device(self._index):
                 yield stream
@@ -72,7 +72,7 @@ class DeviceMover:
             for tensor in (self._area, self._distances):
                 self._endpoint.record_stream(tensor.data_ptr(), stream)
 
-    def fork(self) -> torch.cuda.Stream | None:
+    def side_stream(self) -> torch.cuda.Stream | None:
         if (current := self._stream()) is None:
             return None
         # It has a high priority, so that the work which it overlaps does not hold up the team.
@@ -80,26 +80,26 @@ class DeviceMover:
         self._side.wait_stream(current)
         return self._side
 
-    def announce(self, terms: Terms, splits: Any) -> None:
+    def write_header(self, params: Params, splits: Any) -> None:
         count = splits.shape[0]
-        _kernels.announce[(1,)](
-            self._area, splits, terms.rows, terms.capacity, count, _ceil_pow2(count)
+        _kernels.write_header[(1,)](
+            self._area, splits, params.rows, params.capacity, count, _ceil_pow2(count)
         )
 
-    def fill(self, plan: Plan, terms: Terms) -> None:
-        _kernels.fill[(1,)](
+    def fill_plan(self, plan: Plan, params: Params) -> None:
+        _kernels.fill_plan[(1,)](
             self._area,
             self._distances,
-            *(plan.sent, plan.held, plan.counts, plan.offsets, plan.faults),
-            *(int(plan.is_captured), self._rank, terms.align, terms.largest_capacity),
-            *(self._size, terms.experts, _ceil_pow2(self._size), _ceil_pow2(terms.experts)),
+            *plan.arrays(),
+            *(int(plan.is_captured), self._rank, params.align, params.largest_capacity),
+            *(self._size, params.experts, _ceil_pow2(self._size), _ceil_pow2(params.experts)),
         )
 
     def push(self, rows: Any, table: Any, start: int) -> None:
-        self._move(rows, table, start, True)
+        self._copy(rows, table, start, True)
 
     def pull(self, rows: Any, table: Any, start: int) -> None:
-        self._move(rows, table, start, False)
+        self._copy(rows, table, start, False)
 
     def take_fault(self, plan: Plan, check: Callable[[], None]) -> list[int]:
         stream = self._stream()
@@ -116,13 +116,13 @@ class DeviceMover:
             plan.faults[3:].zero_()
         return faults[:3] if faults[0] else faults[3:]
 
-    def _move(self, rows: torch.Tensor, table: torch.Tensor, start: int, is_push: bool) -> None:
+    def _copy(self, rows: torch.Tensor, table: torch.Tensor, start: int, is_push: bool) -> None:
         (count, width), runs = rows.shape, table.shape[0]
         if count and width:
             columns = min(_ceil_pow2(width), _WIDEST_TILE)
             height = min(_TILE_BYTES // columns, _TALLEST_TILE)
             tiles = -(-count // height) * -(-width // columns)
-            _kernels.move[(tiles,)](
+            _kernels.copy_rows[(tiles,)](
                 *(rows, self._area, self._distances, table, count, runs, start),
                 *((runs - 1).bit_length(), width, height, columns, is_push),
             )

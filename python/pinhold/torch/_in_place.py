@@ -11,21 +11,21 @@ from pinhold._errors import PinholdError
 from pinhold._in_place import check_dense
 from pinhold.torch import _compat, _patches
 
-_anchors: "weakref.WeakValueDictionary[int, Anchor]" = weakref.WeakValueDictionary()
+_keep_alives: "weakref.WeakValueDictionary[int, KeepAlive]" = weakref.WeakValueDictionary()
 # A forked child has pinned nothing.
-os.register_at_fork(after_in_child=_anchors.clear)
+os.register_at_fork(after_in_child=_keep_alives.clear)
 
 
-class Anchor:
+class KeepAlive:
     """While it lives, its storage is neither freed nor moved."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self._storage = storage
 
     @classmethod
-    def of(cls, storage: torch.UntypedStorage) -> "Anchor":
+    def of(cls, storage: torch.UntypedStorage) -> "KeepAlive":
         _patches.patch_storage_sharing(_check_sharing)
-        return _anchors.setdefault(id(storage), cls(storage))
+        return _keep_alives.setdefault(id(storage), cls(storage))
 
 
 def register_tensor(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
@@ -35,11 +35,11 @@ def register_tensor(allocator: _native.Allocator, obj: Any) -> _native.Buffer:
         return allocator.register(0, 0, None, False)
     # torch asks the storage whether a tensor is pinned, and its other views must stay copyable.
     storage = tensor.untyped_storage()
-    anchor = Anchor.of(storage)
-    with allocator.register(storage.data_ptr(), storage.nbytes(), (obj, anchor), False):
+    keep_alive = KeepAlive.of(storage)
+    with allocator.register(storage.data_ptr(), storage.nbytes(), (obj, keep_alive), False):
         # This is the only way from Python to forbid resizing, and cannot be undone.
         _bytes_of(storage).numpy()
-        return allocator.register(tensor.data_ptr(), tensor.nbytes, (obj, anchor), False)
+        return allocator.register(tensor.data_ptr(), tensor.nbytes, (obj, keep_alive), False)
 
 
 def _plain_tensor(obj: torch.Tensor | torch.UntypedStorage) -> torch.Tensor:
@@ -60,7 +60,7 @@ def _bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
 
 
 def _check_sharing(storage: torch.UntypedStorage, method: str) -> None:
-    if id(storage) in _anchors and _compat.sharing_method(storage) != method:
+    if id(storage) in _keep_alives and _compat.sharing_method(storage) != method:
         raise PinholdError(
             "this tensor is pinned in place, so it cannot move to shared memory: call "
             "share_memory_() before host.register, with the same sharing strategy, or send a clone"

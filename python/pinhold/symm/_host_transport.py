@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from pinhold import _native
-from pinhold.symm._plan import BAD_SPLITS, Plan, Terms
+from pinhold.symm._plan import BAD_SPLITS, Params, Plan
 
 
-class HostMover:
+class HostTransport:
     takes_tensors = False
 
     def __init__(self, rank: int, size: int) -> None:
@@ -22,30 +22,30 @@ class HostMover:
 
     def new_plan(self, experts: int) -> Plan:
         shapes = [(self._size * experts, 4), (experts, 4), (experts, self._size), experts + 1, 6]
-        sent, held, counts, offsets, faults = (np.zeros(shape, np.int64) for shape in shapes)
-        return Plan(sent, held, counts, offsets, faults)
+        send, recv, counts, offsets, faults = (np.zeros(shape, np.int64) for shape in shapes)
+        return Plan(send, recv, counts, offsets, faults)
 
-    def working(self, plan: Plan) -> AbstractContextManager[object]:
+    def on_stream(self, plan: Plan) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def fork(self) -> None:
+    def side_stream(self) -> None:
         return None
 
-    def announce(self, terms: Terms, splits: Any) -> None:
-        header = self._header(self._rank, terms)
-        header[:2], header[2:] = (terms.rows, terms.capacity), splits
+    def write_header(self, params: Params, splits: Any) -> None:
+        header = self._header(self._rank, params)
+        header[:2], header[2:] = (params.rows, params.capacity), splits
 
-    def fill(self, plan: Plan, terms: Terms) -> None:
-        headers = np.stack([self._header(member, terms) for member in range(self._size)])
+    def fill_plan(self, plan: Plan, params: Params) -> None:
+        headers = np.stack([self._header(member, params) for member in range(self._size)])
         rows, capacities, flat = headers[:, 0], headers[:, 1], headers[:, 2:]
         is_bad = (flat.min(1) < 0) | (flat.max(1) > rows) | (flat.sum(1) != rows)
         if is_bad.any():
             plan.faults[:3] = is_bad.argmax() + 1, BAD_SPLITS, 0
             return
         # By sender, receiver and expert.
-        splits = flat.reshape(self._size, self._size, terms.experts)
+        splits = flat.reshape(self._size, self._size, params.experts)
         totals = splits.sum(0)
-        padded = -(-totals // terms.align) * terms.align
+        padded = -(-totals // params.align) * params.align
         ends = padded.cumsum(1)
         if (is_over := ends[:, -1] > capacities).any():
             member = is_over.argmax()
@@ -54,9 +54,10 @@ class HostMover:
         me, starts = self._rank, ends - padded
         sent_ends = flat[me].cumsum()
         shifts = (starts + splits[:me].sum(0)).ravel() - (sent_ends - flat[me])
-        members = np.arange(self._size).repeat(terms.experts)
-        plan.sent[:] = np.stack([sent_ends, sent_ends, shifts, members], 1)
-        plan.held[:, 0], plan.held[:, 1], plan.held[:, 3] = ends[me], starts[me] + totals[me], me
+        members = np.arange(self._size).repeat(params.experts)
+        plan.send_table[:] = np.stack([sent_ends, sent_ends, shifts, members], 1)
+        recv = plan.recv_table
+        recv[:, 0], recv[:, 1], recv[:, 3] = ends[me], starts[me] + totals[me], me
         plan.counts[:], plan.offsets[1:] = splits[:, me].T, ends[me]
 
     def push(self, rows: Any, table: Any, start: int) -> None:
@@ -72,8 +73,8 @@ class HostMover:
         check()
         return list(map(int, plan.faults[:3]))
 
-    def _header(self, member: int, terms: Terms) -> Any:
-        return self._areas[member][: 8 * (2 + self._size * terms.experts)].view(np.int64)
+    def _header(self, member: int, params: Params) -> Any:
+        return self._areas[member][: 8 * (2 + self._size * params.experts)].view(np.int64)
 
     def _runs(self, rows: Any, table: Any, start: int) -> Iterator[tuple[Any, Any]]:
         first = 0
