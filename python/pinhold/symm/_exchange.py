@@ -124,7 +124,7 @@ class Exchange:
             except BaseException as error:
                 # The others may have gone on, and later calls would pair wrongly.
                 if not isinstance(error, harmless):
-                    self.native.break_off()
+                    self.native.abort()
                 raise
 
     @contextmanager

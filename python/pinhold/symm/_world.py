@@ -64,7 +64,7 @@ class World(Team):
         else:
             ranks = _adapters.ranks_within(members, self._global_ranks)
         if team := self._teams.get(ranks):
-            if not team._native.is_spent():
+            if not team._native.is_unusable():
                 return team
             team.close()
         native = self._rank_table.team(ranks, limit)

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use pinhold_core::{Covers, HostAllocator};
 use pyo3::prelude::*;
 
-use crate::anchor::Anchor;
 use crate::backend::Backend;
 use crate::buffer::Buffer;
 use crate::errors::from_core;
 use crate::gil::{Detached, detached, interruptible, without_gil};
+use crate::keep_alive::KeepAlive;
 use crate::pools::{self, Figures, Pool};
 use crate::{frames, stream, torch_abi};
 
@@ -49,18 +49,18 @@ impl Allocator {
         Buffer::new(slf, allocation, false)
     }
 
-    /// `anchor` must keep the bytes where they are.
+    /// `keep_alive` must keep the bytes where they are.
     fn register<'py>(
         slf: &Bound<'py, Self>,
         address: usize,
         size: usize,
-        anchor: Bound<'py, PyAny>,
+        keep_alive: Bound<'py, PyAny>,
         read_only: bool,
     ) -> PyResult<Bound<'py, Buffer>> {
-        let (core, anchor) = (&slf.get().0, Anchor::new(anchor)?);
-        // SAFETY: by this method's contract, and an `Anchor` only queues its object when dropped.
+        let (core, keep_alive) = (&slf.get().0, KeepAlive::new(keep_alive)?);
+        // SAFETY: by this method's contract, and a `KeepAlive` only queues its object when dropped.
         let allocation = interruptible(slf.py(), |stop| unsafe {
-            core.register(address, size, anchor, stop)
+            core.register(address, size, keep_alive, stop)
         })?;
         Buffer::new(slf, allocation, read_only)
     }

@@ -81,8 +81,8 @@ pub(crate) fn send_buffer(buffer: &Bound<'_, Buffer>) -> PyResult<Vec<u64>> {
 }
 
 #[pyfunction]
-pub(crate) fn open_buffer(py: Python<'_>, ticket: Vec<u64>) -> PyResult<Bound<'_, Buffer>> {
-    let handle = IpcHandle::from_numbers(&ticket)
+pub(crate) fn open_buffer(py: Python<'_>, numbers: Vec<u64>) -> PyResult<Bound<'_, Buffer>> {
+    let handle = IpcHandle::from_numbers(&numbers)
         .ok_or_else(|| PyValueError::new_err("the message about a shared buffer is malformed"))?;
     let opened = without_gil(py, || SharedBlock::open(&handle)).map_err(|error| match error.kind() {
         ErrorKind::NotFound => StaleHandleError::new_err(

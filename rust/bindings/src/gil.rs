@@ -6,13 +6,13 @@ use std::ops::Deref;
 use pinhold_core::Interrupt;
 use pyo3::prelude::*;
 
-use crate::anchor::dropping_anchors;
 use crate::errors::from_symm;
+use crate::keep_alive::dropping_keep_alives;
 
 /// Runs `f` without the GIL.
 #[inline]
 pub(crate) fn without_gil<T: Send>(py: Python<'_>, f: impl Send + FnOnce() -> T) -> T {
-    dropping_anchors(py, || py.detach(f))
+    dropping_keep_alives(py, || py.detach(f))
 }
 
 /// [`without_gil`], with an error as an exception.

@@ -1,7 +1,6 @@
 //! The Python module `pinhold._native`, and the C entry points for torch. Conversions only.
 
 mod allocator;
-mod anchor;
 mod backend;
 mod buffer;
 mod captures;
@@ -12,6 +11,7 @@ mod errors;
 mod frames;
 mod gil;
 mod history;
+mod keep_alive;
 mod memory;
 mod pools;
 mod replay;

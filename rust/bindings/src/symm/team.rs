@@ -63,11 +63,11 @@ impl Team {
         detached(py, || self.open()?.check())
     }
 
-    fn is_spent(&self, py: Python<'_>) -> bool {
+    fn is_unusable(&self, py: Python<'_>) -> bool {
         without_gil(py, || self.open().map_or(true, |team| team.is_unusable()))
     }
 
-    fn break_off(&self, py: Python<'_>) {
+    fn abort(&self, py: Python<'_>) {
         without_gil(py, || self.open().iter().for_each(|team| team.abort()));
     }
 

@@ -27,9 +27,9 @@ thread_local! {
     static WILL_ATTACH: Cell<bool> = const { Cell::new(false) };
 }
 
-pub(crate) struct Anchor(Option<Py<PyAny>>);
+pub(crate) struct KeepAlive(Option<Py<PyAny>>);
 
-impl Anchor {
+impl KeepAlive {
     pub fn new(object: Bound<'_, PyAny>) -> PyResult<Self> {
         static IS_WATCHING: AtomicBool = AtomicBool::new(false);
         if !IS_WATCHING.swap(true, SeqCst) {
@@ -40,7 +40,7 @@ impl Anchor {
     }
 }
 
-impl Drop for Anchor {
+impl Drop for KeepAlive {
     fn drop(&mut self) {
         let queue = QUEUE.get_or_init(Queue::default);
         lock(&queue.objects).extend(self.0.take());
@@ -75,9 +75,9 @@ fn drop_queued(_attached: Python<'_>) {
     }
 }
 
-/// Runs `f`, and then drops the anchors that have been let go of.
+/// Runs `f`, and then drops the keep-alives that have been let go of.
 #[inline]
-pub(crate) fn dropping_anchors<T>(py: Python<'_>, f: impl FnOnce() -> T) -> T {
+pub(crate) fn dropping_keep_alives<T>(py: Python<'_>, f: impl FnOnce() -> T) -> T {
     let outer = WILL_ATTACH.replace(true);
     let result = f();
     WILL_ATTACH.set(outer);
