@@ -5,6 +5,7 @@ import sys
 from collections.abc import Sequence
 
 from pinhold import _native, _run, _settings
+from pinhold._errors import PinholdError
 from pinhold._sizes import missing_unit, parse_bound, parse_limit, parse_size
 
 _RUN_USAGE = """\
@@ -18,25 +19,29 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser, run = _parsers()
     own, program = _split(list(sys.argv[1:] if argv is None else argv))
     options = parser.parse_args(own)
+    if options.command == "run":
+        try:
+            return _run.run(program, _variables(options))
+        except ValueError as error:
+            run.error(str(error))
     # `pinhold run` does not wait for these imports.
     if options.command == "doctor":
         from pinhold import _doctor
 
         return _doctor.main(as_json=options.json)
-    if options.command == "build-bridge":
-        from pinhold.torch import _prebuilt
-
-        return _prebuilt.main(options.out)
-    if options.command == "replay":
-        from pinhold import _replay
-
-        return _replay.main(
-            options.file, as_json=options.json, plot=options.plot, device=options.device
-        )
     try:
-        return _run.run(program, _variables(options))
-    except ValueError as error:
-        run.error(str(error))
+        if options.command == "build-bridge":
+            from pinhold.torch import _prebuilt
+
+            _prebuilt.main(options.out)
+        else:
+            from pinhold import _replay
+
+            _replay.main(options.file, options.json, options.plot, options.device)
+    except (PinholdError, OSError) as error:
+        print(f"pinhold {options.command}: {error}", file=sys.stderr)
+        return 1
+    return 0
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, argparse.ArgumentParser]:

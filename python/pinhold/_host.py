@@ -9,11 +9,10 @@ import numpy.typing as npt
 from pinhold import _in_place, _native, _settings
 from pinhold._pools import Pool, check_name
 from pinhold._process import new_allocator, process_allocator, warn_if_oversubscribed
-from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sharing import register_reducer
 from pinhold._sizes import Size, describe_limit, parse_bound, parse_limit, parse_size
 from pinhold._stats import Stats
-from pinhold._views import record_view
+from pinhold._views import Shape, element_type, lengths_of, record_view
 from pinhold.testing import SimulatedGpu
 
 

@@ -3,11 +3,11 @@
 import gzip
 import json
 import os
-import sys
 import zlib
 from typing import Any
 
 from pinhold import _native
+from pinhold._errors import PinholdError
 from pinhold._native import format_bytes
 from pinhold._table import table
 
@@ -20,23 +20,14 @@ _FIGURES = {
 }
 
 
-class _Failure(Exception):
-    pass
-
-
-def main(file: str, *, as_json: bool, plot: str | None, device: int | None) -> int:
-    try:
-        figure = None if plot is None else _new_figure()
-        rows = _choose(_replay(file), device)
-        if figure is not None:
-            _draw(figure, rows, plot)
-    except _Failure as error:
-        print(f"pinhold replay: {error}", file=sys.stderr)
-        return 1
+def main(file: str, as_json: bool, plot: str | None, device: int | None) -> None:
+    figure = None if plot is None else _new_figure()
+    rows = _choose(_replay(file), device)
+    if figure is not None:
+        _draw(figure, rows, plot)
     devices = [{key: row[key] for key in row if key != "samples"} for row in rows]
     totals = {key: sum(row[key] for row in rows) for key in _FIGURES}
     print(json.dumps(totals | {"devices": devices}, indent=2) if as_json else _text(rows, totals))
-    return 0
 
 
 def _replay(file: str) -> list[Row]:
@@ -63,13 +54,15 @@ def _replay(file: str) -> list[Row]:
         cause = f"has damaged gzip data: {error}"
     except OSError as error:
         cause = f"cannot be read: {error.strerror}"
-    raise _Failure(f"{file} {cause}")
+    raise PinholdError(f"{file} {cause}")
 
 
 def _choose(rows: list[Row], device: int | None) -> list[Row]:
     chosen = [row for row in rows if device in (None, row["device"])]
     if device is not None and not chosen:
-        raise _Failure(f"there is no device {device}: the file has {[r['device'] for r in rows]}")
+        raise PinholdError(
+            f"there is no device {device}: the file has {[r['device'] for r in rows]}"
+        )
     return chosen
 
 
@@ -97,13 +90,15 @@ def _new_figure() -> Any:
     try:
         from matplotlib.figure import Figure
     except ImportError:
-        raise _Failure("--plot needs matplotlib: pip install 'pinhold[plot]'") from None
+        raise PinholdError("--plot needs matplotlib: pip install 'pinhold[plot]'") from None
     return Figure(layout="constrained")
 
 
 def _draw(figure: Any, rows: list[Row], path: str | None) -> None:
     if not 0 < len(rows) <= 16:
-        raise _Failure(f"a plot needs 1 to 16 devices, not {len(rows)}: choose one with --device")
+        raise PinholdError(
+            f"a plot needs 1 to 16 devices, not {len(rows)}: choose one with --device"
+        )
     figure.set_size_inches(10, 3.5 * len(rows))
     for axes, row in zip(figure.subplots(len(rows), squeeze=False)[:, 0], rows, strict=True):
         # With no history there is one sample, which would draw no line.
@@ -126,4 +121,4 @@ def _draw(figure: Any, rows: list[Row], path: str | None) -> None:
     try:
         figure.savefig(path, format=os.path.splitext(path or "")[1][1:] or "png")
     except (OSError, ValueError) as error:
-        raise _Failure(f"the plot cannot be written to {path}: {error}") from None
+        raise PinholdError(f"the plot cannot be written to {path}: {error}") from None

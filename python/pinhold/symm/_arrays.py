@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pinhold import _adapters, _native
-from pinhold._shapes import Shape, element_type, lengths_of
 from pinhold._sizes import parse_size
-from pinhold._views import is_torch
+from pinhold._views import Shape, element_type, is_torch, lengths_of
 from pinhold.symm._torch_use import patch_torch_if_imported
 
 

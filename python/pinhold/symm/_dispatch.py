@@ -12,8 +12,8 @@ from pinhold._errors import TeamError
 from pinhold._sizes import whole
 from pinhold._views import is_torch
 from pinhold.symm._exchange import Exchange
-from pinhold.symm._plan import BAD_SPLITS, Params, Plan
 from pinhold.symm._torch_use import patch_torch_if_imported
+from pinhold.symm._transport import BAD_SPLITS, Params, Plan
 
 Waits: TypeAlias = list[Callable[[object], None]]
 """Given for an asynchronous call, which adds what waits for it."""

@@ -7,41 +7,18 @@ area unused. The hosts first agree on the call, so no step can run past the end 
 
 import threading
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Protocol, cast
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, cast
 
 from pinhold import _adapters, _native
 from pinhold._errors import NotInitializedError, OutOfMemoryError, TeamError
 from pinhold.symm._host_transport import HostTransport
-from pinhold.symm._plan import Params, Plan
+from pinhold.symm._transport import Params, Plan, Transport
 
 _CALLS = ("dispatch", "combine", "the backward of combine")
 _DISPATCH, _COMBINE, _BACKWARD_OF_COMBINE = range(len(_CALLS))
 _ALIGNMENT = 256
-
-
-class Transport(Protocol):
-    """Rows are two-dimensional, contiguous and of bytes. An area starts with a header of int64:
-    the member's number of rows, its capacity, and its splits."""
-
-    takes_tensors: bool
-
-    def attach(self, areas: list[_native.SymmetricBuffer]) -> None: ...
-    def new_plan(self, experts: int) -> Plan: ...
-    def on_stream(self, plan: Plan) -> AbstractContextManager[object]:
-        """Goes around a call's steps, and gives their stream, or None for the host."""
-
-    def side_stream(self) -> Any:
-        """The stream for an asynchronous call, behind the current one. None for the host."""
-
-    def write_header(self, params: Params, splits: Any) -> None: ...
-    def fill_plan(self, plan: Plan, params: Params) -> None: ...
-    def push(self, rows: Any, table: Any, start: int) -> None: ...
-    def pull(self, rows: Any, table: Any, start: int) -> None:
-        """Also zeroes the rows that are not real."""
-
-    def take_fault(self, plan: Plan, check: Callable[[], None]) -> list[int]: ...
 
 
 def make_transport(endpoint: _native.Endpoint, rank: int, size: int, timeout: float) -> Transport:
@@ -182,9 +159,7 @@ class Exchange:
         finally:
             # A member that is short still comes, so that none waits for it.
             by_rank = self.native.gather(call, [area is not None], self.timeout)
-        if short := [
-            rank for rank, values in zip(self.ranks, by_rank, strict=True) if not values[0]
-        ]:
+        if short := [rank for rank, row in zip(self.ranks, by_rank, strict=True) if not row[0]]:
             raise TeamError(f"{call} needs {size} bytes for staging, which ranks {short} lack")
         handle, _ = self.native.rendezvous(area.ptr, self.timeout)
         areas = [self.native.view(handle, member) for member in range(len(self.ranks))]

@@ -1,16 +1,15 @@
 """The steps of dispatch and combine on the cpu backend."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from pinhold import _native
-from pinhold.symm._plan import BAD_SPLITS, Params, Plan
+from pinhold.symm._transport import BAD_SPLITS, Params, Plan, Transport
 
 
-class HostTransport:
+class HostTransport(Transport):
     takes_tensors = False
 
     def __init__(self, rank: int, size: int) -> None:
@@ -24,12 +23,6 @@ class HostTransport:
         shapes = [(self._size * experts, 4), (experts, 4), (experts, self._size), experts + 1, 6]
         send, recv, counts, offsets, faults = (np.zeros(shape, np.int64) for shape in shapes)
         return Plan(send, recv, counts, offsets, faults)
-
-    def on_stream(self, plan: Plan) -> AbstractContextManager[object]:
-        return nullcontext()
-
-    def side_stream(self) -> None:
-        return None
 
     def write_header(self, params: Params, splits: Any) -> None:
         header = self._header(self._rank, params)

@@ -7,10 +7,9 @@ from typing import Any, SupportsIndex
 from pinhold import _adapters, _native, _settings
 from pinhold._errors import NotInitializedError
 from pinhold._host import choose_backend
-from pinhold._shapes import Shape
 from pinhold._sizes import Size, parse_size, whole
 from pinhold._stats import Stats
-from pinhold._views import is_torch, record_view
+from pinhold._views import Shape, is_torch, record_view
 from pinhold.symm import _arrays
 from pinhold.symm._exchange import Exchange
 from pinhold.symm._team import Team, Timeout, seconds

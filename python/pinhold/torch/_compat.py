@@ -69,10 +69,6 @@ def series(version: str) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version)[:2])
 
 
-def is_too_old(version: str) -> bool:
-    return series(version) < series(RELEASES[0])
-
-
 def is_untested(version: str) -> bool:
     return series(version) > series(RELEASES[-1])
 
@@ -102,8 +98,7 @@ def find_torch() -> TorchBuild:
     except ImportError as error:
         raise PinholdError(f"torch cannot be imported ({error}): pip install torch") from error
     version = str(torch.__version__)
-    if is_too_old(version):
-        oldest = RELEASES[0]
+    if series(version) < series(oldest := RELEASES[0]):
         raise PinholdError(f"torch {version} is not supported: upgrade to {oldest} or later")
     if torch.version.cuda is None:
         raise PinholdError(

@@ -8,7 +8,7 @@ import torch
 
 from pinhold import _native
 from pinhold._errors import CaptureError, PinholdError
-from pinhold.symm._plan import Params, Plan
+from pinhold.symm._transport import Params, Plan, Transport
 from pinhold.torch._tensors import bytes_of
 
 try:
@@ -21,7 +21,7 @@ _WIDEST_TILE = 2048
 _TALLEST_TILE = 128
 
 
-class DeviceTransport:
+class DeviceTransport(Transport):
     """On the cpu backend it runs too, in Triton's interpreter."""
 
     takes_tensors = True

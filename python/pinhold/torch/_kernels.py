@@ -1,4 +1,4 @@
-"""The Triton kernels of dispatch and combine. `symm._plan.Plan` describes their tables.
+"""The Triton kernels of dispatch and combine. `symm._transport.Plan` describes their tables.
 
 Each reaches a member's staging area as its distance from this one's, in units of 256 bytes. A team
 that has failed runs them on arbitrary headers, so they stay in bounds whatever they read.
@@ -7,7 +7,7 @@ that has failed runs them on arbitrary headers, so they stay in bounds whatever 
 import triton
 import triton.language as tl
 
-from pinhold.symm._plan import BAD_SPLITS
+from pinhold.symm._transport import BAD_SPLITS
 
 _BAD_SPLITS = tl.constexpr(BAD_SPLITS)
 # Sums of numbers up to this cannot overflow.

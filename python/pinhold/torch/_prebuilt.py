@@ -12,16 +12,8 @@ from pinhold.torch._build import build, find_compiler, find_cuda_headers
 from pinhold.torch._compat import find_torch
 
 
-def main(out: str) -> int:
-    try:
-        _build_all(Path(os.path.expanduser(out)).absolute())
-    except (PinholdError, OSError) as error:
-        print(f"pinhold build-bridge: {error}", file=sys.stderr)
-        return 1
-    return 0
-
-
-def _build_all(folder: Path) -> None:
+def main(out: str) -> None:
+    folder = Path(os.path.expanduser(out)).absolute()
     torch = find_torch()
     sources = bridges_for(torch)
     find_compiler()

@@ -49,10 +49,7 @@ def register_pool(
     second call does nothing. With `symmetric`, every rank must call this with a pool from
     `mem_pool` that it has filled alike, and the pool can no longer grow.
     """
-    import torch.distributed as dist
-
-    _check_arguments(pool, group)
-    group = dist.group.WORLD if group is None else group
+    group = _chosen_group(pool, group)
     if group is None:
         raise NotInitializedError(
             "there is no process group: call init_process_group first, and pass device_id= to it"
@@ -91,10 +88,7 @@ def deregister_pool(pool: "MemPool", group: "ProcessGroup | None" = None) -> boo
 
     False if the pool is not registered with the group, as after the group is destroyed.
     """
-    import torch.distributed as dist
-
-    _check_arguments(pool, group)
-    group = dist.group.WORLD if group is None else group
+    group = _chosen_group(pool, group)
     return group is not None and _end((pool.id, group), tell_nccl=True)
 
 
@@ -122,7 +116,8 @@ def _end_all(group: "ProcessGroup", *, tell_nccl: bool) -> None:
         _end(key, tell_nccl=tell_nccl)
 
 
-def _check_arguments(pool: object, group: object) -> None:
+def _chosen_group(pool: object, group: object) -> "ProcessGroup | None":
+    """Checks both arguments. There is no default group before `init_process_group`."""
     import torch
     import torch.distributed as dist
 
@@ -132,6 +127,7 @@ def _check_arguments(pool: object, group: object) -> None:
         raise TypeError(
             f"group must be a process group that this rank is in, not {type(group).__name__}"
         )
+    return dist.group.WORLD if group is None else group
 
 
 def _nccl_backend(group: "ProcessGroup") -> Any:

@@ -1,7 +1,11 @@
-"""A dispatch's arguments, and the plan of where its rows go."""
+"""What a transport does for dispatch and combine, and its plan of where their rows go."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
+
+from pinhold import _native
 
 BAD_SPLITS = -1
 """A fault's number of needed rows, where the splits were the trouble."""
@@ -45,3 +49,28 @@ class Params:
     # The members agree on these.
     serial: int = 0
     largest_capacity: int = 0
+
+
+class Transport(Protocol):
+    """Rows are two-dimensional, contiguous and of bytes. An area starts with a header of int64:
+    the member's number of rows, its capacity, and its splits."""
+
+    takes_tensors: bool
+
+    def attach(self, areas: list[_native.SymmetricBuffer]) -> None: ...
+    def new_plan(self, experts: int) -> Plan: ...
+    def on_stream(self, plan: Plan) -> AbstractContextManager[object]:
+        """Goes around a call's steps, and gives their stream, or None for the host."""
+        return nullcontext()
+
+    def side_stream(self) -> Any:
+        """The stream for an asynchronous call, behind the current one. None for the host."""
+        return None
+
+    def write_header(self, params: Params, splits: Any) -> None: ...
+    def fill_plan(self, plan: Plan, params: Params) -> None: ...
+    def push(self, rows: Any, table: Any, start: int) -> None: ...
+    def pull(self, rows: Any, table: Any, start: int) -> None:
+        """Also zeroes the rows that are not real."""
+
+    def take_fault(self, plan: Plan, check: Callable[[], None]) -> list[int]: ...
