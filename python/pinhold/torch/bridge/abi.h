@@ -75,13 +75,17 @@ struct PoolId {
   uint64_t _1;
 };
 
+struct TorchContext {
+  void *object;
+  void (*destroy)(void *object);
+};
+
 struct TorchFilter {
-  void *context;
+  TorchContext context;
   bool announces_capture;
   bool releases_each_begin;
   bool (*current_stream)(TorchStream *out);
   bool (*accepts)(void *context);
-  void (*destroy)(void *context);
 };
 
 struct Gauge {
@@ -112,7 +116,7 @@ struct HostTable {
   const HostAllocator *host;
   void (*free)(void *token);
   Status (*suits_gpus)(const HostAllocator *host, bool *out);
-  Status (*allocate)(const HostAllocator *host, size_t size, void **data, void **token);
+  Status (*allocate)(const HostAllocator *host, size_t size, Address *data, void **token);
   Status (*record_stream)(const HostAllocator *host, Address address, const TorchStream *stream);
   Status (*is_capturing)(const HostAllocator *host, const TorchStream *stream, bool *out);
   Status (*begin_pool)(const HostAllocator *host, PoolId pool, TorchFilter filter);
@@ -209,15 +213,14 @@ struct SegmentRow {
   size_t block_count;
 };
 
-using HookError = const char*;
+using TorchError = const char*;
 
 struct TorchHooks {
-  void *context;
+  TorchContext context;
   bool supplies;
-  HookError (*supply)(void *context, size_t len, Address *out);
-  HookError (*added)(void *context, Address at, size_t len, size_t stream);
+  TorchError (*supply)(void *context, size_t len, Address *out);
+  TorchError (*added)(void *context, Address at, size_t len, size_t stream);
   void (*removing)(void *context, Address at, size_t len, size_t stream);
-  void (*destroy)(void *context);
 };
 
 struct DeviceTable {
@@ -252,7 +255,7 @@ struct DeviceTable {
   Status (*set_no_split)(Device device, PoolId pool);
   Status (*owned_blocks)(Device device, PoolId pool, Sink<Address> sink);
   Status (*checkpoint)(Device device, PoolId pool, Option<Box<Checkpoint>> *out);
-  Status (*restore)(Device device, const Checkpoint *checkpoint, Sink<Address> freed, Sink<Address> owned);
+  Status (*restore)(Device device, const Checkpoint *to, Sink<Address> freed, Sink<Address> owned);
   Status (*drop_checkpoint)(Option<Box<Checkpoint>> checkpoint);
 };
 
@@ -265,8 +268,8 @@ struct Owned {
 
 struct TorchStore {
   void *context;
-  const char *(*set)(void *context, size_t rank, const char *info);
-  const char *(*get)(void *context, size_t rank, const char **out);
+  TorchError (*set)(void *context, size_t rank, const char *info);
+  TorchError (*get)(void *context, size_t rank, const char **out);
 };
 
 struct Part {
@@ -302,4 +305,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x2e800028
+#define PINHOLD_ABI_VERSION 0x2d9e2305

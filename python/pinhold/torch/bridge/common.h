@@ -67,7 +67,7 @@ inline std::optional<c10::Stream> current_stream() {
 
 // For calls whose caller cannot take an exception. Returns null, or the text of what `call` threw,
 // which lasts until this thread's next failure.
-const char* failure_of(auto call) noexcept {
+TorchError failure_of(auto call) noexcept {
   thread_local std::string failure;
   try {
     call();
@@ -119,6 +119,11 @@ inline void warn_of_history(bool is_wanted) {
   }
 }
 
+template <typename T>
+TorchContext give_to_core(T object) {
+  return {new T(std::move(object)), [](void* object) noexcept { delete static_cast<T*>(object); }};
+}
+
 // The host allocator's filters take a c10::Stream, and the device allocator's a handle.
 template <typename Stream>
 TorchFilter wrap(std::function<bool(Stream)> filter) {
@@ -126,7 +131,7 @@ TorchFilter wrap(std::function<bool(Stream)> filter) {
   // Nothing else tells a graph's `begin` from any other. Its filter is a lambda of that class.
   const bool of_a_graph = std::strstr(filter.target_type().name(), "CUDAGraph") != nullptr;
   return {
-      new Function(std::move(filter)),
+      give_to_core(std::move(filter)),
       of_a_graph,
       PINHOLD_HAS_RELEASE_FOR_EACH_BEGIN,
       [](TorchStream* out) noexcept {
@@ -150,7 +155,6 @@ TorchFilter wrap(std::function<bool(Stream)> filter) {
           }
         });
       },
-      [](void* context) noexcept { delete static_cast<Function*>(context); },
   };
 }
 

@@ -72,16 +72,21 @@ class DeviceBridge final : public ReportingAllocator {
   c10::DataPtr allocateWithAddress(size_t size, void* address) override {
     TORCH_CHECK(is_caching(), "pinhold: an exact address needs the caching that is turned off");
     const DeviceIndex device = current_device();
-    return owner_of(allocate_at(device, size, address), device);
+    if (size == 0) {
+      return owner_of(nullptr, device);
+    }
+    const TorchStream stream = core_cuda_stream(c10::cuda::getCurrentCUDAStream(device));
+    check(table.allocate_at(on(device), size, &stream, address));
+    return owner_of(reported(address), device);
   }
 #endif
 
 #if PINHOLD_HAS_ALLOCATION_STREAM_INFO
   // Without an answer, a lazy clone would copy at once.
-  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* address) const override {
+  std::optional<c10::AllocationStreamInfo> allocation_stream_info(const void* data) const override {
     uint32_t device = 0;
     Origin origin{};
-    if (check(table.origin(table.all, const_cast<void*>(address), &device, &origin)) != Status::Ok) {
+    if (check(table.origin(table.all, const_cast<void*>(data), &device, &origin)) != Status::Ok) {
       return std::nullopt;
     }
     const bool is_private = torch_id(origin.pool) != MempoolId_t{0, 0};

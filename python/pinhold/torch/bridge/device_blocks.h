@@ -40,7 +40,7 @@ T ask(auto function, auto... arguments) {
 // `take` is called with each item, and must outlive the sink.
 template <typename T, typename Take>
 Sink<T> sink(Take& take) {
-  return {&take, [](void* context, const T* item) noexcept { (*static_cast<Take*>(context))(*item); }};
+  return {&take, [](void* to, const T* item) noexcept { (*static_cast<Take*>(to))(*item); }};
 }
 
 Device on(DeviceIndex device) {
@@ -52,7 +52,7 @@ TorchStream core_cuda_stream(CUDAStream stream) {
   return {reinterpret_cast<uintptr_t>(stream.stream()), stream.device_index(), is_lasting(stream)};
 }
 
-// A block that is about to be freed still counts in the core's figures.
+// A block that is about to be freed still counts in the core's stats.
 C10_NOINLINE void tell_profiler(void* address, bool freeing) {
   if (Usage usage{}; table.usage(table.all, address, &usage) == Status::Ok) {
     const auto size = static_cast<int64_t>(usage.block);
@@ -103,7 +103,8 @@ bool run_free_memory_callbacks() {
   return has_freed;
 }
 
-C10_NOINLINE void* retry_or_fail(Status status, DeviceIndex device, size_t size, TorchStream stream) {
+C10_NOINLINE void* retry_or_fail(
+    Status status, DeviceIndex device, size_t size, TorchStream stream) {
   // A callback, a tracker or an observer may call the core again.
   std::string message = table.base.last_error();
   if (status == Status::OutOfMemory && run_free_memory_callbacks()) {
@@ -157,15 +158,6 @@ void* allocate_on(DeviceIndex device, size_t size) {
       C10_UNLIKELY(status != Status::Ok)) {
     address = retry_or_fail(status, device, size, stream);
   }
-  return reported(address);
-}
-
-[[maybe_unused]] void* allocate_at(DeviceIndex device, size_t size, void* address) {
-  if (size == 0) {
-    return nullptr;
-  }
-  const TorchStream stream = core_cuda_stream(c10::cuda::getCurrentCUDAStream(device));
-  check(table.allocate_at(on(device), size, &stream, address));
   return reported(address);
 }
 

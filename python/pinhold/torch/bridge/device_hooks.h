@@ -26,7 +26,7 @@ inline bool would_register(const void* caller) {
 struct PoolHooks {
   c10::DeviceIndex device;
   c10::MempoolId_t pool;
-  std::shared_ptr<caching::CUDAAllocator> supplier;
+  std::shared_ptr<caching::CUDAAllocator> allocator;
   Trackers& trackers;
 
   void track(TraceEntry::Action action, void* address, size_t len, size_t stream) const {
@@ -39,12 +39,12 @@ struct PoolHooks {
 
   TorchHooks for_core() const {
     return {
-        new PoolHooks(*this),
-        supplier != nullptr,
+        give_to_core(*this),
+        allocator != nullptr,
         [](void* context, size_t len, void** address) noexcept {
           return failure_of([&] {
             try {
-              *address = of(context).supplier->raw_alloc(len);
+              *address = of(context).allocator->raw_alloc(len);
             } catch (const c10::OutOfMemoryError&) {
               *address = nullptr;
             }
@@ -56,11 +56,10 @@ struct PoolHooks {
         },
         [](void* context, void* address, size_t len, size_t stream) noexcept {
           quietly([&] { of(context).track(TraceEntry::SEGMENT_FREE, address, len, stream); });
-          if (const auto& supplier = of(context).supplier) {
-            quietly([&] { supplier->raw_delete(address); });
+          if (const auto& allocator = of(context).allocator) {
+            quietly([&] { allocator->raw_delete(address); });
           }
         },
-        [](void* context) noexcept { delete static_cast<PoolHooks*>(context); },
     };
   }
 };

@@ -41,8 +41,8 @@ class PoolingAllocator : public caching::CUDAAllocator {
   }
 
   void createOrIncrefPool(
-      DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> supplier) override {
-    const PoolHooks hooks{device, pool, std::move(supplier), trackers};
+      DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> allocator) override {
+    const PoolHooks hooks{device, pool, std::move(allocator), trackers};
     check(table.open_pool(on(device), id_of(pool), hooks.for_core()));
   }
 

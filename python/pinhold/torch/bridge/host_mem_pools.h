@@ -1,5 +1,5 @@
 // torch's HostMemPools, which stay with its own allocator. Their blocks must be apart from all
-// others, as for a NUMA node, and each of the core's pools borrows from the default one.
+// others, as for a NUMA node, and each of the core's pools takes from the default one.
 #pragma once
 
 #include <ATen/core/CachingHostAllocator.h>

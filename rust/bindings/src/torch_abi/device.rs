@@ -1,6 +1,6 @@
 //! The table for device memory.
 
-use std::ffi::{c_char, c_int, c_void};
+use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use pinhold_core::device::{
@@ -13,7 +13,7 @@ use pinhold_core::{Error, Gauge, PoolId};
 use pyo3::pyfunction;
 
 use super::table::{BASE, Base, Status, table};
-use super::types::{Address, TorchFilter, TorchStream, lasting_streams, text};
+use super::types::{Address, TorchContext, TorchError, TorchFilter, TorchStream, lasting_streams};
 use crate::backend::{Backend, device_allocator};
 use crate::shim;
 
@@ -42,28 +42,15 @@ impl From<&TorchStream> for Queue {
     }
 }
 
-/// Null, or why a hook failed. The bridge keeps the text until this thread's next call of a hook.
-type HookError = *const c_char;
-
-/// A `MemPool`'s allocator, and torch's trackers. The core owns `context`.
+/// A `MemPool`'s allocator, and torch's trackers.
 #[repr(C)]
 struct TorchHooks {
-    context: *mut c_void,
+    context: TorchContext,
     supplies: bool,
-    supply: extern "C" fn(context: *mut c_void, len: usize, out: &mut Address) -> HookError,
-    added: extern "C" fn(context: *mut c_void, at: Address, len: usize, stream: usize) -> HookError,
+    supply: extern "C" fn(context: *mut c_void, len: usize, out: &mut Address) -> TorchError,
+    added:
+        extern "C" fn(context: *mut c_void, at: Address, len: usize, stream: usize) -> TorchError,
     removing: extern "C" fn(context: *mut c_void, at: Address, len: usize, stream: usize),
-    destroy: extern "C" fn(context: *mut c_void),
-}
-
-// SAFETY: torch calls allocators and trackers on every thread.
-unsafe impl Send for TorchHooks {}
-// SAFETY: as above, and the bridge never changes the context.
-unsafe impl Sync for TorchHooks {}
-
-fn outcome(failure: HookError) -> DriverResult<()> {
-    // SAFETY: by the contract of `HookError`.
-    unsafe { text(failure) }.map_or(Ok(()), |cause| Err(DriverError::new(cause)))
 }
 
 impl SegmentHooks for TorchHooks {
@@ -73,22 +60,18 @@ impl SegmentHooks for TorchHooks {
 
     fn supply(&self, len: usize) -> DriverResult<Option<usize>> {
         let mut address = 0;
-        outcome((self.supply)(self.context, len, &mut address))?;
+        let error = (self.supply)(self.context.object, len, &mut address);
+        error.into_result().map_err(DriverError::new)?;
         Ok((address != 0).then_some(address))
     }
 
     fn added(&self, address: usize, len: usize, stream: usize) -> DriverResult<()> {
-        outcome((self.added)(self.context, address, len, stream))
+        let error = (self.added)(self.context.object, address, len, stream);
+        error.into_result().map_err(DriverError::new)
     }
 
     fn removing(&self, address: usize, len: usize, stream: usize) {
-        (self.removing)(self.context, address, len, stream);
-    }
-}
-
-impl Drop for TorchHooks {
-    fn drop(&mut self) {
-        (self.destroy)(self.context);
+        (self.removing)(self.context.object, address, len, stream);
     }
 }
 
@@ -325,8 +308,8 @@ table! {
         *out = Some(Box::new(device.heap()?.checkpoint(pool)));
     }
 
-    fn restore(device: Device, checkpoint: &Checkpoint, freed: Sink<Address>, owned: Sink<Address>) {
-        let restored = device.heap()?.restore(checkpoint)?;
+    fn restore(device: Device, to: &Checkpoint, freed: Sink<Address>, owned: Sink<Address>) {
+        let restored = device.heap()?.restore(to)?;
         freed.extend(restored.freed);
         owned.extend(restored.allocated);
     }

@@ -35,9 +35,9 @@ table! {
                 && matches!(pinhold_cuda::survey(), Ok(None));
     }
 
-    fn allocate(host: &HostAllocator, size: usize, data: &mut *mut c_void, token: &mut *mut c_void) {
+    fn allocate(host: &HostAllocator, size: usize, data: &mut Address, token: &mut *mut c_void) {
         let allocation = host.allocate(size)?;
-        (*data, *token) = (allocation.as_ptr().cast(), allocation.into_raw());
+        (*data, *token) = (allocation.as_ptr() as Address, allocation.into_raw());
     }
 
     /// The stream lives until the block is freed.

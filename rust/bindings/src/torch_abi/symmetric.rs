@@ -10,37 +10,36 @@ use pinhold_symm::{Place, Store, Team, Wait};
 use pyo3::pyfunction;
 
 use super::table::{BASE, Base, Status, table};
-use super::types::{Address, TorchStream, lasting_streams, text};
+use super::types::{Address, TorchError, TorchStream, lasting_streams, text};
 use crate::backend::Backend;
 use crate::gil::run_signal_handlers;
 use crate::symm::endpoint;
 
 type EndpointRef = &'static Arc<Endpoint>;
 
-/// A group's store of each rank's info. Each function returns null, or why it failed. The bridge
-/// keeps each text until the next call.
+/// A group's store of each rank's info. The bridge keeps what `get` gives until the next call.
 #[repr(C)]
 struct TorchStore {
     context: *mut c_void,
-    set: extern "C" fn(context: *mut c_void, rank: usize, info: *const c_char) -> *const c_char,
-    get: extern "C" fn(context: *mut c_void, rank: usize, out: &mut *const c_char) -> *const c_char,
+    set: extern "C" fn(context: *mut c_void, rank: usize, info: *const c_char) -> TorchError,
+    get: extern "C" fn(context: *mut c_void, rank: usize, out: &mut *const c_char) -> TorchError,
 }
 
-fn outcome(failure: *const c_char) -> Result<()> {
-    let explain = |cause| Error::Team(format!("the group's store failed: {cause}"));
-    // SAFETY: by the contract of `TorchStore`.
-    unsafe { text(failure) }.map(explain).map_or(Ok(()), Err)
+fn store_failed(cause: String) -> Error {
+    Error::Team(format!("the group's store failed: {cause}"))
 }
 
 impl Store for TorchStore {
     fn set(&mut self, rank: usize, info: &str) -> Result<()> {
         let info = CString::new(info).expect("a rank's info is printable");
-        outcome((self.set)(self.context, rank, info.as_ptr()))
+        let error = (self.set)(self.context, rank, info.as_ptr());
+        error.into_result().map_err(store_failed)
     }
 
     fn get(&mut self, rank: usize, _: &mut Wait) -> Result<Option<String>> {
         let mut info = std::ptr::null();
-        outcome((self.get)(self.context, rank, &mut info))?;
+        let error = (self.get)(self.context, rank, &mut info);
+        error.into_result().map_err(store_failed)?;
         // SAFETY: by the contract of `TorchStore`.
         Ok(unsafe { text(info) })
     }
@@ -113,7 +112,7 @@ table! {
         *out = Some(Box::leak(Box::new(endpoint)));
     }
 
-    /// There are `count` handles, of streams that are never destroyed. It is null if there are none.
+    /// There are `count` handles, of streams that are never destroyed. With none, it may be null.
     fn include_streams(endpoint: EndpointRef, handles: *const usize, count: usize) {
         // SAFETY: by this function's contract.
         let streams = unsafe {
@@ -161,8 +160,8 @@ table! {
     }
 
     fn rendezvous(team: &Team, address: Address, pad: usize, timeout_ms: u64, handle: &mut u64) {
-        let paired = waiting(timeout_ms, |wait| pinhold_symm::rendezvous(team, address, pad, wait))?;
-        *handle = paired.handle.to_bits();
+        let pair = |wait: &mut Wait| pinhold_symm::rendezvous(team, address, pad, wait);
+        *handle = waiting(timeout_ms, pair)?.handle.to_bits();
     }
 
     fn rendezvous_part(team: &Team, part: &mut Part, pad: usize, timeout_ms: u64) {

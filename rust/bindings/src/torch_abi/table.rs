@@ -86,11 +86,8 @@ thread_local! {
 
 #[inline(always)]
 pub(super) fn guarded(f: impl FnOnce() -> Result<Status, Error>) -> Status {
-    match catch_unwind(AssertUnwindSafe(f)) {
-        Ok(Ok(status)) => status,
-        Ok(Err(error)) => fail(Some(error)),
-        Err(_) => fail(None),
-    }
+    let call = AssertUnwindSafe(|| f().unwrap_or_else(|error| fail(Some(error))));
+    catch_unwind(call).unwrap_or_else(|_| fail(None))
 }
 
 #[cold]

@@ -26,21 +26,34 @@ impl From<&TorchStream> for StreamRef {
     }
 }
 
-/// torch's filter, and its current stream. The core owns `context`, and the bridge vouches for
-/// each function, on any thread.
+/// An object of the bridge's that the core owns, and passes to the functions beside it.
+#[repr(C)]
+pub(super) struct TorchContext {
+    pub object: *mut c_void,
+    destroy: extern "C" fn(object: *mut c_void),
+}
+
+// SAFETY: torch calls its filters, allocators and trackers on every thread.
+unsafe impl Send for TorchContext {}
+// SAFETY: as above, and the bridge never changes the object.
+unsafe impl Sync for TorchContext {}
+
+impl Drop for TorchContext {
+    fn drop(&mut self) {
+        (self.destroy)(self.object);
+    }
+}
+
+/// torch's filter, and its current stream. The bridge vouches for each function, on any thread.
 #[repr(C)]
 pub(super) struct TorchFilter {
-    context: *mut c_void,
+    context: TorchContext,
     announces_capture: bool,
     releases_each_begin: bool,
     /// A capture's stream outlives the capture.
     current_stream: extern "C" fn(out: &mut TorchStream) -> bool,
     accepts: extern "C" fn(context: *mut c_void) -> bool,
-    destroy: extern "C" fn(context: *mut c_void),
 }
-
-// SAFETY: torch calls its filters on every thread.
-unsafe impl Send for TorchFilter {}
 
 impl Filter for TorchFilter {
     fn announces_capture(&self) -> bool {
@@ -57,13 +70,7 @@ impl Filter for TorchFilter {
     }
 
     fn accepts(&self) -> bool {
-        (self.accepts)(self.context)
-    }
-}
-
-impl Drop for TorchFilter {
-    fn drop(&mut self) {
-        (self.destroy)(self.context);
+        (self.accepts)(self.context.object)
     }
 }
 
@@ -73,6 +80,17 @@ pub(super) unsafe fn lasting_streams(handles: &[usize], device: u32) -> Vec<Stre
     // SAFETY: by this function's contract.
     let stream = |&handle: &usize| unsafe { StreamRef::new(handle, Some(device)) };
     handles.iter().map(stream).collect()
+}
+
+/// Null, or why a function of the bridge failed. The text lasts until this thread's next call.
+#[repr(transparent)]
+pub(super) struct TorchError(*const c_char);
+
+impl TorchError {
+    pub fn into_result(self) -> Result<(), String> {
+        // SAFETY: only the bridge makes one.
+        unsafe { text(self.0) }.map_or(Ok(()), Err)
+    }
 }
 
 /// # Safety
