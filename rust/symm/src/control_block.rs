@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use pinhold_ipc::Doing;
-use pinhold_os::{Extent, PageFile, Words, page_size};
+use pinhold_os::{PageFile, Words, page_size};
 
 use crate::error::Result;
 use crate::flags::{Flags, SLOTS};
@@ -100,24 +100,21 @@ impl ControlBlock {
 
     /// A new control block, and a descriptor for the other members.
     pub fn create(members: usize) -> Result<(Self, OwnedFd)> {
-        let made = PageFile::sealed(Self::word_bytes() + Flags::bytes(members));
-        let made =
-            made.and_then(|(file, all)| Ok((Self::map(&file, all, members)?, file.share()?)));
-        Ok(made.doing("making a team's control block")?)
+        const STEP: &str = "making a team's control block";
+        let (file, _) = PageFile::sealed(Self::word_bytes() + Flags::bytes(members)).doing(STEP)?;
+        let share = || file.share().doing(STEP);
+        Ok((Self::open(share()?, members)?, share()?))
     }
 
     pub fn open(file: OwnedFd, members: usize) -> Result<Self> {
-        let checked = PageFile::received(file, Self::word_bytes() + Flags::bytes(members));
-        let mapped = checked.and_then(|(file, all)| Self::map(&file, all, members));
-        Ok(mapped.doing("mapping a team's control block")?)
-    }
-
-    fn map(file: &PageFile, all: Extent, members: usize) -> std::io::Result<Self> {
+        const STEP: &str = "mapping a team's control block";
+        let len = Self::word_bytes() + Flags::bytes(members);
+        let (file, all) = PageFile::received(file, len).doing(STEP)?;
         let (words, flags) = all.split_at(Self::word_bytes());
         Ok(Self {
-            words: Words::map(file, words)?,
+            words: Words::map(&file, words).doing(STEP)?,
             flags: Arc::new(Flags {
-                words: Words::map(file, flags)?,
+                words: Words::map(&file, flags).doing(STEP)?,
                 members,
             }),
         })

@@ -100,12 +100,8 @@ impl Endpoint {
     /// An internal allocation that has `words` when this returns, even in a capture.
     pub fn constant(self: &Arc<Self>, words: &[u64], wait: &mut Wait) -> Result<Buffer> {
         let allocation = self.allocate_internal(size_of_val(words))?;
-        allocate::store(
-            &self.heap,
-            allocation.place.address,
-            Content::Words(words),
-            wait,
-        )?;
+        let address = allocation.place.address;
+        allocate::store(&self.heap, address, Content::Words(words), wait)?;
         Ok(allocation)
     }
 

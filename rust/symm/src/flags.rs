@@ -16,9 +16,10 @@ use pinhold_os::{Words, page_size};
 /// The number of signal slots. Each channel that a team has in use takes one.
 pub(crate) const SLOTS: usize = 2048;
 
-pub(crate) const EMPTY: u32 = 1;
-pub(crate) const FULL: u32 = 2;
+const EMPTY: u32 = 1;
+const FULL: u32 = 2;
 const POISON: u32 = 1;
+/// The flag, the poison, the sender's status and the receiver's.
 const CELL_WORDS: usize = 4;
 
 /// A cell for each signal slot, sender and receiver.
@@ -27,14 +28,13 @@ pub(crate) struct Flags {
     pub members: usize,
 }
 
+/// One side of a signal: it waits until the flag has one value, and gives it the other.
 #[derive(Clone, Copy)]
-pub(crate) struct Cell<'a> {
-    pub flag: &'a AtomicU32,
-    poison: &'a AtomicU32,
-    /// While the sender's stream is at this cell, its timeout in milliseconds. Otherwise 0.
-    pub sending: &'a AtomicU32,
-    /// The same for the receiver's.
-    pub receiving: &'a AtomicU32,
+pub(crate) struct Transition<'a> {
+    flag: &'a AtomicU32,
+    change: (u32, u32),
+    /// While this side's stream is at the flag, its timeout in milliseconds. Otherwise 0.
+    pub status: &'a AtomicU32,
 }
 
 impl Flags {
@@ -42,30 +42,37 @@ impl Flags {
         (4 * CELL_WORDS * SLOTS * members * members).next_multiple_of(page_size())
     }
 
-    pub fn cell(&self, slot: usize, from: usize, to: usize) -> Cell<'_> {
-        let first = CELL_WORDS * ((slot * self.members + from) * self.members + to);
-        let [flag, poison, sending, receiving] = [0, 1, 2, 3].map(|i| &self.words[first + i]);
-        Cell {
+    fn cells(&self, slot: usize) -> &[[AtomicU32; CELL_WORDS]] {
+        let pairs = self.members * self.members;
+        &self.words.as_chunks().0[slot * pairs..][..pairs]
+    }
+
+    pub fn put(&self, slot: usize, sender: usize, receiver: usize) -> Transition<'_> {
+        let [flag, _, status, _] = &self.cells(slot)[sender * self.members + receiver];
+        Transition {
             flag,
-            poison,
-            sending,
-            receiving,
+            change: (EMPTY, FULL),
+            status,
         }
     }
 
-    fn cells(&self, slot: usize) -> impl Iterator<Item = Cell<'_>> {
-        let pairs = 0..self.members * self.members;
-        pairs.map(move |pair| self.cell(slot, pair / self.members, pair % self.members))
+    pub fn take(&self, slot: usize, sender: usize, receiver: usize) -> Transition<'_> {
+        let [flag, _, _, status] = &self.cells(slot)[sender * self.members + receiver];
+        Transition {
+            flag,
+            change: (FULL, EMPTY),
+            status,
+        }
     }
 
     /// Readies a slot that nothing uses.
     pub fn reset(&self, slot: usize) {
-        (self.cells(slot)).for_each(|cell| cell.flag.store(EMPTY, SeqCst));
+        (self.cells(slot).iter()).for_each(|[flag, ..]| flag.store(EMPTY, SeqCst));
     }
 
     pub fn poison(&self) {
         let cells = (0..SLOTS).flat_map(|slot| self.cells(slot));
-        cells.for_each(|cell| cell.poison.store(POISON, SeqCst));
+        cells.for_each(|[_, poison, ..]| poison.store(POISON, SeqCst));
     }
 }
 
@@ -74,10 +81,16 @@ pub(crate) fn write(word: &AtomicU32, value: u32) -> Step {
     Step::Write { address, value }
 }
 
-impl Cell<'_> {
-    /// The steps that wait until the flag is `from`, and make it `to`.
-    pub fn transition(self, from: u32, to: u32) -> [Step; 2] {
-        let address = self.flag.as_ptr() as usize;
+impl Transition<'_> {
+    /// Does it on the host, unless that needs a wait.
+    pub fn attempt(self) -> bool {
+        let (from, to) = self.change;
+        self.flag.compare_exchange(from, to, SeqCst, SeqCst).is_ok()
+    }
+
+    /// The steps that do it on a stream.
+    pub fn steps(self) -> [Step; 2] {
+        let ((from, to), address) = (self.change, self.flag.as_ptr() as usize);
         let any_of = u64::from(POISON) << 32 | u64::from(from);
         [Step::Await { address, any_of }, write(self.flag, to)]
     }

@@ -6,9 +6,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 
-use pinhold_core::lock;
 use pinhold_ipc::liveness::Liveness;
-use pinhold_os::sync::{Mutex, MutexGuard};
+use pinhold_os::sync::{Mutex, MutexGuard, lock};
 use rustc_hash::FxHashMap;
 
 use crate::control_block::{
@@ -193,6 +192,23 @@ impl Membership {
             std::array::from_fn(|i| words[i].load(SeqCst))
         };
         Ok((round, each(self.all()).map(read).collect()))
+    }
+
+    /// The round and every member's payload, if all are in the same kind of call.
+    pub fn gather_in_call(
+        &self,
+        call: &str,
+        payload: &Payload,
+        wait: &mut Wait,
+    ) -> Result<(u32, Vec<Payload>)> {
+        let (round, payloads) = self.gather(call, BarrierId::Gather, payload, wait)?;
+        match self.select(|member| payloads[member][0] != payload[0]) {
+            0 => Ok((round, payloads)),
+            elsewhere => Err(Error::Team(format!(
+                "{call} met another kind of call on {}: make the same calls in the same order",
+                self.name(elsewhere)
+            ))),
+        }
     }
 
     /// The slots that this member has used.

@@ -3,11 +3,10 @@
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use pinhold_core::lock;
 use pinhold_ipc::fd_passing::{self, Message};
 use pinhold_ipc::leases::{LeaseTable, Leases};
 use pinhold_ipc::liveness::{Liveness, own_pidfd};
-use pinhold_os::sync::Mutex;
+use pinhold_os::sync::{Mutex, lock};
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};

@@ -3,9 +3,8 @@
 use std::sync::{Arc, Weak};
 
 use pinhold_core::driver::SharingDriver;
-use pinhold_core::lock;
 use pinhold_os::PerProcess;
-use pinhold_os::sync::{Mutex, MutexGuard};
+use pinhold_os::sync::{Mutex, MutexGuard, lock};
 
 use crate::endpoint::Endpoint;
 use crate::error::Result;

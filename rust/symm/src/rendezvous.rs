@@ -11,11 +11,11 @@ use pinhold_ipc::fd_passing::Offered;
 use rustc_hash::FxHashSet;
 
 use crate::allocate;
-use crate::block_table::{Pairing, Place};
+use crate::block_table::Place;
 use crate::control_block::{BarrierId, Payload, bit, each};
 use crate::endpoint::Reference;
 use crate::error::{Error, Result};
-use crate::membership::scope_of;
+use crate::membership::{Membership, scope_of};
 use crate::offer::{Offer, Part, is_to_keep, payload_to_keep};
 use crate::rank_info::gpu_name;
 use crate::segment::Segment;
@@ -36,23 +36,11 @@ pub struct Paired {
 /// This member's part in a rendezvous that is under way.
 struct Ready {
     offer: Offer,
-    place: Place,
-    pad_address: usize,
+    /// Of the allocation and the signal pad.
+    addresses: [usize; 2],
     _offered: Vec<Offered>,
     /// If the rendezvous fails, the pairing ends as any other does.
     reference: Reference,
-}
-
-impl Ready {
-    fn update(&self, change: impl FnOnce(&mut Pairing)) {
-        change(
-            self.reference
-                .endpoint
-                .heap
-                .table()
-                .pairing_mut(self.reference.id),
-        );
-    }
 }
 
 /// The rendezvous that the allocation at `address` has had in this team. This is local.
@@ -105,7 +93,7 @@ pub fn rendezvous_part(
     };
     if let Some((handle, scope, size)) = previous.and_then(if_it_fits) {
         let payload = payload_to_keep(scope);
-        let (_, payloads) = team.gather_payloads(CALL, &payload, wait)?;
+        let (_, payloads) = team.membership.gather_in_call(CALL, &payload, wait)?;
         if payloads.iter().all(|other| *other == payload) {
             let place = Place { size, ..part };
             return Ok(Paired { handle, place });
@@ -125,43 +113,43 @@ fn pair(
     known: &mut FxHashSet<u64>,
     wait: &mut Wait,
 ) -> Result<Paired> {
+    let (heap, membership) = (team.heap(), &team.membership);
     let ready = get_ready(team, address, part, pad, known, wait);
     let offer = ready.as_ref().map_or(Offer::default(), |ready| ready.offer);
-    let mut gathered = team.gather_payloads(CALL, &offer.to_payload(), wait);
+    let mut gathered = membership.gather_in_call(CALL, &offer.to_payload(), wait);
     // Those who proposed to keep a rendezvous now know that they need a new one.
     if (gathered.as_ref()).is_ok_and(|(_, payloads)| payloads.iter().any(is_to_keep)) {
-        gathered = team.gather_payloads(CALL, &offer.to_payload(), wait);
+        gathered = membership.gather_in_call(CALL, &offer.to_payload(), wait);
     }
     let (ready, (round, payloads)) = (ready?, gathered?);
-    let (offers, size) = agree(team, &payloads)?;
+    let (offers, size) = agree(membership, &payloads)?;
 
     // From here on another member may succeed, so its lease counts whatever happens here.
     let peers = team.peers.iter().zip(&offers);
     let holders = peers.filter_map(|(peer, offer)| Some((peer.clone()?, offer.lease)));
-    ready.update(|pairing| {
-        (pairing.holders, pairing.scope) = (holders.collect(), scope_of(round));
-        pairing.common_size = size;
-    });
+    let id = ready.reference.id;
+    let mut table = heap.table();
+    let pairing = table.pairing_mut(id);
+    (pairing.holders, pairing.scope) = (holders.collect(), scope_of(round));
+    pairing.common_size = size;
+    drop(table);
+
     let mut mapped = map_sides(team, &ready, &offers, wait);
     if offers.iter().any(|offer| offer.has_new_segment) {
-        let confirmed = confirm(team, mapped.is_ok(), wait);
+        let confirmed = confirm(membership, mapped.is_ok(), wait);
         mapped = mapped.and(confirmed);
     }
     mapped?;
     if offer.has_new_segment {
         known.extend(offer.parts.map(|part| part.segment));
-        known.retain(|&lease| team.heap().leases.table.is_valid(lease));
+        known.retain(|&lease| heap.leases.table.is_valid(lease));
     }
-    if !team
-        .heap()
-        .table()
-        .pair(ready.reference.id, team.reference.id)
-    {
+    if !heap.table().pair(id, team.reference.id) {
         return Err(Error::Stale);
     }
-    let address = ready.place.address + offer.start as usize;
+    let address = ready.addresses[0] + offer.start as usize;
     Ok(Paired {
-        handle: Handle(ready.reference.id),
+        handle: Handle(id),
         place: Place { address, size },
     })
 }
@@ -217,8 +205,7 @@ fn get_ready(
     };
     Ok(Ready {
         offer,
-        place,
-        pad_address: pad.map_or(0, |pad| pad.start),
+        addresses: [place.address, pad.map_or(0, |pad| pad.start)],
         _offered: new.into_iter().map(export).collect::<Result<_>>()?,
         reference,
     })
@@ -226,9 +213,11 @@ fn get_ready(
 
 /// The offers, and the bytes that every side has. Every member reads the same payloads, and so
 /// comes to the same result.
-fn agree(team: &Team, payloads: &[Payload]) -> Result<(Vec<Offer>, usize)> {
+fn agree(membership: &Membership, payloads: &[Payload]) -> Result<(Vec<Offer>, usize)> {
     let offers: Vec<_> = payloads.iter().map(Offer::from_payload).collect();
-    check_step(team, "offer a buffer", |member| offers[member].is_none())?;
+    check_step(membership, "offer a buffer", |member| {
+        offers[member].is_none()
+    })?;
     let offers: Vec<_> = offers.into_iter().flatten().collect();
     let common_size = offers.iter().map(Offer::available).min().unwrap_or(0);
     let lens: Vec<_> = offers.iter().map(|offer| offer.len).collect();
@@ -239,8 +228,8 @@ fn agree(team: &Team, payloads: &[Payload]) -> Result<(Vec<Offer>, usize)> {
         ("signal pads", pads, least_pad),
     ] {
         if sizes.iter().any(|&size| size > most) {
-            let line = |m| format!("{} has {} bytes", team.membership.name(bit(m)), sizes[m]);
-            let lines: Vec<_> = each(team.membership.all()).map(line).collect();
+            let line = |m| format!("{} has {} bytes", membership.name(bit(m)), sizes[m]);
+            let lines: Vec<_> = each(membership.all()).map(line).collect();
             return Err(Error::Team(format!(
                 "{CALL} needs {name} of one size, but {}. Allocate the same size on every member",
                 lines.join(", ")
@@ -250,19 +239,19 @@ fn agree(team: &Team, payloads: &[Payload]) -> Result<(Vec<Offer>, usize)> {
     Ok((offers, common_size as usize))
 }
 
-fn check_step(team: &Team, step: &str, has_failed: impl Fn(usize) -> bool) -> Result<()> {
-    let members = team.membership.select(has_failed);
+fn check_step(membership: &Membership, step: &str, failed: impl Fn(usize) -> bool) -> Result<()> {
+    let members = membership.select(failed);
     if members == 0 {
         return Ok(());
     }
     Err(Error::Team(format!(
         "{CALL} failed, because {} could not {step}: see the error there",
-        team.membership.name(members)
+        membership.name(members)
     )))
 }
 
 fn map_sides(team: &Team, ready: &Ready, offers: &[Offer], wait: &mut Wait) -> Result<()> {
-    let mut sides = vec![[ready.place.address, ready.pad_address]; offers.len()];
+    let mut sides = vec![ready.addresses; offers.len()];
     let mut mapped = Vec::new();
     for member in each(team.membership.others()) {
         for (address, part) in sides[member].iter_mut().zip(offers[member].parts) {
@@ -276,18 +265,16 @@ fn map_sides(team: &Team, ready: &Ready, offers: &[Offer], wait: &mut Wait) -> R
     for ([buffer, _], offer) in sides.iter_mut().zip(offers) {
         *buffer += offer.start as usize;
     }
-    ready.update(|pairing| {
-        (pairing.sides, pairing.mapped) = (sides, mapped);
-    });
+    let mut table = team.heap().table();
+    let pairing = table.pairing_mut(ready.reference.id);
+    (pairing.sides, pairing.mapped) = (sides, mapped);
     Ok(())
 }
 
 fn segment_of(team: &Team, member: usize, part: Part, wait: &mut Wait) -> Result<Arc<Segment>> {
     let peer = team.peers[member].as_ref().expect("another member");
-    let (name, len) = (
-        || team.membership.name(bit(member)),
-        part.segment_len as usize,
-    );
+    let name = || team.membership.name(bit(member));
+    let len = part.segment_len as usize;
     let known = lock(&peer.segments).get(&part.segment).cloned();
     if let Some(segment) = known {
         let malformed = || Error::Team(format!("{} sent a malformed offer", name()));
@@ -300,7 +287,7 @@ fn segment_of(team: &Team, member: usize, part: Part, wait: &mut Wait) -> Result
     let segment = team.heap().gpu.import(file, len).map_err(|error| {
         Error::Team(format!(
             "the memory of {} on {} cannot be mapped on {}: {error}. The two GPUs need peer \
-                 access, which `nvidia-smi topo -p2p r` shows",
+             access, which `nvidia-smi topo -p2p r` shows",
             name(),
             gpu_name(peer.gpu),
             gpu_name(team.heap().uuid)
@@ -311,15 +298,12 @@ fn segment_of(team: &Team, member: usize, part: Part, wait: &mut Wait) -> Result
     Ok(segment)
 }
 
-fn confirm(team: &Team, has_mapped: bool, wait: &mut Wait) -> Result<()> {
+fn confirm(membership: &Membership, has_mapped: bool, wait: &mut Wait) -> Result<()> {
     let mut payload = Payload::default();
     payload[0] = has_mapped.into();
-    let (_, payloads) = team
-        .membership
-        .gather(CALL, BarrierId::Confirm, &payload, wait)?;
-    check_step(team, "map the others' buffers", |member| {
-        payloads[member][0] == 0
-    })
+    let (_, payloads) = membership.gather(CALL, BarrierId::Confirm, &payload, wait)?;
+    let has_failed = |member: usize| payloads[member][0] == 0;
+    check_step(membership, "map the others' buffers", has_failed)
 }
 
 #[cold]

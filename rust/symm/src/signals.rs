@@ -1,14 +1,12 @@
 //! Barriers and signals, on the host and in stream order.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use pinhold_core::driver::{Step, StreamRef};
 use smallvec::SmallVec;
 
 use crate::control_block::{Members, bit, each};
 use crate::endpoint::Reference;
 use crate::error::{Error, Result};
-use crate::flags::{Cell, EMPTY, FULL, write};
+use crate::flags::{Transition, write};
 use crate::membership::SlotKey;
 use crate::team::{Handle, Team};
 use crate::wait::Wait;
@@ -57,15 +55,14 @@ impl Operation {
     pub fn perform(self, team: &Team, channel: Channel, wait: &mut Wait) -> Result<()> {
         let (membership, call) = (&team.membership, self.name());
         let prepared = self.prepare(team, channel, wait)?;
-        let Some((cell, from, to)) = self.signal(team, prepared.slot) else {
+        let Some(transition) = self.transition(team, prepared.slot) else {
             let barrier = membership.control.slot_barrier(prepared.slot);
             return membership.wait_at(call, barrier, wait).map(drop);
         };
-        let transition = || cell.flag.compare_exchange(from, to, SeqCst, SeqCst).is_ok();
-        while !transition() {
+        while !transition.attempt() {
             if let Err(error) = membership.pause(call, prepared.others, wait) {
                 // The other member may have done its part just before it went.
-                if !matches!(error, Error::Team(_)) || !transition() {
+                if !matches!(error, Error::Team(_)) || !transition.attempt() {
                     return Err(error);
                 }
                 break;
@@ -84,28 +81,19 @@ impl Operation {
         stream: StreamRef,
         wait: &mut Wait,
     ) -> Result<()> {
-        let Prepared {
-            slot,
-            others,
-            pairing,
-        } = self.prepare(team, channel, wait)?;
+        let prepared = self.prepare(team, channel, wait)?;
+        let (slot, others) = (prepared.slot, prepared.others);
         let (flags, me) = (&team.membership.control.flags, team.membership.me);
-        let status = match self {
-            Self::Barrier => flags.cell(slot, me, me).sending,
-            Self::Put(to) => flags.cell(slot, me, to).sending,
-            Self::Take(from) => flags.cell(slot, from, me).receiving,
-        };
+        let transition = self.transition(team, slot);
+        // A barrier has its status where this member would signal itself.
+        let status = transition.unwrap_or(flags.put(slot, me, me)).status;
         let mut steps = SmallVec::<[Step; 32]>::new();
         steps.push(write(status, status_for(wait.timeout())));
-        if let Some((cell, from, to)) = self.signal(team, slot) {
-            steps.extend(cell.transition(from, to));
+        if let Some(transition) = transition {
+            steps.extend(transition.steps());
         } else {
-            steps.extend(
-                each(others).flat_map(|to| flags.cell(slot, me, to).transition(EMPTY, FULL)),
-            );
-            steps.extend(
-                each(others).flat_map(|of| flags.cell(slot, of, me).transition(FULL, EMPTY)),
-            );
+            steps.extend(each(others).flat_map(|to| flags.put(slot, me, to).steps()));
+            steps.extend(each(others).flat_map(|from| flags.take(slot, from, me).steps()));
         }
         steps.push(write(status, 0));
 
@@ -114,20 +102,17 @@ impl Operation {
         if others != 0 {
             heap.gpu.driver.enqueue(stream, &steps)?;
         }
-        let used = [Some(&team.reference), pairing.as_ref()]
-            .into_iter()
-            .flatten();
+        let used = std::iter::once(&team.reference).chain(&prepared.pairing);
         heap.hold(stream, |_| used.map(|reference| reference.id).collect())?;
         Ok(())
     }
 
-    /// A signal's cell, and what its flag changes from and to.
-    fn signal(self, team: &Team, slot: usize) -> Option<(Cell<'_>, u32, u32)> {
+    fn transition(self, team: &Team, slot: usize) -> Option<Transition<'_>> {
         let (flags, me) = (&team.membership.control.flags, team.membership.me);
         match self {
             Self::Barrier => None,
-            Self::Put(to) => Some((flags.cell(slot, me, to), EMPTY, FULL)),
-            Self::Take(from) => Some((flags.cell(slot, from, me), FULL, EMPTY)),
+            Self::Put(to) => Some(flags.put(slot, me, to)),
+            Self::Take(from) => Some(flags.take(slot, from, me)),
         }
     }
 

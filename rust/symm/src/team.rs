@@ -56,10 +56,10 @@ impl Team {
         wait: &mut Wait,
     ) -> Result<Self> {
         const CALL: &str = "forming a team";
-        let heap = endpoint.heap()?;
+        let (heap, size) = (endpoint.heap()?, members.len());
         let (control, _offered) = match &members[0] {
             (_, None) => {
-                let (control, file) = ControlBlock::create(members.len())?;
+                let (control, file) = ControlBlock::create(size)?;
                 (control, Some(heap.server.offer(key, vec![file].into())))
             }
             (rank, Some(first)) => loop {
@@ -71,8 +71,7 @@ impl Team {
                     }
                     wait.pause(CALL, || format!("rank {rank}"))
                 };
-                let control =
-                    ControlBlock::open(first.wait_for_file(key, &mut pause)?, members.len())?;
+                let control = ControlBlock::open(first.wait_for_file(key, &mut pause)?, size)?;
                 // That of an earlier try may still be on offer.
                 if control.left() == 0 && control.barrier(BarrierId::Join).state().0 == 0 {
                     break (control, None);
@@ -86,11 +85,8 @@ impl Team {
             rank: *rank,
             liveness: peer.as_ref().map(|peer| peer.liveness.clone()),
         };
-        let membership = Arc::new(Membership::new(
-            control,
-            me,
-            members.iter().map(member).collect(),
-        ));
+        let watched = members.iter().map(member).collect();
+        let membership = Arc::new(Membership::new(control, me, watched));
         heap.limit_pending_unpins();
         let registered = Registered::new(&heap.gpu, &membership.control.flags);
         let registered = registered.inspect_err(|_| membership.control.leave(bit(me)))?;
@@ -179,11 +175,9 @@ impl Team {
         words.copy_from_slice(values);
         payload[0] = IN_GATHER;
         let _guard = self.lock_barriers(call, wait)?;
-        let (_, payloads) = self.gather_payloads(call, &payload, wait)?;
-        Ok((payloads
-            .iter()
-            .map(|payload| payload[1..=values.len()].to_vec()))
-        .collect())
+        let (_, payloads) = self.membership.gather_in_call(call, &payload, wait)?;
+        let values_of = |payload: &Payload| payload[1..=values.len()].to_vec();
+        Ok(payloads.iter().map(values_of).collect())
     }
 
     /// Makes a handle stale, as dropping its allocation would.
@@ -237,28 +231,6 @@ impl Team {
                     wait.pause(call, || "another thread's call on this team".into())?;
                 }
             }
-        }
-    }
-
-    /// The round and every member's payload, if all are in the same kind of call.
-    pub(crate) fn gather_payloads(
-        &self,
-        call: &str,
-        payload: &Payload,
-        wait: &mut Wait,
-    ) -> Result<(u32, Vec<Payload>)> {
-        let (round, payloads) = self
-            .membership
-            .gather(call, BarrierId::Gather, payload, wait)?;
-        match self
-            .membership
-            .select(|member| payloads[member][0] != payload[0])
-        {
-            0 => Ok((round, payloads)),
-            elsewhere => Err(Error::Team(format!(
-                "{call} met another kind of call on {}: make the same calls in the same order",
-                self.membership.name(elsewhere)
-            ))),
         }
     }
 }

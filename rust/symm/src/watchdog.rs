@@ -11,10 +11,9 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use pinhold_core::lock;
 use pinhold_ipc::Doing;
 use pinhold_ipc::liveness::Liveness;
-use pinhold_os::sync::Mutex;
+use pinhold_os::sync::{Mutex, lock};
 use rustc_hash::FxHashMap;
 
 use crate::control_block::{Failure, Members, bit, each};
@@ -43,7 +42,7 @@ struct Watched {
 #[derive(Default)]
 struct Watchlist {
     processes: Vec<Weak<Liveness>>,
-    memberships: Vec<Watched>,
+    teams: Vec<Watched>,
 }
 
 pub(crate) struct Watchdog {
@@ -58,14 +57,9 @@ impl Watchdog {
         let its_watchlist = watchlist.clone();
         let run = move || {
             while stopped.recv_timeout(PERIOD) == Err(RecvTimeoutError::Timeout) {
-                let Watchlist {
-                    processes,
-                    memberships,
-                } = &mut *lock(&its_watchlist);
-                processes.retain(|liveness| {
-                    liveness.upgrade().map(|liveness| liveness.poll()).is_some()
-                });
-                memberships.retain_mut(Watched::look);
+                let Watchlist { processes, teams } = &mut *lock(&its_watchlist);
+                processes.retain(|each| each.upgrade().inspect(|each| each.poll()).is_some());
+                teams.retain_mut(Watched::poll);
             }
         };
         let thread = thread::Builder::new().name("pinhold-watch".into());
@@ -74,13 +68,12 @@ impl Watchdog {
     }
 
     pub fn watch_liveness(&self, liveness: &Arc<Liveness>) {
-        lock(&self.watchlist)
-            .processes
-            .push(Arc::downgrade(liveness));
+        let liveness = Arc::downgrade(liveness);
+        lock(&self.watchlist).processes.push(liveness);
     }
 
     pub fn watch_membership(&self, membership: &Arc<Membership>) {
-        lock(&self.watchlist).memberships.push(Watched {
+        lock(&self.watchlist).teams.push(Watched {
             membership: Arc::downgrade(membership),
             since: FxHashMap::default(),
         });
@@ -98,7 +91,7 @@ impl Drop for Watchdog {
 
 impl Watched {
     /// False once there is nothing more to watch.
-    fn look(&mut self) -> bool {
+    fn poll(&mut self) -> bool {
         let Some(membership) = self.membership.upgrade() else {
             return false;
         };
@@ -134,12 +127,12 @@ impl Watched {
         membership.slots().iter().find_map(|(key, &slot)| {
             if !key.is_barrier {
                 let is_absent = |&other: &usize| {
-                    is_overdue(flags.cell(slot, me, other).sending, bit(other))
-                        || is_overdue(flags.cell(slot, other, me).receiving, bit(other))
+                    is_overdue(flags.put(slot, me, other).status, bit(other))
+                        || is_overdue(flags.take(slot, other, me).status, bit(other))
                 };
                 return each(membership.others()).find(is_absent).map(bit);
             }
-            let status = |member| flags.cell(slot, member, member).sending;
+            let status = |member| flags.put(slot, member, member).status;
             is_overdue(status(me), membership.others()).then(|| {
                 match membership.select(|m| m != me && status(m).load(SeqCst) == 0) | gone {
                     0 => membership.all(),
