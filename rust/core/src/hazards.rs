@@ -7,6 +7,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
+use pinhold_os::read_checked;
 use rustc_hash::FxHashMap;
 
 use crate::Bytes;
@@ -64,25 +65,18 @@ impl Hazards {
     }
 
     /// Notes what `suspect.read` holds now.
-    ///
-    /// # Safety
-    /// Those bytes stay mapped until the capture is taken or forgotten.
-    #[allow(unsafe_code)]
-    pub unsafe fn watch(&mut self, capture: u64, suspect: Hazard) {
-        // SAFETY: by this function's contract.
-        let digest = unsafe { digest(&suspect.read) };
+    pub fn watch(&mut self, capture: u64, suspect: Hazard) {
         let log = self.0.entry(capture).or_default();
-        log.reads.push((suspect, digest));
+        log.reads
+            .extend(digest(&suspect.read).map(|digest| (suspect, digest)));
     }
 
     /// Forgets the capture, and returns its hazards, one for each buffer.
-    #[allow(unsafe_code)]
     pub fn take(&mut self, capture: u64) -> Vec<Hazard> {
         let reads = self.0.remove(&capture).unwrap_or_default().reads;
         let mut hazards: Vec<_> = reads
             .into_iter()
-            // SAFETY: by the contract of `watch`.
-            .filter(|(suspect, before)| unsafe { digest(&suspect.read) } != *before)
+            .filter(|(suspect, before)| digest(&suspect.read).is_some_and(|now| now != *before))
             .map(|(hazard, _)| hazard)
             .collect();
         hazards.sort_by_key(|hazard| hazard.buffer.start);
@@ -99,17 +93,9 @@ impl Hazards {
     }
 }
 
-/// # Safety
-/// The bytes are mapped.
-#[allow(unsafe_code)]
-unsafe fn digest(range: &Range<usize>) -> u64 {
-    let (mut hasher, mut chunk) = (DefaultHasher::new(), [0; 4096]);
-    for start in range.clone().step_by(chunk.len()) {
-        let part = &mut chunk[..4096.min(range.end - start)];
-        // SAFETY: the bytes are mapped. They are copied and never borrowed, since their owner may
-        // be writing them.
-        unsafe { part.as_mut_ptr().copy_from(start as *const u8, part.len()) };
-        hasher.write(part);
-    }
-    hasher.finish()
+/// `None` if the bytes cannot be read. A program's own driver can give any address as pinned memory.
+fn digest(range: &Range<usize>) -> Option<u64> {
+    let mut hasher = DefaultHasher::new();
+    read_checked(range.clone(), |part| hasher.write(part)).ok()?;
+    Some(hasher.finish())
 }

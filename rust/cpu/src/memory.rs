@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use pinhold_core::device::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 use pinhold_core::driver::{DriverError, DriverResult, Event, Stream};
-use pinhold_os::{Extent, Mapping, PageFile};
+use pinhold_os::{Extent, PageFile, Reservation};
 
 use crate::CpuDriver;
 use crate::driver::{event_state, handle_of};
@@ -45,7 +45,7 @@ pub(crate) struct Cards {
     file: Option<PageFile>,
     pages: HashMap<u64, Page>,
     last_page: u64,
-    reserved: BTreeMap<usize, Mapping>,
+    reserved: BTreeMap<usize, Reservation>,
     mapped: BTreeMap<usize, Mapped>,
     faults: [Faults; DeviceCall::Drain as usize + 1],
 }
@@ -63,6 +63,17 @@ impl Default for Cards {
             faults: Default::default(),
         }
     }
+}
+
+/// The nearest reservation, which refuses addresses that are not its own.
+fn reservation_at(
+    all: &mut BTreeMap<usize, Reservation>,
+    address: usize,
+) -> DriverResult<&mut Reservation> {
+    let nearest = all.range_mut(..=address).next_back();
+    Ok(nearest
+        .ok_or_else(|| invalid("the addresses are not reserved"))?
+        .1)
 }
 
 fn invalid(why: &str) -> DriverError {
@@ -91,14 +102,6 @@ impl Cards {
 
     fn has_mappings_in(&self, address: usize, len: usize) -> bool {
         self.mapping_at(address).is_some() || self.mapped.range(address..address + len).count() > 0
-    }
-
-    fn reservation_of(&self, address: usize, len: usize) -> DriverResult<&Mapping> {
-        let nearest = self.reserved.range(..=address).next_back();
-        let around = nearest.filter(|&(start, all)| address + len <= start + all.size());
-        Ok(around
-            .ok_or_else(|| invalid("the addresses are not reserved"))?
-            .1)
     }
 
     fn enter(&mut self, call: DeviceCall) -> DriverResult<()> {
@@ -211,7 +214,7 @@ impl DeviceDriver for CpuDriver {
     fn reserve_addresses(&self, len: usize) -> DriverResult<usize> {
         let cards = &mut self.machine().cards;
         cards.enter(DeviceCall::ReserveAddresses)?;
-        let all = Mapping::reserve(len).map_err(|e| DriverError::os("reserving addresses", &e))?;
+        let all = Reservation::new(len).map_err(|e| DriverError::os("reserving addresses", &e))?;
         let address = all.address();
         cards.reserved.insert(address, all);
         Ok(address)
@@ -255,9 +258,13 @@ impl DeviceDriver for CpuDriver {
         if len != extent.len || cards.has_mappings_in(address, len) {
             return Err(invalid("a page is mapped whole, at vacant addresses"));
         }
-        let file = cards.own_file(page).or(cards.file.as_ref());
+        let file = cards.pages[&page].file.as_ref().or(cards.file.as_ref());
         let file = file.expect("the file of a page");
-        let mapped = file.map_into(cards.reservation_of(address, len)?, address, extent);
+        let mapped = file.map_into(
+            reservation_at(&mut cards.reserved, address)?,
+            address,
+            extent,
+        );
         mapped.map_err(|error| DriverError::os("mapping a page", &error))?;
         cards.pages.entry(page).and_modify(|page| page.users += 1);
         let granted = Vec::new();
@@ -285,7 +292,7 @@ impl DeviceDriver for CpuDriver {
         let page = mapped
             .ok_or_else(|| invalid("there is no such mapping"))?
             .page;
-        let cleared = cards.reservation_of(address, len)?.clear(address, len);
+        let cleared = reservation_at(&mut cards.reserved, address)?.clear(address, len);
         cleared.map_err(|error| DriverError::os("unmapping a page", &error))?;
         cards.mapped.remove(&address);
         cards.let_go(page);

@@ -14,7 +14,7 @@ use pinhold_core::driver::{
     Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION,
     RegisterError, SeenNodes, Stream, StreamRef,
 };
-use pinhold_os::{Mapping, Placement, page_size};
+use pinhold_os::{Mapping, Placement, page_size, populate};
 
 use crate::context::{self, Gpu, Gpus, inside};
 use crate::library::{self, call, check};
@@ -64,8 +64,7 @@ impl CudaDriver {
             huge_pages: self.huge_pages,
             lock: gpu.device.uses_host_page_tables,
         };
-        mapping
-            .populate(placement)
+        populate(mapping, placement)
             .map_err(|error| DriverError::os("faulting pages in", &error))?;
         // SAFETY: the range is a live mapping.
         inside(context, || unsafe {

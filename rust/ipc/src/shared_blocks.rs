@@ -153,8 +153,7 @@ impl SharedBlock {
             true => Ok(main_file.clone()),
             false => handle.open_file(id),
         };
-        // SAFETY: `open_file` gives a file only if the handle fits it.
-        let words = unsafe { Words::map_ranges(&[pages, &[handle.word_page()]].concat(), open)? };
+        let words = Words::map_ranges(&[pages, &[handle.word_page()]].concat(), open)?;
         Ok(Self { handle, words })
     }
 

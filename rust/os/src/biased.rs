@@ -10,7 +10,7 @@ use std::sync::{Arc, PoisonError};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-use crate::PerProcess;
+use crate::fork::PerProcess;
 use crate::sync::atomic::AtomicBool;
 use crate::sync::{Mutex, MutexGuard, thread};
 
@@ -22,7 +22,7 @@ struct Shared<T> {
     has_membarrier: bool,
     value: UnsafeCell<T>,
     /// Held by a visitor for as long as its flag is raised. An owner that meets one waits here.
-    door: Mutex<()>,
+    mutex: Mutex<()>,
 }
 
 // SAFETY: the protocol lets one thread at a time reach the value.
@@ -66,7 +66,7 @@ impl<T> Owner<T> {
             visitor_waiting: AtomicBool::new(false),
             has_membarrier,
             value: UnsafeCell::new(value),
-            door: Mutex::new(()),
+            mutex: Mutex::new(()),
         }))
     }
 
@@ -95,7 +95,7 @@ impl<T> Owner<T> {
                 break inside;
             }
             drop(inside);
-            wait_for_visitor(&shared.door);
+            wait_for_visitor(&shared.mutex);
         };
         // SAFETY: no visitor was waiting after the flag went up, so any that comes will see it.
         // `&mut self` rules out a second owner.
@@ -104,32 +104,32 @@ impl<T> Owner<T> {
 }
 
 #[cold]
-fn wait_for_visitor(door: &Mutex<()>) {
-    drop(door.lock());
+fn wait_for_visitor(mutex: &Mutex<()>) {
+    drop(mutex.lock());
 }
 
 impl<T> Visitor<T> {
     /// Runs `f` on each value, for one system call in all. Callers must list locks in one order.
     pub fn visit_all(locks: &[Self], mut f: impl FnMut(&mut T)) {
-        let knocks: Vec<_> = locks.iter().map(Self::knock).collect();
+        let requests: Vec<_> = locks.iter().map(Self::request).collect();
         fence(Ordering::SeqCst);
         if locks.iter().any(|lock| lock.0.has_membarrier) {
             membarrier(MembarrierCommand::PrivateExpedited).expect("membarrier was registered");
         }
-        for (lock, _knock) in locks.iter().zip(knocks) {
+        for (lock, _request) in locks.iter().zip(requests) {
             while lock.0.owner_inside.load(Ordering::Acquire) {
                 thread::yield_now();
             }
-            // SAFETY: the owner is outside, and will see the flag before it next goes in. The door
+            // SAFETY: the owner is outside, and will see the flag before it next goes in. The mutex
             // keeps other visitors out.
             f(unsafe { &mut *lock.0.value.get() });
         }
     }
 
-    /// The flag comes first, so that it is lowered before the door opens.
-    fn knock(&self) -> (Raised<'_>, MutexGuard<'_, ()>) {
-        let door = self.0.door.lock().unwrap_or_else(PoisonError::into_inner);
-        (Raised::new(&self.0.visitor_waiting), door)
+    /// The flag comes first, so that it is lowered before the mutex is released.
+    fn request(&self) -> (Raised<'_>, MutexGuard<'_, ()>) {
+        let guard = self.0.mutex.lock().unwrap_or_else(PoisonError::into_inner);
+        (Raised::new(&self.0.visitor_waiting), guard)
     }
 }
 

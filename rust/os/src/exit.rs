@@ -5,25 +5,25 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
-use crate::PerProcess;
+use crate::fork::PerProcess;
 
 /// A call that takes longer is blocked, and exit must not hang on it.
 const LONGEST_WAIT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Gate {
-    closed: AtomicBool,
-    inside: AtomicUsize,
+struct Calls {
+    is_exiting: AtomicBool,
+    running: AtomicUsize,
 }
 
-static GATE: PerProcess<Gate> = PerProcess::new();
+static CALLS: PerProcess<Calls> = PerProcess::new();
 
-extern "C" fn close_gate() {
-    let (Some(gate), started) = (GATE.get(), Instant::now()) else {
+extern "C" fn wait_for_calls() {
+    let (Some(calls), started) = (CALLS.get(), Instant::now()) else {
         return;
     };
-    gate.closed.store(true, SeqCst);
-    while gate.inside.load(SeqCst) > 0 && started.elapsed() < LONGEST_WAIT {
+    calls.is_exiting.store(true, SeqCst);
+    while calls.running.load(SeqCst) > 0 && started.elapsed() < LONGEST_WAIT {
         std::thread::yield_now();
     }
 }
@@ -33,10 +33,10 @@ extern "C" fn close_gate() {
 pub fn unless_exiting<T>(f: impl FnOnce() -> T) -> Option<T> {
     static WATCH: Once = Once::new();
     // SAFETY: the handler takes no argument and does not unwind.
-    WATCH.call_once(|| _ = unsafe { libc::atexit(close_gate) });
-    let gate = GATE.get_or_init(Gate::default);
-    gate.inside.fetch_add(1, SeqCst);
-    let result = (!gate.closed.load(SeqCst)).then(f);
-    gate.inside.fetch_sub(1, SeqCst);
+    WATCH.call_once(|| _ = unsafe { libc::atexit(wait_for_calls) });
+    let calls = CALLS.get_or_init(Calls::default);
+    calls.running.fetch_add(1, SeqCst);
+    let result = (!calls.is_exiting.load(SeqCst)).then(f);
+    calls.running.fetch_sub(1, SeqCst);
     result
 }

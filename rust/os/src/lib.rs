@@ -4,6 +4,7 @@
 
 mod biased;
 mod exit;
+mod extent;
 mod fork;
 mod mapping;
 mod memfd;
@@ -18,12 +19,14 @@ mod words;
 
 pub use biased::{Owner, Visitor};
 pub use exit::unless_exiting;
+pub use extent::Extent;
 pub use fork::{PerProcess, Process};
-pub use mapping::Mapping;
+pub use mapping::{HUGE_PAGE, Mapping, Reservation};
 pub use memfd::{FileId, FileRange};
 pub use memory::Memory;
-pub use pages::{Extent, HUGE_PAGE, PageFile, page_size};
-pub use populate::{Placement, huge_pages_work};
-pub use regions::{Region, cost_of_pinning, read_in};
+pub use pages::PageFile;
+pub use populate::{Placement, huge_pages_work, populate};
+pub use regions::{Region, cost_of_pinning, read_checked, read_in};
+pub use rustix::param::page_size;
 pub use warn::warn;
 pub use words::{Word, Words};

@@ -2,11 +2,17 @@
 
 use std::ffi::c_void;
 use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::{fs, io, ptr};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::{Extent, HUGE_PAGE, PerProcess};
+use crate::extent::Extent;
+use crate::fork::PerProcess;
+use crate::memfd;
+
+/// The size of a huge page. Extents and mappings start at multiples of it.
+pub const HUGE_PAGE: usize = 2 << 20;
 
 /// Whether `coredump_filter` asks for shared mappings of files, which by default it does not. Linux
 /// would dump a memfd as anonymous memory: idle pages too, and joined ones once for each mapping.
@@ -29,50 +35,39 @@ fn mapping_error(errno: rustix::io::Errno) -> io::Error {
     }
 }
 
-/// A range of addresses over pages of a [`PageFile`](crate::PageFile), unmapped on drop.
+/// A range of addresses, which are inaccessible until pages are mapped there. Unmapped on drop.
 #[derive(Debug)]
-pub struct Mapping {
-    reservation: usize,
+pub struct Reservation {
+    /// The kernel's address, which is not aligned.
+    base: usize,
     len: usize,
 }
 
-impl Mapping {
-    /// Inaccessible addresses.
-    pub fn reserve(len: usize) -> io::Result<Self> {
+impl Reservation {
+    /// `len` addresses, from a multiple of [`HUGE_PAGE`].
+    pub fn new(len: usize) -> io::Result<Self> {
         // The slack aligns the start, and leaves an inaccessible gap between any two mappings.
-        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        let with_slack = len
+            .checked_add(HUGE_PAGE)
+            .ok_or(io::ErrorKind::OutOfMemory)?;
+        let (access, flags) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
-        let start = unsafe {
-            mm::mmap_anonymous(ptr::null_mut(), len + HUGE_PAGE, ProtFlags::empty(), flags)
-                .map_err(mapping_error)?
-        };
-        Ok(Self {
-            reservation: start as usize,
-            len,
-        })
+        let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), with_slack, access, flags) };
+        let base = base.map_err(mapping_error)? as usize;
+        Ok(Self { base, len })
     }
 
-    /// Addresses for `extents` end to end, each of which `map` is to map at the address it is given.
-    pub(crate) fn of_row(
-        extents: &[Extent],
-        map: impl Fn(&Self, usize, Extent) -> io::Result<()>,
-    ) -> io::Result<Self> {
-        let mapping = Self::reserve(extents.iter().map(|extent| extent.len).sum())?;
-        let mut address = mapping.address();
-        for &extent in extents {
-            map(&mapping, address, extent)?;
-            address += extent.len;
-        }
-        Ok(mapping)
-    }
-
-    /// Maps `extent`, which is in `file`, in place of whatever was at `address`.
+    /// Maps `extent` of `file`, in place of whatever was at `address`.
     pub(crate) fn map_file(
-        &self,
+        &mut self,
         address: usize,
         file: &OwnedFd,
         extent: Extent,
     ) -> io::Result<()> {
+        // The kernel would map past the end of the file, and touching that is fatal.
+        if extent.offset.saturating_add(extent.len as u64) > memfd::size(file)? {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
         let (start, len) = (self.part(address, extent.len)?, extent.len);
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let flags = MapFlags::SHARED | MapFlags::FIXED;
@@ -88,7 +83,7 @@ impl Mapping {
     }
 
     /// Makes some of its addresses inaccessible again.
-    pub fn clear(&self, address: usize, len: usize) -> io::Result<()> {
+    pub fn clear(&mut self, address: usize, len: usize) -> io::Result<()> {
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
         // SAFETY: the target lies inside the reservation that `self` owns.
         unsafe { mm::mmap_anonymous(self.part(address, len)?, len, ProtFlags::empty(), flags)? };
@@ -105,31 +100,71 @@ impl Mapping {
 
     /// The first address.
     pub fn address(&self) -> usize {
-        self.reservation.next_multiple_of(HUGE_PAGE)
+        self.base.next_multiple_of(HUGE_PAGE)
     }
 
     /// Length in bytes.
     pub fn size(&self) -> usize {
         self.len
     }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        // SAFETY: this is exactly the range that `self` owns.
+        let _ = unsafe { mm::munmap(self.base as *mut c_void, self.len + HUGE_PAGE) };
+    }
+}
+
+/// Addresses that all have pages of a [`PageFile`](crate::PageFile), to read and write. They keep
+/// those pages until the last clone is dropped.
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    addresses: Arc<Reservation>,
+    pub(crate) holds_atomics: bool,
+}
+
+impl Mapping {
+    /// Maps `extents` end to end, each from the file that `file_of` gives.
+    pub(crate) fn of_row(
+        extents: &[Extent],
+        file_of: impl Fn(Extent) -> io::Result<Arc<OwnedFd>>,
+    ) -> io::Result<Self> {
+        let lens = extents.iter().map(|extent| extent.len);
+        let mut addresses = Reservation::new(lens.fold(0, usize::saturating_add))?;
+        let mut address = addresses.address();
+        for &extent in extents {
+            addresses.map_file(address, &*file_of(extent)?, extent)?;
+            address += extent.len;
+        }
+        Ok(Self {
+            addresses: Arc::new(addresses),
+            holds_atomics: false,
+        })
+    }
+
+    /// The first address.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.addresses.address()
+    }
+
+    /// Length in bytes.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.addresses.len
+    }
+
+    /// Whether it is that of [`Words`](crate::Words), so that any other access could be a data race.
+    pub fn holds_atomics(&self) -> bool {
+        self.holds_atomics
+    }
 
     /// Drops this mapping's page-table entries, so that pages which another mapping now serves
     /// count once in the resident size. The contents stay, and reappear on access.
     pub fn forget_residency(&self) {
+        let start = self.address() as *mut c_void;
         // SAFETY: on a shared file mapping this advice changes no byte.
-        let _ = unsafe {
-            mm::madvise(
-                self.address() as *mut c_void,
-                self.len,
-                Advice::LinuxDontNeed,
-            )
-        };
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: this is exactly the reservation that `self` owns.
-        let _ = unsafe { mm::munmap(self.reservation as *mut c_void, self.len + HUGE_PAGE) };
+        let _ = unsafe { mm::madvise(start, self.size(), Advice::LinuxDontNeed) };
     }
 }

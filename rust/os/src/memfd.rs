@@ -5,10 +5,12 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::{FallocateFlags, MemfdFlags};
 use rustix::process::{Resource, getrlimit};
+
+use crate::sync::lock_anyway;
 
 /// Extents' files take at most one in this many of the process's descriptors.
 const DESCRIPTOR_SHARE: u64 = 2;
@@ -18,6 +20,10 @@ static EXTENT_FILES: AtomicU64 = AtomicU64::new(0);
 pub(crate) fn create() -> io::Result<OwnedFd> {
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
     Ok(rustix::fs::memfd_create("pinhold", flags)?)
+}
+
+pub(crate) fn size(file: &OwnedFd) -> io::Result<u64> {
+    Ok(rustix::fs::fstat(file)?.st_size as u64)
 }
 
 pub(crate) fn grow(file: &OwnedFd, len: u64) -> io::Result<()> {
@@ -96,26 +102,25 @@ impl ExtentFiles {
         let (quota, file) = (Quota::take()?, create()?);
         grow(&file, len as u64)?;
         let id = FileId::of(&file)?;
-        self.files().insert(id, (Arc::new(file), quota));
+        lock_anyway(&self.0).insert(id, (Arc::new(file), quota));
         Ok(id)
     }
 
     pub fn get(&self, id: FileId) -> io::Result<Arc<OwnedFd>> {
-        let file = self.files().get(&id).map(|(file, _)| file.clone());
+        let file = lock_anyway(&self.0).get(&id).map(|(file, _)| file.clone());
         Ok(file.ok_or(io::ErrorKind::NotFound)?)
     }
 
     /// Frees the file's memory, and closes it.
-    pub fn discard(&self, id: FileId, len: usize) -> io::Result<()> {
-        let (file, _quota) = self.files().remove(&id).ok_or(io::ErrorKind::NotFound)?;
+    pub fn discard(&self, id: FileId) -> io::Result<()> {
+        let (file, _quota) = lock_anyway(&self.0)
+            .remove(&id)
+            .ok_or(io::ErrorKind::NotFound)?;
+        let len = size(&file)?;
         // Closing alone would leave the memory to a forked child, which has the file too.
         rustix::fs::ftruncate(&file, 0)?;
         // That child then reads zeros, as from a hole. Past the end it would get SIGBUS.
-        let _ = grow(&file, len as u64);
+        let _ = grow(&file, len);
         Ok(())
-    }
-
-    fn files(&self) -> MutexGuard<'_, HashMap<FileId, (Arc<OwnedFd>, Quota)>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

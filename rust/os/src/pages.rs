@@ -3,68 +3,21 @@
 //! Shared file pages also keep `fork` cheap: the kernel copies neither them nor their page tables.
 
 use std::io;
-use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use rustix::fs::SealFlags;
+use rustix::param::page_size;
 
-use crate::Mapping;
-use crate::memfd::{self, ExtentFiles, FileId, FileRange};
-
-pub use rustix::param::page_size;
-
-/// The size of a huge page. Extents and mappings start at multiples of it.
-pub const HUGE_PAGE: usize = 2 << 20;
-
-/// A run of pages in a [`PageFile`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Extent {
-    /// The file that it is in, unless that is the main one.
-    pub(crate) file: Option<FileId>,
-    pub(crate) offset: u64,
-    /// Length in bytes.
-    pub len: usize,
-}
-
-impl Extent {
-    pub(crate) fn new(file: Option<FileId>, offset: u64, len: usize) -> Self {
-        Self { file, offset, len }
-    }
-
-    /// The first `len` bytes, a multiple of the page size, and the rest.
-    pub fn split_at(self, len: usize) -> (Self, Self) {
-        assert!(len <= self.len, "an extent was split past its end");
-        let rest = Self {
-            offset: self.offset + len as u64,
-            len: self.len - len,
-            ..self
-        };
-        (Self { len, ..self }, rest)
-    }
-
-    /// Where it is, given the main file of its [`PageFile`].
-    pub fn locate(self, main_file: FileId) -> FileRange {
-        let (file, offset, len) = (self.file.unwrap_or(main_file), self.offset, self.len);
-        FileRange { file, offset, len }
-    }
-
-    /// The parts of a row of extents that lie in `range` of the row.
-    pub fn cut(row: &[Self], range: Range<usize>) -> Vec<Self> {
-        let mut at = 0;
-        let part = |extent: &Self| {
-            let [start, end] = [range.start, range.end].map(|n| n.clamp(at, at + extent.len) - at);
-            at += extent.len;
-            extent.split_at(end).0.split_at(start).1
-        };
-        row.iter().map(part).filter(|part| part.len > 0).collect()
-    }
-}
+use crate::extent::Extent;
+use crate::mapping::{HUGE_PAGE, Mapping, Reservation};
+use crate::memfd::{self, ExtentFiles};
+use crate::sync::lock_anyway;
 
 /// A sparse file in memory. Offsets are never reused, so a stale mapping never sees new data.
 #[derive(Debug)]
 pub struct PageFile {
-    pub(crate) file: OwnedFd,
+    file: Arc<OwnedFd>,
     end: Mutex<u64>,
     /// Where extents go if no hole can be punched in the main file.
     extent_files: Option<ExtentFiles>,
@@ -92,7 +45,7 @@ impl PageFile {
     /// mapping past the end of its file is fatal.
     pub fn received(file: OwnedFd, len: usize) -> io::Result<(Self, Extent)> {
         let seals = rustix::fs::fcntl_get_seals(&file).unwrap_or(SealFlags::empty());
-        if !seals.contains(SealFlags::SHRINK) || rustix::fs::fstat(&file)?.st_size != len as i64 {
+        if !seals.contains(SealFlags::SHRINK) || memfd::size(&file)? != len as u64 {
             let why = format!("the file is not sealed shared memory of {len} bytes");
             return Err(io::Error::new(io::ErrorKind::InvalidData, why));
         }
@@ -104,9 +57,9 @@ impl PageFile {
     }
 
     /// Only a new file may be extended.
-    pub(crate) fn opened(file: OwnedFd) -> Self {
+    fn opened(file: OwnedFd) -> Self {
         Self {
-            file,
+            file: Arc::new(file),
             end: Mutex::new(0),
             extent_files: None,
         }
@@ -127,9 +80,9 @@ impl PageFile {
 
     /// [`extend`](Self::extend), always in the file that [`share`](Self::share) gives.
     pub fn extend_main_file(&self, len: usize) -> io::Result<Extent> {
-        let mut end = self.end.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut end = lock_anyway(&self.end);
         let offset = end.next_multiple_of(HUGE_PAGE as u64);
-        memfd::grow(&self.file, offset + len as u64)?;
+        memfd::grow(&self.file, offset.saturating_add(len as u64))?;
         *end = offset + len as u64;
         Ok(Extent::new(None, offset, len))
     }
@@ -138,7 +91,7 @@ impl PageFile {
     /// a forked child still maps it.
     pub fn discard(&self, extent: Extent) -> io::Result<()> {
         match extent.file {
-            Some(id) => self.extent_files()?.discard(id, extent.len),
+            Some(id) => self.extent_files()?.discard(id),
             None => memfd::punch_hole(&self.file, extent.offset, extent.len),
         }
     }
@@ -147,26 +100,33 @@ impl PageFile {
         Ok(self.extent_files.as_ref().ok_or(io::ErrorKind::NotFound)?)
     }
 
-    /// Maps `extents` end to end at a new address.
-    pub fn map(&self, extents: &[Extent]) -> io::Result<Mapping> {
-        Mapping::of_row(extents, |mapping, address, extent| {
-            self.map_into(mapping, address, extent)
-        })
+    fn file_of(&self, extent: Extent) -> io::Result<Arc<OwnedFd>> {
+        match extent.file {
+            Some(id) => self.extent_files()?.get(id),
+            None => Ok(self.file.clone()),
+        }
     }
 
-    /// Maps `extent` at `address`, in place of whatever `mapping` had there.
-    pub fn map_into(&self, mapping: &Mapping, address: usize, extent: Extent) -> io::Result<()> {
-        match extent.file {
-            Some(id) => mapping.map_file(address, &*self.extent_files()?.get(id)?, extent),
-            None => mapping.map_file(address, &self.file, extent),
-        }
+    /// Maps `extents` end to end at a new address.
+    pub fn map(&self, extents: &[Extent]) -> io::Result<Mapping> {
+        Mapping::of_row(extents, |extent| self.file_of(extent))
+    }
+
+    /// Maps `extent` at `address`, in place of whatever `into` had there.
+    pub fn map_into(
+        &self,
+        into: &mut Reservation,
+        address: usize,
+        extent: Extent,
+    ) -> io::Result<()> {
+        into.map_file(address, &*self.file_of(extent)?, extent)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Placement;
+    use crate::{Placement, populate};
 
     fn byte(mapping: &Mapping, offset: usize) -> *mut u8 {
         (mapping.address() + offset) as *mut u8
@@ -206,12 +166,33 @@ mod tests {
                 huge_pages,
                 lock: false,
             };
-            mapping.populate(placement).unwrap();
+            populate(&mapping, placement).unwrap();
             assert!(backed(&file) >= extent.len);
             // SAFETY: as above.
             assert_eq!(unsafe { byte(&mapping, HUGE_PAGE).read_volatile() }, 9);
             file.discard(extent).unwrap();
             assert!(backed(&file) < HUGE_PAGE);
         }
+    }
+
+    #[test]
+    fn an_extent_is_mapped_only_if_its_file_has_all_of_it() {
+        let (small, mut extent) = PageFile::sealed(page_size()).unwrap();
+        let (_large, of_another_file) = PageFile::sealed(HUGE_PAGE).unwrap();
+        assert!(small.map(&[of_another_file]).is_err());
+        for len in [2 * page_size(), usize::MAX / 2 + 1, usize::MAX] {
+            extent.len = len;
+            assert!(small.map(&[extent]).is_err());
+            assert!(small.map(&[extent, extent]).is_err());
+        }
+    }
+
+    #[test]
+    fn a_length_that_overflows_is_refused() {
+        assert!(Reservation::new(usize::MAX - page_size()).is_err());
+        let file = PageFile::new().unwrap();
+        let first = file.extend(HUGE_PAGE).unwrap();
+        assert!(file.extend(usize::MAX - page_size()).is_err());
+        assert!(file.map(&[first]).is_ok());
     }
 }

@@ -8,7 +8,10 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, thread};
 
-use crate::{HUGE_PAGE, Mapping, PageFile, page_size};
+use rustix::param::page_size;
+
+use crate::mapping::{HUGE_PAGE, Mapping};
+use crate::pages::PageFile;
 
 /// Linux 6.1 and later. It works even where shared huge pages are set to `never`.
 const MADV_COLLAPSE: c_int = 25;
@@ -27,92 +30,89 @@ pub struct Placement {
     pub lock: bool,
 }
 
-impl Mapping {
-    /// Backs every page with memory. Contents do not change, so pages in use may be among them.
-    pub fn populate(&self, placement: Placement) -> io::Result<()> {
-        if let Some(node) = placement.numa_node.filter(|_| !thread_has_policy()) {
-            self.prefer_node(node as usize);
-        }
-        let next = AtomicUsize::new(0);
-        let failure = OnceLock::new();
-        let work = || {
-            while failure.get().is_none() {
-                let offset = next.fetch_add(HUGE_PAGE, Ordering::Relaxed);
-                if offset >= self.size() {
-                    break;
-                }
-                let len = HUGE_PAGE.min(self.size() - offset);
-                let huge = placement.huge_pages && len == HUGE_PAGE && self.collapse(offset);
-                if !huge && let Err(error) = self.fault(offset, len) {
-                    let _ = failure.set(error);
-                }
+/// Backs every page with memory. Contents do not change, so pages in use may be among them.
+pub fn populate(mapping: &Mapping, placement: Placement) -> io::Result<()> {
+    if let Some(node) = placement.numa_node.filter(|_| !thread_has_policy()) {
+        prefer_node(mapping, node as usize);
+    }
+    let next = AtomicUsize::new(0);
+    let failure = OnceLock::new();
+    let work = || {
+        while failure.get().is_none() {
+            let offset = next.fetch_add(HUGE_PAGE, Ordering::Relaxed);
+            if offset >= mapping.size() {
+                break;
             }
-        };
-        let mut threads = (self.size() / BYTES_PER_THREAD).min(MAX_THREADS);
-        if threads > 1 {
-            threads = threads.min(thread::available_parallelism().map_or(1, usize::from));
-        }
-        thread::scope(|scope| {
-            for _ in 1..threads {
-                // If a thread cannot start, the others do its share.
-                let _ = thread::Builder::new().spawn_scoped(scope, work);
+            let len = HUGE_PAGE.min(mapping.size() - offset);
+            let huge = placement.huge_pages && len == HUGE_PAGE && collapse(mapping, offset);
+            if !huge && let Err(error) = fault(mapping, offset, len) {
+                let _ = failure.set(error);
             }
-            work();
-        });
-        failure.into_inner().map_or(Ok(()), Err)?;
-        if placement.lock {
-            // SAFETY: the range is this mapping's. Unmapping it ends the lock.
-            let _ = unsafe { rustix::mm::mlock(self.address() as *mut c_void, self.size()) };
         }
-        Ok(())
+    };
+    let mut threads = (mapping.size() / BYTES_PER_THREAD).min(MAX_THREADS);
+    if threads > 1 {
+        threads = threads.min(thread::available_parallelism().map_or(1, usize::from));
     }
-
-    /// Best effort: container runtimes often forbid the call.
-    fn prefer_node(&self, node: usize) {
-        const BITS: usize = c_ulong::BITS as usize;
-        let mut mask = vec![0 as c_ulong; node / BITS + 1];
-        mask[node / BITS] = 1 << (node % BITS);
-        // SAFETY: the range is this mapping's, and the kernel reads one bit less than it is told.
-        unsafe {
-            libc::syscall(
-                libc::SYS_mbind,
-                self.address(),
-                self.size(),
-                libc::MPOL_PREFERRED,
-                mask.as_ptr(),
-                mask.len() * BITS + 1,
-                0,
-            );
+    thread::scope(|scope| {
+        for _ in 1..threads {
+            // If a thread cannot start, the others do its share.
+            let _ = thread::Builder::new().spawn_scoped(scope, work);
         }
+        work();
+    });
+    failure.into_inner().map_or(Ok(()), Err)?;
+    if placement.lock {
+        // SAFETY: the range is the mapping's. Unmapping it ends the lock.
+        let _ = unsafe { rustix::mm::mlock(mapping.address() as *mut c_void, mapping.size()) };
     }
+    Ok(())
+}
 
-    /// The kernel collapses only a range that already has a page, and onto that page's node.
-    fn collapse(&self, offset: usize) -> bool {
-        self.fault(offset + first_touch(offset), page_size())
-            .is_ok()
-            && self.advise(offset, HUGE_PAGE, MADV_COLLAPSE).is_ok()
+/// Best effort: container runtimes often forbid the call.
+fn prefer_node(mapping: &Mapping, node: usize) {
+    const BITS: usize = c_ulong::BITS as usize;
+    let mut mask = vec![0 as c_ulong; node / BITS + 1];
+    mask[node / BITS] = 1 << (node % BITS);
+    // SAFETY: the range is the mapping's, and the kernel reads one bit less than it is told.
+    unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            mapping.address(),
+            mapping.size(),
+            libc::MPOL_PREFERRED,
+            mask.as_ptr(),
+            mask.len() * BITS + 1,
+            0,
+        );
     }
+}
 
-    fn fault(&self, offset: usize, len: usize) -> io::Result<()> {
-        match self.advise(offset, len, libc::MADV_POPULATE_WRITE) {
-            // Before Linux 5.14. On shared memory a read allocates the page too.
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
-                for page in (offset..offset + len).step_by(page_size()) {
-                    // SAFETY: the address is inside this mapping, and the value is not used.
-                    unsafe { ((self.address() + page) as *const u8).read_volatile() };
-                }
-                Ok(())
+/// The kernel collapses only a range that already has a page, and onto that page's node.
+fn collapse(mapping: &Mapping, offset: usize) -> bool {
+    fault(mapping, offset + first_touch(offset), page_size()).is_ok()
+        && advise(mapping, offset, HUGE_PAGE, MADV_COLLAPSE).is_ok()
+}
+
+fn fault(mapping: &Mapping, offset: usize, len: usize) -> io::Result<()> {
+    match advise(mapping, offset, len, libc::MADV_POPULATE_WRITE) {
+        // Before Linux 5.14. On shared memory a read allocates the page too.
+        Err(error) if error.kind() == io::ErrorKind::InvalidInput => {
+            for page in (offset..offset + len).step_by(page_size()) {
+                // SAFETY: the address is inside the mapping, and the value is not used.
+                unsafe { ((mapping.address() + page) as *const u8).read_volatile() };
             }
-            result => result,
+            Ok(())
         }
+        result => result,
     }
+}
 
-    fn advise(&self, offset: usize, len: usize, advice: c_int) -> io::Result<()> {
-        // SAFETY: the range is inside this mapping, and no advice given here changes a byte.
-        match unsafe { libc::madvise((self.address() + offset) as *mut c_void, len, advice) } {
-            0 => Ok(()),
-            _ => Err(io::Error::last_os_error()),
-        }
+fn advise(mapping: &Mapping, offset: usize, len: usize, advice: c_int) -> io::Result<()> {
+    // SAFETY: the range is inside the mapping, and no advice given here changes a byte.
+    match unsafe { libc::madvise((mapping.address() + offset) as *mut c_void, len, advice) } {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 
@@ -130,10 +130,10 @@ fn thread_has_policy() -> bool {
     mode != libc::MPOL_DEFAULT
 }
 
-/// Whether this kernel gives huge pages to [`Mapping::populate`], found by trying for one.
+/// Whether this kernel gives huge pages to [`populate`], found by trying for one.
 pub fn huge_pages_work() -> io::Result<bool> {
     let file = PageFile::new()?;
-    Ok(file.map(&[file.extend(HUGE_PAGE)?])?.collapse(0))
+    Ok(collapse(&file.map(&[file.extend(HUGE_PAGE)?])?, 0))
 }
 
 #[cfg(test)]
@@ -150,7 +150,7 @@ mod tests {
             huge_pages: true,
             lock,
         };
-        mapping.populate(placement).unwrap();
+        populate(&mapping, placement).unwrap();
         mapping
     }
 

@@ -4,8 +4,9 @@ use std::ffi::c_void;
 use std::fs;
 use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::ops::Range;
+use std::os::fd::AsRawFd;
 
-use crate::page_size;
+use rustix::param::page_size;
 
 /// How some addresses are mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -115,6 +116,24 @@ pub fn read_in(range: Range<usize>) {
     unsafe { libc::madvise(start, len, libc::MADV_POPULATE_READ) };
 }
 
+/// Gives `each` the bytes of `range`, a part at a time. The kernel copies them, so their owner may
+/// be writing them, and an address that cannot be read is an error.
+pub fn read_checked(range: Range<usize>, mut each: impl FnMut(&[u8])) -> io::Result<()> {
+    // A pipe takes this much at once.
+    let (mut chunk, (mut reader, writer)) = ([0; libc::PIPE_BUF], io::pipe()?);
+    for start in range.clone().step_by(chunk.len()) {
+        let part = &mut chunk[..libc::PIPE_BUF.min(range.end - start)];
+        // SAFETY: the kernel checks the addresses, and only reads them.
+        let sent = unsafe { libc::write(writer.as_raw_fd(), start as *const c_void, part.len()) };
+        if sent != part.len() as isize {
+            return Err(io::ErrorKind::InvalidInput.into());
+        }
+        reader.read_exact(part)?;
+        each(part);
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous};
@@ -136,6 +155,24 @@ mod tests {
             (0x7000..0x8001, Region::Absent),
         ] {
             assert_eq!(Region::in_table(maps, range), region);
+        }
+    }
+
+    #[test]
+    fn a_checked_read_gives_the_bytes_or_fails() {
+        let (bytes, mut read) = (Vec::from_iter((0..10_000).map(|n| n as u8)), Vec::new());
+        let start = bytes.as_ptr() as usize;
+        read_checked(start..start + bytes.len(), |part| {
+            read.extend_from_slice(part)
+        })
+        .unwrap();
+        assert_eq!(read, bytes);
+
+        let (file, all) = PageFile::sealed(page_size()).unwrap();
+        let mapping = file.map(&[all]).unwrap();
+        let end = mapping.address() + mapping.size();
+        for range in [8..16, end - 1..end + 1, usize::MAX - 8..usize::MAX] {
+            assert!(read_checked(range, |_| {}).is_err());
         }
     }
 

@@ -3,6 +3,8 @@
 //! They are the standard library's. The `shuttle` feature puts a model checker's in their place,
 //! which work only inside its runs.
 
+use std::sync::PoisonError;
+
 #[cfg(feature = "shuttle")]
 use shuttle as provider;
 #[cfg(not(feature = "shuttle"))]
@@ -17,6 +19,11 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex
         .lock()
         .expect("the allocator stopped after an internal error")
+}
+
+/// For data that a panic cannot leave half changed. The lock is never the model checker's.
+pub fn lock_anyway<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Sleeps. The model checker has no time, and lets other threads run only if it is told to.

@@ -7,7 +7,10 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::{Extent, FileId, FileRange, Mapping, PageFile};
+use crate::extent::Extent;
+use crate::mapping::Mapping;
+use crate::memfd::{FileId, FileRange};
+use crate::pages::PageFile;
 
 /// An atomic integer.
 ///
@@ -29,28 +32,22 @@ impl<W: Word> Words<W> {
     }
 
     /// Maps `row` end to end, with each file as `open` gives it.
-    ///
-    /// # Safety
-    /// Each range lies inside the file that `open` gives for it, and the lengths' sum is an `isize`.
-    pub unsafe fn map_ranges(
+    pub fn map_ranges(
         row: &[FileRange],
         open: impl Fn(FileId) -> io::Result<Arc<OwnedFd>>,
     ) -> io::Result<Self> {
         let extent = |range: &FileRange| Extent::new(Some(range.file), range.offset, range.len);
         let extents: Vec<_> = row.iter().map(extent).collect();
-        let mapping = Mapping::of_row(&extents, |mapping, address, extent| {
-            let file = open(extent.file.expect("a range names its file"))?;
-            mapping.map_file(address, &file, extent)
-        });
-        mapping.map(Self::over)
+        let file_of = |extent: Extent| open(extent.file.expect("a range names its file"));
+        Mapping::of_row(&extents, file_of).map(Self::over)
     }
 
-    /// `mapping` must have pages at all of its addresses.
-    fn over(mapping: Mapping) -> Self {
+    fn over(mut mapping: Mapping) -> Self {
+        mapping.holds_atomics = true;
         Self(mapping, PhantomData)
     }
 
-    /// The mapping, for a driver to register. It must not be changed.
+    /// The mapping, for a driver to register.
     pub fn mapping(&self) -> &Mapping {
         &self.0
     }

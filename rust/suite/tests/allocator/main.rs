@@ -1,9 +1,17 @@
 //! The host allocator's policy, on the `cpu` driver.
 
+/// Methods of a driver that pass the call on to its `gpu`.
+macro_rules! forward {
+    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
+        $(fn $name(&self, $($argument: $type),*) -> $result { self.gpu.$name($($argument),*) })*
+    };
+}
+
 mod blocking;
 mod ceiling;
 mod contexts;
 mod faults;
+mod foreign_driver;
 mod in_place;
 mod largest;
 mod marking;

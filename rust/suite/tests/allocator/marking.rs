@@ -15,12 +15,6 @@ struct Gated {
     gate: Mutex<mpsc::Receiver<()>>,
 }
 
-macro_rules! forward {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(fn $name(&self, $($argument: $type),*) -> $result { self.gpu.$name($($argument),*) })*
-    };
-}
-
 impl Driver for Gated {
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
         let _ = self.entered.send(());

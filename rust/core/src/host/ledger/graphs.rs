@@ -51,7 +51,6 @@ impl Ledger {
     }
 
     /// Notes the contents of the owned bytes that the capture's new copies read.
-    #[allow(unsafe_code)]
     pub fn watch_reads(&mut self, driver: &dyn Driver, stream: Stream, capture: u64) {
         for read in self.hazards.new_reads(driver, stream, capture) {
             let Some(id) = self.owned_at(read.start) else {
@@ -65,9 +64,7 @@ impl Ledger {
                 read: read.start..read.end.min(record.span.end()),
                 site: record.site(),
             };
-            // SAFETY: the bytes are in a block that the graph holds, and `end_graph` forgets the
-            // capture as it ends that hold.
-            unsafe { self.hazards.watch(capture, suspect) };
+            self.hazards.watch(capture, suspect);
         }
     }
 }
