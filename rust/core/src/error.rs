@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::driver::DriverError;
-use crate::{PoolId, Stats};
+use crate::stats::Stats;
+use crate::types::PoolId;
 
 /// The result of an allocator call.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -15,7 +16,7 @@ pub enum Error {
     /// No memory could be found, after reclaiming, releasing and waiting.
     #[error(transparent)]
     OutOfMemory(#[from] Box<OutOfMemory>),
-    /// The same for device memory. The text has the figures.
+    /// The same for device memory. The text has the numbers.
     #[error("{0}")]
     DeviceOutOfMemory(String),
     /// A device pool cannot be put back as a checkpoint has it.
@@ -98,7 +99,7 @@ impl Error {
 pub enum Shortage {
     /// The allocator's limit.
     Limit,
-    /// The limit of the pool that has this name. The error's figures are then the pool's.
+    /// The limit of the pool that has this name. The error's numbers are then the pool's.
     PoolLimit(String),
     /// The memory of the machine or container.
     Machine {
@@ -109,7 +110,7 @@ pub enum Shortage {
     Driver(DriverError),
 }
 
-/// The figures behind an out-of-memory error, in bytes.
+/// The numbers behind an out-of-memory error, in bytes.
 #[derive(Clone, Debug, thiserror::Error)]
 #[non_exhaustive]
 pub struct OutOfMemory {

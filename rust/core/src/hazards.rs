@@ -10,8 +10,8 @@ use std::sync::Arc;
 use pinhold_os::read_checked;
 use rustc_hash::FxHashMap;
 
-use crate::Bytes;
 use crate::driver::{Driver, Relaxed, SeenNodes, Stream};
+use crate::error::Bytes;
 
 /// Bytes that a captured copy reads, and that changed before the capture ended.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,8 +9,9 @@ use pinhold_os::PerProcess;
 use pinhold_os::sync::{Mutex, MutexGuard};
 use rustc_hash::FxHashSet;
 
-use crate::pools::Home;
-use crate::{PoolId, lock};
+use crate::info::AllocatorInfo;
+use crate::types::PoolId;
+use pinhold_os::sync::lock;
 
 /// How many events of other threads may come between an allocation and its stack.
 const STACK_LAG: usize = 256;
@@ -21,7 +22,7 @@ pub enum Action {
     Allocate,
     /// The owner has let go.
     Free,
-    /// Nothing holds the block any more. For host and symmetric memory it comes with the free.
+    /// Nothing holds the block any more.
     Reuse,
     MapPage,
     UnmapPage,
@@ -90,13 +91,13 @@ pub fn is_on() -> bool {
 }
 
 #[cold]
-pub fn note(home: &Home, action: Action, place: Place) {
+pub fn note(allocator: &AllocatorInfo, action: Action, place: Place) {
     let since = SystemTime::now().duration_since(UNIX_EPOCH);
     let mut log = log();
     log.events.push_back(Event {
-        allocator: home.serial,
-        kind: home.kind,
-        device: home.device,
+        allocator: allocator.serial,
+        kind: allocator.kind,
+        device: allocator.device,
         action,
         place,
         micros: since.map_or(0, |since| since.as_micros() as u64),
@@ -107,20 +108,12 @@ pub fn note(home: &Home, action: Action, place: Place) {
     }
 }
 
-/// For memory whose history leaves holds out. No lock may be held.
+/// Notes a block's allocation and the calling thread's stack. No lock may be held.
 #[inline]
-pub fn note_allocated(home: &Home, address: usize, size: usize) {
+pub fn note_allocated(allocator: &AllocatorInfo, address: usize, size: usize) {
     if is_on() {
-        note(home, Action::Allocate, Place::new(address, size));
+        note(allocator, Action::Allocate, Place::new(address, size));
         add_stack(address);
-    }
-}
-
-/// The end of such a block.
-#[cold]
-pub fn note_gone(home: &Home, address: usize, size: usize) {
-    for action in [Action::Free, Action::Reuse] {
-        note(home, action, Place::new(address, size));
     }
 }
 
@@ -146,7 +139,7 @@ pub fn add_stack(address: usize) {
 }
 
 impl Place {
-    fn new(address: usize, size: usize) -> Self {
+    pub fn new(address: usize, size: usize) -> Self {
         Self {
             address,
             size,

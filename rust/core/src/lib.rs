@@ -42,32 +42,46 @@ mod address_map;
 #[doc(hidden)]
 mod arena;
 #[doc(hidden)]
+mod budget;
+mod collective;
+#[doc(hidden)]
 pub mod device;
 pub mod driver;
+#[doc(hidden)]
+mod ended_pools;
 mod error;
 mod hazards;
 #[doc(hidden)]
 pub mod history;
+#[doc(hidden)]
 mod holds;
 mod host;
-mod pools;
-mod stats;
 #[doc(hidden)]
+mod info;
+mod pools;
+mod registry;
+mod report;
+mod stats;
+mod types;
+#[doc(hidden)]
+mod vmm;
 mod wait;
 
+pub use collective::Collective;
 pub use driver::Driver;
 pub use error::{Bytes, Error, OutOfMemory, Result, Shortage};
 pub use hazards::Hazard;
-pub use holds::{Collective, Covers, Hold};
 pub use host::{Allocation, HostAllocator};
 pub use pinhold_ipc::shared_blocks::{
     IpcHandle, IpcHandle as Ticket, SharedBlock, SharedBlock as Loan,
 };
 #[doc(hidden)]
 pub use pinhold_os::sync::lock;
-pub use pools::registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
-pub use pools::{BlockReport, Detail, Filter, Pool, PoolId, PoolReport, Role, Scope};
+pub use pools::{Filter, Pool, Scope};
+pub use registry::{after_capture_fails, before_capture_ends, pools, record_anywhere};
+pub use report::{BlockReport, Detail, PoolReport};
 pub use stats::{Gauge, Stats, Timing};
+pub use types::{Covers, Hold, PoolId, Role};
 pub use wait::Interrupt;
 
 /// What pinhold's other crates share with this one. Not stable API.
@@ -75,11 +89,16 @@ pub use wait::Interrupt;
 pub mod parts {
     pub use crate::address_map::AddressMap;
     pub use crate::arena::{Arena, GRAIN, PAGE, Search, Span, capacity_for};
-    pub use crate::holds::{Fence, Fences, Graph, GraphHolds, StreamHolds, ToMark};
-    pub use crate::pools::ended::{Ended, ended_pools, note_ended};
-    pub use crate::pools::registry::{Books, Keys, add_books, add_pool, catch_up, device_segments};
-    pub use crate::pools::{Entry, Figures, Home};
-    pub use crate::wait::Pace;
+    pub use crate::budget::{Budget, Effort, Reclaim};
+    pub use crate::ended_pools::{Ended, ended_pools, note_ended};
+    pub use crate::holds::{
+        Fence, Fences, HoldTracker, Holders, Holds, Keys, PendingEvent, TableLock,
+    };
+    pub use crate::info::{AllocatorInfo, PoolInfo};
+    pub use crate::registry::{Allocator, add_allocator, device_segments, process_events_briefly};
+    pub use crate::report::{PoolUsage, UsageByPool};
+    pub use crate::vmm::{Gpu, PageMapping, Peers, PhysicalPage};
+    pub use crate::wait::Backoff;
 }
 
 #[cfg(test)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::holds::{Hold, Tally};
+use crate::types::Hold;
 
 /// A quantity that rises and falls, with its peak and its running totals.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +20,8 @@ pub struct Gauge {
 
 impl Gauge {
     #[inline]
-    pub(crate) fn add(&mut self, amount: usize) {
+    #[doc(hidden)]
+    pub fn add(&mut self, amount: usize) {
         self.apply(Change {
             added: amount as i64,
             removed: 0,
@@ -29,13 +30,13 @@ impl Gauge {
     }
 
     #[inline]
-    pub(crate) fn remove(&mut self, amount: usize) {
+    #[doc(hidden)]
+    pub fn remove(&mut self, amount: usize) {
         self.current -= amount as i64;
         self.removed = self.removed.wrapping_add(amount as i64);
     }
 
-    #[doc(hidden)]
-    pub fn set(&mut self, value: usize) {
+    pub(crate) fn set(&mut self, value: usize) {
         let current = self.current as usize;
         self.add(value.saturating_sub(current));
         self.remove(current.saturating_sub(value));
@@ -119,7 +120,7 @@ impl Timing {
     }
 }
 
-/// An allocator's figures at one moment.
+/// An allocator's stats at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -161,26 +162,15 @@ impl Stats {
             + self.collective_held_bytes
     }
 
-    /// Counts a block of `len` bytes, of which `size` were asked for, under the first of `holds`.
-    #[doc(hidden)]
-    pub fn count(&mut self, holds: &[Hold], size: usize, len: usize) {
-        self.in_flight_bytes += usize::from(holds.contains(&Hold::Collective)) * len;
-        match holds.first() {
-            Some(Hold::Owner) => self.requested_bytes += size,
-            Some(Hold::Graph) => self.graph_held_bytes += len,
-            Some(Hold::Stream) => self.stream_held_bytes += len,
-            Some(Hold::Collective) => self.collective_held_bytes += len,
-            Some(Hold::Peer) => self.peer_held_bytes += len,
-            Some(Hold::Registration) | None => {}
+    /// Counts freed bytes under their primary hold.
+    pub(crate) fn add_held(&mut self, hold: Hold, len: usize) {
+        match hold {
+            Hold::Graph => self.graph_held_bytes += len,
+            Hold::Stream => self.stream_held_bytes += len,
+            Hold::Collective => self.collective_held_bytes += len,
+            Hold::Peer => self.peer_held_bytes += len,
+            Hold::Owner | Hold::Registration => {}
         }
-    }
-
-    /// Sets the held bytes. A private pool's idle ones count for its graphs.
-    pub(crate) fn set_held(&mut self, tally: &Tally, private_idle: usize) {
-        self.stream_held_bytes = tally.of(Hold::Stream);
-        self.graph_held_bytes = tally.of(Hold::Graph) + private_idle;
-        self.collective_held_bytes = tally.of(Hold::Collective);
-        self.peer_held_bytes = tally.of(Hold::Peer);
     }
 
     pub(crate) fn reset_peaks(&mut self) {

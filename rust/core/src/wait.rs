@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use pinhold_os::sync::{sleep, thread};
 use pinhold_os::{PerProcess, unless_exiting};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 /// Asked now and then during a wait. Returning true ends it with [`Error::Interrupted`].
 pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
@@ -22,13 +22,16 @@ const SPIN: Duration = Duration::from_micros(200);
 const LONGEST_SLEEP: Duration = Duration::from_millis(1);
 const INTERRUPT_EVERY: Duration = Duration::from_millis(20);
 
-pub struct Pace<'a> {
+/// Spins at first, and then sleeps for longer and longer.
+#[doc(hidden)]
+pub struct Backoff<'a> {
     interrupt: Interrupt<'a>,
     started: Instant,
     asked_at: Duration,
 }
 
-impl<'a> Pace<'a> {
+#[doc(hidden)]
+impl<'a> Backoff<'a> {
     pub fn new(interrupt: Interrupt<'a>) -> Self {
         Self {
             interrupt,
@@ -84,7 +87,7 @@ impl Background {
         if blocked.load(SeqCst) > 0 {
             return;
         }
-        let ((running, news), (verdict, was_late)) = (channel(), channel());
+        let ((running, progress), (late, was_late)) = (channel(), channel());
         let body = move || {
             let _ = running.send(());
             unless_exiting(call);
@@ -98,11 +101,11 @@ impl Background {
             .spawn(body);
         // The time that the thread takes to start says nothing of the GPU.
         if started.is_ok()
-            && news.recv().is_ok()
-            && news.recv_timeout(BRIEFLY) == Err(RecvTimeoutError::Timeout)
+            && progress.recv().is_ok()
+            && progress.recv_timeout(BRIEFLY) == Err(RecvTimeoutError::Timeout)
         {
             blocked.fetch_add(1, SeqCst);
-            let _ = verdict.send(());
+            let _ = late.send(());
         }
     }
 }

@@ -1,7 +1,34 @@
-//! The library that the allocator serves, such as torch.
+//! The library that the allocator serves, such as torch: its streams, and its callbacks.
 
-use crate::driver::StreamRef;
+use crate::driver::{DriverResult, Stream, StreamRef};
 use crate::history::{Action, Place};
+use crate::types::next_serial;
+
+/// The stream that a block is for.
+#[derive(Clone, Copy, Debug)]
+pub struct ClientStream {
+    /// The stream.
+    pub stream: StreamRef,
+    /// Whether it is never destroyed. Memory leaves any other stream only after a device sync.
+    pub lasting: bool,
+}
+
+impl ClientStream {
+    /// The same for two requests only if one stream orders them.
+    #[inline]
+    pub(super) fn identity(self) -> usize {
+        #[cold]
+        fn of_this_thread() -> usize {
+            // Odd, so that it is no stream's handle.
+            thread_local!(static OWN: usize = 2 * next_serial() as usize + 1);
+            OWN.with(|own| *own)
+        }
+        match self.stream.handle() {
+            Stream::PER_THREAD => of_this_thread(),
+            handle => handle,
+        }
+    }
+}
 
 /// The streams of a device that a client has handed out or can, whoever asks. They are never
 /// destroyed.
@@ -18,4 +45,17 @@ pub trait Client: Send + Sync {
     fn streams(&self, device: u32) -> StreamList;
     /// Hears of a block or a page, after [`Heap::start_tracing`](super::Heap::start_tracing).
     fn trace(&self, _device: u32, _action: Action, _place: Place) {}
+}
+
+/// Hears of a pool's segments, each with the handle of its stream, and may supply them. It is
+/// called with the block table unlocked.
+pub trait SegmentHooks: Send + Sync {
+    /// Whether the segments come from [`supply`](Self::supply).
+    fn supplies(&self) -> bool;
+    /// The address of a new segment, aligned to 256, or `None` for lack of memory.
+    fn supply(&self, len: usize) -> DriverResult<Option<usize>>;
+    /// The pool has a new segment. After an error, the request that caused it fails.
+    fn added(&self, address: usize, len: usize, stream: usize) -> DriverResult<()>;
+    /// No work uses the segment any more. One that was supplied is now the supplier's to free.
+    fn removing(&self, address: usize, len: usize, stream: usize);
 }

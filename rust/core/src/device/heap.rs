@@ -1,384 +1,486 @@
-//! One device's allocator: its locks, and the way of a request through them.
-//!
-//! The locks are taken in the order of their fields. No wait for the GPU, no event record and no
-//! hook runs under the ledger's.
+//! One device's allocator: its fast path, and every call that it takes.
 
-use std::sync::{Arc, Once};
+use std::sync::{Arc, Once, Weak};
 
-use pinhold_os::sync::{Mutex, MutexGuard, RwLock};
+use pinhold_os::sync::{Mutex, lock};
 
-use super::ledger::{Growth, Layout, Ledger, Need, Origin, Segment, Share, rounded};
-use super::shortage::{Refusal, Turn};
-use super::{Client, CurrentContext, DeviceDriver, DeviceStats, Memory};
+use super::block_table::{BlockTable, Origin};
+use super::cache::rounded;
+use super::checkpoint::{Checkpoint, Restored};
+use super::client::{Client, ClientStream, SegmentHooks};
+use super::locks::{Locks, Table};
+use super::pool::{DevicePool, Layout, Registration};
+use super::slow_path::{self, Served};
+use super::stats::DeviceStats;
+use super::{pages, release, report, routing};
 use crate::arena::Search;
-use crate::driver::{Relaxed, Stream, StreamRef};
-use crate::holds::{Mark, StreamHolds, ToMark};
-use crate::pools::captures::Captures;
-use crate::pools::{Entry, Home, registry};
-use crate::{Gauge, PoolId, Result, history, lock};
+use crate::budget::{Budget, Effort, Reclaim};
+use crate::driver::{Capture, CurrentContext, DriverError, Memory, Stream, StreamRef};
+use crate::error::{Bytes, Result};
+use crate::hazards::Hazard;
+use crate::history;
+use crate::holds::{HoldTracker, Keys, TableLock};
+use crate::info::{AllocatorInfo, PoolInfo};
+use crate::pools::{Captures, Filter, Pool, PoolTracker, Recording};
+use crate::registry::{self, Allocator};
+use crate::report::{Detail, PoolReport, SegmentInfo, UsageByPool};
+use crate::stats::Gauge;
+use crate::types::{Covers, PoolId, Role};
+use crate::vmm::Gpu;
 
-/// The stream that a block is for.
-#[derive(Clone, Copy, Debug)]
-pub struct Queue {
-    /// The stream.
-    pub stream: StreamRef,
-    /// Whether it is never destroyed. Memory leaves any other stream only after a drain.
-    pub lasting: bool,
-}
-
-impl Queue {
-    /// The same for two requests only if one stream orders them.
-    #[inline]
-    pub(super) fn identity(self) -> usize {
-        #[cold]
-        fn of_this_thread() -> usize {
-            // Odd, so that it is no stream's handle.
-            thread_local!(static OWN: usize = 2 * crate::pools::next_serial() as usize + 1);
-            OWN.with(|own| *own)
-        }
-        match self.stream.handle() {
-            Stream::PER_THREAD => of_this_thread(),
-            handle => handle,
-        }
-    }
-}
+/// Without NVSwitch, a GPU has no more peers than this. Each grant takes one of them.
+const MOST_PEERS: usize = 8;
 
 /// The memory of one device.
 pub struct Heap {
-    pub(super) driver: Arc<dyn DeviceDriver>,
-    pub(super) device: u32,
-    pub(super) home: Arc<Home>,
-    /// The default pool, whose limit is the device's.
-    pub(super) default: Arc<Entry>,
-    pub(super) all_peers: Once,
-    /// Held by a request that is short, and waited for by all others meanwhile.
-    pub(super) shortage: Mutex<()>,
-    /// Held across a drain or an event for the context, which would break a capture, and while a
-    /// capture is announced.
-    pub(super) gate: Mutex<()>,
-    /// The same for other allocators' frees. They may need the GIL or come back here, so only a
-    /// capture waits for them.
-    pub(super) foreign_frees: RwLock<()>,
-    pub(super) captures: Mutex<Captures>,
-    ledger: Mutex<Ledger>,
+    locks: Locks,
+    info: Arc<AllocatorInfo>,
+    offered_to_peers: Once,
 }
 
-/// A new block's address, and its stream.
-pub(super) type Served = (usize, Stream);
-
 impl Heap {
-    pub(super) fn new(
-        driver: Arc<dyn DeviceDriver>,
-        device: u32,
-        client: Option<Arc<dyn Client>>,
-    ) -> Arc<Self> {
-        let home = Home::new("device", Some(device));
-        let default = Entry::default_of(&home);
-        let share = Share::new(&default, Layout::Pages, None);
-        let heap = Arc::new(Self {
-            ledger: Mutex::new(Ledger::new(driver.clone(), device, client, share)),
-            driver,
-            device,
-            home,
-            default,
-            all_peers: Once::new(),
-            shortage: Mutex::default(),
-            gate: Mutex::default(),
-            foreign_frees: RwLock::default(),
-            captures: Mutex::default(),
+    pub(super) fn new(gpu: Gpu, client: Option<Arc<dyn Client>>) -> Arc<Self> {
+        let default = PoolInfo::for_new_allocator("device", Some(gpu.device));
+        let mut table = BlockTable::new(&gpu, client);
+        table.open_pool(&default);
+        let heap = Arc::new_cyclic(|heap: &Weak<Self>| Self {
+            info: default.allocator.clone(),
+            offered_to_peers: Once::new(),
+            locks: Locks {
+                shortage: Mutex::default(),
+                budget: Budget::join(&*gpu.driver, gpu.device, heap.clone()),
+                captures: Mutex::new(Captures::new(&default.allocator)),
+                table: TableLock::new(table),
+                default,
+                gpu,
+            },
         });
-        registry::add_books(&heap.home, Arc::<Self>::downgrade(&heap));
+        registry::add_allocator(&heap, &heap.locks.default);
         heap
     }
 
     /// The device's ordinal.
     pub fn ordinal(&self) -> u32 {
-        self.device
+        self.locks.gpu.device
     }
 
-    /// The address of `size` bytes with arbitrary contents, aligned to 512, for work on `queue`.
+    /// The address of `size` bytes with arbitrary contents, aligned to 512, for work `on` a stream.
     ///
     /// It waits for the GPU only when it would otherwise run out of memory.
     #[inline]
-    pub fn allocate(&self, size: usize, queue: Queue) -> Result<usize> {
-        if self.home.has_detours() || history::is_on() {
-            return self.allocate_routed(size, queue);
+    pub fn allocate(&self, size: usize, on: ClientStream) -> Result<usize> {
+        if self.info.is_routing() || history::is_on() {
+            return self.allocate_routed(size, on);
         }
-        self.allocate_in(PoolId::DEFAULT, size, queue)
+        self.allocate_in(PoolId::DEFAULT, size, on)
+    }
+
+    #[inline(never)]
+    fn allocate_routed(&self, size: usize, on: ClientStream) -> Result<usize> {
+        routing::route(&self.locks, on, |pool| self.serve(pool, size, on))
     }
 
     /// [`allocate`](Self::allocate), from a given pool.
     #[inline(always)]
-    pub fn allocate_in(&self, pool: PoolId, size: usize, queue: Queue) -> Result<usize> {
-        let served = self.serve(pool, size, queue)?;
-        self.hold_if_captured(served, queue, None);
+    pub fn allocate_in(&self, pool: PoolId, size: usize, on: ClientStream) -> Result<usize> {
+        let served = self.serve(pool, size, on)?;
+        routing::note_capture(&self.locks, served, on, false);
         Ok(served.0)
     }
 
     #[inline(always)]
-    pub(super) fn serve(&self, pool: PoolId, size: usize, queue: Queue) -> Result<Served> {
-        let mut ledger = self.ledger();
-        if !ledger.holds.is_empty() {
-            ledger = self.poll_streams(ledger);
+    fn serve(&self, pool: PoolId, size: usize, on: ClientStream) -> Result<Served> {
+        let mut table = self.table();
+        if !table.holders.streams.is_empty() {
+            table = self.locks.process_events(table);
         }
-        let capacity = ledger.capacity(pool, size);
-        if !ledger.is_short
-            && let Some(lane) = ledger.find_lane(pool, size, queue)
-            && let Some(address) = ledger.take(lane, size, capacity, Search::Quick)
+        let capacity = table.capacity(pool, size);
+        if !table.is_short
+            && let Some(cache) = table.find_cache(pool, size, on)
+            && let Some(address) = table.take(cache, size, capacity, Search::Quick)
         {
-            return Ok((address, ledger.lanes[lane].stream));
+            return Ok((address, table.caches[cache].stream));
         }
-        drop(ledger);
-        self.serve_miss(pool, size, queue)
+        drop(table);
+        slow_path::serve(&self.locks, pool, size, on)
     }
 
-    /// Reclaims, and then grows if that is not enough.
-    pub(super) fn attempt(
-        &self,
-        pool: PoolId,
-        size: usize,
-        queue: Queue,
-        need: Need,
-        turn: &mut Option<Turn<'_>>,
-    ) -> std::result::Result<Served, Refusal> {
-        let _relaxed = Relaxed::enter(&*self.driver);
-        let mut may_fence = true;
-        loop {
-            let mut ledger = self.reclaimed();
-            if ledger.is_short && turn.is_none() {
-                return Err(Refusal::Queued);
-            }
-            let layout = ledger.find_share(pool).ok_or(Refusal::NoPool)?.layout;
-            let lane = ledger.open_lane(pool, size, queue)?;
-            let stream = ledger.lanes[lane].stream;
-            let capacity = match need {
-                Need::Ordinary => ledger.capacity(pool, size),
-                Need::Urgent => rounded(size),
-            };
-            if let Some(address) = ledger.take(lane, size, capacity, Search::Thorough) {
-                return Ok((address, stream));
-            }
-            if layout != Layout::Pages {
-                return Ok((self.add_segment(ledger, pool, size, queue, turn)?, stream));
-            }
-            let grown = ledger.grow(lane, size, capacity, need, std::mem::take(&mut may_fence));
-            if matches!(grown, Ok(Growth::AskedForFence)) {
-                continue;
-            }
-            let address = grown.map(|_| {
-                let taken = ledger.take(lane, size, capacity, Search::Thorough);
-                taken.expect("the lane has grown to fit")
-            });
-            let is_due = self.raise_fence(ledger).is_context_event_due();
-            if is_due {
-                self.raise_fence_for_context(stream);
-            }
-            return Ok((address?, stream));
-        }
+    /// [`allocate`](Self::allocate) at an address that is free, in the pool, stream and size class
+    /// that the request would be served from.
+    pub fn allocate_at(&self, address: usize, size: usize, on: ClientStream) -> Result<()> {
+        let take = |pool| {
+            let mut table = self.locks.processed();
+            let cache = table.find_cache(pool, size, on);
+            let cache = cache.filter(|&cache| table.take_at(cache, address, size));
+            Ok((
+                address,
+                table.caches[cache.ok_or_else(|| not_free(address, size))?].stream,
+            ))
+        };
+        routing::route(&self.locks, on, take).map(drop)
     }
 
     /// Ends the owner's hold. False if no live block starts at `address`.
     #[inline]
     pub fn free(&self, address: usize) -> bool {
-        if self.home.has_recordings() {
-            self.hold_if_capturing(address);
+        if self.info.has_recordings() {
+            routing::hold_if_capturing(&self.locks, address);
         }
-        let mut ledger = self.ledger();
-        let Some(marks) = ledger.free(address) else {
+        let mut table = self.table();
+        let Some(pending) = table.free(address) else {
             return false;
         };
-        if !marks.is_empty() {
-            drop(self.mark(ledger, marks, |ledger| &mut ledger.holds));
+        if !pending.is_empty() {
+            self.locks.table.record(table, pending);
         }
         true
     }
 
-    /// Holds a live block for what `queue` has been given by the time of the free, or for the graph
+    /// Holds a live block for what a stream has been given by the time of the free, or for the graph
     /// that it is capturing. False if no live block starts at `address`.
-    pub fn record_stream(&self, address: usize, queue: Queue) -> Result<bool> {
-        Ok(self.ledger().record(address, queue)?)
+    pub fn record_stream(&self, address: usize, on: ClientStream) -> Result<bool> {
+        Ok(self.table().record_stream(address, on)?)
     }
 
     /// Makes fences wait for a stream of this device, though it has no block, and for the calling
     /// thread's context.
-    pub fn include_stream(&self, queue: Queue) -> Result<()> {
-        Ok(self.ledger().note_stream(queue)?)
+    pub fn include_stream(&self, stream: ClientStream) -> Result<()> {
+        Ok(self.table().fences.include(stream)?)
+    }
+
+    /// Does what a miss does first: records the events that are due, and unmaps old addresses.
+    pub fn process_events(&self) {
+        drop(self.locks.processed());
+    }
+
+    /// Releases the idle pages of the default pool and of the pools that are over, and returns how
+    /// many bytes. Where there are any, it waits for the device. In a capture it does nothing.
+    pub fn trim(&self) -> Result<usize> {
+        release::trim(&self.locks, || ())
+    }
+
+    /// [`trim`](Self::trim), for the `wanted` pools alone.
+    pub fn trim_where(&self, wanted: impl Fn(PoolId) -> bool) -> Result<usize> {
+        release::release(&self.locks, wanted, || ())
+    }
+
+    /// As [`HostAllocator::begin_pool`](crate::HostAllocator::begin_pool), except that a graph holds
+    /// the pool's pages, and its blocks are reused in stream order.
+    pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
+        let _no_release =
+            (filter.announces_capture()).then(|| self.locks.budget.exclude_releases());
+        lock(&self.locks.captures).begin(&self.locks.table, id, filter)
+    }
+
+    /// Stops routing to the pool. False if it was not recording.
+    pub fn end_pool(&self, id: PoolId) -> bool {
+        let ended = lock(&self.locks.captures).end(&self.locks.table, id);
+        // Holds that waited for the capture get their events while their streams surely live.
+        self.process_events();
+        ended
+    }
+
+    /// Ends the use that a `begin_pool` or an `open_pool` added. False if there is none.
+    pub fn release_pool(&self, id: PoolId) -> bool {
+        self.table().release_begin(id)
+    }
+
+    /// Adds a use to a pool of segments that requests are routed to, as torch's `MemPool` does.
+    pub fn open_pool(&self, id: PoolId, hooks: Arc<dyn SegmentHooks>) {
+        let pool = PoolInfo::new(&self.info, id, Role::Named, format!("MemPool {id}"));
+        let memory = || DevicePool::new(Layout::Segments, Some(hooks));
+        self.table().pools.open(&pool, memory).add_begin();
+    }
+
+    /// A named pool that gives each request to [`allocate_in`](Self::allocate_in) a segment of its
+    /// own. A trim releases those that are freed.
+    pub fn create_pool(&self, id: PoolId, name: &str, limit: Option<usize>) -> Result<Pool> {
+        let pool = Pool::create(&self.info, id, name, limit)?;
+        let memory = || DevicePool::new(Layout::FreshSegments, None);
+        self.table().pools.open(pool.info(), memory);
+        Ok(pool)
+    }
+
+    /// The pool's uses: 0 if there is no such pool.
+    pub fn use_count(&self, id: PoolId) -> usize {
+        (self.table().pools.get(id)).map_or(0, |pool| pool.info.use_count())
+    }
+
+    /// Says whether the pool's free ranges serve the default pool as a last resort.
+    pub fn set_use_on_oom(&self, id: PoolId, use_on_oom: bool) {
+        if let Some(pool) = self.table().pools.get(id) {
+            pool.memory.use_on_oom = use_on_oom;
+        }
+    }
+
+    /// Makes a pool from [`open_pool`](Self::open_pool), which is still empty, give each block a
+    /// whole segment.
+    pub fn set_no_split(&self, id: PoolId) {
+        if let Some(pool) = self.table().pools.get(id)
+            && (pool.memory.layout, pool.reserved.current) == (Layout::Segments, 0)
+        {
+            pool.memory.layout = Layout::WholeSegments;
+        }
+    }
+
+    /// Starts a registration's hold on the pool.
+    pub fn register(&self, id: PoolId, how: Registration) {
+        if let Some(pool) = self.table().pools.get(id) {
+            pool.registrations += 1;
+            pool.memory.symmetric_registrations += usize::from(how == Registration::Symmetric);
+        }
+    }
+
+    /// Ends a hold that [`register`](Self::register) started.
+    pub fn deregister(&self, id: PoolId, how: Registration) {
+        let mut table = self.table();
+        if let Some(pool) = table.pools.get(id).filter(|pool| pool.registrations > 0) {
+            pool.registrations -= 1;
+            let symmetric = &mut pool.memory.symmetric_registrations;
+            *symmetric = symmetric.saturating_sub(usize::from(how == Registration::Symmetric));
+            table.release_if_unused(id);
+        }
+    }
+
+    /// The pool's owned blocks now.
+    pub fn checkpoint(&self, id: PoolId) -> Checkpoint {
+        Checkpoint::new(&self.table(), id)
+    }
+
+    /// Frees the pool's owned blocks, and makes the checkpoint's owned. If other streams use some of
+    /// the pool, it waits for them. After an error nothing has changed.
+    pub fn restore(&self, checkpoint: &Checkpoint) -> Result<Restored> {
+        checkpoint.restore(&self.locks)
+    }
+
+    /// Lets another device read and write all of this one's blocks, now and later.
+    pub fn grant_peer(&self, peer: u32) -> Result<()> {
+        let _relaxed = self.locks.gpu.relaxed();
+        Ok(pages::grant_peer(&mut self.table(), peer)?)
+    }
+
+    /// Offers each later page to every device that can be a peer. Where they may be too many, only
+    /// the peers of `torchs` get it, if there is such a heap to say which ones torch has enabled.
+    pub fn offer_to_peers<'a>(&self, torchs: impl FnOnce() -> Option<&'a Self>) {
+        self.offered_to_peers.call_once(|| {
+            let mut peers = self.locks.gpu.driver.peers(self.ordinal());
+            if peers.len() > MOST_PEERS {
+                let enabled = torchs().map(|heap| heap.table().peers.required.clone());
+                let granted = match enabled {
+                    Some(_) => "those that torch has copied to or from",
+                    None => "the first, until the driver refuses",
+                };
+                pinhold_os::warn(format_args!(
+                    "{} GPUs can be peers of GPU {}, which without NVSwitch can have \
+                     {MOST_PEERS}. A pool's pages are granted to {granted}. To use them from \
+                     another, hide some GPUs with CUDA_VISIBLE_DEVICES",
+                    peers.len(),
+                    self.ordinal()
+                ));
+                peers = enabled.unwrap_or(peers);
+            }
+            self.table().peers.optional = peers;
+        });
     }
 
     /// Makes the client hear of each block and page from now on.
     pub fn start_tracing(&self) {
-        self.ledger().is_tracing = true;
+        self.table().tracer.is_tracing = true;
     }
 
     /// Whether the calling thread has a context, of whatever device.
     pub fn thread_has_context(&self) -> bool {
-        self.driver.current_context(self.device) != CurrentContext::None
+        self.locks.gpu.driver.current_context(self.ordinal()) != CurrentContext::None
     }
 
     /// The device's memory, as the driver sees it.
     pub fn memory(&self) -> Result<Memory> {
-        let _relaxed = Relaxed::enter(&*self.driver);
-        Ok(self.driver.memory(self.device)?)
+        let _relaxed = self.locks.gpu.relaxed();
+        Ok(self.locks.gpu.driver.memory(self.ordinal())?)
     }
 
     /// The share of the device that all pools together may have.
     pub fn fraction(&self) -> Result<f64> {
-        let share = |limit| Ok(limit as f64 / self.driver.total_memory(self.device)? as f64);
-        self.default.limit_if_set().map_or(Ok(1.0), share)
+        let share = |limit| Ok(limit as f64 / self.total_memory()?);
+        self.locks.default.limit_if_set().map_or(Ok(1.0), share)
     }
 
     /// Sets that share. What is above it stays until a request is short. It makes no context.
     pub fn set_fraction(&self, fraction: f64) -> Result<()> {
-        let limit = (fraction * self.driver.total_memory(self.device)? as f64) as usize;
-        self.default.set_limit((fraction < 1.0).then_some(limit));
+        let limit = (fraction * self.total_memory()?) as usize;
+        (self.locks.default).set_limit((fraction < 1.0).then_some(limit));
         Ok(())
+    }
+
+    fn total_memory(&self) -> Result<f64> {
+        Ok(self.locks.gpu.driver.total_memory(self.ordinal())? as f64)
     }
 
     /// The most that a request to the default pool could get.
     pub fn headroom(&self) -> Result<usize> {
-        let (free, all) = (self.memory()?.free, self.ledger().stats.all);
-        let most = (free + all.reserved_bytes.current as usize).min(self.default.limit());
+        let (free, all) = (self.memory()?.free, self.table().stats.all);
+        let most = (free + all.reserved_bytes.current as usize).min(self.locks.default.limit());
         Ok(most.saturating_sub(all.active_bytes.current as usize))
     }
 
-    /// The figures now, with finished work reclaimed first. It never blocks on the GPU.
+    /// The stats now, less the holds whose work is done. It never blocks on the GPU.
     pub fn stats(&self) -> DeviceStats {
-        *self.polled().fresh_stats()
-    }
-
-    /// Does what a miss does first: records the events that are due, and unmaps old addresses.
-    pub fn reclaim(&self) {
-        drop(self.reclaimed());
+        *report::fresh_stats(&mut self.locks.polled())
     }
 
     /// The reserved bytes of all pools. This is much cheaper than [`stats`](Self::stats).
     pub fn reserved(&self) -> usize {
-        self.ledger().stats.all.reserved_bytes.current as usize
+        self.table().reserved()
     }
 
     /// The size of a live block, and the device's allocated and reserved bytes.
     pub fn usage(&self, address: usize) -> Option<[usize; 3]> {
-        let ledger = self.ledger();
-        let all = &ledger.stats.all;
-        let [allocated, reserved] = [all.allocated_bytes, all.reserved_bytes].map(|g| g.current);
+        let table = self.table();
+        let allocated = table.stats.all.allocated_bytes.current as usize;
         Some([
-            ledger.size_of(address)?,
-            allocated as usize,
-            reserved as usize,
+            rounded(table.owned(address)?.size),
+            allocated,
+            table.reserved(),
         ])
-    }
-
-    /// The pool of a live block.
-    pub fn pool_of(&self, address: usize) -> Option<PoolId> {
-        self.ledger().pool_of(address)
     }
 
     /// Where a live block came from.
     pub fn origin(&self, address: usize) -> Option<Origin> {
-        self.ledger().origin(address)
+        self.table().origin(address)
     }
 
     /// The reserved bytes of each pool but the default one: all, small and large. A pool's row
     /// outlasts it.
     pub fn reserved_by_pool(&self) -> Vec<(PoolId, [Gauge; 3])> {
-        self.ledger().reserved_by_pool.rows()
+        self.table().reserved_by_pool.rows()
     }
 
     /// Sets each peak to the current value.
     pub fn reset_peaks(&self) {
-        let mut ledger = self.ledger();
-        ledger.fresh_stats().reset_peaks();
-        ledger.reserved_by_pool.reset(Gauge::reset_peak);
+        let mut table = self.table();
+        report::fresh_stats(&mut table).reset_peaks();
+        table.reserved_by_pool.reset(Gauge::reset_peak);
     }
 
     /// Sets the running totals to zero.
     pub fn reset_totals(&self) {
-        let mut ledger = self.ledger();
-        ledger.fresh_stats().reset_totals();
-        ledger.reserved_by_pool.reset(Gauge::reset_totals);
+        let mut table = self.table();
+        report::fresh_stats(&mut table).reset_totals();
+        table.reserved_by_pool.reset(Gauge::reset_totals);
     }
 
     /// The segments of one pool or of all, in the order of their addresses.
-    pub fn segments(&self, pool: Option<PoolId>) -> Vec<Segment> {
-        self.polled().segments(pool)
+    pub fn segments(&self, pool: Option<PoolId>) -> Vec<SegmentInfo> {
+        report::segments(&self.locks.polled(), pool)
     }
 
-    /// Panics unless the books agree with each other. For tests, while no other thread is inside.
+    /// This heap's part of [`pools`](crate::pools()).
+    pub fn pools(&self, detail: Detail) -> Vec<PoolReport> {
+        registry::reports(Some(&self.info), detail)
+    }
+
+    /// Panics unless the block table is consistent. For tests, while no other thread is inside.
     pub fn check_invariants(&self) {
-        self.ledger().check();
+        report::check(&mut self.table());
     }
 
     #[inline]
-    pub(super) fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        lock(&self.ledger)
+    fn table(&self) -> Table<'_> {
+        self.locks.table.lock()
+    }
+}
+
+fn not_free(address: usize, size: usize) -> DriverError {
+    DriverError::new(format!(
+        "cannot allocate {} at the exact address {address:#x}: that is not an aligned, free and \
+         mapped range of the current pool, stream and size class. A block that was freed in a \
+         capture is held for the graph. Idle pages of the default pool can move, and those of a \
+         MemPool or a graph's pool stay where they are",
+        Bytes(size)
+    ))
+}
+
+impl Reclaim for Heap {
+    /// A page is unmapped only after a device sync.
+    fn release_idle(&self, effort: Effort) -> bool {
+        effort == Effort::MaySync && self.trim().is_ok_and(|released| released > 0)
     }
 
-    /// The ledger, told of the holds that have ended. It only queries events, which cannot block.
-    pub(super) fn polled(&self) -> MutexGuard<'_, Ledger> {
-        let mut ledger = self.ledger();
-        let _ = ledger.poll_streams();
-        ledger.poll_graphs();
-        ledger
+    fn is_capturing(&self) -> bool {
+        (self.locks.reviewed_captures().recordings.iter()).any(Recording::is_a_capture)
+    }
+}
+
+impl Allocator for Heap {
+    fn info(&self) -> &AllocatorInfo {
+        &self.info
     }
 
-    /// The ledger, with every hold ended that can be. It waits for no GPU work of its own accord.
-    pub(super) fn reclaimed(&self) -> MutexGuard<'_, Ledger> {
-        let _relaxed = Relaxed::enter(&*self.driver);
-        let mut ledger = self.raise_fence(self.poll_streams(self.ledger()));
-        ledger.poll_graphs();
-        ledger.poll_fences();
-        ledger
+    fn usage(&self, detail: Detail) -> UsageByPool {
+        (self.locks.reviewed_captures()).noted_in(report::usage(&mut self.locks.polled(), detail))
     }
 
-    fn raise_fence<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
-        let marks = ledger.raise_fence();
-        self.mark(ledger, marks, |ledger| &mut ledger.fences.holds)
+    fn segments(&self) -> Vec<SegmentInfo> {
+        self.segments(None)
     }
 
-    /// Puts up a fence that covers external streams, unless a capture is known. `stream` is the
-    /// calling thread's. After a failure, a later miss tries again.
-    #[cold]
-    fn raise_fence_for_context(&self, stream: Stream) {
-        let Ok(_no_capture) = self.gate.try_lock() else {
-            return;
+    fn release_if_unused(&self, pool: PoolId) {
+        self.table().release_if_unused(pool);
+    }
+
+    fn trim_pool(&self, pool: PoolId) -> Result<usize> {
+        self.trim_where(|other| other == pool)
+    }
+
+    /// Only a captured collective names a device block here. The rest are the host's addresses.
+    fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
+        let (mut table, driver) = (self.table(), self.locks.table.driver());
+        if covers != Covers::Captured || table.pool_of(address) != Some(PoolId::DEFAULT) {
+            return Ok(false);
+        }
+        let stream = driver.resolve(stream)?;
+        if let Capture::Active(capture) = driver.capture(stream)? {
+            table.hold_for_capture(address, stream, capture);
+        }
+        Ok(true)
+    }
+
+    fn before_capture_ends(&self, _: StreamRef) -> Vec<Hazard> {
+        lock(&self.locks.captures).watch_graphs_that_hold(&self.locks.table);
+        Vec::new()
+    }
+
+    fn after_capture_fails(&self) {
+        drop(self.locks.reviewed_captures());
+    }
+
+    /// A segment that its caller splits is no block.
+    fn hold_for_collective(&self, address: usize) -> Keys<u64> {
+        let mut table = self.table();
+        let layout = (table.pool_of(address)).map(|pool| table.pools[pool].memory.layout);
+        if layout.is_none_or(|layout| layout == Layout::FreshSegments) {
+            return Keys::new();
+        }
+        table.hold_for_collective(address);
+        [address as u64].into()
+    }
+
+    /// A block serves only its own stream, so a wait there is enough. After a captured wait, the
+    /// graph holds a block of the default pool.
+    fn end_collective(&self, key: u64, waiter: Option<StreamRef>) -> Result<()> {
+        let (address, driver) = (key as usize, self.locks.table.driver());
+        let waiter = waiter.map(|stream| driver.resolve(stream)).transpose()?;
+        let mut table = self.table();
+        let cache = &table.caches[table.blocks[&address].cache];
+        let capture = match waiter {
+            Some(stream) if cache.key.pool == PoolId::DEFAULT => driver.capture(stream)?,
+            _ => Capture::None,
         };
-        if self.is_capturing() || !self.ledger().open_context_fence(stream) {
-            return;
-        }
-        let Ok(event) = self.driver.create_event(stream.context()) else {
-            return;
-        };
-        match self.driver.record_context_event(self.device, &event) {
-            Ok(()) => (self.ledger().fences).finish_for_context(Mark::recorded(stream, event)),
-            Err(_) => self.driver.destroy_event(event),
-        }
-    }
-
-    #[inline(never)]
-    fn poll_streams<'a>(&'a self, mut ledger: MutexGuard<'a, Ledger>) -> MutexGuard<'a, Ledger> {
-        let marks = ledger.holds.unpark(&*self.driver);
-        let mut ledger = self.mark(ledger, marks, |ledger| &mut ledger.holds);
-        let _ = ledger.poll_streams();
-        ledger
-    }
-
-    /// Takes the marks, if there are any, with the ledger let go.
-    #[inline(never)]
-    pub(super) fn mark<'a, K: Copy + Eq>(
-        &'a self,
-        ledger: MutexGuard<'a, Ledger>,
-        marks: Vec<ToMark<K>>,
-        holds: fn(&mut Ledger) -> &mut StreamHolds<K>,
-    ) -> MutexGuard<'a, Ledger> {
-        if marks.is_empty() {
-            return ledger;
-        }
-        drop(ledger);
-        let taken: Vec<_> = marks.into_iter().map(|m| m.record(&*self.driver)).collect();
-        let mut ledger = self.ledger();
-        for mark in taken {
-            holds(&mut ledger).finish_marking(mark);
-        }
-        ledger
+        let is_its_own =
+            |stream: Stream| stream == cache.stream && stream.handle() != Stream::PER_THREAD;
+        let waiter = waiter.filter(|&stream| capture.id().is_some() || !is_its_own(stream));
+        let pending = table.end_collective(address, waiter.map(|stream| (stream, capture)));
+        self.locks.table.record(table, pending);
+        Ok(())
     }
 }

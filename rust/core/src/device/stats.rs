@@ -2,9 +2,11 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::{Gauge, PoolId};
+use super::cache::SizeClass;
+use crate::stats::Gauge;
+use crate::types::PoolId;
 
-/// The figures of some of a device's lanes.
+/// The stats of one size class, or of both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct Gauges {
@@ -23,12 +25,17 @@ pub struct Gauges {
     /// Their bytes.
     pub reserved_bytes: Gauge,
     /// Free ranges that share a page with a block. They are counted only when stats are read.
-    pub stranded_ranges: Gauge,
+    pub inactive_split_blocks: Gauge,
     /// Their bytes in such pages.
-    pub stranded_bytes: Gauge,
+    pub inactive_split_bytes: Gauge,
 }
 
 impl Gauges {
+    pub(super) fn count_page(&mut self, len: usize, change: fn(&mut Gauge, usize)) {
+        change(&mut self.reserved_pages, 1);
+        change(&mut self.reserved_bytes, len);
+    }
+
     fn each(&mut self) -> [&mut Gauge; 9] {
         [
             &mut self.allocated_blocks,
@@ -38,29 +45,29 @@ impl Gauges {
             &mut self.active_bytes,
             &mut self.reserved_pages,
             &mut self.reserved_bytes,
-            &mut self.stranded_ranges,
-            &mut self.stranded_bytes,
+            &mut self.inactive_split_blocks,
+            &mut self.inactive_split_bytes,
         ]
     }
 }
 
-/// A device's figures at one moment.
+/// A device's stats at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(C)]
 pub struct DeviceStats {
-    /// Of all lanes.
+    /// Of both size classes.
     pub all: Gauges,
-    /// Of the lanes for requests of up to 1 MiB.
+    /// Of requests of up to 1 MiB.
     pub small: Gauges,
     /// Of the others.
     pub large: Gauges,
     /// Requests that were tried again after a trim.
     pub retries: i64,
     /// Requests that failed for lack of memory.
-    pub refusals: i64,
+    pub ooms: i64,
     /// Waits for the whole device.
-    pub drains: i64,
-    /// Pages and segments that were created or moved.
+    pub syncs: i64,
+    /// Pages and segments that were created or remapped.
     pub maps: i64,
     /// Those that were released, and old addresses that were unmapped.
     pub unmaps: i64,
@@ -68,17 +75,16 @@ pub struct DeviceStats {
 
 impl DeviceStats {
     #[inline(always)]
-    pub(super) fn count(&mut self, small: bool, change: impl Fn(&mut Gauges)) {
+    pub(super) fn count(&mut self, size_class: SizeClass, change: impl Fn(&mut Gauges)) {
         change(&mut self.all);
-        change(self.class(small));
+        change(self.class(size_class));
     }
 
     #[inline(always)]
-    pub(super) fn class(&mut self, small: bool) -> &mut Gauges {
-        if small {
-            &mut self.small
-        } else {
-            &mut self.large
+    pub(super) fn class(&mut self, size_class: SizeClass) -> &mut Gauges {
+        match size_class {
+            SizeClass::Small => &mut self.small,
+            SizeClass::Large => &mut self.large,
         }
     }
 
@@ -88,7 +94,7 @@ impl DeviceStats {
 
     pub(super) fn reset_totals(&mut self) {
         self.gauges().for_each(Gauge::reset_totals);
-        (self.retries, self.refusals, self.drains) = (0, 0, 0);
+        (self.retries, self.ooms, self.syncs) = (0, 0, 0);
         (self.maps, self.unmaps) = (0, 0);
     }
 
@@ -103,11 +109,11 @@ impl DeviceStats {
 pub(super) struct ReservedByPool(FxHashMap<PoolId, [Gauge; 3]>);
 
 impl ReservedByPool {
-    pub fn count(&mut self, pool: PoolId, small: bool, change: impl Fn(&mut Gauge)) {
+    pub fn count(&mut self, pool: PoolId, size_class: SizeClass, change: impl Fn(&mut Gauge)) {
         if pool != PoolId::DEFAULT {
-            let [all, small_class, large_class] = self.0.entry(pool).or_default();
+            let [all, classes @ ..] = self.0.entry(pool).or_default();
             change(all);
-            change(if small { small_class } else { large_class });
+            change(&mut classes[size_class as usize]);
         }
     }
 

@@ -35,6 +35,10 @@ pub enum CurrentContext {
 
 /// A driver with device memory. Only `device_sync` waits for GPU work.
 pub trait DeviceDriver: Driver {
+    /// The same for two drivers that live at once only if their devices are the same.
+    fn id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
     /// The number of devices.
     fn device_count(&self) -> u32;
     /// The device's memory now.

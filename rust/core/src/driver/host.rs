@@ -108,13 +108,6 @@ pub trait Driver: Send + Sync {
     fn destroy_event(&self, event: Event);
 }
 
-/// The streams that hold a block which was recorded on `stream` and is being freed. torch records
-/// its event now, so a default handle also means the stream of the freeing thread's context.
-pub(crate) fn streams_at_free(driver: &dyn Driver, stream: Stream) -> impl Iterator<Item = Stream> {
-    let current = Some(driver.in_current_context(stream)).filter(|&current| current != stream);
-    std::iter::once(stream).chain(current)
-}
-
 /// Keeps the calling thread in relaxed capture mode, so that its calls cannot break a capture.
 #[must_use]
 pub struct Relaxed<'a> {

@@ -10,7 +10,6 @@ mod sharing;
 pub use self::device::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 pub use self::error::{DriverError, DriverResult, RegisterError, RegisterError as Refusal};
 pub use self::handles::{Capture, CaptureMode, Context, Event, SeenNodes, Stream, StreamRef};
-pub(crate) use self::host::streams_at_free;
 pub use self::host::{Driver, LARGEST_REGISTRATION, Relaxed};
 #[doc(hidden)]
 pub use self::sharing::{Content, SharingDriver, Step};

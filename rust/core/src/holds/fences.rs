@@ -1,4 +1,4 @@
-//! Fences: numbered points in the work of every stream that the heap knows.
+//! Fences: numbered points in the work of every stream that an allocator knows.
 //!
 //! An event on a block's own stream would do for programs that record every other use. But torch
 //! hands a block only to its own stream, so many programs order just that stream behind the others,
@@ -7,13 +7,12 @@
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
-use smallvec::smallvec;
 
-use crate::driver::{Driver, Stream};
-use crate::holds::{Mark, StreamHolds, ToMark};
+use super::streams::{PendingEvent, StreamEvent, StreamHolds};
+use crate::driver::{Driver, Event, Stream};
 
 /// Events pile up on a stream that is stuck, and once its queue is full, recording one blocks. So
-/// past this many open fences, all who ask share the next one, which goes up when there is room.
+/// past this many open fences, all who ask share the next one, which opens when there is room.
 const MOST_OPEN: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,11 +22,11 @@ pub struct Fence(u64);
 pub struct Fences {
     /// Only those that are never destroyed.
     streams: FxHashSet<Stream>,
-    pub holds: StreamHolds<Fence>,
-    /// How many marks each fence that has not passed still waits for.
+    pub events: StreamHolds<Fence>,
+    /// How many events each fence that has not passed still waits for.
     open: VecDeque<usize>,
     passed: u64,
-    wanted: bool,
+    is_requested: bool,
     /// Whether work may be on a stream that is not in `streams`, and cannot be.
     has_external_streams: bool,
     /// An open fence whose event for the context is yet to be recorded.
@@ -43,12 +42,12 @@ impl Fences {
         &self.streams
     }
 
-    /// From now on, only [`open_for_context`](Self::open_for_context) puts a fence up.
-    pub fn note_external_streams(&mut self) {
+    /// From now on, only [`open_for_context`](Self::open_for_context) opens a fence.
+    pub(crate) fn note_external_streams(&mut self) {
         self.has_external_streams = true;
     }
 
-    pub fn has_external_streams(&self) -> bool {
+    pub(crate) fn has_external_streams(&self) -> bool {
         self.has_external_streams
     }
 
@@ -56,18 +55,18 @@ impl Fences {
         self.open.len() >= MOST_OPEN
     }
 
-    /// Whether [`raise`](Self::raise) would put a fence up.
-    pub fn is_due(&self) -> bool {
-        self.wanted && !self.is_full() && !self.has_external_streams
+    /// Whether [`due_events`](Self::due_events) would open a fence.
+    pub(crate) fn is_due(&self) -> bool {
+        self.is_requested && !self.is_full() && !self.has_external_streams
     }
 
-    /// A fence behind all work so far. A later [`raise`](Self::raise) puts it up.
-    pub fn ahead(&mut self) -> Fence {
-        self.wanted = true;
+    /// A fence behind all work so far. A later [`due_events`](Self::due_events) opens it.
+    pub fn request(&mut self) -> Fence {
+        self.is_requested = true;
         Fence(self.passed + self.open.len() as u64)
     }
 
-    pub fn is_raised(&self, fence: Fence) -> bool {
+    pub(crate) fn is_recorded(&self, fence: Fence) -> bool {
         let next = self.passed + self.open.len() as u64;
         fence.0 < self.unrecorded.map_or(next, |unrecorded| unrecorded.0)
     }
@@ -76,44 +75,45 @@ impl Fences {
         fence.0 < self.passed
     }
 
-    /// The marks that are due, to be taken with no lock held.
-    pub fn raise(&mut self, driver: &dyn Driver) -> Vec<ToMark<Fence>> {
-        let mut marks = self.holds.unpark(driver);
+    /// Opens the fence that was requested, and returns the events to record with no lock held.
+    pub fn due_events(&mut self, driver: &dyn Driver) -> Vec<PendingEvent<Fence>> {
+        let mut pending = self.events.resume_deferred(driver);
         if self.is_due() {
             let fence = self.open_next(self.streams.len());
             for &stream in &self.streams {
-                marks.push(self.holds.start_marking(smallvec![fence], stream));
+                pending.push(self.events.begin([fence].into(), stream));
             }
         }
-        marks
+        pending
     }
 
     /// Opens a fence for one event that stands for the work of every stream, unless one still waits
     /// for its event. False if there is no room.
-    pub fn open_for_context(&mut self) -> bool {
+    pub(crate) fn open_for_context(&mut self) -> bool {
         if self.unrecorded.is_none() && !self.is_full() {
             self.unrecorded = Some(self.open_next(1));
         }
         self.unrecorded.is_some()
     }
 
-    /// Gives that fence its event, which was recorded after it was opened.
-    pub fn finish_for_context(&mut self, mark: Mark) {
-        self.holds
-            .add_stream(self.unrecorded.take().into_iter().collect(), mark);
+    /// Gives that fence its event, which was recorded after it was opened. It is queued and pooled
+    /// as one of `stream`'s.
+    pub(crate) fn finish_for_context(&mut self, stream: Stream, event: Event) {
+        let (fences, event) = (self.unrecorded.take().into_iter().collect(), Some(event));
+        self.events.add(fences, StreamEvent { stream, event });
     }
 
-    fn open_next(&mut self, marks: usize) -> Fence {
-        let fence = self.ahead();
-        self.wanted = false;
-        self.open.push_back(marks);
+    fn open_next(&mut self, events: usize) -> Fence {
+        let fence = self.request();
+        self.is_requested = false;
+        self.open.push_back(events);
         fence
     }
 
     /// A fence whose events cannot be queried never passes.
     pub fn poll(&mut self, driver: &dyn Driver) {
         let reached = |fence: Fence| self.open[(fence.0 - self.passed) as usize] -= 1;
-        let _ = self.holds.poll(driver, reached);
+        let _ = self.events.poll(driver, reached);
         while self.open.front() == Some(&0) {
             self.open.pop_front();
             self.passed += 1;

@@ -1,4 +1,4 @@
-//! Stream holds: blocks that queued work may touch.
+//! Stream holds: blocks that queued work may touch, each behind an event.
 
 use std::collections::VecDeque;
 
@@ -7,45 +7,25 @@ use smallvec::SmallVec;
 
 use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
 
-/// Blocks that share a mark, which was taken after each one's last use.
-pub type Blocks<K> = SmallVec<[K; 1]>;
+/// Blocks that share an event, which comes after each one's last use.
+pub type Keys<K> = SmallVec<[K; 1]>;
 
-/// A point in a stream's work. Where no event could be recorded, the point is yet to be taken.
-pub struct Mark {
-    stream: Stream,
-    event: Option<Event>,
+/// The streams that hold a block which was recorded on `stream` and is being freed. torch records
+/// its event now, so a default handle also means the stream of the freeing thread's context.
+pub(crate) fn streams_at_free(driver: &dyn Driver, stream: Stream) -> impl Iterator<Item = Stream> {
+    let current = Some(driver.in_current_context(stream)).filter(|&current| current != stream);
+    std::iter::once(stream).chain(current)
 }
 
-impl Mark {
-    /// A mark that [`StreamHolds::unpark`] takes later. The stream must never be destroyed.
-    pub fn postponed(stream: Stream) -> Self {
-        Self {
-            stream,
-            event: None,
-        }
-    }
+/// A point in a stream's work. With no event it is deferred: the point is yet to be taken.
+pub(crate) struct StreamEvent {
+    pub stream: Stream,
+    pub event: Option<Event>,
+}
 
-    /// A mark whose event has been recorded. It is queued and pooled as one of `stream`'s.
-    pub fn recorded(stream: Stream, event: Event) -> Self {
-        Self {
-            stream,
-            event: Some(event),
-        }
-    }
-
-    pub fn is_taken(&self) -> bool {
-        self.event.is_some()
-    }
-
-    /// Whether the marked work is known to be done.
-    pub fn is_reached(&self, driver: &dyn Driver) -> bool {
-        let _relaxed = Relaxed::enter(driver);
-        self.event
-            .as_ref()
-            .is_some_and(|event| matches!(driver.event_done(event), Ok(true)))
-    }
-
-    /// Marks the work queued on `stream` so far, with `spare` or a new event.
+impl StreamEvent {
+    /// Records `spare` or a new event behind the work queued on `stream` so far. It is deferred if
+    /// the stream is capturing, or the driver fails.
     ///
     /// This needs no lock, which matters because recording blocks when a stream's queue is full.
     pub fn record(driver: &dyn Driver, stream: Stream, spare: Option<Event>) -> Self {
@@ -61,47 +41,54 @@ impl Mark {
         }
         Self { stream, event }
     }
+
+    /// Whether the work before it is known to be done.
+    pub fn is_complete(&self, driver: &dyn Driver) -> bool {
+        let _relaxed = Relaxed::enter(driver);
+        (self.event.as_ref()).is_some_and(|event| matches!(driver.event_done(event), Ok(true)))
+    }
 }
 
-/// A stream hold that waits for its mark, which is taken with no lock held.
+/// A stream hold whose event is yet to be recorded, by the thread that started it.
 #[must_use]
-pub struct ToMark<K> {
-    blocks: Blocks<K>,
+pub struct PendingEvent<K> {
+    keys: Keys<K>,
     stream: Stream,
     spare: Option<Event>,
 }
 
-impl<K> ToMark<K> {
-    /// What to give to [`StreamHolds::finish_marking`].
-    pub fn record(self, driver: &dyn Driver) -> (Blocks<K>, Mark) {
-        (self.blocks, Mark::record(driver, self.stream, self.spare))
+impl<K> PendingEvent<K> {
+    /// What to give to [`StreamHolds::finish`].
+    pub(super) fn record(self, driver: &dyn Driver) -> (Keys<K>, StreamEvent) {
+        let event = StreamEvent::record(driver, self.stream, self.spare);
+        (self.keys, event)
     }
 }
 
 /// One stream's events, oldest first. A queue for each keeps a busy stream from hiding another's
-/// finished work. Every block waits for its own mark, so the order affects only promptness.
-struct Queue<K> {
+/// finished work. Every block waits for its own event, so the order affects only promptness.
+struct EventQueue<K> {
     stream: Stream,
-    events: VecDeque<(Event, Blocks<K>)>,
+    events: VecDeque<(Event, Keys<K>)>,
 }
 
 /// The stream holds on blocks that are named by `K`.
 pub struct StreamHolds<K> {
-    queues: Vec<Queue<K>>,
-    /// Blocks whose mark was postponed, or could not be taken because of a capture or a failure.
-    parked: FxHashMap<Stream, Blocks<K>>,
-    /// Holds that have left as a [`ToMark`] and are not back yet.
-    marking: usize,
+    queues: Vec<EventQueue<K>>,
+    /// Blocks whose event was put off, or could not be recorded because of a capture or a failure.
+    deferred: FxHashMap<Stream, Keys<K>>,
+    /// How many holds have left as a [`PendingEvent`] and are not back yet.
+    pending: usize,
     spare_events: FxHashMap<Context, Vec<Event>>,
-    spare_queue: VecDeque<(Event, Blocks<K>)>,
+    spare_queue: VecDeque<(Event, Keys<K>)>,
 }
 
 impl<K> Default for StreamHolds<K> {
     fn default() -> Self {
         Self {
             queues: Vec::new(),
-            parked: FxHashMap::default(),
-            marking: 0,
+            deferred: FxHashMap::default(),
+            pending: 0,
             spare_events: FxHashMap::default(),
             spare_queue: VecDeque::new(),
         }
@@ -109,75 +96,71 @@ impl<K> Default for StreamHolds<K> {
 }
 
 impl<K: Copy + Eq> StreamHolds<K> {
-    /// A pooled event for [`Mark::record`].
-    pub fn spare_event(&mut self, stream: Stream) -> Option<Event> {
+    /// A pooled event for [`StreamEvent::record`].
+    pub(crate) fn spare_event(&mut self, stream: Stream) -> Option<Event> {
         self.spare_events.get_mut(&stream.context())?.pop()
     }
 
-    /// Pools the event of a mark that is no longer needed.
-    pub fn discard(&mut self, Mark { stream, event }: Mark) {
-        self.spare_events
-            .entry(stream.context())
-            .or_default()
-            .extend(event);
+    /// Pools an event that is no longer needed.
+    pub(crate) fn discard(&mut self, StreamEvent { stream, event }: StreamEvent) {
+        (self.spare_events.entry(stream.context()).or_default()).extend(event);
     }
 
-    /// Starts a stream hold on `blocks`.
-    pub fn start_marking(&mut self, blocks: Blocks<K>, stream: Stream) -> ToMark<K> {
-        self.marking += 1;
-        ToMark {
-            blocks,
+    pub(super) fn begin(&mut self, keys: Keys<K>, stream: Stream) -> PendingEvent<K> {
+        self.pending += 1;
+        PendingEvent {
+            keys,
             stream,
             spare: self.spare_event(stream),
         }
     }
 
-    pub fn finish_marking(&mut self, (blocks, mark): (Blocks<K>, Mark)) {
-        self.marking -= 1;
-        self.add_stream(blocks, mark);
+    pub(super) fn finish(&mut self, (keys, event): (Keys<K>, StreamEvent)) {
+        self.pending -= 1;
+        self.add(keys, event);
     }
 
-    /// Whether some hold is about to get a mark, and can then be waited for.
-    pub fn is_marking(&self) -> bool {
-        self.marking > 0
+    /// Whether some hold is about to get its event, and can then be waited for.
+    pub(crate) fn has_pending(&self) -> bool {
+        self.pending > 0
     }
 
-    /// Whether some hold has no event, and waits for an [`unpark`](Self::unpark).
-    pub fn has_parked(&self) -> bool {
-        !self.parked.is_empty()
+    pub(crate) fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
     }
 
-    /// Starts again the parked holds whose stream can now take an event.
-    pub fn unpark(&mut self, driver: &dyn Driver) -> Vec<ToMark<K>> {
-        if self.parked.is_empty() {
+    /// Begins again the deferred holds whose stream can now take an event.
+    pub(super) fn resume_deferred(&mut self, driver: &dyn Driver) -> Vec<PendingEvent<K>> {
+        if self.deferred.is_empty() {
             return Vec::new();
         }
         let eager =
             |stream: &Stream, _: &mut _| matches!(driver.capture(*stream), Ok(Capture::None));
-        let ready: Vec<_> = self.parked.extract_if(eager).collect();
-        ready
-            .into_iter()
-            .map(|(stream, blocks)| self.start_marking(blocks, stream))
-            .collect()
+        let ready: Vec<_> = self.deferred.extract_if(eager).collect();
+        let begin = |(stream, keys)| self.begin(keys, stream);
+        ready.into_iter().map(begin).collect()
     }
 
-    /// Holds `blocks` until the marked work is done.
-    pub fn add_stream(&mut self, blocks: Blocks<K>, Mark { stream, event }: Mark) {
+    /// Holds blocks until the event is complete. A deferred event's stream must outlive the hold.
+    pub(crate) fn add(&mut self, keys: Keys<K>, StreamEvent { stream, event }: StreamEvent) {
         let Some(event) = event else {
-            self.parked.entry(stream).or_default().extend(blocks);
-            return;
+            return self.deferred.entry(stream).or_default().extend(keys);
         };
         let index = self.queues.iter().position(|queue| queue.stream == stream);
         let index = index.unwrap_or_else(|| {
             let events = std::mem::take(&mut self.spare_queue);
-            self.queues.push(Queue { stream, events });
+            self.queues.push(EventQueue { stream, events });
             self.queues.len() - 1
         });
-        self.queues[index].events.push_back((event, blocks));
+        self.queues[index].events.push_back((event, keys));
     }
 
-    /// Reports each hold that has ended, and never waits. An error hides no other stream's news.
-    pub fn poll(&mut self, driver: &dyn Driver, mut ended: impl FnMut(K)) -> DriverResult<()> {
+    /// Reports each hold that has ended, and never waits. An error on one stream hides no other's.
+    pub(super) fn poll(
+        &mut self,
+        driver: &dyn Driver,
+        mut ended: impl FnMut(K),
+    ) -> DriverResult<()> {
         if self.queues.is_empty() {
             return Ok(());
         }
@@ -193,12 +176,9 @@ impl<K: Copy + Eq> StreamHolds<K> {
                         return true;
                     }
                 }
-                let (event, blocks) = queue.events.pop_front().expect("the front was just read");
-                self.spare_events
-                    .entry(queue.stream.context())
-                    .or_default()
-                    .push(event);
-                blocks.into_iter().for_each(&mut ended);
+                let (event, keys) = queue.events.pop_front().expect("the front was just read");
+                (self.spare_events.entry(queue.stream.context()).or_default()).push(event);
+                keys.into_iter().for_each(&mut ended);
             }
             self.spare_queue = std::mem::take(&mut queue.events);
             false
@@ -209,21 +189,14 @@ impl<K: Copy + Eq> StreamHolds<K> {
     /// Tells the driver that the host waits for the first `wanted` block of each stream. False if
     /// no event stands for such a block, so that waiting is of no use.
     pub fn will_wait_for(&self, driver: &dyn Driver, wanted: impl Fn(K) -> bool) -> bool {
-        let firsts = self.queues.iter().filter_map(|queue| {
-            queue
-                .events
-                .iter()
-                .find(|(_, blocks)| blocks.iter().any(|&block| wanted(block)))
-        });
+        let is_wanted = |(_, keys): &&(Event, Keys<K>)| keys.iter().any(|&key| wanted(key));
+        let firsts = (self.queues.iter()).filter_map(|queue| queue.events.iter().find(is_wanted));
         firsts.map(|(event, _)| driver.will_wait_for(event)).count() > 0
     }
 
-    /// A stream that holds `block` with no event to wait for.
-    pub fn parked_on(&self, block: K) -> Option<Stream> {
-        let (&stream, _) = self
-            .parked
-            .iter()
-            .find(|(_, blocks)| blocks.contains(&block))?;
+    /// A stream that holds the block with no event to wait for.
+    pub(crate) fn deferred_on(&self, key: K) -> Option<Stream> {
+        let (&stream, _) = (self.deferred.iter()).find(|(_, keys)| keys.contains(&key))?;
         Some(stream)
     }
 
@@ -235,8 +208,8 @@ impl<K: Copy + Eq> StreamHolds<K> {
         }
     }
 
-    /// Whether no block is held.
+    /// Whether no block waits for an event.
     pub fn is_empty(&self) -> bool {
-        self.queues.is_empty() && self.parked.is_empty()
+        self.queues.is_empty() && self.deferred.is_empty()
     }
 }

@@ -2,60 +2,38 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::sync::Arc;
 
-use pinhold_ipc::shared_blocks::{ExportId, IpcHandle, SharedBlock};
-use pinhold_os::Process;
+use pinhold_ipc::shared_blocks::IpcHandle;
+use pinhold_os::sync::lock;
 
-use super::cache;
-use super::captures::Birth;
-use super::heap::Heap;
-use super::ledger::{Anchor, BlockId};
-use super::tag::Tag;
+use super::block::Extra;
+use super::heap::{Block, Heap};
+use super::{in_place, streams};
 use crate::driver::StreamRef;
+use crate::error::{Error, Result};
+use crate::history::{self, Action, Place};
+use crate::holds::HoldTracker;
+use crate::types::Covers;
 use crate::wait::Interrupt;
-use crate::{Covers, Error, Result, history};
-
-/// A block that is out of the arena: with its owner, or in a thread's cache.
-pub(super) struct Block {
-    /// Keeps the memory valid. It stays with a cached block, so a hit touches no shared count.
-    pub heap: Arc<Heap>,
-    pub process: Process,
-    pub id: BlockId,
-    pub tag: Arc<Tag>,
-    pub address: usize,
-    pub capacity: usize,
-    pub size: usize,
-    /// Set for a block that was allocated in a capture that records to a pool.
-    pub birth: Option<Box<Birth>>,
-    pub extra: Option<Box<Extra>>,
-    /// The next block in a cache's list.
-    pub next: Option<Box<Block>>,
-}
-
-/// What the owner of an unusual block has. Such a block never enters a cache.
-pub(super) enum Extra {
-    Lent(ExportId, SharedBlock),
-    /// The anchor is here if the bytes were pinned already, and otherwise with their site.
-    InPlace {
-        read_only: bool,
-        _anchor: Option<Anchor>,
-    },
-}
 
 /// Pinned bytes with one owner. Once it is dropped and no stream or graph holds them, they are
 /// reused.
-pub struct Allocation(Option<Box<Block>>);
+pub struct Allocation(Option<Block>);
 
 impl Allocation {
     #[inline]
-    pub(super) fn new(block: Box<Block>) -> Self {
+    pub(super) fn new(block: Block) -> Self {
         Self(Some(block))
     }
 
-    pub(super) fn lend_out(mut self) -> Result<Self> {
+    /// Lets other processes open it.
+    pub(super) fn export(mut self) -> Result<Self> {
         let block = self.0.as_mut().expect("a block until drop");
-        block.heap.clone().lend_out(block).map(|()| self)
+        let heap = &block.heap;
+        let extra =
+            lock(&heap.exports).export(&heap.table, heap.pages.get(), block.id, block.size)?;
+        block.extra = Some(Box::new(extra));
+        Ok(self)
     }
 
     /// The first byte. The same pointer is valid in kernels.
@@ -75,11 +53,11 @@ impl Allocation {
         matches!(extra, Some(Extra::InPlace { read_only, .. }) if *read_only)
     }
 
-    /// For a shared allocation, what another process gives to [`SharedBlock::open`]. The bytes are held
-    /// until it has done that and let go. This first waits until the allocation
+    /// For a shared allocation, what another process gives to [`SharedBlock::open`](crate::SharedBlock::open). The
+    /// bytes are held until it has done that and let go. This first waits until the allocation
     /// [`is_idle`](Self::is_idle), because the other process cannot.
     pub fn ipc_handle(&self, interrupt: Interrupt<'_>) -> Result<Option<IpcHandle>> {
-        let Some(Extra::Lent(_, own)) = self.block().extra.as_deref() else {
+        let Some(Extra::Exported(_, own)) = self.block().extra.as_deref() else {
             return Ok(None);
         };
         if self.block().process.is_current() {
@@ -95,20 +73,18 @@ impl Allocation {
 
     /// Holds the bytes for the work queued on `stream` so far, or for the graph it is capturing.
     pub fn record_stream(&self, stream: StreamRef) -> Result<()> {
-        self.heap()?
-            .record(self.block().address, stream, Covers::Queued)
-            .map(drop)
+        streams::record(self.heap()?, self.block().address, stream, Covers::Queued).map(drop)
     }
 
     /// Whether all work recorded on streams is done, and no collective holds it. A graph's replays
     /// cannot be seen.
     pub fn is_idle(&self) -> Result<bool> {
-        self.heap()?.is_idle(self.block().id)
+        streams::is_idle(self.heap()?, self.block().id)
     }
 
     /// Waits until [`is_idle`](Self::is_idle).
     pub fn wait(&self, interrupt: Interrupt<'_>) -> Result<()> {
-        self.heap()?.wait_until_idle(self.block().id, interrupt)
+        streams::wait_until_idle(self.heap()?, self.block().id, interrupt)
     }
 
     /// Turns the allocation into a token for C code to own.
@@ -156,18 +132,54 @@ impl Drop for Allocation {
         if !block.process.is_current() {
             return disown(block);
         }
-        if history::is_on() && !matches!(block.extra.as_deref(), Some(Extra::InPlace { .. })) {
-            history::note_gone(&block.heap.settings.pool.home, block.address, block.size);
+        if history::is_on() {
+            note_free(&block);
         }
-        if let Err(block) = cache::push(block) {
-            Heap::free(block);
+        if let Err(block) = Heap::push_cached(block) {
+            free(block);
         }
     }
 }
 
-/// In a forked child the bytes and the books are the parent's, but a loan or an anchor is its own.
+/// Frees a block that the thread's cache did not take at once.
+#[inline(never)]
+fn free(block: Block) {
+    match Heap::push_cached_with_room(block) {
+        Ok(()) => {}
+        Err(block) if block.extra.is_some() => free_unusual(block),
+        Err(block) => streams::free(&block),
+    }
+}
+
 #[cold]
-fn disown(mut block: Box<Block>) {
+fn free_unusual(mut block: Block) {
+    match block.extra.take().map(|extra| *extra) {
+        Some(Extra::Exported(id, own)) => {
+            let heap = &block.heap;
+            heap.table.lock().update(block.id, |holds| holds.peers = 1);
+            streams::free(&block);
+            drop(own);
+            lock(&heap.exports).release(&heap.table, block.id, id);
+        }
+        _in_place => in_place::free(&block.heap, block.id),
+    }
+}
+
+/// The block then goes to no thread's cache, so that the table sees when its last hold ends.
+#[cold]
+fn note_free(block: &Block) {
+    let mut table = block.heap.table.lock();
+    let record = table.uncacheable(block.id);
+    if !record.is_in_place() {
+        record.size_in_history = Some(block.size);
+        let place = Place::new(block.address, block.size);
+        history::note(&block.heap.settings.pool.allocator, Action::Free, place);
+    }
+}
+
+/// In a forked child the bytes and the block table are the parent's, but what is extra is its own.
+#[cold]
+fn disown(mut block: Block) {
     block.extra = None;
     std::mem::forget(block);
 }

@@ -1,81 +1,83 @@
 //! Small freed blocks that wait for one stream, under one event for many.
 //!
 //! Recording and querying an event cost ten times a cache hit. So a thread collects such blocks,
-//! marks the stream once when it has enough, and reuses them all when that mark is reached. The
-//! mark comes after every free, so it can only be late. Draining a cache hands its batches to the
-//! ledger as ordinary holds.
+//! records one event when it has enough, and reuses them all when that is complete. The event comes
+//! after every free, so it can only be late. Emptying a cache hands its batches to the block table
+//! as ordinary holds.
 
 use std::collections::VecDeque;
 
-use super::allocation::Block;
-use super::ledger::Ledger;
+use super::block::Block;
+use super::block_table::BlockTable;
 use crate::driver::{Driver, Stream};
-use crate::holds::Mark;
+use crate::holds::{Keys, StreamEvent};
 
 const ENOUGH_BLOCKS: usize = 32;
 const ENOUGH_BYTES: usize = 256 << 10;
 
-pub(super) struct Batch {
+pub(super) struct Batch<H> {
     pub stream: Stream,
     /// Oldest first.
-    blocks: VecDeque<Box<Block>>,
-    /// A mark, and how many of the blocks were freed before it.
-    marked: Option<(Mark, usize)>,
-    unmarked_bytes: usize,
+    blocks: VecDeque<Box<Block<H>>>,
+    /// An event, and how many of the blocks were freed before it.
+    recorded: Option<(StreamEvent, usize)>,
+    bytes_after_event: usize,
 }
 
-impl Batch {
+impl<H> Batch<H> {
     pub fn new(stream: Stream) -> Self {
         Self {
             stream,
             blocks: VecDeque::new(),
-            marked: None,
-            unmarked_bytes: 0,
+            recorded: None,
+            bytes_after_event: 0,
         }
     }
 
-    pub fn push(&mut self, block: Box<Block>) {
-        self.unmarked_bytes += block.capacity;
+    pub fn push(&mut self, block: Box<Block<H>>) {
+        self.bytes_after_event += block.capacity;
         self.blocks.push_back(block);
     }
 
-    pub fn wants_mark(&self) -> bool {
-        self.marked.is_none()
-            && (self.blocks.len() >= ENOUGH_BLOCKS || self.unmarked_bytes >= ENOUGH_BYTES)
+    pub fn wants_event(&self) -> bool {
+        self.recorded.is_none()
+            && (self.blocks.len() >= ENOUGH_BLOCKS || self.bytes_after_event >= ENOUGH_BYTES)
     }
 
-    /// `mark` must have been taken after the last push.
-    pub fn set_mark(&mut self, mark: Mark) {
-        self.marked = Some((mark, self.blocks.len()));
-        self.unmarked_bytes = 0;
+    /// `event` must have been recorded after the last push.
+    pub fn set_event(&mut self, event: StreamEvent) {
+        self.recorded = Some((event, self.blocks.len()));
+        self.bytes_after_event = 0;
     }
 
-    /// The mark, if it is reached, and the blocks that it frees.
+    /// The event, if it is complete, and the blocks that it frees.
     pub fn take_finished(
         &mut self,
         driver: &dyn Driver,
-    ) -> Option<(Mark, impl Iterator<Item = Box<Block>> + use<'_>)> {
-        let (mark, count) = self.marked.take_if(|(mark, _)| mark.is_reached(driver))?;
-        Some((mark, self.blocks.drain(..count)))
+    ) -> Option<(
+        StreamEvent,
+        impl Iterator<Item = Box<Block<H>>> + use<'_, H>,
+    )> {
+        let (event, count) = self
+            .recorded
+            .take_if(|(event, _)| event.is_complete(driver))?;
+        Some((event, self.blocks.drain(..count)))
     }
 
-    /// Makes the blocks the ledger's to wait for. Calls no driver, so an exiting thread may do it.
-    pub fn hand_over(mut self, ledger: &mut Ledger) {
-        if let Some((mark, count)) = self.marked {
-            ledger.hold_cached(
-                self.blocks.drain(..count).map(|block| block.id).collect(),
-                mark,
-            );
+    /// Makes the blocks the table's to wait for, and returns their bytes. Calls no driver, so an
+    /// exiting thread may do it.
+    pub fn hand_over(mut self, table: &mut BlockTable) -> usize {
+        let bytes = self.blocks.iter().map(|block| block.capacity).sum();
+        let (stream, event) = (self.stream, None);
+        let deferred = (StreamEvent { stream, event }, usize::MAX);
+        for (event, count) in self.recorded.into_iter().chain([deferred]) {
+            let blocks = self.blocks.drain(..count.min(self.blocks.len()));
+            let ids: Keys<_> = blocks.map(|block| block.id).collect();
+            if !ids.is_empty() {
+                ids.iter().for_each(|&id| table.take_back_cached(id, 1));
+                table.holders.streams.add(ids, event);
+            }
         }
-        if !self.blocks.is_empty() {
-            ledger.hold_cached(
-                self.blocks.iter().map(|block| block.id).collect(),
-                Mark::postponed(self.stream),
-            );
-        }
-    }
-
-    pub fn bytes(&self) -> usize {
-        self.blocks.iter().map(|block| block.capacity).sum()
+        bytes
     }
 }

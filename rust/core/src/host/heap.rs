@@ -1,294 +1,255 @@
-//! One process's state of an allocator, and the paths that take its lock.
+//! One process's state of an allocator: its locks, and the fast path through this thread's cache.
 
-use std::sync::{Arc, OnceLock};
+use std::cell::RefCell;
+use std::sync::{Arc, OnceLock, Weak};
 
-use pinhold_os::sync::{Mutex, MutexGuard};
-use pinhold_os::{PageFile, Process};
+use pinhold_os::sync::{Mutex, MutexGuard, lock, thread_local};
+use pinhold_os::{Owner, PageFile, Process};
 
-use super::allocation::{Block, Extra};
-use super::cache::{self, Caches};
-use super::ledger::{BlockId, Ledger, Lifetime, Taken, ToMark};
-use super::loans::Loans;
+use super::block;
+use super::block_table::{BlockTable, Taken};
+use super::exports::Exports;
+use super::owner_state::OwnerState;
+use super::report;
 use super::settings::Settings;
-use crate::arena::{SMALL, Search, capacity_for};
-use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
-use crate::lock;
-use crate::pools::captures::Captures;
-use crate::pools::registry;
-use crate::wait::{Interrupt, Pace};
-use crate::{Covers, Error, Result, Stats};
+use super::thread_cache::{ThreadCache, ThreadCaches};
+use crate::arena::{SMALL, capacity_for};
+use crate::driver::{Driver, DriverResult};
+use crate::error::{Error, Shortage};
+use crate::holds::{HoldTracker, StreamEvent, TableLock};
+use crate::pools::Captures;
 
+pub(super) type Block = Box<block::Block<Heap>>;
+pub(super) type Table<'a> = MutexGuard<'a, BlockTable>;
+
+/// Each of its other locks is taken before the table's.
 pub(super) struct Heap {
     pub driver: Arc<dyn Driver>,
     pub settings: Arc<Settings>,
-    pub process: Process,
+    process: Process,
     pub pages: OnceLock<PageFile>,
-    pub caches: Mutex<Caches>,
+    caches: ThreadCaches<Self>,
     pub captures: Mutex<Captures>,
-    pub loans: Mutex<Loans>,
-    /// The turn to pin or unpin in place.
-    pub turn: Mutex<()>,
-    pub ledger: Mutex<Ledger>,
+    pub exports: Mutex<Exports>,
+    /// Held to pin or unpin in place. Without it, a request could meet a registration that the
+    /// table does not show.
+    pub registration: Mutex<()>,
+    pub table: TableLock<BlockTable>,
+}
+
+/// A thread's cache of one heap. The weak pointer keeps the heap's address from being reused.
+struct Local {
+    heap: Weak<Heap>,
+    process: Process,
+    cache: Owner<ThreadCache<Heap>>,
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        if self.process.is_current()
+            && let Some(heap) = self.heap.upgrade()
+        {
+            heap.caches.remove(&mut self.cache, &heap.table);
+        }
+    }
+}
+
+thread_local! {
+    static LOCAL: RefCell<Vec<Local>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Runs `f` on this thread's cache of `heap`, unless it has none or is exiting.
+#[inline(always)]
+fn with_cache<T>(heap: *const Heap, f: impl FnOnce(&mut ThreadCache<Heap>) -> T) -> Option<T> {
+    let run = |locals: &RefCell<Vec<Local>>| {
+        let mut locals = locals.try_borrow_mut().ok()?;
+        let local = (locals.iter_mut()).find(|local| local.heap.as_ptr() == heap)?;
+        Some(local.cache.with(f))
+    };
+    LOCAL.try_with(run).ok()?
+}
+
+/// While this lives the thread caches are empty, and the table sees every free at once.
+pub(super) struct Suspension<'a>(&'a Heap);
+
+impl Drop for Suspension<'_> {
+    fn drop(&mut self) {
+        self.0.caches.change_suspensions(&self.0.table, -1);
+    }
 }
 
 impl Heap {
     pub fn new(driver: Arc<dyn Driver>, settings: Arc<Settings>) -> Self {
         Self {
-            driver,
-            settings,
             process: Process::current(),
             pages: OnceLock::new(),
-            caches: Mutex::default(),
-            captures: Mutex::default(),
-            loans: Mutex::default(),
-            turn: Mutex::default(),
-            ledger: Mutex::default(),
+            caches: ThreadCaches::new(),
+            captures: Mutex::new(Captures::new(&settings.pool.allocator)),
+            exports: Mutex::default(),
+            registration: Mutex::default(),
+            table: TableLock::new(BlockTable::new(&driver, &settings.pool.allocator)),
+            driver,
+            settings,
         }
     }
 
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        lock(&self.ledger)
-    }
-
-    /// The ledger, told of this thread's cache hits.
-    fn reported_ledger(&self) -> MutexGuard<'_, Ledger> {
-        let usage = self.take_own_usage();
-        let mut ledger = self.ledger();
-        ledger.usage.append(usage);
-        ledger
-    }
-
-    /// The ledger, told of this thread's cache hits and of finished work.
-    ///
-    /// A failed query only keeps its block held. Calls that wait for the block report it.
-    pub fn fresh_ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.reclaim().0
-    }
-
-    /// [`fresh_ledger`](Self::fresh_ledger), also told what other processes have let go of, and with
-    /// ended sites unpinned. That takes system calls, and unpinning waits for running kernels.
-    pub fn settled_ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.sweep_loans();
-        let _ = self.unpin_ended_sites();
-        self.fresh_ledger()
-    }
-
-    /// The ledger for figures, which must never block on the GPU. So this records no event and
-    /// unpins nothing: the registry's `catch_up` has another thread do that.
-    pub fn polled_ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.sweep_loans();
-        let mut ledger = self.reported_ledger();
-        let _ = ledger.poll(&*self.driver);
-        ledger
-    }
-
-    /// [`fresh_ledger`](Self::fresh_ledger), and how the queries went.
-    pub fn reclaim(&self) -> (MutexGuard<'_, Ledger>, DriverResult<()>) {
-        let mut ledger = self.reported_ledger();
-        let unparked = ledger.holds.unpark(&*self.driver);
-        if !unparked.is_empty() {
-            drop(ledger);
-            self.mark(unparked);
-            ledger = self.ledger();
-        }
-        let polled = ledger.poll(&*self.driver);
-        (ledger, polled)
-    }
-
-    /// Serves a request from the default pool.
+    /// A block for `size` bytes from this thread's cache.
     #[inline(always)]
-    pub fn allocate(self: &Arc<Self>, size: usize, interrupt: Interrupt<'_>) -> Result<Box<Block>> {
-        match cache::pop(self, size) {
-            Some(block) => Ok(block),
-            None => self.allocate_after_miss(size, interrupt),
+    pub fn pop_cached(&self, size: usize) -> Option<Block> {
+        if size > SMALL {
+            return None;
         }
+        with_cache(self, |cache| cache.pop(size))?
     }
 
-    #[inline(never)]
-    fn allocate_after_miss(
-        self: &Arc<Self>,
-        size: usize,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Box<Block>> {
-        if size <= SMALL {
-            self.tend_batches();
-            if let Some(block) = cache::pop(self, size) {
-                return Ok(block);
+    #[inline]
+    fn is_cacheable(block: &Block) -> bool {
+        block.capacity <= SMALL
+            && match block.state.get() {
+                OwnerState::InTable => false,
+                // Under a green context the handle means a second stream, which a batch would miss.
+                OwnerState::UsedOn(stream) => {
+                    block.heap.driver.in_current_context(stream) == stream
+                }
+                _ => true,
             }
+    }
+
+    /// Puts a freed block in this thread's cache, or hands it back.
+    #[inline]
+    pub fn push_cached(block: Block) -> Result<(), Block> {
+        if !Self::is_cacheable(&block) {
+            return Err(block);
         }
-        let capacity = capacity_for(size);
-        {
-            let mut ledger = self.fresh_ledger();
-            let narrow_only = self.should_shelter(&ledger, capacity);
-            if self.within_limit(&ledger, capacity)
-                && let Some(block) = self.take(&mut ledger, size, Search::Quick, narrow_only)
-            {
-                return Ok(block);
-            }
+        let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
+        with_cache(heap, |cache| cache.push(&mut left));
+        left.map_or(Ok(()), Err)
+    }
+
+    /// The same, after starting this thread's cache or emptying a full one. Emptying all of it drops
+    /// sizes that are no longer in use, and takes the table's lock once for many frees.
+    pub fn push_cached_with_room(block: Block) -> Result<(), Block> {
+        if !Self::is_cacheable(&block) {
+            return Err(block);
         }
-        self.allocate_by_growing(size, capacity, interrupt)
+        let heap = &block.heap;
+        if with_cache(&**heap, |cache| cache.flush(&mut heap.table.lock())).is_none() {
+            let _ = LOCAL.try_with(|locals| {
+                let mut locals = locals.borrow_mut();
+                locals.retain(|local| local.heap.strong_count() > 0);
+                locals.push(Local {
+                    heap: Arc::downgrade(heap),
+                    process: heap.process,
+                    cache: heap.caches.add(),
+                });
+            });
+        }
+        Self::push_cached(block)
+    }
+
+    /// Records an event for a full batch of this thread's, and polls those that have one.
+    pub fn process_batches(&self) {
+        if let Some(stream) = with_cache(self, ThreadCache::wants_event).flatten() {
+            let spare = self.table.lock().holders.streams.spare_event(stream);
+            let event = StreamEvent::record(&*self.driver, stream, spare);
+            let mut event = Some(event).filter(|recorded| recorded.event.is_some());
+            with_cache(self, |cache| cache.set_event(&mut event));
+            (event.into_iter())
+                .for_each(|unused| self.table.lock().holders.streams.discard(unused));
+        }
+        with_cache(self, |cache| cache.poll_batches(&self.table));
+    }
+
+    /// Tells the table of every thread's hits and batches.
+    pub fn report_caches(&self) {
+        self.caches.visit(&self.table, ThreadCache::report);
+    }
+
+    /// Returns every thread's cached blocks to the arena.
+    pub fn flush_caches(&self) {
+        self.caches.visit(&self.table, ThreadCache::flush);
+    }
+
+    pub fn suspend_caches(&self) -> Suspension<'_> {
+        self.caches.change_suspensions(&self.table, 1);
+        Suspension(self)
+    }
+
+    /// The table, told of this thread's cache hits. That keeps a single thread's peaks exact.
+    pub fn reported(&self) -> Table<'_> {
+        let usage = with_cache(self, |cache| std::mem::take(&mut cache.usage));
+        let mut table = self.table.lock();
+        table.usage.append(usage.unwrap_or_default());
+        table
+    }
+
+    /// The table, also told of finished work, and how the queries went.
+    pub fn try_processed(&self) -> (Table<'_>, DriverResult<()>) {
+        let mut table = self.table.record_deferred(self.reported());
+        let polled = table.poll();
+        (table, polled)
+    }
+
+    /// The same where a failed query only keeps its block held. Calls that wait for it report it.
+    pub fn processed(&self) -> Table<'_> {
+        self.try_processed().0
+    }
+
+    /// The table for stats, which must never block on the GPU. So this records no event and unpins
+    /// nothing: the registry has another thread do that.
+    pub fn polled(&self) -> Table<'_> {
+        self.poll_exports();
+        let mut table = self.reported();
+        let _ = table.poll();
+        table
+    }
+
+    /// Ends the hold on each freed block that every other process has let go of.
+    pub fn poll_exports(&self) {
+        lock(&self.exports).poll(&self.table);
+    }
+
+    /// The recordings, less those that are over.
+    pub fn reviewed_captures(&self) -> MutexGuard<'_, Captures> {
+        let mut captures = lock(&self.captures);
+        captures.review(&self.table);
+        captures
     }
 
     /// More than the limit can be pinned already, if it was lowered under live blocks.
-    pub fn within_limit(&self, ledger: &Ledger, capacity: usize) -> bool {
-        ledger.taken() + capacity <= self.settings.limit()
+    pub fn is_within_limit(&self, table: &BlockTable, capacity: usize) -> bool {
+        table.taken() + capacity <= self.settings.limit()
     }
 
-    pub fn take(
-        self: &Arc<Self>,
-        ledger: &mut Ledger,
-        size: usize,
-        search: Search,
-        narrow_only: bool,
-    ) -> Option<Box<Block>> {
-        let taken = ledger.take(size, capacity_for(size), search, narrow_only)?;
-        Some(self.block(taken, size))
+    /// The floor, in reserved bytes. Memory that is pinned in place serves no request, so it is no
+    /// part of a reserve.
+    pub fn floor(&self, table: &BlockTable) -> usize {
+        self.settings.floor().saturating_add(table.registered.bytes)
     }
 
-    pub fn block(self: &Arc<Self>, (id, address, tag): Taken, size: usize) -> Box<Block> {
-        Box::new(Block {
+    pub fn new_block(self: &Arc<Self>, (id, address, state): Taken, size: usize) -> Block {
+        Box::new(block::Block {
             heap: self.clone(),
             process: self.process,
             id,
-            tag,
+            state,
             address,
             capacity: capacity_for(size),
             size,
-            birth: None,
+            capture: None,
             extra: None,
             next: None,
         })
     }
 
-    /// Frees a block that the thread's cache did not take at once.
-    #[inline(never)]
-    pub fn free(block: Box<Block>) {
-        match cache::push_with_room(block) {
-            Ok(()) => {}
-            Err(block) if block.extra.is_some() => Self::free_unusual(block),
-            Err(block) => block.heap.end_owner_hold(&block),
+    pub fn failure(&self, requested: usize, cause: Shortage) -> Error {
+        if let Shortage::Driver(error) = &cause
+            && !error.out_of_memory
+        {
+            return error.clone().into();
         }
-    }
-
-    #[cold]
-    fn free_unusual(mut block: Box<Block>) {
-        match block.extra.take().map(|extra| *extra) {
-            Some(Extra::Lent(id, own)) => {
-                block.heap.end_owner_hold(&block);
-                block.heap.leave_loan(block.id, id, own);
-            }
-            _in_place => block.heap.leave_site(block.id),
-        }
-    }
-
-    #[inline(always)]
-    fn end_owner_hold(&self, block: &Block) {
-        if let Some(birth) = &block.birth {
-            self.clear_if_untouched(block.id, birth);
-        }
-        let to_mark = (self.reported_ledger()).free(&*self.driver, block.id, block.size);
-        self.mark(to_mark);
-    }
-
-    pub fn record(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
-        let driver = &*self.driver;
-        let mut ledger = self.ledger();
-        let Some(id) = ledger.owned_at(address) else {
-            return Ok(false);
-        };
-        let stream = driver.resolve(stream)?;
-        // Another context may be gone by the free, so its default stream is marked now.
-        let promised = driver.in_primary_context(stream);
-        // To the thread that frees, a per-thread handle would mean another stream.
-        // Unpinning in place waits for later work anyway, and a mark at the free would put it off.
-        let promises = stream.handle() != Stream::PER_THREAD && !ledger.is_in_place(id);
-        match (driver.capture(stream)?, covers) {
-            (Capture::Active(capture), _) => self.record_captured(ledger, id, stream, capture),
-            (Capture::Broken, _) | (_, Covers::Captured) => {}
-            (_, Covers::UntilFreeOnLastingStream) if promises && promised == stream => {
-                ledger.hold_at_free(id, stream, Lifetime::ForEver)
-            }
-            _ => {
-                if promises && covers != Covers::Queued {
-                    ledger.hold_at_free(id, promised, Lifetime::Brief);
-                }
-                // Polling here bounds the queue of a buffer that is used for ever.
-                let _ = ledger.poll(driver);
-                let to_mark = ledger.hold_now(id, stream);
-                drop(ledger);
-                self.mark([to_mark]);
-            }
-        }
-        Ok(true)
-    }
-
-    #[cold]
-    fn record_captured(
-        &self,
-        mut ledger: MutexGuard<'_, Ledger>,
-        id: BlockId,
-        stream: Stream,
-        capture: u64,
-    ) {
-        ledger.hold_for_capture(&*self.driver, id, stream, capture);
-        if self.settings.locate.get().is_some() {
-            ledger.watch_reads(&*self.driver, stream, capture);
-        }
-        drop(ledger);
-        lock(&self.captures).watch_graphs_that_hold(self);
-    }
-
-    /// The id of the capture that `stream` is in.
-    pub fn capture_of(&self, stream: StreamRef) -> DriverResult<Option<u64>> {
-        Ok(self.driver.capture(self.driver.resolve(stream)?)?.id())
-    }
-
-    pub fn mark(&self, holds: impl IntoIterator<Item = ToMark>) {
-        for hold in holds {
-            let marked = hold.record(&*self.driver);
-            self.ledger().holds.finish_marking(marked);
-        }
-    }
-
-    pub fn is_idle(&self, id: BlockId) -> Result<bool> {
-        let to_mark = self.ledger().keep_promises(&*self.driver, id, false);
-        self.mark(to_mark);
-        let (ledger, polled) = self.reclaim();
-        if !ledger.has_stream_holds(id) {
-            return Ok(!ledger.is_in_flight(id));
-        }
-        polled?;
-        Ok(false)
-    }
-
-    pub fn wait_until_idle(&self, id: BlockId, interrupt: Interrupt<'_>) -> Result<()> {
-        let (mut pace, mut unmarkable) = (Pace::new(interrupt), 0);
-        while !self.is_idle(id)? {
-            let ledger = self.ledger();
-            if ledger.is_in_flight(id) {
-                return Err(Error::InFlight);
-            }
-            if let Some(stream) = ledger.holds.parked_on(id) {
-                if self.driver.capture(stream)? != Capture::None {
-                    return Err(Error::Capturing);
-                }
-                // Once may be a capture that has only just ended.
-                unmarkable += 1;
-                if unmarkable > 2 {
-                    return Err(DriverError::new("the driver could not record an event").into());
-                }
-            }
-            ledger
-                .holds
-                .will_wait_for(&*self.driver, |block| block == id);
-            drop(ledger);
-            pace.pause()?;
-        }
-        Ok(())
-    }
-
-    pub fn stats(self: &Arc<Self>, change: impl FnOnce(&mut Stats)) -> Stats {
-        registry::catch_up(self.clone());
-        self.polled_ledger().stats(change)
+        self.report_caches();
+        let stats = report::stats(&mut self.processed(), |_| {});
+        Error::out_of_memory(requested, &stats, self.settings.pool.limit_if_set(), cause)
     }
 }

@@ -1,171 +1,170 @@
-//! Pinning memory that others have mapped, and unpinning it once nothing holds it.
+//! Pinning memory that others have mapped.
 
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
-use pinhold_os::sync::MutexGuard;
+use pinhold_os::sync::lock;
 use pinhold_os::{HUGE_PAGE, Region, cost_of_pinning, read_in};
+use slotmap::Key;
 
-use super::allocation::{Block, Extra};
-use super::grow::spare_memory;
-use super::heap::Heap;
-use super::ladder::Need;
-use super::ledger::{Anchor, BlockId, Ledger, Standing, Taken};
-use crate::driver::{DriverError, DriverResult, RegisterError, Relaxed};
-use crate::wait::{Interrupt, Pace};
-use crate::{Bytes, Error, Result, Shortage, lock};
+use super::block::{BlockId, Extra, KeepAlive};
+use super::block_table::{BlockTable, Taken};
+use super::growth::spare_memory;
+use super::heap::{Block, Heap};
+use super::registered::RegisteredRange;
+use super::segments::{SegmentId, SegmentSpan};
+use super::slow_path::{self, Need};
+use super::{background, release, streams};
+use crate::driver::{DriverError, RegisterError, Relaxed};
+use crate::error::{Bytes, Error, Result, Shortage};
+use crate::holds::HoldTracker;
+use crate::wait::Interrupt;
 
-/// The turn to pin or unpin in place. Without it, a request could meet a registration that the
-/// ledger does not show. It is taken before the ledger's lock.
-type Turn<'a> = MutexGuard<'a, ()>;
-
-/// A refusal is an answer, which the ladder does not climb for.
+/// An error that is no shortage is an answer, and is not tried again.
 type Attempt<T> = std::result::Result<Result<T>, Shortage>;
 
-impl Heap {
-    pub(super) fn pin_in_place(
-        self: &Arc<Self>,
-        bytes: Range<usize>,
-        anchor: Anchor,
-        interrupt: Interrupt<'_>,
-    ) -> Result<Box<Block>> {
-        let (len, mut anchor) = (bytes.len(), Some(anchor));
-        let mut attempt = || self.attempt_in_place(bytes.clone(), &mut anchor);
-        let (taken, read_only) = match attempt() {
-            Ok(answer) => answer,
-            Err(_) => self.climb(Need::exactly(len), Pace::new(interrupt), attempt)?,
-        }?;
-        let mut block = self.block(taken, len);
-        block.extra = Some(Box::new(Extra::InPlace {
+pub(super) fn register(
+    heap: &Arc<Heap>,
+    bytes: Range<usize>,
+    keep_alive: KeepAlive,
+    interrupt: Interrupt<'_>,
+) -> Result<Block> {
+    let (size, mut keep_alive) = (bytes.len(), Some(keep_alive));
+    let need = Need {
+        size,
+        capacity: size,
+        pinned: size,
+    };
+    let attempt = || attempt(heap, bytes.clone(), &mut keep_alive);
+    let (taken, read_only) = slow_path::retry(heap, need, interrupt, attempt)??;
+    let mut block = heap.new_block(taken, size);
+    block.extra = Some(Box::new(Extra::InPlace {
+        read_only,
+        _keep_alive: keep_alive,
+    }));
+    Ok(block)
+}
+
+/// Takes `keep_alive` if it makes a registration.
+fn attempt(
+    heap: &Heap,
+    bytes: Range<usize>,
+    keep_alive: &mut Option<KeepAlive>,
+) -> Attempt<(Taken, bool)> {
+    let (start, len, registration) = (bytes.start, bytes.len(), lock(&heap.registration));
+    let mut table = heap.processed();
+    while table.registered.has_ended() {
+        let _ = release::unpin_ranges(heap, &registration, table);
+        table = heap.table.lock();
+    }
+    if let Some(range) = table.registered.overlapping(bytes.clone()) {
+        if start < range.bytes.start || bytes.end > range.bytes.end {
+            return Ok(Err(overlap(bytes, range.bytes.clone())));
+        }
+        let (id, read_only) = (range.block, range.read_only);
+        return Ok(Ok((add_owner(&mut table, id, start), read_only)));
+    }
+    if table.owned_at(start).is_some() {
+        return Ok(Err(refused(bytes, PINNED)));
+    }
+    if table.committed().saturating_add(len) > heap.settings.limit() {
+        return Err(Shortage::Limit);
+    }
+    table.pin_calls.begin(len, 0);
+    drop(table);
+
+    let started = Instant::now();
+    let pinned = pin(heap, bytes.clone());
+
+    let mut table = heap.table.lock();
+    table.pin_calls.end(len, 0);
+    table.progress += 1;
+    Ok(pinned?.map(|read_only| {
+        table.note_pinned(len, started);
+        let segment = SegmentId::null();
+        let taken = table.add_owned(
+            SegmentSpan {
+                segment,
+                start,
+                len,
+            },
+            len,
+        );
+        table.uncacheable(taken.0);
+        table.registered.add(RegisteredRange {
+            bytes,
+            keep_alive: keep_alive.take().expect("only one attempt succeeds"),
             read_only,
-            _anchor: anchor,
-        }));
-        Ok(block)
+            block: taken.0,
+        });
+        (taken, read_only)
+    }))
+}
+
+/// Gives a registered range one more owner, even if it has only holds left.
+fn add_owner(table: &mut BlockTable, id: BlockId, address: usize) -> Taken {
+    let record = &table.records[id];
+    if !record.holds.is_owned() {
+        table.usage.requested += record.span.len as i64;
+        table.registered.owned_bytes += record.span.len;
     }
+    table.update(id, |holds| holds.owners += 1);
+    (id, address, table.uncacheable(id).state.clone())
+}
 
-    /// Takes `anchor` if it makes a registration.
-    fn attempt_in_place(
-        &self,
-        bytes: Range<usize>,
-        anchor: &mut Option<Anchor>,
-    ) -> Attempt<(Taken, bool)> {
-        let (len, turn) = (bytes.len(), lock(&self.turn));
-        let mut ledger = self.fresh_ledger();
-        while ledger.has_ended_sites() {
-            let _ = self.unpin_sites(&turn, ledger);
-            ledger = self.ledger();
-        }
-        match ledger.join_site(bytes.clone()) {
-            Standing::Nothing => {}
-            Standing::Joined { taken, read_only } => return Ok(Ok((taken, read_only))),
-            Standing::Overlap(other) => return Ok(Err(overlap(bytes, other))),
-        }
-        if ledger.owned_at(bytes.start).is_some() {
-            return Ok(Err(refused(bytes, PINNED)));
-        }
-        if ledger.committed().saturating_add(len) > self.settings.limit() {
-            return Err(Shortage::Limit);
-        }
-        ledger.in_flight.begin(len, 0);
-        drop(ledger);
-
-        let started = Instant::now();
-        let pinned = self.register_in_place(bytes.clone());
-
-        let mut ledger = self.ledger();
-        ledger.in_flight.end(len, 0);
-        ledger.progress += 1;
-        Ok(pinned?.map(|read_only| {
-            let anchor = anchor.take().expect("only one attempt succeeds");
-            ledger.note_pinned(len, started);
-            (ledger.add_site(bytes, read_only, anchor), read_only)
-        }))
+/// Ends one owner's hold. What nothing holds is unpinned now, and the rest in the background.
+pub(super) fn free(heap: &Arc<Heap>, id: BlockId) {
+    let mut table = heap.table.lock();
+    let (holds, len) = (table.records[id].holds, table.records[id].span.len);
+    if holds.owners > 1 {
+        return table.update(id, |holds| holds.owners -= 1);
     }
+    table.registered.owned_bytes -= len;
+    let pending = streams::hold_for_uses(&mut table, &*heap.driver, id, true);
+    table.free(id, len);
+    heap.table.record(table, pending);
+    let _ = release::unpin_ended_ranges(heap);
+    background::wake(heap);
+}
 
-    /// Pins for writing if that can be done, and says whether it is for reading alone.
-    fn register_in_place(&self, bytes: Range<usize>) -> Attempt<bool> {
-        if bytes.len() >= HUGE_PAGE {
-            let available = spare_memory();
-            if bytes.len() > available && cost_of_pinning(bytes.clone()) > available {
-                return Err(Shortage::Machine { available });
+/// Pins for writing if that can be done, and says whether it is for reading alone.
+fn pin(heap: &Heap, bytes: Range<usize>) -> Attempt<bool> {
+    if bytes.len() >= HUGE_PAGE {
+        let available = spare_memory();
+        if bytes.len() > available && cost_of_pinning(bytes.clone()) > available {
+            return Err(Shortage::Machine { available });
+        }
+        read_in(bytes.clone());
+    }
+    let _relaxed = Relaxed::enter(&*heap.driver);
+    let register = |read_only| heap.driver.register_in_place(bytes.clone(), read_only);
+    // Looking a mapping up takes longer than pinning a small one, so it waits for a failure.
+    let failure = match register(false) {
+        Ok(()) => return Ok(Ok(false)),
+        Err(failure) => failure,
+    };
+    let region = Region::of(bytes.clone());
+    let failure = match failure {
+        RegisterError::Failed(error)
+            if !error.out_of_memory && region == Region::SharedReadOnly =>
+        {
+            match register(true) {
+                Ok(()) => return Ok(Ok(true)),
+                Err(failure) => failure,
             }
-            read_in(bytes.clone());
         }
-        let _relaxed = Relaxed::enter(&*self.driver);
-        let register = |read_only| self.driver.register_in_place(bytes.clone(), read_only);
-        // Looking a mapping up takes longer than pinning a small one, so it waits for a failure.
-        let refusal = match register(false) {
-            Ok(()) => return Ok(Ok(false)),
-            Err(refusal) => refusal,
-        };
-        let region = Region::of(bytes.clone());
-        let refusal = match refusal {
-            RegisterError::Failed(error)
-                if !error.out_of_memory && region == Region::SharedReadOnly =>
-            {
-                match register(true) {
-                    Ok(()) => return Ok(Ok(true)),
-                    Err(refusal) => refusal,
-                }
-            }
-            refusal => refusal,
-        };
-        Ok(Err(refused(bytes, &explain(refusal, region)?)))
-    }
-
-    /// Ends one owner's claim. What nothing holds is unpinned now, and the rest by the upkeep.
-    pub(super) fn leave_site(self: &Arc<Self>, id: BlockId) {
-        let to_mark = self.ledger().leave_site(&*self.driver, id);
-        self.mark(to_mark);
-        let _ = self.unpin_ended_sites();
-        self.wake_upkeep();
-    }
-
-    pub(super) fn unpin_ended_sites(&self) -> DriverResult<()> {
-        if !self.ledger().has_leaving_sites() {
-            return Ok(());
-        }
-        // Another thread may have the turn for long, so it is not taken only to look.
-        if !self.fresh_ledger().has_sites_to_unpin() {
-            return Ok(());
-        }
-        self.unpin_sites(&lock(&self.turn), self.ledger())
-    }
-
-    /// Goes on past a failure, and returns the first.
-    fn unpin_sites(&self, _: &Turn<'_>, mut ledger: MutexGuard<'_, Ledger>) -> DriverResult<()> {
-        let (sites, bytes) = ledger.take_ended_sites();
-        let count = sites.len();
-        if count == 0 {
-            return Ok(());
-        }
-        ledger.in_flight.begin(0, bytes);
-        drop(ledger);
-
-        let (started, relaxed) = (Instant::now(), Relaxed::enter(&*self.driver));
-        let mut result = Ok(());
-        for site in sites {
-            // If the driver still claims these addresses, nothing else may get them.
-            let unpinned = self.driver.unregister_in_place(site.bytes.start);
-            result = result.and(unpinned.inspect_err(|_| std::mem::forget(site.anchor)));
-        }
-        drop(relaxed);
-
-        let mut ledger = self.ledger();
-        ledger.in_flight.end(0, bytes);
-        ledger.sites_unpinned();
-        ledger.note_unpinned(bytes, count, started);
-        result
-    }
+        failure => failure,
+    };
+    Ok(Err(refused(bytes, &explain(failure, region)?)))
 }
 
 const PINNED: &str = "some or all of them are pinned already, by an allocator or another library. \
                       Pinned memory needs no registering";
 
 /// Why some bytes cannot be pinned, unless it is a shortage.
-fn explain(refusal: RegisterError, region: Region) -> std::result::Result<String, Shortage> {
-    let RegisterError::Failed(error) = refusal else {
+fn explain(failure: RegisterError, region: Region) -> std::result::Result<String, Shortage> {
+    let RegisterError::Failed(error) = failure else {
         return Ok(PINNED.into());
     };
     Ok(match region {

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use crate::pools::{Detour, Entry, Home};
+use crate::info::{PoolInfo, RoutingFlag};
 
 /// Says where the calling thread is in its program.
 pub(super) type Locate = dyn Fn() -> Option<String> + Send + Sync;
@@ -11,20 +11,20 @@ pub(super) type Locate = dyn Fn() -> Option<String> + Send + Sync;
 /// What exists before the heap does, and what a forked child keeps.
 pub(super) struct Settings {
     /// The default pool, whose limit is the allocator's.
-    pub pool: Arc<Entry>,
+    pub pool: Arc<PoolInfo>,
     pub floor: AtomicUsize,
     /// The floor that a warning has said could not be pinned.
     pub unmet_floor: AtomicUsize,
     /// `usize::MAX` for no ceiling.
     pub max_idle: AtomicUsize,
     /// Set while the allocator looks for hazards.
-    pub locate: OnceLock<(Box<Locate>, Detour)>,
+    pub locate: OnceLock<(Box<Locate>, RoutingFlag)>,
 }
 
 impl Settings {
-    pub fn new(home: &Arc<Home>) -> Self {
+    pub fn new() -> Self {
         Self {
-            pool: Entry::default_of(home),
+            pool: PoolInfo::for_new_allocator("host", None),
             floor: 0.into(),
             unmet_floor: 0.into(),
             max_idle: usize::MAX.into(),

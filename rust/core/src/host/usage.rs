@@ -1,4 +1,4 @@
-//! Counting what users have allocated.
+//! Counting what users have allocated, and what is being pinned.
 
 use crate::stats::Change;
 
@@ -29,5 +29,27 @@ impl Usage {
         self.requested += later.requested;
         self.bytes.append(later.bytes);
         self.blocks.append(later.blocks);
+    }
+}
+
+/// The driver calls that are pinning or unpinning now, with no lock held, and their bytes.
+#[derive(Default)]
+pub(super) struct PinCalls {
+    pub count: usize,
+    pub pinning: usize,
+    pub unpinning: usize,
+}
+
+impl PinCalls {
+    pub fn begin(&mut self, pinning: usize, unpinning: usize) {
+        self.count += 1;
+        self.pinning += pinning;
+        self.unpinning += unpinning;
+    }
+
+    pub fn end(&mut self, pinning: usize, unpinning: usize) {
+        self.count -= 1;
+        self.pinning -= pinning;
+        self.unpinning -= unpinning;
     }
 }

@@ -1,35 +1,23 @@
 //! An allocator's recordings: `begin` and `end`, and the failures after which `end` never comes.
 //!
-//! Their lock comes before the lock of the allocator's books.
+//! Their lock comes before that of the block table, which each step takes for itself.
 
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::recording::{Fit, News, Recording};
-use super::tenure::Tenure;
-use super::{Entry, Figures, Filter, PoolId};
+use super::recording::{Filter, Fit, Progress, Recording};
+use super::table::PoolTracker;
 use crate::driver::{Driver, Stream};
-use crate::holds::Graph;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::holds::TableLock;
+use crate::info::{AllocatorInfo, PoolInfo};
+use crate::registry;
+use crate::report::UsageByPool;
+use crate::types::{PoolId, Role};
 
-/// The books that recordings are entered in. Each call takes their lock.
-pub(crate) trait Keeper {
-    fn driver(&self) -> &dyn Driver;
-    /// The pool of this id, made for graphs if there is none.
-    fn pool_for_begin(&self, id: PoolId) -> Arc<Entry>;
-    fn with_tenure(&self, pool: &Arc<Entry>, change: impl FnOnce(&mut Tenure));
-    /// Lets a graph that is about to be captured hold the pool.
-    fn announce(&self, pool: &Arc<Entry>, graph: Graph);
-    fn holds_any(&self, graph: Graph) -> bool;
-    fn watch(&self, graph: Graph, stream: Stream);
-    fn leave_unwatched(&self, pool: &Arc<Entry>, graph: Graph);
-    /// Ends a `begin`'s use of the pool, and its graph if that was never watched.
-    fn abandon(&self, pool: PoolId, unwatched: Option<Graph>);
-}
-
-#[derive(Default)]
 pub(crate) struct Captures {
+    allocator: Arc<AllocatorInfo>,
     pub recordings: Vec<Recording>,
     /// Pools whose recording was found over, and was ended and released here. If `end` does come,
     /// so will `release`.
@@ -39,11 +27,19 @@ pub(crate) struct Captures {
 }
 
 impl Captures {
-    /// Adds to the figures which pools are recording.
-    pub fn noted_in(&self, mut all: FxHashMap<PoolId, Figures>) -> FxHashMap<PoolId, Figures> {
+    pub fn new(allocator: &Arc<AllocatorInfo>) -> Self {
+        Self {
+            allocator: allocator.clone(),
+            recordings: Vec::new(),
+            abandoned: FxHashSet::default(),
+            paused: FxHashMap::default(),
+        }
+    }
+
+    /// Adds to a report which pools are recording.
+    pub fn noted_in(&self, mut all: UsageByPool) -> UsageByPool {
         for pool in self.recording_pools() {
-            all.entry(pool)
-                .and_modify(|figures| figures.recording = true);
+            all.entry(pool).and_modify(|usage| usage.recording = true);
         }
         all
     }
@@ -52,29 +48,39 @@ impl Captures {
         self.recordings.iter().map(|r| r.route.pool.id)
     }
 
+    /// The pool of this id, made for graphs if there is none.
+    fn pool(&self, table: &TableLock<impl PoolTracker>, id: PoolId) -> Arc<PoolInfo> {
+        let open = table.lock().pools().get(id).map(|pool| pool.info.clone());
+        let known = open.or_else(|| registry::find_pool(&self.allocator, id));
+        let new = || PoolInfo::new(&self.allocator, id, Role::Graph, format!("graph {id}"));
+        known.unwrap_or_else(new)
+    }
+
     pub fn begin(
         &mut self,
-        books: &impl Keeper,
+        table: &TableLock<impl PoolTracker>,
         id: PoolId,
         filter: Box<dyn Filter>,
     ) -> Result<()> {
         if id == PoolId::DEFAULT {
             return Err(Error::DefaultPoolCannotRecord);
         }
-        self.review(books);
-        let mut recording = Recording::new(books.driver(), books.pool_for_begin(id), filter);
-        self.abandon_if(books, |old| old.is_displaced_by(&recording));
+        self.review(table);
+        let mut recording = Recording::new(table.driver(), self.pool(table, id), filter);
+        self.abandon_if(table, |old| old.is_displaced_by(&recording));
         if self.recording_pools().any(|pool| pool == id) {
             return Err(Error::AlreadyRecording(id));
         }
         let shares_use = (self.paused.remove(&id)).is_some_and(|stream| recording.resume(stream));
-        books.with_tenure(&recording.route.pool, |tenure| {
-            if !(shares_use && tenure.is_begun()) {
-                tenure.add_begin();
-            }
-        });
+        let mut table = table.lock();
+        let pool = table.open_pool(&recording.route.pool);
+        if !(shares_use && pool.is_begun()) {
+            pool.add_begin();
+        }
         if let Some(graph) = recording.graph() {
-            books.announce(&recording.route.pool, graph);
+            table.holders().graphs.open(graph);
+            table.hold_pool(id, graph);
+            table.capture_begins(id, graph);
         }
         self.abandoned.remove(&id);
         self.recordings.push(recording);
@@ -82,21 +88,22 @@ impl Captures {
     }
 
     /// False if the pool was not recording.
-    pub fn end(&mut self, books: &impl Keeper, id: PoolId) -> bool {
+    pub fn end(&mut self, table: &TableLock<impl PoolTracker>, id: PoolId) -> bool {
         let at = self.recording_pools().position(|pool| pool == id);
         if let Some(at) = at {
             let mut recording = self.recordings.remove(at);
-            if recording.current_capture(books.driver()).is_some() {
-                review(books, &mut recording);
+            if recording.current_capture(table.driver()).is_some() {
+                review(table, &mut recording);
             }
-            if let Some(stream) = recording.unfinished_capture(books.driver()) {
+            if let Some(stream) = recording.unfinished_capture(table.driver()) {
                 self.paused.insert(id, Some(stream));
             }
             if let Some(graph) = recording.unwatched_graph() {
-                books.leave_unwatched(&recording.route.pool, graph);
+                table.lock().leave_unwatched(id, graph);
             }
         } else if self.abandoned.remove(&id) {
-            books.with_tenure(&books.pool_for_begin(id), Tenure::add_begin);
+            let pool = self.pool(table, id);
+            table.lock().open_pool(&pool).add_begin();
             self.paused.insert(id, None);
         } else {
             return false;
@@ -105,16 +112,16 @@ impl Captures {
     }
 
     /// Drops the recordings that are over.
-    pub fn review(&mut self, books: &impl Keeper) {
-        self.abandon_if(books, |recording| review(books, recording) == News::Over);
+    pub fn review(&mut self, table: &TableLock<impl PoolTracker>) {
+        self.abandon_if(table, |each| review(table, each) == Progress::Over);
     }
 
     /// A graph that holds nothing is left as it was captured.
-    pub fn watch_graphs_that_hold(&mut self, books: &impl Keeper) {
+    pub fn watch_graphs_that_hold(&mut self, table: &TableLock<impl PoolTracker>) {
         for recording in &mut self.recordings {
             let graph = recording.unwatched_graph();
-            if graph.is_some_and(|graph| books.holds_any(graph)) {
-                review(books, recording);
+            if graph.is_some_and(|graph| table.lock().needs_watching(graph)) {
+                review(table, recording);
             }
         }
     }
@@ -131,20 +138,28 @@ impl Captures {
         fits.max_by_key(|&(fit, _)| fit)
     }
 
-    fn abandon_if(&mut self, books: &impl Keeper, over: impl FnMut(&mut Recording) -> bool) {
-        for recording in self.recordings.extract_if(.., over) {
-            let pool = recording.route.pool.id;
-            books.abandon(pool, recording.unwatched_graph());
+    /// Ends the use of each such recording, and its graph if that was never watched.
+    fn abandon_if(
+        &mut self,
+        table: &TableLock<impl PoolTracker>,
+        is_over: impl FnMut(&mut Recording) -> bool,
+    ) {
+        for recording in self.recordings.extract_if(.., is_over) {
+            let (mut table, pool) = (table.lock(), recording.route.pool.id);
+            if let Some(graph) = recording.unwatched_graph() {
+                table.holders().graphs.end(graph);
+            }
+            table.release_begin(pool);
             self.abandoned.insert(pool);
         }
     }
 }
 
 /// Asks how the capture is going, and starts to watch its graph at the first chance.
-fn review(books: &impl Keeper, recording: &mut Recording) -> News {
-    let news = recording.review(books.driver());
-    if let News::Started(graph, stream) = news {
-        books.watch(graph, stream);
+fn review(table: &TableLock<impl PoolTracker>, recording: &mut Recording) -> Progress {
+    let progress = recording.review(table.driver());
+    if let Progress::Started(graph, stream) = progress {
+        (table.lock().holders().graphs).watch(table.driver(), graph, stream);
     }
-    news
+    progress
 }

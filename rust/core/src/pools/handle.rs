@@ -1,31 +1,36 @@
 //! A named pool, as its user has it.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 
-use super::{Detail, Entry, Home, PoolId, Role, Scope, registry};
-use crate::{Result, Stats};
+use super::scope::Scope;
+use crate::error::Result;
+use crate::info::{AllocatorInfo, PoolInfo};
+use crate::registry;
+use crate::report::Detail;
+use crate::stats::Stats;
+use crate::types::{PoolId, Role};
 
-/// A share of an allocator's memory with figures and a limit of its own. It keeps the blocks that
+/// A part of an allocator's memory with stats and a limit of its own. It keeps the blocks that
 /// are freed in it for its own requests.
 ///
 /// Dropping it closes it, with no unpinning. Its allocations stay valid.
-pub struct Pool(Arc<Entry>);
+pub struct Pool(Arc<PoolInfo>);
 
 impl Pool {
     pub(crate) fn create(
-        home: &Arc<Home>,
+        allocator: &Arc<AllocatorInfo>,
         id: PoolId,
         name: &str,
         limit: Option<usize>,
     ) -> Result<Self> {
-        let entry = Entry::new(home, id, Role::Named, name.into());
-        entry.set_limit(limit);
-        registry::add_named_pool(&entry)?;
-        Ok(Self(entry))
+        let info = PoolInfo::new(allocator, id, Role::Named, name.into());
+        info.add_use();
+        info.set_limit(limit);
+        registry::add_named_pool(&info)?;
+        Ok(Self(info))
     }
 
-    pub(crate) fn entry(&self) -> &Arc<Entry> {
+    pub(crate) fn info(&self) -> &Arc<PoolInfo> {
         &self.0
     }
 
@@ -61,24 +66,24 @@ impl Pool {
 
     /// Its share of the allocator's requested, held and reserved bytes and driver allocations.
     pub fn stats(&self) -> Stats {
-        registry::books_of(&self.0.home)
-            .find_map(|books| registry::figures_of(books, Detail::Totals).remove(&self.0.id))
-            .map(|figures| figures.stats)
+        registry::allocators(Some(&self.0.allocator))
+            .find_map(|allocator| registry::usage_of(allocator, Detail::Totals).remove(&self.0.id))
+            .map(|usage| usage.stats)
             .unwrap_or_default()
     }
 
     /// Gives up its idle memory, and returns how much. What that leaves wholly idle goes back to
     /// the OS, which waits for running kernels. The rest goes to the default pool.
     pub fn trim(&self) -> Result<usize> {
-        registry::books_of(&self.0.home)
-            .map(|books| books.trim_pool(self.0.id))
+        registry::allocators(Some(&self.0.allocator))
+            .map(|allocator| allocator.trim_pool(self.0.id))
             .sum()
     }
 
     /// Trims the pool, and makes it refuse requests. A second call does no harm.
     pub fn close(&self) -> Result<()> {
         let trimmed = self.trim();
-        self.retire();
+        self.end_use_once();
         trimmed.map(drop)
     }
 
@@ -87,15 +92,15 @@ impl Pool {
         self.0.is_closed()
     }
 
-    fn retire(&self) {
-        if !self.0.closed.swap(true, SeqCst) {
-            self.0.end_use();
+    fn end_use_once(&self) {
+        if self.0.close() {
+            registry::end_use(&self.0);
         }
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        self.retire();
+        self.end_use_once();
     }
 }

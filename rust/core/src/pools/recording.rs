@@ -10,9 +10,10 @@ use std::sync::Arc;
 use pinhold_os::sync::thread::{self, ThreadId};
 
 use super::scope::Route;
-use super::{Detour, Entry, next_serial};
 use crate::driver::{Capture, Driver, Relaxed, Stream, StreamRef};
 use crate::holds::Graph;
+use crate::info::{PoolInfo, RoutingFlag};
+use crate::types::next_serial;
 
 /// The driver counts a graph's nodes one by one. It is asked to while there are this few, or while
 /// that costs less than pinning the block that it may save.
@@ -65,8 +66,8 @@ impl Announced {
 
 /// What a look at a recording found.
 #[derive(PartialEq, Eq)]
-pub(crate) enum News {
-    None,
+pub(crate) enum Progress {
+    Unchanged,
     /// The capture is under way on this stream, and the calling thread may watch its graph.
     Started(Graph, Stream),
     /// The capture is over, and there has been no `end`.
@@ -87,7 +88,7 @@ pub(crate) struct Recording {
     pub route: Route,
     filter: Box<dyn Filter>,
     announced: Option<Announced>,
-    _detour: Detour,
+    _routing: RoutingFlag,
 }
 
 /// The calling thread's stream, if it is one that can capture. Resolving another would make a
@@ -98,7 +99,7 @@ fn capturable(driver: &dyn Driver, filter: &dyn Filter) -> Option<Stream> {
 }
 
 impl Recording {
-    pub fn new(driver: &dyn Driver, pool: Arc<Entry>, filter: Box<dyn Filter>) -> Self {
+    pub fn new(driver: &dyn Driver, pool: Arc<PoolInfo>, filter: Box<dyn Filter>) -> Self {
         let origin = filter
             .announces_capture()
             .then(|| capturable(driver, &*filter));
@@ -112,7 +113,7 @@ impl Recording {
             nodes: 0,
         });
         Self {
-            _detour: Detour::new(&pool.home, Detour::RECORDING),
+            _routing: RoutingFlag::new(&pool.allocator, RoutingFlag::RECORDING),
             route: Route {
                 pool,
                 serial: next_serial(),
@@ -122,9 +123,13 @@ impl Recording {
         }
     }
 
+    pub fn is_a_capture(&self) -> bool {
+        self.announced.is_some()
+    }
+
     /// The graph that it records, if it is a capture's.
     pub fn graph(&self) -> Option<Graph> {
-        let graph = Graph::Announced(self.route.pool.id, self.route.serial);
+        let graph = Graph::Announced(self.route.serial);
         self.announced.as_ref().map(|_| graph)
     }
 
@@ -156,27 +161,31 @@ impl Recording {
     }
 
     /// Asks the driver how the capture is going.
-    pub fn review(&mut self, driver: &dyn Driver) -> News {
+    pub fn review(&mut self, driver: &dyn Driver) -> Progress {
         let (Some(graph), Some(announced)) = (self.graph(), &self.announced) else {
-            return News::None;
+            return Progress::Unchanged;
         };
         let (origin, Some(outermost)) = (announced.origin, announced.outermost_here()) else {
-            return News::None;
+            return Progress::Unchanged;
         };
         match (driver.capture(outermost), announced.id) {
-            (Ok(Capture::Active(now)), Some(id)) if now != id && origin == outermost => News::Over,
-            (Ok(Capture::None), Some(_)) => News::Over,
+            (Ok(Capture::Active(now)), Some(id)) if now != id && origin == outermost => {
+                Progress::Over
+            }
+            (Ok(Capture::None), Some(_)) => Progress::Over,
             // The thread that announced it starts it before it does anything else.
-            (Ok(Capture::None), None) if announced.thread == thread::current().id() => News::Over,
+            (Ok(Capture::None), None) if announced.thread == thread::current().id() => {
+                Progress::Over
+            }
             // Only a thread in the capture can be sure that the graph is not being destroyed.
             (Ok(Capture::Active(id)), None) => match self.current_capture(driver) {
                 Some((stream, current)) if current == id || stream == origin => {
                     self.announced.iter_mut().for_each(|a| a.id = Some(current));
-                    News::Started(graph, stream)
+                    Progress::Started(graph, stream)
                 }
-                _ => News::None,
+                _ => Progress::Unchanged,
             },
-            _ => News::None,
+            _ => Progress::Unchanged,
         }
     }
 
@@ -205,8 +214,8 @@ impl Recording {
         driver.capture(announced.outermost).ok()?.id()
     }
 
-    /// How many nodes the graph has as a block of `size` is born, if that is worth knowing.
-    pub fn nodes_at_birth(&mut self, driver: &dyn Driver, size: usize) -> Option<usize> {
+    /// How many nodes the graph has as a block of `size` is allocated, if that is worth knowing.
+    pub fn nodes_at_allocation(&mut self, driver: &dyn Driver, size: usize) -> Option<usize> {
         let affordable = FEW_NODES.max(size / BYTES_WORTH_A_NODE);
         (self.announced.as_ref()?.nodes <= affordable).then(|| self.count_nodes(driver))?
     }

@@ -1,17 +1,18 @@
 //! Routing by thread.
 
 use std::cell::RefCell;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Weak};
 
 use pinhold_os::sync::thread_local;
 
-use super::{Detour, Entry, Home, next_serial};
+use crate::info::{AllocatorInfo, PoolInfo, RoutingFlag};
+use crate::registry;
+use crate::types::next_serial;
 
 /// A pool that a request may go to. Of several, the one with the greatest serial number wins.
 #[derive(Clone)]
 pub(crate) struct Route {
-    pub pool: Arc<Entry>,
+    pub pool: Arc<PoolInfo>,
     pub serial: u64,
 }
 
@@ -19,7 +20,7 @@ pub(crate) struct Route {
 #[must_use]
 pub struct Scope {
     route: Arc<Route>,
-    _detour: Detour,
+    _routing: RoutingFlag,
 }
 
 thread_local! {
@@ -28,8 +29,8 @@ thread_local! {
 }
 
 impl Scope {
-    pub(super) fn enter(pool: &Arc<Entry>) -> Self {
-        pool.uses.fetch_add(1, SeqCst);
+    pub(super) fn enter(pool: &Arc<PoolInfo>) -> Self {
+        pool.add_use();
         let route = Arc::new(Route {
             pool: pool.clone(),
             serial: next_serial(),
@@ -42,23 +43,23 @@ impl Scope {
         });
         Self {
             route,
-            _detour: Detour::new(&pool.home, Detour::OTHER),
+            _routing: RoutingFlag::new(&pool.allocator, RoutingFlag::OTHER),
         }
     }
 }
 
 impl Drop for Scope {
     fn drop(&mut self) {
-        self.route.pool.end_use();
+        registry::end_use(&self.route.pool);
     }
 }
 
-/// This thread's innermost scope of a pool of `home`.
-pub(crate) fn innermost(home: &Home) -> Option<Arc<Route>> {
+/// This thread's innermost scope of a pool of `allocator`.
+pub(crate) fn innermost_scope(allocator: &AllocatorInfo) -> Option<Arc<Route>> {
     let find = |routes: &RefCell<Vec<Weak<Route>>>| {
         let routes = routes.borrow();
         let mut live = routes.iter().rev().filter_map(Weak::upgrade);
-        live.find(|route| route.pool.home.serial == home.serial)
+        live.find(|route| route.pool.allocator.serial == allocator.serial)
     };
     ROUTES.try_with(find).ok()?
 }

@@ -1,0 +1,133 @@
+//! What the allocators of one GPU share: its memory, and the rule that none synchronizes the device
+//! during another's capture.
+//!
+//! A process has up to three on a device: torch's, the C entry points' and symmetric memory's. Each
+//! keeps its own limit and its own way to retry, and asks here before it fails.
+
+use std::sync::{Arc, TryLockError, Weak};
+use std::time::Duration;
+
+use pinhold_os::PerProcess;
+use pinhold_os::sync::{Mutex, MutexGuard, RwLock, sleep};
+
+use crate::driver::DeviceDriver;
+use pinhold_os::sync::lock;
+
+/// Other threads may take what is released, and other processes unmap late. This ends the retries.
+const MOST_ROUNDS: usize = 12;
+const POLL: Duration = Duration::from_micros(100);
+
+/// What releasing memory may cost.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Effort {
+    /// No wait for the GPU, so it is safe in a capture.
+    NoWait,
+    /// It may wait for the device, and so behind another rank's barrier. It is the last resort.
+    MaySync,
+}
+
+/// An allocator, as the others on its GPU see it. None of their locks is held in a call.
+pub trait Reclaim: Send + Sync {
+    /// Gives idle memory back to the driver. False if there is none, and none on its way back.
+    fn release_idle(&self, effort: Effort) -> bool;
+    /// Whether a capture that was announced to it is under way.
+    fn is_capturing(&self) -> bool {
+        false
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    /// Held across a device sync or an event for the context, which could break a capture, and
+    /// while a capture is announced.
+    capture_lock: Mutex<()>,
+    /// The same for the frees of a `MemPool`'s own allocator. They may need the GIL or come back to
+    /// pinhold, so only a capture waits for them.
+    external_frees: RwLock<()>,
+    /// No other lock is taken under this one.
+    members: Mutex<Vec<Weak<dyn Reclaim>>>,
+}
+
+/// One allocator's place among those of its GPU.
+pub struct Budget {
+    shared: Arc<Shared>,
+    member: Weak<dyn Reclaim>,
+}
+
+impl Budget {
+    pub fn join(driver: &dyn DeviceDriver, device: u32, member: Weak<dyn Reclaim>) -> Self {
+        type Row = ((usize, u32), Weak<Shared>);
+        static GPUS: PerProcess<Mutex<Vec<Row>>> = PerProcess::new();
+        let (mut gpus, gpu) = (
+            lock(GPUS.get_or_init(Mutex::default)),
+            (driver.id(), device),
+        );
+        gpus.retain(|(_, shared)| shared.strong_count() > 0);
+        let known = (gpus.iter()).find_map(|(id, shared)| shared.upgrade().filter(|_| *id == gpu));
+        let shared = known.unwrap_or_else(|| {
+            let shared = Arc::default();
+            gpus.push((gpu, Arc::downgrade(&shared)));
+            shared
+        });
+        drop(gpus);
+        lock(&shared.members).push(member.clone());
+        Self { shared, member }
+    }
+
+    /// Has the other allocators release idle memory and calls `attempt`, until that gives an answer
+    /// or they have no more. The caller must hold none of its own locks: releasing may call a
+    /// `MemPool`'s allocator, which may need the GIL or come back to the caller.
+    pub fn retry<T>(&self, effort: Effort, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+        let release = |_: &usize| {
+            let others = self.members().filter(|member| !member.ptr_eq(&self.member));
+            let others = others.filter_map(|other| other.upgrade());
+            others.filter(|other| other.release_idle(effort)).count() > 0
+        };
+        (0..MOST_ROUNDS).take_while(release).find_map(|_| attempt())
+    }
+
+    /// Whether any allocator of the GPU knows of a capture. The answer lasts while the
+    /// [capture lock](Self::lock_captures) is held.
+    pub(crate) fn is_capturing(&self) -> bool {
+        (self.members()).any(|member| member.upgrade().is_some_and(|each| each.is_capturing()))
+    }
+
+    /// Keeps captures from being announced. It comes before every lock of a block table.
+    pub(crate) fn lock_captures(&self) -> MutexGuard<'_, ()> {
+        lock(&self.shared.capture_lock)
+    }
+
+    pub(crate) fn try_lock_captures(&self) -> Option<MutexGuard<'_, ()>> {
+        self.shared.capture_lock.try_lock().ok()
+    }
+
+    /// Lets the capture lock go, and still keeps captures out for as long as the result lives.
+    pub(crate) fn for_external_frees(&self, capture_lock: MutexGuard<'_, ()>) -> impl Sized {
+        let no_capture = self.shared.external_frees.read();
+        drop(capture_lock);
+        no_capture
+    }
+
+    /// Keeps releases out while a capture is announced. An external free may come back for the
+    /// capture lock, so that is not kept while one is waited for.
+    pub(crate) fn exclude_releases(&self) -> impl Sized {
+        loop {
+            let capture_lock = self.lock_captures();
+            match self.shared.external_frees.try_write() {
+                Err(TryLockError::WouldBlock) => drop(capture_lock),
+                no_free => return (capture_lock, no_free),
+            }
+            sleep(POLL);
+        }
+    }
+
+    fn members(&self) -> impl Iterator<Item = Weak<dyn Reclaim>> {
+        lock(&self.shared.members).clone().into_iter()
+    }
+}
+
+impl Drop for Budget {
+    fn drop(&mut self) {
+        lock(&self.shared.members).retain(|member| !member.ptr_eq(&self.member));
+    }
+}

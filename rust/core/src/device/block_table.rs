@@ -1,0 +1,415 @@
+//! All that is behind a device's one lock: its blocks, and the caches and pools that they are in.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use slotmap::SlotMap;
+
+use super::cache::{BlockCache, CacheId, CacheKey, Extent, PendingUnmap, SizeClass, rounded};
+use super::client::{Client, ClientStream};
+use super::fences::DeviceFences;
+use super::growth_policy::GrowthPolicy;
+use super::pool::{DevicePool, Layout};
+use super::stats::{DeviceStats, ReservedByPool};
+use super::trace::{Tracer, place};
+use crate::arena::Search;
+use crate::driver::{Capture, DriverResult, Stream};
+use crate::history::Action;
+use crate::holds::{Graph, HoldTracker, Holders, Holds, PendingEvent, streams_at_free};
+use crate::pools::{PoolTable, PoolTracker};
+use crate::types::PoolId;
+use crate::vmm::{Gpu, Peers};
+
+/// Where a block came from.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Origin {
+    /// Its pool.
+    pub pool: PoolId,
+    /// The handle of the stream that can reuse it at once.
+    pub stream: usize,
+    /// The id of the capture that it was allocated in, or 0.
+    pub capture: u64,
+}
+
+/// A block that something holds.
+pub(super) struct Block {
+    pub cache: CacheId,
+    pub extent: Extent,
+    pub size: usize,
+    /// The id of the capture that it was allocated in, or 0.
+    pub capture: u64,
+    pub holds: Holds,
+    /// The other streams that have used it. Each holds it from its free.
+    pub stream_uses: Vec<Stream>,
+}
+
+pub(super) struct BlockTable {
+    pub gpu: Gpu,
+    /// By their addresses.
+    pub blocks: FxHashMap<usize, Block>,
+    pub caches: SlotMap<CacheId, BlockCache>,
+    pub cache_ids: FxHashMap<CacheKey, CacheId>,
+    pub pools: PoolTable<DevicePool>,
+    pub policy: GrowthPolicy,
+    /// While a request is short, no other is served.
+    pub is_short: bool,
+
+    pub holders: Holders<usize>,
+    /// The serial numbers of the announced graphs that have not ended.
+    pub announced: BTreeSet<u64>,
+    /// How many blocks are freed and held by a graph.
+    pub kept_for_graphs: usize,
+    /// Whether a graph has taken a hold, or a pool has been released, since a trim last waited for
+    /// the driver's word of a graph's end.
+    pub graph_may_end: bool,
+    pub fences: DeviceFences,
+    pub unmap_after_sync: Vec<PendingUnmap>,
+
+    pub peers: Peers,
+    pub last_page: u64,
+    pub stats: DeviceStats,
+    pub reserved_by_pool: ReservedByPool,
+    pub tracer: Tracer,
+}
+
+impl BlockTable {
+    pub fn new(gpu: &Gpu, client: Option<Arc<dyn Client>>) -> Self {
+        Self {
+            gpu: gpu.clone(),
+            blocks: FxHashMap::default(),
+            caches: SlotMap::default(),
+            cache_ids: FxHashMap::default(),
+            pools: PoolTable::default(),
+            policy: GrowthPolicy::default(),
+            is_short: false,
+            holders: Holders::new(gpu.driver.clone()),
+            announced: BTreeSet::new(),
+            kept_for_graphs: 0,
+            graph_may_end: false,
+            fences: DeviceFences::new(gpu.clone(), client.clone()),
+            unmap_after_sync: Vec::new(),
+            peers: Peers::default(),
+            last_page: 0,
+            stats: DeviceStats::default(),
+            reserved_by_pool: ReservedByPool::default(),
+            tracer: Tracer {
+                device: gpu.device,
+                client,
+                is_tracing: false,
+            },
+        }
+    }
+
+    /// The cache for a request, if it has been made.
+    #[inline]
+    pub fn find_cache(&self, pool: PoolId, size: usize, on: ClientStream) -> Option<CacheId> {
+        self.cache_ids.get(&key(pool, size, on)).copied()
+    }
+
+    /// The cache for a request to a pool that is open.
+    pub fn open_cache(
+        &mut self,
+        pool: PoolId,
+        size: usize,
+        on: ClientStream,
+    ) -> DriverResult<CacheId> {
+        self.fences.include(on)?;
+        let (key, stream) = (key(pool, size, on), self.fences.resolve(on.stream)?);
+        let id = *self.cache_ids.entry(key).or_insert_with(|| {
+            let id = self.caches.insert(BlockCache::new(key, stream));
+            self.pools[pool].memory.caches.push(id);
+            id
+        });
+        self.caches[id].lasting |= on.lasting;
+        Ok(id)
+    }
+
+    /// The room that a request gets when memory is not short.
+    #[inline]
+    pub fn capacity(&self, pool: PoolId, size: usize) -> usize {
+        match (pool, SizeClass::of(size)) {
+            (PoolId::DEFAULT, SizeClass::Large) => self.policy.padded(rounded(size)),
+            _ => rounded(size),
+        }
+    }
+
+    /// Takes an owned block from the cache's free ranges.
+    #[inline(always)]
+    pub fn take(
+        &mut self,
+        id: CacheId,
+        size: usize,
+        capacity: usize,
+        search: Search,
+    ) -> Option<usize> {
+        let cache = &mut self.caches[id];
+        let layout = match cache.key.pool {
+            PoolId::DEFAULT => Layout::Pages,
+            pool => self.pools[pool].memory.layout,
+        };
+        let extent = match layout {
+            Layout::Pages | Layout::Segments => cache.take(capacity, search),
+            Layout::WholeSegments => cache.take_whole(capacity),
+            Layout::FreshSegments => None,
+        };
+        Some(self.own(id, extent?, size))
+    }
+
+    /// Takes the owned block that starts at `address`. False unless all of it is free in the cache.
+    pub fn take_at(&mut self, id: CacheId, address: usize, size: usize) -> bool {
+        let cache = &mut self.caches[id];
+        let may_split = self.pools[cache.key.pool].memory.layout != Layout::WholeSegments;
+        let taken = cache.take_at(address, rounded(size), may_split);
+        taken.map(|extent| self.own(id, extent, size)).is_some()
+    }
+
+    /// Enters an owned block, which is in no free range, and returns its address.
+    #[inline(always)]
+    pub fn own(&mut self, cache: CacheId, extent: Extent, size: usize) -> usize {
+        let key = self.caches[cache].key;
+        match key.pool {
+            PoolId::DEFAULT => self.policy.note_taken(rounded(size)),
+            pool => self.pools[pool].active.add(rounded(size)),
+        }
+        self.trace(Action::Allocate, cache, extent.start, size);
+        self.stats.count(key.size_class, |gauges| {
+            gauges.allocated_blocks.add(1);
+            gauges.allocated_bytes.add(rounded(size));
+            gauges.requested_bytes.add(size);
+            gauges.active_blocks.add(1);
+            gauges.active_bytes.add(rounded(size));
+        });
+        let block = Block {
+            cache,
+            extent,
+            size,
+            capture: 0,
+            holds: Holds::OWNER,
+            stream_uses: Vec::new(),
+        };
+        self.blocks.insert(extent.start, block);
+        extent.start
+    }
+
+    /// Ends the owner's hold. Returns the stream holds that start now, or `None` if there is no
+    /// such owned block.
+    #[inline(always)]
+    pub fn free(&mut self, address: usize) -> Option<Vec<PendingEvent<usize>>> {
+        let Entry::Occupied(entry) = self.blocks.entry(address) else {
+            return None;
+        };
+        let block = Some(entry.get()).filter(|block| block.holds.is_owned())?;
+        let size = block.size;
+        self.stats.count(SizeClass::of(size), |gauges| {
+            gauges.allocated_blocks.remove(1);
+            gauges.allocated_bytes.remove(rounded(size));
+            gauges.requested_bytes.remove(size);
+        });
+        if block.holds != Holds::OWNER || !block.stream_uses.is_empty() {
+            return Some(self.free_held(address));
+        }
+        let block = entry.remove();
+        self.trace(Action::Free, block.cache, address, size);
+        self.recycle(&block);
+        Some(Vec::new())
+    }
+
+    #[cold]
+    fn free_held(&mut self, address: usize) -> Vec<PendingEvent<usize>> {
+        let block = self.block(address);
+        let (cache, size, uses) = (
+            block.cache,
+            block.size,
+            std::mem::take(&mut block.stream_uses),
+        );
+        self.trace(Action::Free, cache, address, size);
+        let streams = (uses.into_iter()).flat_map(|used| streams_at_free(&*self.gpu.driver, used));
+        let streams = Vec::from_iter(streams).into_iter();
+        let pending = streams.map(|stream| self.hold_for_stream([address].into(), stream));
+        let pending = pending.collect();
+        self.update(address, |holds| holds.owners = 0);
+        pending
+    }
+
+    /// Frees the range of a block that nothing holds.
+    #[inline(always)]
+    fn recycle(&mut self, block: &Block) {
+        let (cache, size) = (&mut self.caches[block.cache], rounded(block.size));
+        cache.give(block.extent);
+        let key = cache.key;
+        match key.pool {
+            PoolId::DEFAULT => self.policy.note_freed(size),
+            pool => self.pools[pool].active.remove(size),
+        }
+        self.trace(Action::Reuse, block.cache, block.extent.start, block.size);
+        self.stats.count(key.size_class, |gauges| {
+            gauges.active_blocks.remove(1);
+            gauges.active_bytes.remove(size);
+        });
+    }
+
+    /// Notes that another stream uses an owned block. False if there is no such block.
+    pub fn record_stream(&mut self, address: usize, on: ClientStream) -> DriverResult<bool> {
+        let Some(cache) = self.owned(address).map(|block| block.cache) else {
+            return Ok(false);
+        };
+        // Another device's stream needs peer access to use a block that it has not recorded.
+        if on.stream.device().is_none_or(|its| its == self.gpu.device) {
+            self.fences.include(on)?;
+        }
+        let (cache, stream) = (&self.caches[cache], self.fences.resolve(on.stream)?);
+        let is_its_own = stream == cache.stream && on.identity() == cache.key.stream;
+        if let Capture::Active(capture) = self.gpu.driver.capture(stream)? {
+            self.hold_used_in_capture(address, stream, capture);
+        }
+        let uses = &mut self.block(address).stream_uses;
+        if !is_its_own && !uses.contains(&stream) {
+            uses.push(stream);
+        }
+        Ok(true)
+    }
+
+    /// Holds an owned block of the default pool for a capture that may have used it. Other pools
+    /// are there to share their blocks between graphs.
+    pub fn hold_used_in_capture(&mut self, address: usize, stream: Stream, capture: u64) {
+        if self.pool_of(address) == Some(PoolId::DEFAULT) {
+            self.hold_for_capture(address, stream, capture);
+        }
+    }
+
+    /// Whether nothing but a graph keeps some memory from being released.
+    pub fn waits_for_a_graph(&mut self) -> bool {
+        self.kept_for_graphs > 0
+            || (self.pools.candidates()).any(|pool| pool.graphs > 0 && !pool.is_in_use())
+    }
+
+    pub fn reserved(&self) -> usize {
+        self.stats.all.reserved_bytes.current as usize
+    }
+
+    /// The pool of an owned block.
+    pub fn pool_of(&self, address: usize) -> Option<PoolId> {
+        self.origin(address).map(|origin| origin.pool)
+    }
+
+    /// Where an owned block came from.
+    pub fn origin(&self, address: usize) -> Option<Origin> {
+        self.owned(address).map(|block| Origin {
+            pool: self.caches[block.cache].key.pool,
+            stream: self.caches[block.cache].stream.handle(),
+            capture: block.capture,
+        })
+    }
+
+    pub fn owned(&self, address: usize) -> Option<&Block> {
+        (self.blocks.get(&address)).filter(|block| block.holds.is_owned())
+    }
+
+    pub fn block(&mut self, address: usize) -> &mut Block {
+        self.blocks.get_mut(&address).expect("a held block")
+    }
+
+    #[inline(always)]
+    pub fn trace(&self, action: Action, cache: CacheId, address: usize, size: usize) {
+        if self.tracer.is_on() {
+            let key = self.caches[cache].key;
+            (self.tracer).note(&self.pools[key.pool], action, place(key, address, size));
+        }
+    }
+}
+
+#[inline]
+fn key(pool: PoolId, size: usize, on: ClientStream) -> CacheKey {
+    CacheKey {
+        pool,
+        stream: on.identity(),
+        size_class: SizeClass::of(size),
+    }
+}
+
+pub(super) fn is_kept_for_a_graph(holds: Holds) -> bool {
+    !holds.is_owned() && holds.graphs > 0
+}
+
+impl HoldTracker for BlockTable {
+    type Key = usize;
+
+    fn holders(&mut self) -> &mut Holders<usize> {
+        &mut self.holders
+    }
+
+    fn update(&mut self, address: usize, change: impl FnOnce(&mut Holds)) {
+        let holds = &mut self.block(address).holds;
+        let before = *holds;
+        change(holds);
+        let after = *holds;
+        self.kept_for_graphs += usize::from(is_kept_for_a_graph(after));
+        self.kept_for_graphs -= usize::from(is_kept_for_a_graph(before));
+        self.graph_may_end |= after.graphs > before.graphs;
+        if after.is_empty() {
+            let block = self.blocks.remove(&address).expect("it was just read");
+            self.recycle(&block);
+        }
+    }
+
+    fn graph_ended(&mut self, graph: Graph, pools: &[PoolId]) {
+        if let Graph::Announced(serial) = graph {
+            self.announced.remove(&serial);
+        }
+        self.end_pool_holds(pools);
+    }
+}
+
+impl PoolTracker for BlockTable {
+    type Memory = DevicePool;
+
+    fn pools(&mut self) -> &mut PoolTable<DevicePool> {
+        &mut self.pools
+    }
+
+    /// Its pages go with a trim or a remap, so this only closes the caches that have none.
+    fn shrink_pool(&mut self, id: PoolId) -> bool {
+        let pool = &mut self.pools[id];
+        pool.memory.caches.retain(|&id| {
+            let is_empty = self.caches[id].is_empty();
+            if is_empty {
+                self.cache_ids.remove(&self.caches[id].key);
+                self.caches.remove(id);
+            }
+            !is_empty
+        });
+        pool.memory.caches.is_empty() && pool.reserved.current == 0
+    }
+
+    /// The graph's kernels may use any live block of the default pool, so those pages do not move
+    /// while it lasts.
+    fn capture_begins(&mut self, _: PoolId, graph: Graph) {
+        let Graph::Announced(serial) = graph else {
+            return;
+        };
+        self.announced.insert(serial);
+        for &id in &self.pools[PoolId::DEFAULT].memory.caches {
+            let cache = &mut self.caches[id];
+            let mut idle: Vec<_> = cache.idle_pages().map(|page| page.extent.start).collect();
+            idle.sort_unstable();
+            for (start, page) in &mut cache.pages {
+                if idle.binary_search(start).is_err() {
+                    let first = page.captures.as_ref().map_or(serial, |c| *c.start());
+                    page.captures = Some(first.min(serial)..=serial);
+                }
+            }
+        }
+    }
+
+    /// It holds its pool's pages, whose blocks are reused in stream order.
+    fn needs_watching(&self, _: Graph) -> bool {
+        true
+    }
+
+    fn begin_released(&mut self) {
+        self.graph_may_end = true;
+    }
+}

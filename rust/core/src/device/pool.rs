@@ -1,0 +1,62 @@
+//! What a pool has of a device.
+
+use std::sync::Arc;
+
+use super::cache::CacheId;
+use super::client::SegmentHooks;
+use crate::info::PoolInfo;
+use crate::pools::PoolMemory;
+use crate::types::PoolId;
+
+/// How a pool's memory is made up.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Layout {
+    /// Pages end to end, which blocks may cross, as in torch's expandable segments.
+    #[default]
+    Pages,
+    /// Separate segments of one page each, which is what NCCL can register.
+    Segments,
+    /// The same, with one block to a segment.
+    WholeSegments,
+    /// A new segment for each request, for a caller that does its own caching.
+    FreshSegments,
+}
+
+/// How a communicator has registered a pool. Its memory stays mapped where it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Registration {
+    /// Each rank registers its own segments, so the pool may grow.
+    Local,
+    /// All ranks register each segment together, so it may not.
+    Symmetric,
+}
+
+#[derive(Default)]
+pub(super) struct DevicePool {
+    pub layout: Layout,
+    pub hooks: Option<Arc<dyn SegmentHooks>>,
+    /// Whether its free ranges serve the default pool as a last resort.
+    pub use_on_oom: bool,
+    pub symmetric_registrations: usize,
+    pub caches: Vec<CacheId>,
+}
+
+impl DevicePool {
+    pub fn new(layout: Layout, hooks: Option<Arc<dyn SegmentHooks>>) -> Self {
+        Self {
+            layout,
+            hooks,
+            ..Self::default()
+        }
+    }
+}
+
+impl PoolMemory for DevicePool {
+    fn is_private(&self, pool: &PoolInfo) -> bool {
+        self.layout != Layout::FreshSegments && pool.id != PoolId::DEFAULT
+    }
+
+    fn is_external(&self) -> bool {
+        self.hooks.as_ref().is_some_and(|hooks| hooks.supplies())
+    }
+}

@@ -1,0 +1,149 @@
+//! Reading a device's block table for torch and the registry, and checking it.
+
+use rustc_hash::FxHashMap;
+
+use super::block_table::{Block, BlockTable, is_kept_for_a_graph};
+use super::cache::{Extent, SizeClass, rounded};
+use super::pool::Layout;
+use super::stats::DeviceStats;
+use crate::holds::Holds;
+use crate::report::{BlockInfo, BlockState, Detail, SegmentInfo, UsageByPool};
+use crate::types::{Hold, PoolId, Role};
+
+/// The stats, with the inactive split blocks counted now.
+pub(super) fn fresh_stats(table: &mut BlockTable) -> &mut DeviceStats {
+    let mut split = [(0, 0); 2];
+    for cache in table.caches.values_mut() {
+        let (blocks, bytes) = &mut split[cache.key.size_class as usize];
+        for (range, pages) in cache.free_ranges() {
+            let rest = range.len - pages.map(|page| page.extent.len).sum::<usize>();
+            *blocks += usize::from(rest > 0);
+            *bytes += rest;
+        }
+    }
+    let ([small, large], stats) = (split, &mut table.stats);
+    for (gauges, (blocks, bytes)) in [
+        (&mut stats.all, (large.0 + small.0, large.1 + small.1)),
+        (&mut stats.small, small),
+        (&mut stats.large, large),
+    ] {
+        gauges.inactive_split_blocks.set(blocks);
+        gauges.inactive_split_bytes.set(bytes);
+    }
+    stats
+}
+
+/// The segments of one pool or of all, in the order of their addresses.
+pub(super) fn segments(table: &BlockTable, pool: Option<PoolId>) -> Vec<SegmentInfo> {
+    let mut blocks: Vec<_> = table.blocks.values().collect();
+    blocks.sort_unstable_by_key(|block| block.extent.start);
+    let from = |address| blocks.partition_point(|block| block.extent.start < address);
+    let mut segments = Vec::new();
+    for cache in table.caches.values() {
+        if pool.is_none_or(|pool| pool == cache.key.pool) {
+            segments.extend(cache.runs().into_iter().map(|(run, serial)| SegmentInfo {
+                pool: cache.key.pool,
+                stream: cache.stream.handle(),
+                address: run.start,
+                len: run.len,
+                serial,
+                small: cache.key.size_class == SizeClass::Small,
+                paged: table.pools[cache.key.pool].memory.layout == Layout::Pages,
+                blocks: block_infos(run, &blocks[from(run.start)..from(run.end())]),
+            }));
+        }
+    }
+    segments.sort_unstable_by_key(|segment| segment.address);
+    segments
+}
+
+/// Parts a run by its blocks, which are in order.
+fn block_infos(run: Extent, blocks: &[&Block]) -> Vec<BlockInfo> {
+    let info = |len, requested, state| {
+        (len > 0).then_some(BlockInfo {
+            len,
+            requested,
+            state,
+        })
+    };
+    let (mut infos, mut at) = (Vec::new(), run.start);
+    for block in blocks {
+        let state = match block.holds.is_owned() {
+            true => BlockState::Owned,
+            false => BlockState::Held,
+        };
+        infos.extend(info(block.extent.start - at, 0, BlockState::Free));
+        infos.extend(info(rounded(block.size), block.size, state));
+        at = block.extent.start + rounded(block.size);
+    }
+    infos.extend(info(run.end() - at, 0, BlockState::Free));
+    infos
+}
+
+pub(super) fn usage(table: &mut BlockTable, detail: Detail) -> UsageByPool {
+    let mut all = table.pools.usage();
+    // The default pool leaves the counting of its active bytes to the growth policy.
+    let default = &mut all.entry(PoolId::DEFAULT).or_default().stats;
+    default.active_bytes.peak = table.policy.highest_peak() as i64;
+    let mut count = |pool: PoolId, extent: Extent, size: usize, holds: Holds| {
+        let registration = (table.pools[pool].registrations > 0).then_some(Hold::Registration);
+        let holds = holds.kinds().chain(registration);
+        all.entry(pool)
+            .or_default()
+            .count(detail, extent, size, holds);
+    };
+    for block in table.blocks.values() {
+        count(
+            table.caches[block.cache].key.pool,
+            block.extent,
+            block.size,
+            block.holds,
+        );
+    }
+    for cache in table.caches.values_mut() {
+        let (pool, mut holds) = (&table.pools[cache.key.pool], Holds::NONE);
+        holds.graphs =
+            u32::from(pool.graphs > 0 || pool.info.role == Role::Graph && pool.is_in_use());
+        (cache.free().ranges()).for_each(|range| count(pool.info.id, range, 0, holds));
+    }
+    all
+}
+
+/// Panics unless every mapped byte is in one block or one free range, and the counters agree.
+pub(super) fn check(table: &mut BlockTable) {
+    let mut reserved = FxHashMap::<PoolId, usize>::default();
+    for (id, cache) in &mut table.caches {
+        let blocks = table.blocks.values().filter(|block| block.cache == id);
+        let mut parts = Vec::from_iter(blocks.map(|b| b.extent).chain(cache.free().ranges()));
+        parts.sort_unstable_by_key(|part| part.start);
+        let mut parts = parts.into_iter();
+        for (run, _) in cache.runs() {
+            *reserved.entry(cache.key.pool).or_default() += run.len;
+            let mut at = run.start;
+            while at < run.end() {
+                let part = parts.next().expect("mapped bytes are missing");
+                assert_eq!((part.segment, part.start), (run.segment, at));
+                at = part.end();
+            }
+            assert_eq!(at, run.end());
+        }
+        assert_eq!(parts.next(), None);
+    }
+    for pending in table.unmap_after_sync.iter().filter(|p| !p.is_remapped) {
+        *reserved.entry(pending.key.pool).or_default() += pending.extent.len;
+    }
+    for pool in table.pools.iter() {
+        let counted = reserved.get(&pool.info.id).copied().unwrap_or(0);
+        assert_eq!(pool.reserved.current as usize, counted);
+    }
+    let (all, classes) = (table.stats.all, [table.stats.small, table.stats.large]);
+    assert_eq!(table.reserved(), reserved.values().sum());
+    let by_class = classes.map(|class| class.reserved_bytes.current);
+    assert_eq!(all.reserved_bytes.current, by_class.iter().sum());
+    let sum = |size: fn(&Block) -> usize| table.blocks.values().map(size).sum::<usize>();
+    assert_eq!(all.active_bytes.current as usize, sum(|b| rounded(b.size)));
+    let requested = sum(|block| block.holds.owners as usize * block.size);
+    assert_eq!(all.requested_bytes.current as usize, requested);
+    let kept = sum(|block| is_kept_for_a_graph(block.holds).into());
+    assert_eq!(table.kept_for_graphs, kept);
+}

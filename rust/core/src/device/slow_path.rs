@@ -1,0 +1,365 @@
+//! A request that misses: what is tried before it fails, and what the failure says.
+
+use pinhold_os::sync::{MutexGuard, lock};
+
+use super::block_table::BlockTable;
+use super::cache::rounded;
+use super::client::{ClientStream, SegmentHooks};
+use super::growth::{self, Failure, Growth, Need};
+use super::locks::{Locks, Table};
+use super::pool::Layout;
+use super::trace::place;
+use super::{pages, release};
+use crate::arena::{GRAIN, Search};
+use crate::budget::Effort;
+use crate::driver::{Capture, DriverError, DriverResult, Stream};
+use crate::error::{Bytes, Error, Result};
+use crate::history::Action;
+use crate::holds::HoldTracker;
+use crate::pools::PoolTracker;
+use crate::types::PoolId;
+use crate::wait::{Backoff, LONGEST_WAIT};
+
+/// How often a request starts again after it has had to let others in. They may go on for ever.
+const MOST_RESTARTS: usize = 4;
+
+/// A new block's address, and its stream.
+pub(super) type Served = (usize, Stream);
+type Attempt = std::result::Result<Served, Failure>;
+
+/// Whether the device lacks memory, which another allocator may have idle.
+fn is_device_full(attempt: &Attempt) -> bool {
+    matches!(attempt, Err(Failure::DeviceFull | Failure::Supplier))
+}
+
+/// Whether freeing other memory could help.
+fn is_short(attempt: &Attempt) -> bool {
+    is_device_full(attempt) || matches!(attempt, Err(Failure::Limit | Failure::PoolLimit))
+}
+
+/// Changes whenever a block loses its owner or its last hold.
+fn progress(table: &BlockTable) -> i64 {
+    table.stats.all.allocated_blocks.removed + table.stats.all.active_blocks.removed
+}
+
+/// While one request has this, others that miss wait for it. Once that request is short, so do
+/// those that would hit: they would take what it has waited for. torch keeps its lock for the same
+/// reason.
+struct ShortageGuard<'a> {
+    locks: &'a Locks,
+    _guard: MutexGuard<'a, ()>,
+}
+
+impl Drop for ShortageGuard<'_> {
+    fn drop(&mut self) {
+        // After a panic the table is poisoned, and refuses every request anyway.
+        if !std::thread::panicking() {
+            self.locks.table.lock().is_short = false;
+        }
+    }
+}
+
+struct Request<'a> {
+    locks: &'a Locks,
+    pool: PoolId,
+    size: usize,
+    on: ClientStream,
+    /// Let go before a hook or another allocator is called, which may need the GIL or come back.
+    shortage: Option<ShortageGuard<'a>>,
+}
+
+/// Each step is taken only if those before it have failed for lack of memory.
+#[cold]
+pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) -> Result<Served> {
+    let mut request = Request {
+        locks,
+        pool,
+        size,
+        on,
+        shortage: None,
+    };
+    // Grow, or remap as the growth policy says.
+    let mut result = request.attempt(Need::Ordinary);
+    if matches!(result, Err(Failure::MustWait)) {
+        result = request.lock_shortage().attempt(Need::Ordinary);
+    }
+    // Remap every idle page that can move.
+    if is_short(&result) && pool == PoolId::DEFAULT {
+        result = request.lock_shortage().attempt(Need::Urgent);
+    }
+    // Take what the GPU's other allocators can release at once.
+    request.ask_others(&mut result, Effort::NoWait)?;
+    // Synchronize, release all idle memory, and have the others do the same.
+    if is_short(&result) && request.may_sync() {
+        locks.table.lock().stats.retries += 1;
+        result = request.make_room()?;
+        request.ask_others(&mut result, Effort::MaySync)?;
+    }
+    // Use the pools that offer their free ranges.
+    if is_short(&result)
+        && pool == PoolId::DEFAULT
+        && let Some(served) = request.take_from_use_on_oom_pools()
+    {
+        return Ok(served);
+    }
+    result.map_err(|failure| request.error(failure))
+}
+
+impl Request<'_> {
+    fn lock_shortage(&mut self) -> &mut Self {
+        let locks = self.locks;
+        self.shortage.get_or_insert_with(|| ShortageGuard {
+            locks,
+            _guard: lock(&locks.shortage),
+        });
+        self
+    }
+
+    /// Ends the holds that are over, and then grows if that is not enough.
+    fn attempt(&mut self, need: Need) -> Attempt {
+        let Self {
+            locks,
+            pool,
+            size,
+            on,
+            ..
+        } = *self;
+        let (_relaxed, mut may_fence) = (locks.gpu.relaxed(), true);
+        loop {
+            let mut table = locks.processed();
+            if table.is_short && self.shortage.is_none() {
+                return Err(Failure::MustWait);
+            }
+            let layout = table.pools.get(pool).ok_or(Failure::NoPool)?.memory.layout;
+            let cache = table.open_cache(pool, size, on)?;
+            let stream = table.caches[cache].stream;
+            let capacity = match need {
+                Need::Ordinary => table.capacity(pool, size),
+                Need::Urgent => rounded(size),
+            };
+            if let Some(address) = table.take(cache, size, capacity, Search::Thorough) {
+                return Ok((address, stream));
+            }
+            if layout != Layout::Pages {
+                return Ok((self.add_segment(table)?, stream));
+            }
+            let may_fence = std::mem::take(&mut may_fence);
+            let grown = growth::grow(&mut table, cache, size, capacity, need, may_fence);
+            if matches!(grown, Ok(Growth::RequestedFence)) {
+                continue;
+            }
+            let address = grown.map(|_| {
+                let taken = table.take(cache, size, capacity, Search::Thorough);
+                taken.expect("the cache has grown to fit")
+            });
+            let is_due = locks.record_fence(table).fences.is_context_event_due();
+            if is_due {
+                locks.record_fence_for_context(stream);
+            }
+            return Ok((address?, stream));
+        }
+    }
+
+    /// Serves the request from a new segment.
+    fn add_segment(&mut self, table: Table<'_>) -> std::result::Result<usize, Failure> {
+        let Self {
+            locks,
+            pool,
+            size,
+            on,
+            ..
+        } = *self;
+        let mut table = table;
+        let len = growth::plan_segment(&table, pool, size)?;
+        let hooks = table.pools[pool].memory.hooks.clone();
+        let supplier = hooks.as_ref().filter(|hooks| hooks.supplies());
+        let (mut supplied, stream) = (None, on.stream.handle());
+        if let Some(supplier) = supplier {
+            table.pools[pool].pending_bytes += len;
+            drop((table, self.shortage.take()));
+            let address = supply_aligned(&**supplier, len, stream);
+            table = locks.table.lock();
+            table.pools[pool].pending_bytes -= len;
+            supplied = Some(address?.ok_or(Failure::Supplier)?);
+        }
+        // A trim may have closed the cache while the supplier ran.
+        let cache = match table.open_cache(pool, size, on) {
+            Ok(cache) => cache,
+            Err(error) => {
+                drop(table);
+                if let Some((supplier, address)) = supplier.zip(supplied) {
+                    supplier.removing(address, len, stream);
+                }
+                return Err(error.into());
+            }
+        };
+        // The client must hear of the segment, through the hook, before it hears of the block.
+        let was_tracing = std::mem::take(&mut table.tracer.is_tracing);
+        let address = growth::add_segment(&mut table, cache, len, supplied, size);
+        table.tracer.is_tracing = was_tracing;
+        drop((table, self.shortage.take()));
+        let address = address?;
+        let added = hooks
+            .as_ref()
+            .map(|hooks| hooks.added(address, len, stream));
+        let mut table = locks.table.lock();
+        let block = place(table.caches[cache].key, address, size);
+        table.tracer.tell_client(Action::Allocate, block);
+        if let Some(Err(error)) = added {
+            // The segment goes with the next trim, though its pool is in use.
+            table.free(address);
+            let segment = pages::take_idle(&mut table, cache, |extent| extent.start == address);
+            table.unmap_after_sync.extend(segment);
+            return Err(error.into());
+        }
+        Ok(address)
+    }
+
+    /// Tries again for as long as the GPU is full and its other allocators release memory.
+    fn ask_others(&mut self, result: &mut Attempt, effort: Effort) -> Result<()> {
+        if !is_device_full(result) {
+            return Ok(());
+        }
+        self.shortage = None;
+        let budget = &self.locks.budget;
+        let retry = || {
+            let attempt = match effort {
+                Effort::NoWait => Ok(self.lock_shortage().attempt(Need::Urgent)),
+                Effort::MaySync => self.make_room(),
+            };
+            self.shortage = None;
+            Some(attempt).filter(|attempt| !attempt.as_ref().is_ok_and(is_device_full))
+        };
+        if let Some(attempt) = budget.retry(effort, retry) {
+            *result = attempt?;
+        }
+        Ok(())
+    }
+
+    /// Waits and releases, for as long as blocks come free. No other request is served meanwhile,
+    /// so there is an end to that.
+    fn make_room(&mut self) -> Result<Attempt> {
+        let (locks, mut restarts) = (self.locks, 0);
+        loop {
+            let before = self.hold_others_back();
+            release::trim(locks, || self.shortage = None)?;
+            if locks.budget.is_capturing() {
+                self.wait_for_recorded_streams()?;
+            }
+            restarts += usize::from(self.shortage.is_none());
+            self.hold_others_back();
+            let result = self.attempt(Need::Urgent);
+            restarts += usize::from(self.shortage.is_none());
+            let table = locks.table.lock();
+            let may_help = progress(&table) != before || table.holders.streams.has_pending();
+            if !is_short(&result) || !may_help || restarts >= MOST_RESTARTS {
+                return Ok(result);
+            }
+        }
+    }
+
+    /// Returns the progress so far.
+    fn hold_others_back(&mut self) -> i64 {
+        let mut table = self.lock_shortage().locks.table.lock();
+        table.is_short = true;
+        progress(&table)
+    }
+
+    /// Another thread's capture rules out a device sync, but not a wait for events.
+    fn wait_for_recorded_streams(&self) -> Result<()> {
+        let mut never = || false;
+        let mut backoff = Backoff::new(&mut never);
+        while backoff.waited() < LONGEST_WAIT {
+            let mut table = self.locks.table.lock();
+            table.poll_streams()?;
+            if !(table.holders.streams).will_wait_for(self.locks.table.driver(), |_| true) {
+                break;
+            }
+            drop(table);
+            backoff.pause()?;
+        }
+        Ok(())
+    }
+
+    fn may_sync(&self) -> bool {
+        let driver = &self.locks.gpu.driver;
+        let capture = (driver.resolve(self.on.stream)).and_then(|stream| driver.capture(stream));
+        matches!(capture, Ok(Capture::None))
+    }
+
+    fn take_from_use_on_oom_pools(&self) -> Option<Served> {
+        let mut table = self.locks.table.lock();
+        let pools = table.pools.iter().filter(|pool| pool.memory.use_on_oom);
+        let caches = pools.filter_map(|pool| table.find_cache(pool.info.id, self.size, self.on));
+        Vec::from_iter(caches).into_iter().find_map(|cache| {
+            let address = table.take(cache, self.size, rounded(self.size), Search::Thorough)?;
+            Some((address, table.caches[cache].stream))
+        })
+    }
+
+    fn error(&self, failure: Failure) -> Error {
+        let (gpu, _relaxed) = (&self.locks.gpu, self.locks.gpu.relaxed());
+        let memory = gpu.driver.memory(gpu.device);
+        let mut table = self.locks.table.lock();
+        let pool = table.pools.get(self.pool);
+        let pool = pool.map(|pool| (pool.info.clone(), Bytes(pool.reserved.current as usize)));
+        table.release_if_unused(self.pool);
+        let Some((pool, has)) = pool else {
+            return Error::PoolClosed(self.pool.to_string());
+        };
+        let name = &pool.name;
+        let cause = match failure {
+            Failure::Driver(error) => return error.into(),
+            Failure::NoPool => return Error::PoolClosed(name.clone()),
+            Failure::MustWait => unreachable!("a request with the shortage lock waits for none"),
+            Failure::DeviceFull => "Free some tensors, or use a smaller batch".into(),
+            Failure::Limit => format!(
+                "The process may have {}: raise its memory fraction, or free some tensors",
+                Bytes(self.locks.default.limit())
+            ),
+            Failure::PoolLimit => format!(
+                "The pool {name:?} has {has}, and a limit of {}: raise that, or free its tensors",
+                Bytes(pool.limit())
+            ),
+            Failure::SymmetricRegistration => format!(
+                "The pool {name:?} has a symmetric registration, so it cannot grow past its {has}: \
+                 allocate all that it needs before registering it"
+            ),
+            Failure::Supplier => format!("The allocator of {name} refused"),
+        };
+        table.stats.ooms += 1;
+        let all = table.stats.all;
+        let [allocated, active, reserved] =
+            [all.allocated_bytes, all.active_bytes, all.reserved_bytes]
+                .map(|gauge| gauge.current as usize);
+        let free = memory.map_or("an unknown amount".into(), |memory| {
+            format!("{} of {}", Bytes(memory.free), Bytes(memory.total))
+        });
+        // Libraries that retry with a smaller batch look for the first sentence.
+        Error::DeviceOutOfMemory(format!(
+            "CUDA out of memory. Tried to allocate {}. GPU {} has {free} free. pinhold has reserved \
+             {}, of which {} is allocated and {} is held by streams, graphs and collectives. {cause}",
+            Bytes(self.size),
+            gpu.device,
+            Bytes(reserved),
+            Bytes(allocated),
+            Bytes(active - allocated),
+        ))
+    }
+}
+
+fn supply_aligned(
+    supplier: &dyn SegmentHooks,
+    len: usize,
+    stream: usize,
+) -> DriverResult<Option<usize>> {
+    match supplier.supply(len)? {
+        Some(address) if !address.is_multiple_of(GRAIN) => {
+            supplier.removing(address, len, stream);
+            Err(DriverError::new(format!(
+                "a pool's allocator returned {address:#x}, which is not aligned to {GRAIN} bytes"
+            )))
+        }
+        address => Ok(address),
+    }
+}

@@ -1,0 +1,199 @@
+//! Each thread's cache of small freed blocks.
+//!
+//! A cache is behind a lock that is biased to its thread. So a hit costs no atomic instruction,
+//! and limit, trim and stats still see every byte.
+//!
+//! Locks nest in this order: the list of caches, one cache, the block table.
+
+use pinhold_os::sync::{Mutex, lock};
+use pinhold_os::{Owner, Visitor};
+
+use super::batch::Batch;
+use super::block::Block;
+use super::block_table::BlockTable;
+use super::owner_state::OwnerState;
+use super::usage::Usage;
+use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
+use crate::driver::Stream;
+use crate::holds::{StreamEvent, TableLock};
+
+const MAX_BYTES: usize = 1 << 20;
+const CLASSES: usize = class_of(SMALL) + 1;
+
+/// Each capacity has its own size class, so caching wastes nothing on rounding.
+#[inline]
+const fn class_of(capacity: usize) -> usize {
+    if capacity < PAGE {
+        capacity / GRAIN
+    } else {
+        PAGE / GRAIN + capacity / PAGE
+    }
+}
+
+pub(super) struct ThreadCache<H> {
+    bytes: usize,
+    /// Zero while the caches are suspended.
+    max_bytes: usize,
+    /// The hits that the block table has not heard of yet.
+    pub usage: Usage,
+    /// Blocks that nothing holds.
+    lists: [Option<Box<Block<H>>>; CLASSES],
+    batches: Vec<Batch<H>>,
+}
+
+impl<H> ThreadCache<H> {
+    /// A block for a `size` that is small.
+    #[inline(always)]
+    pub fn pop(&mut self, size: usize) -> Option<Box<Block<H>>> {
+        let list = &mut self.lists[class_of(capacity_for(size))];
+        let mut block = list.take()?;
+        *list = block.next.take();
+        block.size = size;
+        block.state.set(OwnerState::Unused);
+        self.bytes -= block.capacity;
+        self.usage.allocated(size, block.capacity);
+        Some(block)
+    }
+
+    /// Takes a freed block, if there is room for it.
+    #[inline(always)]
+    pub fn push(&mut self, block: &mut Option<Box<Block<H>>>) {
+        if let Some(block) = block.take_if(|block| self.bytes + block.capacity <= self.max_bytes) {
+            let state = block.state.get();
+            block.state.set(OwnerState::Unowned);
+            self.bytes += block.capacity;
+            self.usage.requested -= block.size as i64;
+            match state {
+                OwnerState::UsedOn(stream) => self.add_to_batch(block, stream),
+                _ => self.add_to_list(block),
+            }
+        }
+    }
+
+    #[inline]
+    fn add_to_list(&mut self, mut block: Box<Block<H>>) {
+        self.usage.reusable(block.capacity);
+        let list = &mut self.lists[class_of(block.capacity)];
+        block.next = list.take();
+        *list = Some(block);
+    }
+
+    #[inline(never)]
+    fn add_to_batch(&mut self, block: Box<Block<H>>, stream: Stream) {
+        let index = self.batches.iter().position(|batch| batch.stream == stream);
+        let index = index.unwrap_or_else(|| {
+            self.batches.push(Batch::new(stream));
+            self.batches.len() - 1
+        });
+        self.batches[index].push(block);
+    }
+
+    /// The stream of a batch that is full.
+    pub fn wants_event(&mut self) -> Option<Stream> {
+        Some(
+            self.batches
+                .iter()
+                .find(|batch| batch.wants_event())?
+                .stream,
+        )
+    }
+
+    /// Takes the event, unless another thread has emptied its batch meanwhile.
+    pub fn set_event(&mut self, event: &mut Option<StreamEvent>) {
+        for batch in &mut self.batches {
+            if let Some(event) = event.take_if(|event| event.stream == batch.stream) {
+                batch.set_event(event);
+            }
+        }
+    }
+
+    /// Makes the blocks of the finished batches reusable.
+    pub fn poll_batches(&mut self, table: &TableLock<BlockTable>) {
+        let mut batches = std::mem::take(&mut self.batches);
+        for (event, blocks) in (batches.iter_mut()).filter_map(|b| b.take_finished(table.driver()))
+        {
+            blocks.for_each(|block| self.add_to_list(block));
+            table.lock().holders.streams.discard(event);
+        }
+        self.batches = batches;
+    }
+
+    /// Tells the table of everything but the blocks that nothing holds.
+    pub fn report(&mut self, table: &mut BlockTable) {
+        table.usage.append(std::mem::take(&mut self.usage));
+        for batch in self.batches.drain(..) {
+            self.bytes -= batch.hand_over(table);
+        }
+    }
+
+    /// Gives every block back.
+    pub fn flush(&mut self, table: &mut BlockTable) {
+        self.report(table);
+        for list in &mut self.lists {
+            while let Some(mut block) = list.take() {
+                *list = block.next.take();
+                table.take_back_cached(block.id, 0);
+            }
+        }
+        self.bytes = 0;
+    }
+}
+
+/// Every thread's cache of one heap.
+pub(super) struct ThreadCaches<H>(Mutex<List<H>>);
+
+struct List<H> {
+    all: Vec<Visitor<ThreadCache<H>>>,
+    suspensions: usize,
+}
+
+impl<H> List<H> {
+    fn max_bytes(&self) -> usize {
+        if self.suspensions == 0 { MAX_BYTES } else { 0 }
+    }
+}
+
+impl<H: Send + Sync> ThreadCaches<H> {
+    pub fn new() -> Self {
+        let (all, suspensions) = (Vec::new(), 0);
+        Self(Mutex::new(List { all, suspensions }))
+    }
+
+    /// A cache for the calling thread.
+    pub fn add(&self) -> Owner<ThreadCache<H>> {
+        let mut list = lock(&self.0);
+        let cache = Owner::new(ThreadCache {
+            bytes: 0,
+            max_bytes: list.max_bytes(),
+            usage: Usage::default(),
+            lists: [const { None }; CLASSES],
+            batches: Vec::new(),
+        });
+        list.all.push(cache.visitor());
+        cache
+    }
+
+    pub fn remove(&self, cache: &mut Owner<ThreadCache<H>>, table: &TableLock<BlockTable>) {
+        let mut list = lock(&self.0);
+        list.all.retain(|other| !cache.admits(other));
+        cache.with(|cache| cache.flush(&mut table.lock()));
+    }
+
+    pub fn visit(
+        &self,
+        table: &TableLock<BlockTable>,
+        f: fn(&mut ThreadCache<H>, &mut BlockTable),
+    ) {
+        Visitor::visit_all(&lock(&self.0).all, |cache| f(cache, &mut table.lock()));
+    }
+
+    /// While there is any suspension the caches are empty, and the table sees every free at once.
+    pub fn change_suspensions(&self, table: &TableLock<BlockTable>, change: isize) {
+        let mut list = lock(&self.0);
+        list.suspensions = list.suspensions.saturating_add_signed(change);
+        Visitor::visit_all(&list.all, |cache| {
+            cache.max_bytes = list.max_bytes();
+            cache.flush(&mut table.lock());
+        });
+    }
+}
