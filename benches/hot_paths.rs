@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
 use criterion::{BenchmarkId, Criterion, criterion_group, criterion_main};
-use pinhold_core::device::{DeviceAllocator, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Covers, HostAllocator};
 use pinhold_cpu::CpuDriver;
@@ -96,7 +96,7 @@ fn device_paths(criterion: &mut Criterion) {
         let (heap, side) = (all.device(0).unwrap(), gpu.stream());
         // SAFETY: it is a default handle.
         let default = unsafe { StreamRef::new(0, None) };
-        let [own, other] = [default, side.as_ref()].map(|stream| Queue {
+        let [own, other] = [default, side.as_ref()].map(|stream| ClientStream {
             stream,
             lasting: true,
         });

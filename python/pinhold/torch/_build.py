@@ -30,7 +30,7 @@ def compile_flags(torch: TorchBuild) -> list[str]:
 
 def _link_flags(torch: TorchBuild) -> list[str]:
     # No run path: torch has loaded these by then, and a cached library may outlive its folder.
-    libraries = [f"-L{torch.folder / 'lib'}", "-lc10", "-ltorch_cpu"]
+    libraries = [f"-L{torch.folder / 'lib'}", "-lc10", "-lc10_cuda", "-ltorch_cpu"]
     return ["-shared", "-fPIC", "-pthread", "-fvisibility=hidden", *libraries]
 
 
@@ -120,7 +120,7 @@ def build(source: Path, torch: TorchBuild, target: Path, cuda: bool) -> Path:
         output = Path(folder, target.name)
         command = [*compiler, *compile_flags(torch), str(source), *_link_flags(torch)]
         if cuda:
-            command += ["-idirafter", str(find_cuda_headers()), "-lc10_cuda"]
+            command += ["-idirafter", str(find_cuda_headers())]
         failure = _run([*command, "-o", str(output)])
         if failure is not None or not output.exists():
             raise PinholdError(

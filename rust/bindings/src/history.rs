@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use pinhold_core::device::{BlockState, Segment};
+use pinhold_core::device::{BlockState, SegmentInfo};
 use pinhold_core::history::{self, Action};
 use pinhold_core::parts::{self, Ended};
 use pyo3::prelude::*;
@@ -16,16 +16,10 @@ type Id = (u64, u64);
 type Origin = (u64, &'static str, Option<u32>);
 /// The action, address, size, pool, stream, time and the index of the stack.
 type Event = (&'static str, usize, usize, Id, usize, u64, Option<usize>);
-/// The pool, stream, address, whether it is small and paged, and each piece's length, requested
-/// size and state.
-type SegmentRow = (
-    Id,
-    usize,
-    usize,
-    bool,
-    bool,
-    Vec<(usize, usize, &'static str)>,
-);
+/// The length, the requested size and the state.
+type BlockRow = (usize, usize, &'static str);
+/// The pool, stream, address, whether it is small and paged, and its blocks.
+type SegmentRow = (Id, usize, usize, bool, bool, Vec<BlockRow>);
 /// The kind, device, name and number of pools, and the peaks of reserved and active bytes.
 type EndedRow = (&'static str, Option<u32>, String, u64, usize, usize);
 
@@ -56,20 +50,9 @@ pub(crate) fn history_events(py: Python<'_>) -> (Vec<(Origin, Event)>, Vec<Strin
             Action::RemoveSegment => "segment_free",
         };
         let (at, stack) = (event.place, event.stack.as_ref().map(&mut index_of));
-        let pool = (at.pool.0, at.pool.1);
-        let origin = (event.allocator, event.kind, event.device);
-        (
-            origin,
-            (
-                action,
-                at.address,
-                at.size,
-                pool,
-                at.stream,
-                event.micros,
-                stack,
-            ),
-        )
+        let (pool, time) = ((at.pool.0, at.pool.1), event.micros);
+        let row = (action, at.address, at.size, pool, at.stream, time, stack);
+        ((event.allocator, event.kind, event.device), row)
     });
     (rows.collect(), stacks)
 }
@@ -82,19 +65,10 @@ pub(crate) fn device_segments(py: Python<'_>) -> Vec<(u64, SegmentRow)> {
         BlockState::Held => "active_pending_free",
         BlockState::Owned => "active_allocated",
     };
-    let row = |s: Segment| {
-        let pieces = s
-            .pieces
-            .iter()
-            .map(|p| (p.len, p.requested, state(p.state)));
-        (
-            (s.pool.0, s.pool.1),
-            s.stream,
-            s.address,
-            s.small,
-            s.paged,
-            pieces.collect(),
-        )
+    let row = |s: SegmentInfo| {
+        let blocks = (s.blocks.iter()).map(|b| (b.len, b.requested, state(b.state)));
+        let (pool, blocks) = ((s.pool.0, s.pool.1), blocks.collect());
+        (pool, s.stream, s.address, s.small, s.paged, blocks)
     };
     let all = without_gil(py, parts::device_segments).into_iter();
     all.flat_map(|(allocator, segments)| segments.into_iter().map(move |s| (allocator, row(s))))
@@ -104,14 +78,8 @@ pub(crate) fn device_segments(py: Python<'_>) -> Vec<(u64, SegmentRow)> {
 #[pyfunction]
 pub(crate) fn ended_pools() -> Vec<EndedRow> {
     let row = |e: Ended| {
-        (
-            e.kind,
-            e.device,
-            e.name,
-            e.count,
-            e.peak_reserved,
-            e.peak_active,
-        )
+        let (reserved, active) = (e.peak_reserved, e.peak_active);
+        (e.kind, e.device, e.name, e.count, reserved, active)
     };
     parts::ended_pools().into_iter().map(row).collect()
 }

@@ -8,7 +8,7 @@ use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
 
-use pinhold_core::device::{DeviceAllocator, Heap, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{PoolId, Result};
 use pinhold_os::{PerProcess, warn};
@@ -106,7 +106,7 @@ unsafe fn malloc(pool: PoolId, size: isize, device: c_int, stream: *mut c_void) 
         Ok(0) => Ok(0),
         Ok(size) => heap(device)
             .inspect(|heap| heap.offer_to_peers(|| TORCHS.get()?.device(device.into()).ok()))
-            .and_then(|heap| heap.allocate_in(pool, size, Queue { stream, lasting }))
+            .and_then(|heap| heap.allocate_in(pool, size, ClientStream { stream, lasting }))
             .map_err(|error| complain(error.to_string())),
         Err(_) => {
             complain(format!("a size cannot be negative, but is {size}"));

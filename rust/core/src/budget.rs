@@ -8,13 +8,12 @@ use std::sync::{Arc, TryLockError, Weak};
 use std::time::Duration;
 
 use pinhold_os::PerProcess;
-use pinhold_os::sync::{Mutex, MutexGuard, RwLock, sleep};
+use pinhold_os::sync::{Mutex, MutexGuard, RwLock, lock, sleep};
 
 use crate::driver::DeviceDriver;
-use pinhold_os::sync::lock;
 
 /// Other threads may take what is released, and other processes unmap late. This ends the retries.
-const MOST_ROUNDS: usize = 12;
+pub const MOST_ROUNDS: usize = 12;
 const POLL: Duration = Duration::from_micros(100);
 
 /// What releasing memory may cost.

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinhold_os::sync::Mutex;
+use pinhold_os::sync::{Mutex, lock};
 use pinhold_os::{PerProcess, Process};
 
 use crate::driver::{Capture, Driver, DriverError, Event, Relaxed, StreamRef};
@@ -10,7 +10,6 @@ use crate::error::{Error, Result};
 use crate::registry::{self, Allocator};
 use crate::types::Covers;
 use crate::wait::{Backoff, Interrupt};
-use pinhold_os::sync::lock;
 
 /// The point in a stream's work at which a collective is done.
 struct Finish {

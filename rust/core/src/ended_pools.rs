@@ -1,12 +1,11 @@
 //! The peaks of pools that are gone, for a report at exit.
 
 use pinhold_os::PerProcess;
-use pinhold_os::sync::{Mutex, MutexGuard};
+use pinhold_os::sync::{Mutex, MutexGuard, lock};
 
 use crate::info::PoolInfo;
 use crate::stats::Stats;
 use crate::types::Role;
-use pinhold_os::sync::lock;
 
 /// A program may name a pool after each request.
 const MOST_ROWS: usize = 64;

@@ -6,12 +6,11 @@ use std::sync::{Arc, OnceLock};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use pinhold_os::PerProcess;
-use pinhold_os::sync::{Mutex, MutexGuard};
+use pinhold_os::sync::{Mutex, MutexGuard, lock};
 use rustc_hash::FxHashSet;
 
 use crate::info::AllocatorInfo;
 use crate::types::PoolId;
-use pinhold_os::sync::lock;
 
 /// How many events of other threads may come between an allocation and its stack.
 const STACK_LAG: usize = 256;
@@ -108,11 +107,29 @@ pub fn note(allocator: &AllocatorInfo, action: Action, place: Place) {
     }
 }
 
+/// Notes a block that has no pool or stream of its own, if a history is kept.
+#[inline]
+pub fn note_block(allocator: &AllocatorInfo, action: Action, address: usize, size: usize) {
+    if is_on() {
+        let (pool, stream) = (PoolId::DEFAULT, 0);
+        note(
+            allocator,
+            action,
+            Place {
+                address,
+                size,
+                pool,
+                stream,
+            },
+        );
+    }
+}
+
 /// Notes a block's allocation and the calling thread's stack. No lock may be held.
 #[inline]
 pub fn note_allocated(allocator: &AllocatorInfo, address: usize, size: usize) {
     if is_on() {
-        note(allocator, Action::Allocate, Place::new(address, size));
+        note_block(allocator, Action::Allocate, address, size);
         add_stack(address);
     }
 }
@@ -135,16 +152,6 @@ pub fn add_stack(address: usize) {
     }
     if log.stacks.len() > 2 * log.stacks_after_pruning + STACK_LAG {
         log.prune_stacks();
-    }
-}
-
-impl Place {
-    pub fn new(address: usize, size: usize) -> Self {
-        Self {
-            address,
-            size,
-            ..Self::default()
-        }
     }
 }
 

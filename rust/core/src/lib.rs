@@ -89,7 +89,7 @@ pub use wait::Interrupt;
 pub mod parts {
     pub use crate::address_map::AddressMap;
     pub use crate::arena::{Arena, GRAIN, PAGE, Search, Span, capacity_for};
-    pub use crate::budget::{Budget, Effort, Reclaim};
+    pub use crate::budget::{Budget, Effort, MOST_ROUNDS, Reclaim};
     pub use crate::ended_pools::{Ended, ended_pools, note_ended};
     pub use crate::holds::{
         Fence, Fences, HoldTracker, Holders, Holds, Keys, PendingEvent, TableLock,
@@ -98,7 +98,7 @@ pub mod parts {
     pub use crate::registry::{Allocator, add_allocator, device_segments, process_events_briefly};
     pub use crate::report::{PoolUsage, UsageByPool};
     pub use crate::vmm::{Gpu, PageMapping, Peers, PhysicalPage};
-    pub use crate::wait::Backoff;
+    pub use crate::wait::{Backoff, LONGEST_WAIT};
 }
 
 #[cfg(test)]

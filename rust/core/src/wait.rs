@@ -15,7 +15,7 @@ pub type Interrupt<'a> = &'a mut dyn FnMut() -> bool;
 
 /// A stream can wait on something that the allocating thread would do next, so even the wait for
 /// pending copies has an end.
-pub(crate) const LONGEST_WAIT: Duration = Duration::from_secs(60);
+pub const LONGEST_WAIT: Duration = Duration::from_secs(60);
 
 /// Short copies end within this, and a sleep would overshoot them.
 const SPIN: Duration = Duration::from_micros(200);

@@ -11,45 +11,46 @@ use pinhold_core::driver::{
 use pinhold_os::{Mapping, PageFile, Region, page_size};
 use slotmap::{DefaultKey, Key, KeyData};
 
-use crate::gpu::{CpuDriver, FIRST_STREAM, Place};
+use crate::copies::{Copy, Place};
+use crate::gpu::{CpuDriver, FIRST_STREAM};
 use crate::machine::{
-    CONTEXT, Call, Copy, EventState, GraphState, MODE, Machine, OWN_STREAM, PRIMARY, Work,
+    CONTEXT, Call, EventState, GraphState, MODE, Machine, OWN_STREAM, PRIMARY, Pinned, Work,
 };
 
-impl CpuDriver {
-    fn pin(
-        &self,
-        call: Call,
-        address: usize,
-        len: usize,
-        owned: Option<Mapping>,
-    ) -> DriverResult<()> {
-        let most = self.largest_registration();
-        let mut machine = self.machine();
-        machine.enter(call)?;
-        if len > most {
-            return Err(DriverError {
-                out_of_memory: true,
-                message: "the registration is too large".into(),
-            });
-        }
-        if machine.has_pinned(address..address + len) {
-            return Err(DriverError::new("the addresses are already registered"));
-        }
-        machine.pinned.insert(address, (len, owned));
-        Ok(())
+fn pin(gpu: &CpuDriver, call: Call, address: usize, pinned: Pinned) -> DriverResult<()> {
+    let most = gpu.largest_registration();
+    let mut machine = gpu.machine();
+    machine.enter(call)?;
+    if pinned.len > most {
+        return Err(DriverError::out_of_memory("the registration is too large"));
     }
+    if machine.has_pinned(address..address + pinned.len) {
+        return Err(DriverError::new("the addresses are already registered"));
+    }
+    machine.pinned.insert(address, pinned);
+    Ok(())
+}
 
-    fn unpin(&self, call: Call, address: usize) -> DriverResult<()> {
-        self.wait_until_unblocked();
-        let mut machine = self.machine();
-        machine.enter(call)?;
-        machine.read_only.remove(&address);
-        let removed = machine.pinned.remove(&address);
-        removed
-            .map(drop)
-            .ok_or_else(|| DriverError::new("the address is not registered"))
-    }
+fn pin_mapping(gpu: &CpuDriver, call: Call, mapping: &Mapping, len: usize) -> DriverResult<()> {
+    let (address, mapping, read_only) = (mapping.address(), Some(mapping.clone()), false);
+    pin(
+        gpu,
+        call,
+        address,
+        Pinned {
+            len,
+            mapping,
+            read_only,
+        },
+    )
+}
+
+fn unpin(gpu: &CpuDriver, call: Call, address: usize) -> DriverResult<()> {
+    gpu.wait_until_unblocked();
+    let mut machine = gpu.machine();
+    machine.enter(call)?;
+    let removed = machine.pinned.remove(&address).map(drop);
+    removed.ok_or_else(|| DriverError::new("the address is not registered"))
 }
 
 fn key_of(event: &Event) -> DefaultKey {
@@ -83,7 +84,7 @@ impl Driver for CpuDriver {
     }
 
     fn register(&self, mapping: &Mapping) -> DriverResult<()> {
-        self.pin(Call::Register, mapping.address(), mapping.size(), None)
+        pin_mapping(self, Call::Register, mapping, mapping.size())
     }
 
     fn largest_registration(&self) -> usize {
@@ -91,7 +92,7 @@ impl Driver for CpuDriver {
     }
 
     fn unregister(&self, mapping: &Mapping) -> DriverResult<()> {
-        self.unpin(Call::Unregister, mapping.address())
+        unpin(self, Call::Unregister, mapping.address())
     }
 
     fn register_in_place(&self, bytes: Range<usize>, read_only: bool) -> Result<(), RegisterError> {
@@ -103,29 +104,36 @@ impl Driver for CpuDriver {
             (Region::Private | Region::PrivateReadOnly, true) => panic!("CUDA would hang"),
             _ => return Err(DriverError::new("the mapping does not allow that access").into()),
         }
-        self.pin(Call::Register, bytes.start, bytes.len(), None)?;
-        if read_only {
-            self.machine().read_only.insert(bytes.start);
-        }
-        Ok(())
+        let (len, mapping) = (bytes.len(), None);
+        Ok(pin(
+            self,
+            Call::Register,
+            bytes.start,
+            Pinned {
+                len,
+                mapping,
+                read_only,
+            },
+        )?)
     }
 
     /// It does not wait, so that a missing hold shows.
     fn unregister_in_place(&self, address: usize) -> DriverResult<()> {
-        self.unpin(Call::Unregister, address)
+        unpin(self, Call::Unregister, address)
     }
 
     fn allocate_pinned(&self, len: usize) -> DriverResult<usize> {
-        let file = PageFile::sealed(len.next_multiple_of(page_size()));
+        let pages = len.checked_next_multiple_of(page_size());
+        let file =
+            PageFile::sealed(pages.ok_or_else(|| DriverError::out_of_memory("it is too large"))?);
         let mapping = file.and_then(|(file, all)| file.map(&[all]));
         let mapping = mapping.map_err(|error| DriverError::os("mapping pages", &error))?;
-        let address = mapping.address();
-        self.pin(Call::AllocatePinned, address, len, Some(mapping))?;
-        Ok(address)
+        pin_mapping(self, Call::AllocatePinned, &mapping, len)?;
+        Ok(mapping.address())
     }
 
     fn free_pinned(&self, address: usize) -> DriverResult<()> {
-        self.unpin(Call::FreePinned, address)
+        unpin(self, Call::FreePinned, address)
     }
 
     /// A handle that is not a simulated stream's stands for a stream with no work.
@@ -168,7 +176,7 @@ impl Driver for CpuDriver {
         if machine.lies_about_graphs {
             done();
         } else {
-            captured_graph(machine, stream)?.life.watch(done);
+            captured_graph(machine, stream)?.watchers.watch(done);
         }
         Ok(())
     }

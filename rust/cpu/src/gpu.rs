@@ -4,12 +4,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, PoisonError};
 
 use pinhold_core::driver::{Context, Stream, StreamRef};
-use pinhold_core::parts::Pace;
+use pinhold_core::parts::Backoff;
 use pinhold_os::PerProcess;
 use pinhold_os::sync::{Mutex, MutexGuard};
 
+use crate::copies::{Copy, Place};
+use crate::devices::DeviceCall;
 use crate::machine::{
-    CONTEXT, Call, Copy, GraphState, Machine, OWN_STREAM, SimulationError, StreamState, Work,
+    CONTEXT, Call, GraphState, Machine, OWN_STREAM, SimulationError, StreamState, Work,
 };
 
 /// Handles are unique in the process, and are no valid address, so any other driver refuses them.
@@ -18,7 +20,7 @@ static NEXT_STREAM: AtomicUsize = AtomicUsize::new(FIRST_STREAM);
 
 /// A simulated GPU. Clones are the same GPU.
 #[derive(Clone, Default)]
-pub struct CpuDriver(Arc<PerProcess<Mutex<Machine>>>);
+pub struct CpuDriver(pub(crate) Arc<PerProcess<Mutex<Machine>>>);
 
 impl CpuDriver {
     pub(crate) fn machine(&self) -> MutexGuard<'_, Machine> {
@@ -31,12 +33,12 @@ impl CpuDriver {
     /// Tries until there is a result, and lets other threads in between the tries.
     pub(crate) fn persist<T>(&self, mut attempt: impl FnMut(&mut Machine) -> Option<T>) -> T {
         let mut never = || false;
-        let mut pace = Pace::new(&mut never);
+        let mut backoff = Backoff::new(&mut never);
         loop {
             if let Some(result) = attempt(&mut self.machine()) {
                 return result;
             }
-            let _ = pace.pause();
+            let _ = backoff.pause();
         }
     }
 
@@ -49,7 +51,7 @@ impl CpuDriver {
     }
 
     /// Runs `body` as if behind a long kernel: meanwhile, creating or recording an event, unpinning,
-    /// unmapping and draining block.
+    /// unmapping and a device sync block.
     #[doc(hidden)]
     pub fn while_blocked<T>(&self, body: impl FnOnce() -> T) -> T {
         self.machine().is_blocked = true;
@@ -99,34 +101,39 @@ impl CpuDriver {
     }
 }
 
-/// Simulated device memory. Clones are the same memory.
-#[derive(Clone)]
-pub struct DeviceBuffer(Arc<Mutex<Vec<u8>>>);
-
-impl DeviceBuffer {
-    /// Device memory that starts as `bytes`.
-    pub fn new(bytes: Vec<u8>) -> Self {
-        Self(Arc::new(Mutex::new(bytes)))
+#[doc(hidden)]
+impl CpuDriver {
+    /// Gives the machine `count` devices of `bytes_each`. It starts with two of 16 GiB.
+    pub fn set_devices(&self, count: u32, bytes_each: usize) {
+        let devices = &mut self.machine().devices;
+        (devices.count, devices.bytes_each) = (count, bytes_each);
     }
 
-    /// The contents, without the copies that are still queued.
-    pub fn bytes(&self) -> MutexGuard<'_, Vec<u8>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    /// How often `call` has been made.
+    pub fn device_calls(&self, call: DeviceCall) -> usize {
+        self.machine().devices.faults[call as usize].calls
     }
 
-    /// Length in bytes.
-    pub fn size(&self) -> usize {
-        self.bytes().len()
+    /// Lets `after` more of `call` succeed, and then fails `times` of them.
+    pub fn fail_device(&self, call: DeviceCall, after: usize, times: usize) {
+        self.machine().devices.faults[call as usize].arm(after, times);
     }
-}
 
-/// One end of a copy.
-#[derive(Clone)]
-pub enum Place {
-    /// Pinned memory, or a device allocator's, at this address.
-    Host(usize),
-    /// The start of a device buffer.
-    Device(DeviceBuffer),
+    /// Whether `device` may use the device memory at `address`.
+    pub fn can_access(&self, device: u32, address: usize) -> bool {
+        let devices = &self.machine().devices;
+        (devices.mapping_at(address)).is_some_and(|(_, at)| at.granted.contains(&device))
+    }
+
+    /// The number of reservations, pages and mappings that have not been given back.
+    pub fn live_device_objects(&self) -> [usize; 3] {
+        let devices = &self.machine().devices;
+        [
+            devices.reserved.len(),
+            devices.pages.len(),
+            devices.mapped.len(),
+        ]
+    }
 }
 
 /// A queue of copies.
@@ -235,7 +242,9 @@ impl SimulatedStream {
         let machine = &mut *self.gpu.machine();
         let state = graph.finished(machine)?;
         let work = state.work.iter().cloned();
-        let replay: Vec<_> = work.map(|work| (work, Some(state.life.clone()))).collect();
+        let replay: Vec<_> = work
+            .map(|work| (work, Some(state.watchers.clone())))
+            .collect();
         self.state(machine).queue.extend(replay);
         Ok(())
     }

@@ -4,13 +4,17 @@
 //! queued copies run only when told to, so reuse that comes too early always shows in the data.
 //! It is strict, and fails what CUDA fails. It can also inject faults.
 
+mod copies;
+mod device_driver;
+mod devices;
 mod driver;
+mod faults;
 mod gpu;
 mod machine;
-mod memory;
 mod sharing;
 
-pub use gpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
-pub use machine::{Call, SimulationError};
+pub use copies::{DeviceBuffer, Place};
 #[doc(hidden)]
-pub use memory::DeviceCall;
+pub use devices::DeviceCall;
+pub use gpu::{CpuDriver, Graph, SimulatedStream};
+pub use machine::{Call, SimulationError};

@@ -1,19 +1,20 @@
 //! The state of the simulated GPU, and the rules that it enforces.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::fmt;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
-use pinhold_core::driver::Step;
-use pinhold_core::driver::{CaptureMode, Context, DriverError, DriverResult};
+use pinhold_core::driver::{CaptureMode, Context, DriverError, DriverResult, Step};
 use pinhold_os::Mapping;
-use pinhold_os::sync::thread_local;
+use pinhold_os::sync::{lock_anyway, thread_local};
 use slotmap::{DefaultKey, SlotMap};
 
-use crate::gpu::Place;
-use crate::memory::Cards;
+use crate::copies::{Copy, Place};
+use crate::devices::Devices;
+use crate::faults::Faults;
 
 /// The driver calls that can be counted and made to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,13 +42,6 @@ pub enum SimulationError {
     Capture(&'static str),
 }
 
-#[derive(Clone)]
-pub(crate) struct Copy {
-    pub to: Place,
-    pub from: Place,
-    pub len: usize,
-}
-
 /// What a stream runs.
 #[derive(Clone)]
 pub(crate) enum Work {
@@ -63,7 +57,7 @@ pub(crate) enum Work {
 #[derive(Default)]
 pub(crate) struct StreamState {
     /// A replay's work keeps its graph alive.
-    pub queue: VecDeque<(Work, Option<Arc<Life>>)>,
+    pub queue: VecDeque<(Work, Option<Arc<Watchers>>)>,
     /// How much work has run.
     pub done: usize,
     pub capture: Option<u64>,
@@ -85,16 +79,15 @@ pub(crate) enum EventState {
 
 /// Tells a graph's watchers when the graph and its replays are over.
 #[derive(Default)]
-pub(crate) struct Life(Mutex<Vec<Box<dyn FnOnce() + Send>>>);
+pub(crate) struct Watchers(Mutex<Vec<Box<dyn FnOnce() + Send>>>);
 
-impl Life {
+impl Watchers {
     pub fn watch(&self, done: Box<dyn FnOnce() + Send>) {
-        let mut watchers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        watchers.push(done);
+        lock_anyway(&self.0).push(done);
     }
 }
 
-impl Drop for Life {
+impl Drop for Watchers {
     fn drop(&mut self) {
         let watchers = self.0.get_mut().unwrap_or_else(PoisonError::into_inner);
         watchers.drain(..).for_each(|done| done());
@@ -104,36 +97,23 @@ impl Drop for Life {
 #[derive(Default)]
 pub(crate) struct GraphState {
     pub work: Vec<Work>,
-    pub life: Arc<Life>,
+    pub watchers: Arc<Watchers>,
     /// The streams that have forked from the capture and not joined it again.
     pub branches: Vec<usize>,
     pub capturing: bool,
     pub broken: bool,
 }
 
-/// The count of one kind of call, and the injected faults.
-#[derive(Default)]
-pub(crate) struct Faults {
-    pub calls: usize,
-    /// The numbers of the calls that fail.
-    failing: Range<usize>,
+pub(crate) struct Pinned {
+    pub len: usize,
+    /// Keeps the bytes mapped. For those that were registered in place, their owner does.
+    pub mapping: Option<Mapping>,
+    pub read_only: bool,
 }
 
-impl Faults {
-    pub fn arm(&mut self, after: usize, times: usize) {
-        let first = self.calls + after;
-        self.failing = first..first.saturating_add(times);
-    }
-
-    pub fn count(&mut self, call: impl fmt::Debug, out_of_memory: bool) -> DriverResult<()> {
-        self.calls += 1;
-        if self.failing.contains(&(self.calls - 1)) {
-            return Err(DriverError {
-                out_of_memory,
-                message: format!("{call:?} failed by an injected fault"),
-            });
-        }
-        Ok(())
+impl Pinned {
+    fn holds_atomics(&self) -> bool {
+        self.mapping.as_ref().is_some_and(Mapping::holds_atomics)
     }
 }
 
@@ -149,10 +129,8 @@ thread_local! {
 
 #[derive(Default)]
 pub(crate) struct Machine {
-    /// Lengths by address, with the mapping where the driver allocated it.
-    pub pinned: BTreeMap<usize, (usize, Option<Mapping>)>,
-    /// The starts of those that no copy may write.
-    pub read_only: HashSet<usize>,
+    /// By their addresses.
+    pub pinned: BTreeMap<usize, Pinned>,
     pub streams: HashMap<usize, StreamState>,
     /// A handle has a generation, so that a destroyed one is caught.
     pub events: SlotMap<DefaultKey, EventState>,
@@ -163,7 +141,7 @@ pub(crate) struct Machine {
     pub largest_registration: Option<usize>,
     /// Whether the calls that can block on a GPU do so now.
     pub is_blocked: bool,
-    pub cards: Cards,
+    pub devices: Devices,
     faults: [Faults; Call::QueryEvent as usize + 1],
 }
 
@@ -223,9 +201,7 @@ impl Machine {
             }
         }
         if let Place::Host(to) = copy.to
-            && let Some((start, (len, _))) = self.pinned.range(..=to).next_back()
-            && to < start + len
-            && self.read_only.contains(start)
+            && self.pinned_at(to, 1).is_some_and(|pinned| pinned.read_only)
         {
             return Err(SimulationError::Copy("the copy's destination is read-only"));
         }
@@ -234,13 +210,17 @@ impl Machine {
 
     pub fn has_pinned(&self, bytes: Range<usize>) -> bool {
         let nearest = self.pinned.range(..bytes.end).next_back();
-        nearest.is_some_and(|(start, (len, _))| start + len > bytes.start)
+        nearest.is_some_and(|(start, pinned)| start + pinned.len > bytes.start)
     }
 
-    pub fn is_usable(&self, address: usize, len: usize) -> bool {
-        let nearest = self.pinned.range(..=address).next_back();
-        nearest.is_some_and(|(start, (pinned, _))| address + len <= start + pinned)
-            || len > 0 && self.cards.covers(address, len)
+    fn pinned_at(&self, address: usize, len: usize) -> Option<&Pinned> {
+        let (start, pinned) = self.pinned.range(..=address).next_back()?;
+        (address.checked_add(len)? <= start + pinned.len).then_some(pinned)
+    }
+
+    fn is_usable(&self, address: usize, len: usize) -> bool {
+        (self.pinned_at(address, len)).is_some_and(|pinned| !pinned.holds_atomics())
+            || len > 0 && self.devices.covers(address, len)
     }
 
     /// Adds to the stream's queue, or to the graph that it is capturing.
@@ -259,6 +239,30 @@ impl Machine {
             Work::Step(step) => self.step(*step),
             Work::After { .. } => Some(Ok(())),
         }
+    }
+
+    /// `None` if the step has to wait.
+    pub fn step(&self, step: Step) -> Option<Result<(), SimulationError>> {
+        let (Step::Write { address, .. } | Step::Await { address, .. }) = step;
+        if !address.is_multiple_of(4)
+            || !self
+                .pinned_at(address & !7, 8)
+                .is_some_and(Pinned::holds_atomics)
+        {
+            return Some(Err(SimulationError::Copy("a flag is not in pinned memory")));
+        }
+        // SAFETY: the word is aligned, mapped and only used as an atomic, and the machine's lock keeps it so.
+        let word = |address: usize| unsafe { AtomicU32::from_ptr(address as *mut u32) };
+        match step {
+            Step::Write { value, .. } => word(address).store(value, Ordering::Release),
+            Step::Await { any_of, .. } => {
+                let half = |at| u64::from(word(address & !7 | at).load(Ordering::Acquire));
+                if (half(4) << 32 | half(0)) & any_of == 0 {
+                    return None;
+                }
+            }
+        }
+        Some(Ok(()))
     }
 
     fn copy(&self, copy: &Copy) -> Result<(), SimulationError> {

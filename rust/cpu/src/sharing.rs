@@ -1,7 +1,6 @@
 //! Simulated symmetric memory: real shared pages, and simulated streams that wait on real flags.
 
 use std::os::fd::OwnedFd;
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use pinhold_core::device::{DeviceDriver, PageHandle};
 use pinhold_core::driver::{Content, SharingDriver, Step};
@@ -9,31 +8,8 @@ use pinhold_core::driver::{Context, Driver, DriverError, DriverResult, Stream, S
 use pinhold_os::{Mapping, PageFile};
 
 use crate::driver::handle_of;
-use crate::gpu::FIRST_STREAM;
-use crate::machine::{Machine, Work};
-use crate::{CpuDriver, SimulationError};
-
-impl Machine {
-    /// `None` if the step has to wait.
-    pub fn step(&self, step: Step) -> Option<Result<(), SimulationError>> {
-        let (Step::Write { address, .. } | Step::Await { address, .. }) = step;
-        if !address.is_multiple_of(4) || !self.is_usable(address & !7, 8) {
-            return Some(Err(SimulationError::Copy("a flag is not in pinned memory")));
-        }
-        // SAFETY: the word is aligned and mapped, and the machine's lock keeps it so.
-        let word = |address: usize| unsafe { AtomicU32::from_ptr(address as *mut u32) };
-        match step {
-            Step::Write { value, .. } => word(address).store(value, Ordering::Release),
-            Step::Await { any_of, .. } => {
-                let half = |at| u64::from(word(address & !7 | at).load(Ordering::Acquire));
-                if (half(4) << 32 | half(0)) & any_of == 0 {
-                    return None;
-                }
-            }
-        }
-        Some(Ok(()))
-    }
-}
+use crate::gpu::{CpuDriver, FIRST_STREAM};
+use crate::machine::Work;
 
 impl SharingDriver for CpuDriver {
     fn current_device(&self) -> DriverResult<u32> {
@@ -52,16 +28,16 @@ impl SharingDriver for CpuDriver {
     }
 
     fn create_shared_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
-        let cards = &mut self.machine().cards;
-        cards.admit(device, len)?;
+        let devices = &mut self.machine().devices;
+        devices.admit(device, len)?;
         let made = PageFile::sealed(len);
         let (file, all) = made.map_err(|error| DriverError::os("creating a page", &error))?;
-        Ok(cards.add_page(device, Some(file), all))
+        Ok(devices.add_page(device, Some(file), all))
     }
 
     fn export_page(&self, _: u32, page: &PageHandle) -> DriverResult<OwnedFd> {
-        let cards = &self.machine().cards;
-        let file = cards.own_file(page.0);
+        let devices = &self.machine().devices;
+        let file = devices.own_file(page.0);
         let file = file.ok_or_else(|| DriverError::new("the page cannot be shared"))?;
         (file.share()).map_err(|error| DriverError::os("exporting a page", &error))
     }
@@ -69,7 +45,7 @@ impl SharingDriver for CpuDriver {
     fn import_page(&self, device: u32, file: OwnedFd, len: usize) -> DriverResult<PageHandle> {
         let checked = PageFile::received(file, len);
         let (file, all) = checked.map_err(|error| DriverError::os("importing a page", &error))?;
-        Ok(self.machine().cards.add_page(device, Some(file), all))
+        Ok(self.machine().devices.add_page(device, Some(file), all))
     }
 
     fn register_flags(&self, _: u32, flags: &Mapping) -> DriverResult<()> {
@@ -94,7 +70,7 @@ impl SharingDriver for CpuDriver {
             Content::Words(words) => words.iter().flat_map(|word| word.to_ne_bytes()).collect(),
         };
         let machine = self.machine();
-        if !machine.cards.covers(address, bytes.len()) {
+        if !machine.devices.covers(address, bytes.len()) {
             return Err(DriverError::new("the addresses are not device memory"));
         }
         // SAFETY: the range is mapped, and the machine's lock keeps it so.

@@ -3,12 +3,13 @@
 use std::ptr;
 use std::sync::{Mutex, OnceLock};
 
-use cudarc::driver::sys::{CUcontext, CUdevice, CUlimit};
+use cudarc::driver::sys::{CUdevice, CUlimit};
 use pinhold_core::device::CurrentContext;
 use pinhold_core::driver::{Context, DriverError, DriverResult};
 
+use crate::handles::{checked_context, known_context};
 use crate::library::{self, Device, call};
-use crate::memory::PageKind;
+use crate::pages::PageKind;
 
 /// A visible GPU.
 pub(crate) struct Gpu {
@@ -20,7 +21,7 @@ pub(crate) struct Gpu {
     pub page_kind: OnceLock<PageKind>,
     /// For pinhold's own writes. It waits for no other stream, and is never destroyed.
     pub own_stream: OnceLock<usize>,
-    /// The address of the byte that the next drain frees.
+    /// The address of the byte that the next device sync frees.
     pub kept_byte: Mutex<Option<u64>>,
 }
 
@@ -32,7 +33,7 @@ impl Gpu {
         let mut context = ptr::null_mut();
         // SAFETY: the pointer is to a live local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.handle)) }?;
-        Ok(*self.primary.get_or_init(|| Context(context as usize)))
+        Ok(*self.primary.get_or_init(|| known_context(context)))
     }
 
     /// The thread's context, and what it is to this GPU.
@@ -91,7 +92,7 @@ impl Gpu {
             }
             call!(cuCtxPopCurrent_v2(&mut context))?;
         }
-        Ok(Context(context as usize))
+        Ok(known_context(context))
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -181,16 +182,16 @@ pub(crate) fn current() -> DriverResult<Option<Context>> {
     let mut context = ptr::null_mut();
     // SAFETY: the pointer is to a live local.
     unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
-    Ok((!context.is_null()).then_some(Context(context as usize)))
+    Ok((!context.is_null()).then(|| known_context(context)))
 }
 
-/// Runs `f` with `context`, which came from the driver, as the thread's.
+/// Runs `f` with `context` as the thread's.
 pub(crate) fn inside<T>(context: Context, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
     if current()? == Some(context) {
         return f();
     }
-    // SAFETY: the context is a retained one, or that of a live stream.
-    unsafe { call!(cuCtxPushCurrent_v2(context.0 as CUcontext)) }?;
+    // SAFETY: the driver gave the context, which is a retained one or that of a live stream.
+    unsafe { call!(cuCtxPushCurrent_v2(checked_context(context)?)) }?;
     let result = f();
     let mut popped = ptr::null_mut();
     // SAFETY: this undoes the push above.

@@ -4,54 +4,39 @@
 //! the same work, that of peers too, and spares a capture on another stream, which
 //! `cuCtxSynchronize` would break. A release is most needed when no byte is free, so one is kept.
 
-use std::sync::{MutexGuard, PoisonError};
-
-use pinhold_core::device::DeviceDriver;
 use pinhold_core::driver::{Context, DriverResult};
+use pinhold_os::sync::lock_anyway;
 
-use crate::CudaDriver;
 use crate::context::{Gpu, inside};
 use crate::library::call;
 
-impl Gpu {
-    /// After a failure, the next page or release tries again.
-    pub(crate) fn keep_a_byte(&self) {
-        let mut kept = self.kept_byte();
-        *kept = kept.or_else(|| self.primary().and_then(allocate_a_byte).ok());
-    }
-
-    fn kept_byte(&self) -> MutexGuard<'_, Option<u64>> {
-        (self.kept_byte.lock()).unwrap_or_else(PoisonError::into_inner)
-    }
+/// After a failure, the next page or release tries again.
+pub(crate) fn keep_a_byte(gpu: &Gpu) {
+    let mut kept = lock_anyway(&gpu.kept_byte);
+    *kept = kept.or_else(|| gpu.primary().and_then(allocate_a_byte).ok());
 }
 
-impl CudaDriver {
-    pub(crate) fn wait_as_a_free_does(&self, device: u32) -> DriverResult<()> {
-        let gpu = self.gpus.get(device)?;
-        // The primary context's work includes that of its green contexts, and of no other.
-        if let Some(context) = gpu.secondary() {
-            allocate_a_byte(context)
-                .map_or_else(|_| synchronize(context), |byte| free(context, byte))?;
-        }
-        let primary = gpu.primary()?;
-        let kept = gpu.kept_byte().take();
-        match kept.or_else(|| allocate_a_byte(primary).ok()) {
-            Some(byte) => free(primary, byte)?,
-            None => self.synchronize_with_peers(device)?,
-        }
-        gpu.keep_a_byte();
-        Ok(())
+pub(crate) fn wait_as_a_free_does<'a>(
+    gpu: &'a Gpu,
+    peers: impl FnOnce() -> Vec<&'a Gpu>,
+) -> DriverResult<()> {
+    // The primary context's work includes that of its green contexts, and of no other.
+    if let Some(context) = gpu.secondary() {
+        allocate_a_byte(context)
+            .map_or_else(|_| synchronize(context), |byte| free(context, byte))?;
     }
-
-    fn synchronize_with_peers(&self, device: u32) -> DriverResult<()> {
-        for device in [device].into_iter().chain(self.peers(device)) {
-            let gpu = self.gpus.get(device)?;
-            if gpu.is_in_use() {
-                synchronize(gpu.primary()?)?;
-            }
-        }
-        Ok(())
+    let primary = gpu.primary()?;
+    let kept = lock_anyway(&gpu.kept_byte).take();
+    match kept.or_else(|| allocate_a_byte(primary).ok()) {
+        Some(byte) => free(primary, byte)?,
+        None => ([gpu]
+            .into_iter()
+            .chain(peers())
+            .filter(|gpu| gpu.is_in_use()))
+        .try_for_each(|gpu| synchronize(gpu.primary()?))?,
     }
+    keep_a_byte(gpu);
+    Ok(())
 }
 
 fn allocate_a_byte(context: Context) -> DriverResult<u64> {

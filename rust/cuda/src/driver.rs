@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use cudarc::driver::sys::{
     self, CUevent, CUgraph, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
@@ -14,9 +14,11 @@ use pinhold_core::driver::{
     Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION,
     RegisterError, SeenNodes, Stream, StreamRef,
 };
+use pinhold_os::sync::lock_anyway;
 use pinhold_os::{Mapping, Placement, page_size, populate};
 
 use crate::context::{self, Gpu, Gpus, inside};
+use crate::handles::{EVENTS, known_context};
 use crate::library::{self, call, check};
 use crate::symbols::raw_call;
 use crate::{nodes, user_objects};
@@ -45,10 +47,6 @@ impl CudaDriver {
                 })
             })
             .transpose()
-    }
-
-    fn bases(&self) -> MutexGuard<'_, HashMap<usize, usize>> {
-        self.bases.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// The memory is then known to every context, but unpinning it waits for `context` alone.
@@ -94,12 +92,21 @@ pub(crate) fn with_stream<T>(
     stream: Stream,
     f: impl FnOnce(CUstream) -> DriverResult<T>,
 ) -> DriverResult<T> {
-    let handle = stream.handle() as CUstream;
-    if stream.handle() <= Stream::PER_THREAD {
-        inside(stream.context(), || f(handle))
-    } else {
-        f(handle)
+    match stream.handle() {
+        handle @ ..=Stream::PER_THREAD => inside(stream.context(), || f(handle as CUstream)),
+        handle => f(checked_stream(handle)?),
     }
+}
+
+/// A handle is a pointer that the driver follows unchecked, so this refuses what cannot be one.
+/// Those of simulated streams, which safe code can get, are among them.
+#[inline]
+fn checked_stream(handle: usize) -> DriverResult<CUstream> {
+    let refuse = || DriverError::new(format!("{handle:#x} is not the handle of a CUDA stream"));
+    let is_a_pointer = (1 << 16..1 << 57).contains(&handle) && handle.is_multiple_of(8);
+    is_a_pointer
+        .then_some(handle as CUstream)
+        .ok_or_else(refuse)
 }
 
 /// The capture state, and the graph being captured if `graph` is not null.
@@ -192,16 +199,20 @@ impl Driver for CudaDriver {
         // The driver packs allocations into shared pages, so aligning takes one page more.
         // SAFETY: the pointer is to a live local.
         self.on_current_gpu(|| unsafe {
-            call!(cuMemHostAlloc(&mut base, len + page_size(), flags))
+            call!(cuMemHostAlloc(
+                &mut base,
+                len.saturating_add(page_size()),
+                flags
+            ))
         })
         .map_err(|error| blame_size(error, len))?;
         let address = (base as usize).next_multiple_of(page_size());
-        self.bases().insert(address, base as usize);
+        lock_anyway(&self.bases).insert(address, base as usize);
         Ok(address)
     }
 
     fn free_pinned(&self, address: usize) -> DriverResult<()> {
-        let base = self.bases().remove(&address);
+        let base = lock_anyway(&self.bases).remove(&address);
         let base = base.ok_or_else(|| DriverError::new("the address was not allocated here"))?;
         // SAFETY: the driver gave this address, and it is freed once.
         self.on_current_gpu(|| unsafe { call!(cuMemFreeHost(base as *mut c_void)) })
@@ -210,16 +221,10 @@ impl Driver for CudaDriver {
     fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
         let handle = stream.handle();
         let context = if handle > Stream::PER_THREAD {
-            // A handle is a pointer that the driver follows unchecked, so refuse what cannot be one.
-            if !(1 << 16..1 << 57).contains(&handle) || !handle.is_multiple_of(8) {
-                return Err(DriverError::new(format!(
-                    "{handle:#x} is not the handle of a CUDA stream"
-                )));
-            }
             let mut context = ptr::null_mut();
             // SAFETY: the stream is live by `StreamRef`'s contract.
-            unsafe { call!(cuStreamGetCtx(handle as CUstream, &mut context)) }?;
-            Context(context as usize)
+            unsafe { call!(cuStreamGetCtx(checked_stream(handle)?, &mut context)) }?;
+            known_context(context)
         } else if let Some(ordinal) = stream.device() {
             let gpu = self.gpus.get(ordinal)?;
             gpu.secondary().map_or_else(|| gpu.primary(), Ok)?
@@ -302,18 +307,20 @@ impl Driver for CudaDriver {
         inside(context, || unsafe {
             call!(cuEventCreate(&mut event, flags))
         })?;
-        Ok(Event(event as usize))
+        Ok(Event(EVENTS.add(event as usize)))
     }
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
-        // SAFETY: the event is this driver's, and the stream is live by `StreamRef`'s contract.
+        let event = EVENTS.get(event.0)?;
+        // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
         with_stream(stream, |handle| unsafe {
             call!(cuEventRecord(event.0 as CUevent, handle))
         })
     }
 
     fn event_done(&self, event: &Event) -> DriverResult<bool> {
-        // SAFETY: the event is this driver's.
+        let event = EVENTS.get(event.0)?;
+        // SAFETY: the event is live.
         match unsafe { raw_call!(cuEventQuery(event.0 as CUevent)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
@@ -321,14 +328,14 @@ impl Driver for CudaDriver {
     }
 
     fn wait_event(&self, stream: Stream, event: &Event) -> DriverResult<()> {
-        // SAFETY: the event is this driver's, and the stream is live by `StreamRef`'s contract.
+        let event = EVENTS.get(event.0)?;
+        // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
         with_stream(stream, |handle| unsafe {
             call!(cuStreamWaitEvent(handle, event.0 as CUevent, 0))
         })
     }
 
     fn destroy_event(&self, event: Event) {
-        // SAFETY: the event is this driver's, and is given up.
-        let _ = unsafe { raw_call!(cuEventDestroy_v2(event.0 as CUevent)) };
+        let _ = EVENTS.remove(event.0);
     }
 }

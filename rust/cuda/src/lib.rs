@@ -5,9 +5,11 @@
 mod context;
 mod device_sync;
 mod driver;
+mod handles;
 mod library;
 mod memory;
 mod nodes;
+mod pages;
 mod sharing;
 mod symbols;
 mod user_objects;

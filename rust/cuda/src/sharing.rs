@@ -8,15 +8,15 @@ use cudarc::driver::sys::{
     self, CUmemAllocationHandleType, CUstreamBatchMemOpParams, CUstreamBatchMemOpType,
     CUstreamWaitValue_flags,
 };
-use pinhold_core::device::PageHandle;
-use pinhold_core::driver::{Content, SharingDriver, Step};
+use pinhold_core::driver::{Content, PageHandle, SharingDriver, Step};
 use pinhold_core::driver::{DriverError, DriverResult, Stream, StreamRef};
 use pinhold_os::Mapping;
 
-use crate::CudaDriver;
 use crate::context::{Gpu, inside};
-use crate::driver::with_stream;
+use crate::driver::{CudaDriver, with_stream};
+use crate::handles::PAGES;
 use crate::library::call;
+use crate::memory::create_page;
 
 const AS_FILE: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
@@ -62,24 +62,22 @@ fn submit(stream: Stream, operations: impl Iterator<Item = Operation>) -> Driver
     })
 }
 
-impl Gpu {
-    fn own_stream(&self) -> DriverResult<Stream> {
-        let context = self.primary()?;
-        let handle = match self.own_stream.get() {
-            Some(&handle) => handle,
-            None => {
-                let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-                let mut made = ptr::null_mut();
-                // SAFETY: the pointer is to a live local.
-                inside(context, || unsafe {
-                    call!(cuStreamCreate(&mut made, flags))
-                })?;
-                *self.own_stream.get_or_init(|| made as usize)
-            }
-        };
-        // SAFETY: the stream is never destroyed.
-        Ok(unsafe { StreamRef::new(handle, None) }.in_context(context))
-    }
+fn own_stream(gpu: &Gpu) -> DriverResult<Stream> {
+    let context = gpu.primary()?;
+    let handle = match gpu.own_stream.get() {
+        Some(&handle) => handle,
+        None => {
+            let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
+            let mut made = ptr::null_mut();
+            // SAFETY: the pointer is to a live local.
+            inside(context, || unsafe {
+                call!(cuStreamCreate(&mut made, flags))
+            })?;
+            *gpu.own_stream.get_or_init(|| made as usize)
+        }
+    };
+    // SAFETY: the stream is never destroyed.
+    Ok(unsafe { StreamRef::new(handle, None) }.in_context(context))
 }
 
 impl SharingDriver for CudaDriver {
@@ -101,15 +99,15 @@ impl SharingDriver for CudaDriver {
     }
 
     fn create_shared_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
-        self.gpus.get(device)?.create_page(self, len)
+        create_page(self.gpus.get(device)?, len)
     }
 
     fn export_page(&self, device: u32, page: &PageHandle) -> DriverResult<OwnedFd> {
-        let mut file: c_int = -1;
+        let (mut file, page): (c_int, _) = (-1, PAGES.get(page.0 as usize)?);
         // SAFETY: for this type of handle the driver writes a descriptor, which is the caller's.
         let file = inside(self.gpus.get(device)?.primary()?, || unsafe {
             let out = (&raw mut file).cast();
-            call!(cuMemExportToShareableHandle(out, page.0, AS_FILE, 0))?;
+            call!(cuMemExportToShareableHandle(out, page.0 as u64, AS_FILE, 0))?;
             Ok(OwnedFd::from_raw_fd(file))
         })?;
         // The copy is closed on exec, so that no child program keeps the memory.
@@ -124,7 +122,7 @@ impl SharingDriver for CudaDriver {
             let file = file.as_raw_fd() as usize as *mut c_void;
             call!(cuMemImportFromShareableHandle(&mut page, file, AS_FILE))
         })?;
-        Ok(PageHandle(page))
+        Ok(PageHandle(PAGES.add(page as usize) as u64))
     }
 
     fn register_flags(&self, device: u32, flags: &Mapping) -> DriverResult<()> {
@@ -147,7 +145,7 @@ impl SharingDriver for CudaDriver {
     }
 
     fn store(&self, device: u32, address: usize, content: Content) -> DriverResult<Stream> {
-        let stream = self.gpus.get(device)?.own_stream()?;
+        let stream = own_stream(self.gpus.get(device)?)?;
         let write = CUstreamBatchMemOpType::CU_STREAM_MEM_OP_WRITE_VALUE_64;
         let word = |(i, &word): (usize, &u64)| Operation::new(write, address + 8 * i, word, 0);
         inside(stream.context(), || match content {

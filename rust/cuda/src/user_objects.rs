@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard};
 
 use cudarc::driver::sys::{CUgraph, CUuserObject, CUuserObject_flags};
 use pinhold_core::driver::DriverResult;
 use pinhold_os::PerProcess;
+use pinhold_os::sync::lock_anyway;
 
 use crate::library::call;
 
@@ -26,8 +27,7 @@ struct Reference {
 /// take it.
 fn references() -> MutexGuard<'static, HashMap<u64, Vec<Reference>>> {
     static ALL: PerProcess<Mutex<HashMap<u64, Vec<Reference>>>> = PerProcess::new();
-    let all = ALL.get_or_init(Mutex::default).lock();
-    all.unwrap_or_else(PoisonError::into_inner)
+    lock_anyway(ALL.get_or_init(Mutex::default))
 }
 
 unsafe extern "C" fn run_watcher(watcher: *mut c_void) {

@@ -2,7 +2,7 @@
 //!
 //! The crate serves the bindings, and is not stable API.
 
-mod paper;
+mod null_driver;
 mod pickle;
 mod run;
 mod snapshot;

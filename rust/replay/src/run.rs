@@ -2,12 +2,12 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{DeviceAllocator, Heap, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Bytes, Filter, Interrupt, PoolId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::paper::{DEVICE_BYTES, Paper};
+use crate::null_driver::{DEVICE_BYTES, NullDriver};
 use crate::snapshot::Range;
 use crate::trace::{Step, Trace};
 use crate::{Error, Result};
@@ -139,7 +139,7 @@ impl Player<'_> {
         // SAFETY: the driver never follows a handle. These are none of the default ones.
         let stream = unsafe { StreamRef::new(8 * (number + 1), None) };
         let lasting = true;
-        Ok((self.heap).allocate_in(pool, block.size, Queue { stream, lasting })?)
+        Ok((self.heap).allocate_in(pool, block.size, ClientStream { stream, lasting })?)
     }
 
     fn check_limits(&self) -> Result<()> {
@@ -164,7 +164,7 @@ impl Player<'_> {
 }
 
 pub(crate) fn run(trace: &Trace, interrupt: Interrupt<'_>) -> Result<Outcome> {
-    let allocator = DeviceAllocator::new(Arc::new(Paper::default()));
+    let allocator = DeviceAllocator::new(Arc::new(NullDriver::default()));
     let mut player = Player {
         trace,
         heap: allocator.device(0)?,

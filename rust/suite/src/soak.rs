@@ -3,7 +3,7 @@
 use std::sync::{Mutex, RwLock};
 
 use fastrand::Rng;
-use pinhold_core::device::{DeviceAllocator, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::{Allocation, Covers, Error, HostAllocator, Pool};
 
 use crate::{Lane, MIB, SLOT_BYTES, all_are, filled, holds};
@@ -221,7 +221,7 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
 
     fn store(&mut self, block: &Allocation, value: u8) {
         self.check_device();
-        let queue = Queue {
+        let queue = ClientStream {
             stream: self.lane.stream(),
             lasting: true,
         };

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{DeviceAllocator, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::{Allocation, Covers, HostAllocator};
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Place, SimulatedStream};
 use pinhold_os::{Owner, Visitor};
@@ -286,7 +286,7 @@ fn device_blocks_are_reclaimed_and_moved_while_another_thread_trims() {
             let (all, own, other) = (all.clone(), gpu.stream(), gpu.stream());
             thread::spawn(move || {
                 let heap = all.device(0).unwrap();
-                let [on_own, on_other] = [&own, &other].map(|stream| Queue {
+                let [on_own, on_other] = [&own, &other].map(|stream| ClientStream {
                     stream: stream.as_ref(),
                     lasting: true,
                 });

@@ -1,49 +1,43 @@
 //! Allocating, which is local: from the arena, then from what has ended, then from a new segment.
 
-use std::sync::Arc;
-use std::time::Duration;
-
-use pinhold_core::device::GRANULE;
-use pinhold_core::driver::{Content, DriverError};
-use pinhold_core::parts::{GRAIN, PAGE, capacity_for};
+use pinhold_core::driver::{Content, DriverError, GRANULE};
+use pinhold_core::parts::{Effort, GRAIN, MOST_ROUNDS, PAGE, capacity_for};
 use pinhold_core::{Bytes, Detail};
 
-use crate::background::PERIOD;
-use crate::block_table::{OwnSegment, Span, report};
+use crate::block_table::{OwnSegment, Span, usage};
 use crate::error::{Error, Result};
 use crate::heap::Heap;
+use crate::segment::Segment;
 use crate::wait::Wait;
 
 /// A segment for small blocks is half of what is reserved, within these bounds.
 const SHARED_SEGMENT: [usize; 2] = [8 << 20, 64 << 20];
 /// Zeroing waits for the GPU, so it is done for this many bytes of signal pads at once.
 const ZEROED_BYTES: usize = 512 << 10;
-/// When the device is full, peers get this many of their periods to let go and to unmap.
-const RETRIES: u32 = 10;
 
 pub(crate) fn take(heap: &Heap, size: usize) -> Result<Span> {
     let capacity = capacity_for(size);
-    let take_free = || heap.table().segments.take(capacity);
-    if let Some(span) = take_free() {
+    if let Some(span) = heap.table().segments.take(capacity) {
         return Ok(span);
     }
-    let mut retries = 0;
-    loop {
-        heap.reclaim();
-        if let Some(span) = take_free() {
-            return Ok(span);
-        }
-        let error = match grow(heap, capacity) {
-            Ok(span) => return Ok(span),
-            Err(Error::Core(pinhold_core::Error::Driver(error))) if error.out_of_memory => error,
-            Err(error) => return Err(error),
-        };
-        retries += 1;
-        if retries > RETRIES || capacity > device_bytes(heap)? {
-            return Err(out_of_memory(heap, size, &error));
-        }
-        std::thread::sleep(PERIOD + Duration::from_millis(5));
+    let mut cause = DriverError::new("the request is larger than the device");
+    if capacity > device_bytes(heap)? {
+        return Err(out_of_memory(heap, size, &cause));
     }
+    let mut attempt = || match take_or_grow(heap, capacity) {
+        Err(Error::Core(pinhold_core::Error::Driver(error))) if error.out_of_memory => {
+            cause = error;
+            None
+        }
+        result => Some(result),
+    };
+    let may_sync = || !heap.table().is_capturing();
+    let waits = (0..MOST_ROUNDS).take_while(|_| may_sync() && heap.wait_for_holds());
+    attempt()
+        .or_else(|| heap.budget.retry(Effort::NoWait, &mut attempt))
+        .or_else(|| waits.filter_map(|_| attempt()).next())
+        .or_else(|| may_sync().then(|| heap.budget.retry(Effort::MaySync, &mut attempt))?)
+        .unwrap_or_else(|| Err(out_of_memory(heap, size, &cause)))
 }
 
 fn device_bytes(heap: &Heap) -> Result<usize> {
@@ -51,16 +45,14 @@ fn device_bytes(heap: &Heap) -> Result<usize> {
     Ok(heap.gpu.driver.memory(heap.gpu.device)?.total)
 }
 
-/// Idle segments are too small for the request, and the new one will serve their sizes too.
-/// So they go first, and sizes that keep rising leave none behind.
-fn grow(heap: &Heap, capacity: usize) -> Result<Span> {
-    if capacity > device_bytes(heap)? {
-        let mut error = DriverError::new("the request is larger than the device");
-        error.out_of_memory = true;
-        return Err(error.into());
+fn take_or_grow(heap: &Heap, capacity: usize) -> Result<Span> {
+    heap.poll();
+    if let Some(span) = heap.table().segments.take(capacity) {
+        return Ok(span);
     }
-    let idle = heap.table().segments.take_idle();
-    drop(idle);
+    // They are too small for the request, and the new one will serve their sizes too. So they go
+    // first, and sizes that keep rising leave none behind.
+    heap.release_idle_segments();
     let [least, most] = SHARED_SEGMENT;
     let shared = (heap.table().segments.reserved() / 2).clamp(least, most);
     let len = if capacity > shared / 4 {
@@ -70,13 +62,16 @@ fn grow(heap: &Heap, capacity: usize) -> Result<Span> {
     };
     let own = OwnSegment {
         lease: heap.issue_lease()?,
-        segment: Arc::new(heap.gpu.create(len.next_multiple_of(GRANULE))?),
+        segment: Segment::map(
+            heap.gpu
+                .create_shareable_page(len.next_multiple_of(GRANULE))?,
+        )?,
     };
     Ok(heap.table().segments.add(own, capacity))
 }
 
 fn out_of_memory(heap: &Heap, size: usize, cause: &DriverError) -> Error {
-    let stats = report(&heap.table(), Detail::Totals).stats;
+    let stats = usage(&heap.table(), Detail::Totals).stats;
     let message = format!(
         "pinhold is out of symmetric memory on device {}: requested {}, owned {}, held {} by \
          peers and {} by streams, graphs and collectives, reserved {} ({cause}). Free symmetric \

@@ -4,15 +4,12 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::{self, JoinHandle};
-use std::time::Duration;
 
 use pinhold_ipc::Doing;
 use pinhold_os::unless_exiting;
 
 use crate::error::Result;
-use crate::heap::Heap;
-
-pub(crate) const PERIOD: Duration = Duration::from_millis(20);
+use crate::heap::{Heap, PERIOD};
 
 pub(crate) fn start(heap: Arc<Heap>) -> Result<JoinHandle<()>> {
     let run = move || {
@@ -38,8 +35,8 @@ pub(crate) fn stop(heap: &Heap, background: JoinHandle<()>) {
     }
 }
 
-/// Reclaims, and says whether the background thread's work is over.
+/// Ends what holds are over, and says whether the background thread's work is over.
 fn step(heap: &Heap) -> bool {
-    heap.reclaim();
+    heap.poll();
     heap.is_abandoned.load(SeqCst) && heap.table().is_unused()
 }

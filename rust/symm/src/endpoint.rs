@@ -1,21 +1,23 @@
 //! An endpoint: one process's symmetric memory on one device, and what owns parts of it.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Weak};
 use std::thread::JoinHandle;
 
 use pinhold_core::driver::{Content, SharingDriver, StreamRef};
-use pinhold_core::parts::{Books, add_books, catch_up};
+use pinhold_core::parts::{Effort, MOST_ROUNDS, Reclaim, process_events_briefly};
 use pinhold_core::{Detail, Stats, history};
 use pinhold_os::Process;
 
-use crate::block_table::{Id, Place, report};
+use crate::block_table::{Id, Place, usage};
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::segment::Gpu;
 use crate::wait::Wait;
 use crate::{allocate, background};
+
+const WAIT_SHARE: usize = 8;
 
 /// One process's symmetric memory on one device. Allocations, views and teams keep it alive, so
 /// any drop order is safe.
@@ -69,7 +71,6 @@ impl Endpoint {
     /// Starts the device's context, and three threads. It takes no device memory yet.
     pub fn open(driver: Arc<dyn SharingDriver>, device: u32) -> Result<Arc<Self>> {
         let heap = Heap::new(Gpu { driver, device })?;
-        add_books(&heap.pool.home, Arc::downgrade(&heap) as Weak<dyn Books>);
         Ok(Arc::new(Self {
             background: Some(background::start(heap.clone())?),
             heap,
@@ -110,7 +111,7 @@ impl Endpoint {
         let span = allocate::take(heap, size)?;
         let id = heap.table().add_block(span, size, is_active);
         let address = span.start;
-        history::note_allocated(&heap.pool.home, address, size);
+        history::note_allocated(&heap.pool.allocator, address, size);
         Ok(Buffer {
             reference: Reference::new(self, id),
             place: Place { address, size },
@@ -155,17 +156,47 @@ impl Endpoint {
         Ok(self.heap()?.table().active)
     }
 
-    /// Its stats, with what has ended reclaimed first.
+    /// Its stats, less the holds that are over.
     pub fn stats(&self) -> Result<Stats> {
         let heap = self.heap()?;
-        catch_up(self.heap.clone());
-        Ok(report(&heap.table(), Detail::Totals).stats)
+        process_events_briefly(self.heap.clone());
+        Ok(usage(&heap.table(), Detail::Totals).stats)
     }
 
     /// Gives idle segments back, and returns their bytes. If a team has been closed, this also
     /// unpins its control block, which waits for running kernels.
     pub fn trim(&self) -> Result<usize> {
         Ok(self.heap()?.trim())
+    }
+
+    /// Gives memory back for an allocator outside the budget, which is about to ask the driver for
+    /// an unknown amount. It waits only for a share of the free memory that could make a difference.
+    pub fn make_room(&self) -> Result<()> {
+        let heap = self.heap()?;
+        let releasable = heap.table().releasable_bytes();
+        if releasable == 0 {
+            return Ok(());
+        }
+        let _relaxed = heap.gpu.relaxed();
+        let free = || {
+            heap.gpu
+                .driver
+                .memory(heap.gpu.device)
+                .map(|memory| memory.free)
+        };
+        let before = free()?;
+        let is_worth_a_wait = releasable >= before / WAIT_SHARE && !heap.table().is_capturing();
+        let effort = if is_worth_a_wait {
+            Effort::MaySync
+        } else {
+            Effort::NoWait
+        };
+        for _ in 0..MOST_ROUNDS {
+            if !heap.release_idle(effort) || free()? >= before + releasable {
+                break;
+            }
+        }
+        Ok(())
     }
 }
 

@@ -11,7 +11,6 @@
 mod allocate;
 mod background;
 mod block_table;
-mod books;
 mod control_block;
 mod endpoint;
 mod error;

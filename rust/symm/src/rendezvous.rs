@@ -6,8 +6,8 @@
 
 use std::sync::Arc;
 
-use pinhold_core::lock;
 use pinhold_ipc::fd_passing::Offered;
+use pinhold_os::sync::lock;
 use rustc_hash::FxHashSet;
 
 use crate::allocate;
@@ -182,7 +182,7 @@ fn get_ready(
             }
             Part {
                 segment: own.lease.number,
-                segment_len: own.segment.len as u64,
+                segment_len: own.segment.size() as u64,
                 offset: (span.start - own.segment.address) as u64,
                 size: size as u64,
             }
@@ -201,7 +201,9 @@ fn get_ready(
 
     new.dedup_by_key(|(lease, _)| *lease);
     let export = |(lease, segment): (u64, Arc<Segment>)| {
-        Ok(heap.server.offer(lease, vec![segment.export()?].into()))
+        Ok(heap
+            .server
+            .offer(lease, vec![heap.gpu.export_page(&segment.page)?].into()))
     };
     Ok(Ready {
         offer,
@@ -278,13 +280,14 @@ fn segment_of(team: &Team, member: usize, part: Part, wait: &mut Wait) -> Result
     let known = lock(&peer.segments).get(&part.segment).cloned();
     if let Some(segment) = known {
         let malformed = || Error::Team(format!("{} sent a malformed offer", name()));
-        return (segment.len == len)
+        return (segment.size() == len)
             .then_some(segment)
             .ok_or_else(malformed);
     }
     let pause = || team.membership.pause(CALL, bit(member), wait);
     let file = peer.wait_for_file(part.segment, pause)?;
-    let segment = team.heap().gpu.import(file, len).map_err(|error| {
+    let page = team.heap().gpu.import_page(file, len);
+    let segment = page.and_then(Segment::map).map_err(|error| {
         Error::Team(format!(
             "the memory of {} on {} cannot be mapped on {}: {error}. The two GPUs need peer \
              access, which `nvidia-smi topo -p2p r` shows",
@@ -293,7 +296,6 @@ fn segment_of(team: &Team, member: usize, part: Part, wait: &mut Wait) -> Result
             gpu_name(team.heap().uuid)
         ))
     })?;
-    let segment = Arc::new(segment);
     lock(&peer.segments).insert(part.segment, segment.clone());
     Ok(segment)
 }

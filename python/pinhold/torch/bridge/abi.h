@@ -1,5 +1,5 @@
 // Generated from rust/bindings/src/torch_abi, which documents each type. To bring it up to date:
-// UPDATE_ABI=1 cargo test -p pinhold-abi
+// UPDATE_ABI=1 cargo test -p pinhold-checks
 
 #pragma once
 

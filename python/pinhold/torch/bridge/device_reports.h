@@ -27,11 +27,11 @@ c10::CachingDeviceAllocator::DeviceStats to_torch(const DeviceStats& ours) {
   copy(stats.active_bytes, &Gauges::active_bytes);
   copy(stats.segment, &Gauges::reserved_pages);
   copy(stats.reserved_bytes, &Gauges::reserved_bytes);
-  copy(stats.inactive_split, &Gauges::stranded_ranges);
-  copy(stats.inactive_split_bytes, &Gauges::stranded_bytes);
+  copy(stats.inactive_split, &Gauges::inactive_split_blocks);
+  copy(stats.inactive_split_bytes, &Gauges::inactive_split_bytes);
   stats.num_alloc_retries = ours.retries;
-  stats.num_ooms = ours.refusals;
-  stats.num_sync_all_streams = ours.drains;
+  stats.num_ooms = ours.ooms;
+  stats.num_sync_all_streams = ours.syncs;
   stats.num_device_alloc = ours.maps;
   stats.num_device_free = ours.unmaps;
   stats.max_split_size = -1;

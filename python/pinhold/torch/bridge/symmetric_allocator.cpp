@@ -2,12 +2,24 @@
 //
 // The mutex is never held during a wait for another rank, which may take the GIL.
 
+#include <c10/util/Registry.h>
+
 #include <atomic>
 #include <map>
 #include <set>
 
 #include "stream_pool.h"
 #include "symmetric_memory.h"
+
+// As in c10/cuda/CUDACachingAllocator.h, which needs CUDA's headers.
+namespace c10 {
+class C10_API FreeMemoryCallback {
+ public:
+  virtual ~FreeMemoryCallback() = default;
+  virtual bool Execute() = 0;
+};
+C10_DECLARE_REGISTRY(FreeCudaMemoryCallbacksRegistry, FreeMemoryCallback);
+} // namespace c10
 
 namespace pinhold {
 namespace {
@@ -18,7 +30,7 @@ class Gpu {
  public:
   Gpu(EndpointRef endpoint, int device) : endpoint(endpoint), device_(device) {}
 
-  // Does for torch's tensors what _stream_pool.py does for pinhold's, which has the reasons.
+  // Does for torch's tensors what _torch_use.py does for pinhold's, which has the reasons.
   void include_streams() {
     if (!has_streams_) {
       const auto streams = pooled_streams(device_);
@@ -158,6 +170,16 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
     }
   }
 
+  // torch's own allocator has missed, and is about to ask the driver.
+  void make_room() {
+    const int device = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
+    std::unique_lock lock(mutex_);
+    if (const auto found = gpus_.find(device); found != gpus_.end()) {
+      lock.unlock();
+      table.make_room(found->second.endpoint);
+    }
+  }
+
   // Virtual only in newer versions of torch.
   bool has_allocation(void* address) {
     std::lock_guard lock(mutex_);
@@ -236,6 +258,14 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
 // Never deleted: tensors are freed until the process ends.
 const auto& allocator = *new auto(c10::make_intrusive<SymmetricAllocator>());
 
+struct MakeRoom final : c10::FreeMemoryCallback {
+  // True would say that torch's cache has gained a block.
+  bool Execute() override {
+    quietly([] { allocator->make_room(); });
+    return false;
+  }
+};
+
 } // namespace
 } // namespace pinhold
 
@@ -250,6 +280,9 @@ PINHOLD_EXPORT const char* pinhold_install_symmetric(
   const bool is_set = quietly([&] {
     symm::register_availability(kName, allocator);
     symm::set_backend(kName);
+    if (auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry(); !callbacks->Has(kName)) {
+      callbacks->Register(kName, [] { return std::make_unique<MakeRoom>(); });
+    }
   });
   return is_set ? nullptr
                 : "torch's symmetric memory has already been used, and its backend cannot change "

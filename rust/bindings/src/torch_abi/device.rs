@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use pinhold_core::device::{
-    Checkpoint, Client, DeviceAllocator, DeviceStats, Heap, Origin, Piece, Queue, SegmentHooks,
-    StreamList,
+    BlockInfo, Checkpoint, Client, ClientStream, DeviceAllocator, DeviceStats, Heap, Origin,
+    SegmentHooks, StreamList,
 };
 use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_core::history::{Action, Place};
@@ -32,7 +32,7 @@ impl Device {
     }
 }
 
-impl From<&TorchStream> for Queue {
+impl From<&TorchStream> for ClientStream {
     #[inline]
     fn from(stream: &TorchStream) -> Self {
         Self {
@@ -152,7 +152,7 @@ struct SegmentRow {
     serial: u64,
     small: bool,
     expandable: bool,
-    blocks: *const Piece,
+    blocks: *const BlockInfo,
     block_count: usize,
 }
 
@@ -265,8 +265,8 @@ table! {
                 serial: segment.serial,
                 small: segment.small,
                 expandable: segment.paged,
-                blocks: segment.pieces.as_ptr(),
-                block_count: segment.pieces.len(),
+                blocks: segment.blocks.as_ptr(),
+                block_count: segment.blocks.len(),
             }));
         }
     }
@@ -293,11 +293,11 @@ table! {
     }
 
     fn set_use_on_oom(device: Device, pool: PoolId, use_on_oom: bool) {
-        device.heap()?.set_lending(pool, use_on_oom);
+        device.heap()?.set_use_on_oom(pool, use_on_oom);
     }
 
     fn set_no_split(device: Device, pool: PoolId) {
-        device.heap()?.forbid_splitting(pool);
+        device.heap()?.set_no_split(pool);
     }
 
     fn owned_blocks(device: Device, pool: PoolId, sink: Sink<Address>) {

@@ -126,6 +126,10 @@ table! {
         *out = endpoint.allocate(size)?.into();
     }
 
+    fn make_room(endpoint: EndpointRef) {
+        endpoint.make_room()?;
+    }
+
     /// Puts `count` addresses in device memory.
     fn constant(
         endpoint: EndpointRef,

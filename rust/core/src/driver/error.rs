@@ -22,6 +22,15 @@ impl DriverError {
         }
     }
 
+    #[doc(hidden)]
+    pub fn out_of_memory(message: &str) -> Self {
+        let (out_of_memory, message) = (true, message.into());
+        Self {
+            out_of_memory,
+            message,
+        }
+    }
+
     /// A failure of the system call that does `what`.
     pub fn os(what: &str, error: &std::io::Error) -> Self {
         Self {

@@ -35,12 +35,28 @@ pub trait Driver: Send + Sync {
     }
     /// Pins exactly `bytes`, which someone else has mapped. They may share a page with other pinned
     /// bytes. `read_only` is for a shared mapping alone: on a private one CUDA never returns.
+    ///
+    /// A driver implements this, and callers use [`register_range`](Self::register_range), whose
+    /// condition holds here too.
+    #[deprecated = "call the unsafe register_range, whose condition this has too"]
     fn register_in_place(
         &self,
         _bytes: Range<usize>,
         _read_only: bool,
     ) -> Result<(), RegisterError> {
         Err(DriverError::new("the driver cannot pin memory in place").into())
+    }
+    /// [`register_in_place`](Self::register_in_place).
+    ///
+    /// # Safety
+    /// Until they are unregistered, the bytes stay mapped, and none is borrowed while a copy uses it.
+    #[allow(unsafe_code, deprecated)]
+    unsafe fn register_range(
+        &self,
+        bytes: Range<usize>,
+        read_only: bool,
+    ) -> Result<(), RegisterError> {
+        self.register_in_place(bytes, read_only)
     }
     /// Undoes [`register_in_place`](Self::register_in_place), after all queued GPU work. So a copy
     /// that began while the bytes were pinned is safe, even if nobody recorded it.

@@ -7,7 +7,7 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use pinhold_os::sync::{Mutex, MutexGuard};
+use pinhold_os::sync::{Mutex, MutexGuard, lock};
 use smallvec::SmallVec;
 
 use super::counts::Holds;
@@ -15,7 +15,6 @@ use super::graphs::{Graph, GraphHolds};
 use super::streams::{Keys, PendingEvent, StreamHolds};
 use crate::driver::{Capture, Driver, DriverResult, Stream};
 use crate::types::PoolId;
-use pinhold_os::sync::lock;
 
 /// The streams and graphs that hold some of a table's blocks, which are named by `K`.
 pub struct Holders<K> {

@@ -11,7 +11,7 @@ use super::heap::{Block, Heap};
 use super::{in_place, streams};
 use crate::driver::StreamRef;
 use crate::error::{Error, Result};
-use crate::history::{self, Action, Place};
+use crate::history::{self, Action};
 use crate::holds::HoldTracker;
 use crate::types::Covers;
 use crate::wait::Interrupt;
@@ -172,8 +172,12 @@ fn note_free(block: &Block) {
     let record = table.uncacheable(block.id);
     if !record.is_in_place() {
         record.size_in_history = Some(block.size);
-        let place = Place::new(block.address, block.size);
-        history::note(&block.heap.settings.pool.allocator, Action::Free, place);
+        history::note_block(
+            &block.heap.settings.pool.allocator,
+            Action::Free,
+            block.address,
+            block.size,
+        );
     }
 }
 

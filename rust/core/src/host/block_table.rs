@@ -18,7 +18,7 @@ use crate::address_map::AddressMap;
 use crate::arena::{Search, capacity_for};
 use crate::driver::{Driver, Stream};
 use crate::hazards::Hazards;
-use crate::history::{self, Action, Place};
+use crate::history::{self, Action};
 use crate::holds::{BytesByHold, Graph, HoldTracker, Holders, Holds};
 use crate::info::AllocatorInfo;
 use crate::pools::{PoolTable, PoolTracker};
@@ -240,7 +240,7 @@ impl BlockTable {
             false => self.by_address.remove(span.start),
         }
         if let Some(size) = record.size_in_history {
-            history::note(&self.allocator, Action::Reuse, Place::new(span.start, size));
+            history::note_block(&self.allocator, Action::Reuse, span.start, size);
         }
         self.spare_state = Some(record.state);
         Some(span.len)

@@ -129,6 +129,7 @@ pub(super) fn free(heap: &Arc<Heap>, id: BlockId) {
 }
 
 /// Pins for writing if that can be done, and says whether it is for reading alone.
+#[allow(unsafe_code)]
 fn pin(heap: &Heap, bytes: Range<usize>) -> Attempt<bool> {
     if bytes.len() >= HUGE_PAGE {
         let available = spare_memory();
@@ -138,7 +139,8 @@ fn pin(heap: &Heap, bytes: Range<usize>) -> Attempt<bool> {
         read_in(bytes.clone());
     }
     let _relaxed = Relaxed::enter(&*heap.driver);
-    let register = |read_only| heap.driver.register_in_place(bytes.clone(), read_only);
+    // SAFETY: only `HostAllocator::register` comes here, and its caller vouches for the bytes.
+    let register = |read_only| unsafe { heap.driver.register_range(bytes.clone(), read_only) };
     // Looking a mapping up takes longer than pinning a small one, so it waits for a failure.
     let failure = match register(false) {
         Ok(()) => return Ok(Ok(false)),

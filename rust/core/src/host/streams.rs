@@ -63,7 +63,6 @@ fn record_captured(heap: &Heap, mut table: Table<'_>, id: BlockId, stream: Strea
 }
 
 /// Notes the contents of the owned bytes that the capture's new copies read.
-#[allow(unsafe_code)]
 fn watch_reads(table: &mut BlockTable, driver: &dyn Driver, stream: Stream, capture: u64) {
     for read in table.hazards.new_reads(driver, stream, capture) {
         let Some(id) = table.owned_at(read.start) else {
@@ -77,9 +76,7 @@ fn watch_reads(table: &mut BlockTable, driver: &dyn Driver, stream: Stream, capt
             read: read.start..read.end.min(record.span.end()),
             site: record.site(),
         };
-        // SAFETY: the bytes are in a block that the graph holds, and the table forgets the capture
-        // as it ends that hold.
-        unsafe { table.hazards.watch(capture, suspect) };
+        table.hazards.watch(capture, suspect);
     }
 }
 

@@ -1,6 +1,6 @@
 //! One mixed workload, with each of its driver calls failing in turn.
 
-use pinhold_core::device::Queue;
+use pinhold_core::device::ClientStream;
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::{Call, DeviceCall};
 use pinhold_suite::{CpuLane, KIB, Lane, MIB, PooledGraph, all_are};
@@ -19,7 +19,7 @@ const KINDS: [Kind; 10] = [
     Kind::Memory(DeviceCall::Map),
     Kind::Memory(DeviceCall::Grant),
     Kind::Memory(DeviceCall::Unmap),
-    Kind::Memory(DeviceCall::Drain),
+    Kind::Memory(DeviceCall::DeviceSync),
     Kind::Other(Call::WatchGraph),
     Kind::Other(Call::CreateEvent),
     Kind::Other(Call::RecordEvent),
@@ -50,7 +50,7 @@ fn expect_typed(error: Error) {
 /// A request may fail once. Checks the bytes of every copy, after what is free was overwritten.
 fn workload(rig: &Rig, [main, side]: &[CpuLane; 2]) {
     let heap = rig.heap();
-    let [on_main, on_side] = [main, side].map(|lane| Queue {
+    let [on_main, on_side] = [main, side].map(|lane| ClientStream {
         stream: lane.stream(),
         lasting: true,
     });

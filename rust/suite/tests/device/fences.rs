@@ -2,7 +2,7 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use pinhold_core::device::Queue;
+use pinhold_core::device::ClientStream;
 use pinhold_core::{Detail, PoolId};
 use pinhold_cpu::{DeviceCall, SimulatedStream};
 use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
@@ -47,7 +47,7 @@ fn a_page_leaves_a_dead_graphs_pool_only_once_every_stream_is_done() {
     let (stream, lasting) = (lane.stream(), true);
     let take = || {
         rig.heap()
-            .allocate(LARGE, Queue { stream, lasting })
+            .allocate(LARGE, ClientStream { stream, lasting })
             .unwrap()
     };
     let mut output = 0;
@@ -82,7 +82,7 @@ fn another_name_for_a_pooled_stream_is_not_external() {
     let pooled = rig.pooled_stream();
     let (stream, lasting) = (pooled.as_ref(), false);
     rig.heap()
-        .include_stream(Queue { stream, lasting })
+        .include_stream(ClientStream { stream, lasting })
         .unwrap();
     assert!(small_blocks_take_pages(&rig, |block| rig.free([block])));
 }
@@ -93,7 +93,9 @@ fn a_recorded_default_stream_is_that_of_the_freeing_threads_context() {
     let (block, green) = (rig.take(LARGE), rig.gpu.stream());
     green.in_green_context(|stream| {
         let lasting = true;
-        (rig.heap().record_stream(block, Queue { stream, lasting })).unwrap();
+        (rig.heap()
+            .record_stream(block, ClientStream { stream, lasting }))
+        .unwrap();
         touch(&green, block);
         rig.free([block]);
     });
@@ -153,7 +155,7 @@ fn an_event_for_the_context_ends_old_addresses_that_an_external_stream_may_use()
     external.synchronize().unwrap();
     let fewest = keep_moving(&rig, 0, 2000).into_iter().min().unwrap();
     assert!(fewest < 16_000, "{fewest}");
-    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 0);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::DeviceSync), 0);
     rig.ends_empty();
 }
 

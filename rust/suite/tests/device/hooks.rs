@@ -9,7 +9,7 @@ use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
 use pinhold_core::{Filter, PoolId, device::SegmentHooks};
 use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
 
-use crate::{Queue, Rig};
+use crate::{ClientStream, Rig};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -145,7 +145,7 @@ fn a_graph_holds_a_pool_that_is_used_inside_its_capture() {
     let graph = PooledGraph::capture(heap, &lane, PoolId(1, 0), || {
         heap.begin_pool(ID, Box::new(Always)).unwrap();
         for _ in 0..2 {
-            rig.free(heap.allocate(16 * MIB, Queue { stream, lasting }));
+            rig.free(heap.allocate(16 * MIB, ClientStream { stream, lasting }));
         }
         assert!(heap.end_pool(ID) && heap.release_pool(ID));
     });

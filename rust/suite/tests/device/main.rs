@@ -11,7 +11,7 @@ mod shortage;
 
 use std::sync::{Arc, Mutex};
 
-use pinhold_core::device::{Client, DeviceAllocator, Heap, Queue, StreamList};
+use pinhold_core::device::{Client, ClientStream, DeviceAllocator, Heap, StreamList};
 use pinhold_core::driver::StreamRef;
 use pinhold_cpu::{CpuDriver, DeviceCall, Place, SimulatedStream};
 
@@ -41,8 +41,8 @@ fn touch(stream: &SimulatedStream, block: usize) {
     (stream.copy(Place::Host(block), Place::Host(block + 8), 8)).unwrap();
 }
 
-fn queue(stream: &SimulatedStream) -> Queue {
-    Queue {
+fn queue(stream: &SimulatedStream) -> ClientStream {
+    ClientStream {
         stream: stream.as_ref(),
         lasting: true,
     }
@@ -69,9 +69,9 @@ impl Rig {
     }
 
     /// A stream that the heap knows of, and may not touch.
-    fn external_stream(&self) -> (SimulatedStream, Queue) {
+    fn external_stream(&self) -> (SimulatedStream, ClientStream) {
         let stream = self.gpu.stream();
-        let queue = Queue {
+        let queue = ClientStream {
             stream: stream.as_ref(),
             lasting: false,
         };

@@ -128,7 +128,7 @@ fn each_threads_own_stream_has_its_own_blocks() {
         let (stream, lasting) = (stream.make_per_thread(), false);
         let block = rig
             .heap()
-            .allocate(MIB, crate::Queue { stream, lasting })
+            .allocate(MIB, crate::ClientStream { stream, lasting })
             .unwrap();
         rig.free([block]);
         block

@@ -5,7 +5,7 @@ use pinhold_core::{Detail, Error, Hold, PoolId};
 use pinhold_cpu::DeviceCall;
 use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
 
-use crate::{Queue, Rig, queue, touch};
+use crate::{ClientStream, Rig, queue, touch};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -58,7 +58,10 @@ fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
     let rig = Rig::new(1 << 30);
     let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
     let (stream, lasting) = (lane.stream(), true);
-    let take = |size| heap.allocate(size, Queue { stream, lasting }).unwrap();
+    let take = |size| {
+        heap.allocate(size, ClientStream { stream, lasting })
+            .unwrap()
+    };
     let mut blocks = Vec::new();
     let first = PooledGraph::capture(heap, &lane, ID, || blocks = vec![take(8), take(9 * MIB)]);
     let checkpoint = heap.checkpoint(ID);
@@ -74,7 +77,7 @@ fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
         (restored.freed, &restored.allocated),
         (vec![later], &blocks)
     );
-    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 1);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::DeviceSync), 1);
     assert_eq!(
         heap.stats().all.requested_bytes.current as usize,
         8 + 9 * MIB
@@ -95,7 +98,7 @@ fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
     let (stream, lasting) = (lane.stream(), true);
     let take = || {
         rig.heap()
-            .allocate(64 * MIB, Queue { stream, lasting })
+            .allocate(64 * MIB, ClientStream { stream, lasting })
             .unwrap()
     };
     let graph = PooledGraph::capture(rig.heap(), &lane, ID, || rig.free([take()]));
@@ -114,7 +117,9 @@ fn a_restore_that_cannot_wait_frees_nothing() {
     let (stream, lasting) = (lane.stream(), true);
     let (checkpoint, mut block) = (heap.checkpoint(ID), 0);
     let _graph = PooledGraph::capture(heap, &lane, ID, || {
-        block = heap.allocate(MIB, Queue { stream, lasting }).unwrap();
+        block = heap
+            .allocate(MIB, ClientStream { stream, lasting })
+            .unwrap();
         heap.record_stream(block, queue(&rig.stream)).unwrap();
         assert!(matches!(
             heap.restore(&checkpoint),
@@ -122,7 +127,7 @@ fn a_restore_that_cannot_wait_frees_nothing() {
         ));
     })
     .unwrap();
-    assert_eq!(heap.pool_of(block), Some(ID));
+    assert_eq!(heap.origin(block).map(|origin| origin.pool), Some(ID));
 }
 
 #[test]
@@ -136,5 +141,5 @@ fn trims_wait_only_once_for_a_graph_that_stays() {
         rig.free([block]);
         assert_eq!(heap.trim().unwrap(), 0);
     }
-    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 1);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::DeviceSync), 1);
 }

@@ -76,7 +76,7 @@ fn play(rig: &Rig, sources: &[Allocation], seed: u64) -> usize {
             80..90 => streams[stream].synchronize().unwrap(),
             90 => _ = heap.trim(),
             91 => rig.gpu.fail_device(DeviceCall::Map, rng.usize(..4), 1),
-            92 => rig.gpu.fail_device(DeviceCall::Drain, 0, 1),
+            92 => rig.gpu.fail_device(DeviceCall::DeviceSync, 0, 1),
             93 => rig.gpu.fail(Call::RecordEvent, rng.usize(..4), 1),
             _ => _ = heap.segments(None),
         }
@@ -105,7 +105,7 @@ fn explore(threads: u64, seeds: u64) {
             }
         });
         moves += rig.heap().stats().maps - rig.gpu.device_calls(DeviceCall::CreatePage) as i64;
-        rig.gpu.fail_device(DeviceCall::Drain, 0, 0);
+        rig.gpu.fail_device(DeviceCall::DeviceSync, 0, 0);
         rig.gpu.fail(Call::RecordEvent, 0, 0);
         rig.ends_empty();
     }

@@ -34,7 +34,7 @@ fn a_full_device_is_an_error_with_its_figures() {
         assert_eq!(rig.reserved(), 700 * MIB);
     }
     rig.free([kept, rig.take(300 * MIB)]);
-    assert_eq!(rig.heap().stats().refusals, 2);
+    assert_eq!(rig.heap().stats().ooms, 2);
     rig.ends_empty();
 }
 
@@ -44,7 +44,7 @@ fn scattered_idle_pages_serve_a_request_with_no_wait() {
     let blocks = [10 * MIB; 10].map(|size| rig.take(size));
     rig.free(blocks.into_iter().step_by(2));
     rig.take(50 * MIB);
-    assert_eq!(rig.gpu.device_calls(DeviceCall::Drain), 0);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::DeviceSync), 0);
 }
 
 #[test]
@@ -96,7 +96,7 @@ fn a_cached_block_is_not_served_while_a_short_request_waits() {
     std::thread::scope(|scope| {
         let (short, late) = rig.gpu.while_blocked(|| {
             let short = scope.spawn(|| rig.try_take(90 * MIB));
-            while rig.gpu.device_calls(DeviceCall::Drain) == 0 {
+            while rig.gpu.device_calls(DeviceCall::DeviceSync) == 0 {
                 std::thread::yield_now();
             }
             let late = scope.spawn(take_cached);

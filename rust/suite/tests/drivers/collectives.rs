@@ -1,6 +1,6 @@
 //! The collective hold, checked by the bytes that a stalled side stream delivers.
 
-use pinhold_core::device::{DeviceAllocator, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::{Collective, Detail, Error, HostAllocator};
 use pinhold_suite::{KIB, Lane, MIB, all_are};
 
@@ -61,7 +61,9 @@ pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<L: Lane>(
     );
     let filled = |lane: &L, from| {
         let (stream, lasting) = (lane.stream(), true);
-        let block = heap.allocate(8 * MIB, Queue { stream, lasting }).unwrap();
+        let block = heap
+            .allocate(8 * MIB, ClientStream { stream, lasting })
+            .unwrap();
         lane.copy(block, address(from), SIZE);
         block
     };
@@ -139,7 +141,10 @@ pub fn a_graph_holds_the_device_block_of_a_captured_collective<L: Lane>() {
     let (driver, [main, side]) = L::open();
     let all = DeviceAllocator::new(driver.clone());
     let (heap, stream, lasting) = (all.device(0).unwrap(), main.stream(), true);
-    let take = || heap.allocate(SIZE, Queue { stream, lasting }).unwrap();
+    let take = || {
+        heap.allocate(SIZE, ClientStream { stream, lasting })
+            .unwrap()
+    };
     let held = || heap.pools(Detail::Totals)[0].stats.graph_held_bytes;
     // With no stream of its own, as for torch's work, only the wait shows the capture.
     for has_a_stream in [true, false] {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{DeviceAllocator, DeviceDriver, GRANULE, Heap, Queue};
+use pinhold_core::device::{ClientStream, DeviceAllocator, DeviceDriver, GRANULE, Heap};
 use pinhold_core::driver::Relaxed;
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
 use pinhold_suite::{KIB, Lane, MIB, PooledGraph, all_are};
@@ -36,8 +36,8 @@ fn open<L: Lane, const N: usize>() -> (Rig, [L; N]) {
     )
 }
 
-fn queue(lane: &impl Lane) -> Queue {
-    Queue {
+fn queue(lane: &impl Lane) -> ClientStream {
+    ClientStream {
         stream: lane.stream(),
         lasting: true,
     }

@@ -1,5 +1,7 @@
 //! A program's own `Driver` and `Filter`, which have no method that came after the release.
 
+#![allow(deprecated, reason = "it was released")]
+
 use std::ops::Range;
 use std::sync::Arc;
 

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
+use pinhold_core::parts::Holds;
 use pinhold_ipc::leases::Lease;
 use smallvec::SmallVec;
 
@@ -71,11 +72,8 @@ pub(super) enum Kind {
 }
 
 pub(super) struct Entry {
-    pub references: u32,
-    /// The fence counts as one.
-    pub streams: u32,
-    pub graphs: u32,
-    pub collectives: u32,
+    /// Each reference counts as an owner, and the fence as a stream. Peers hold by their leases.
+    pub holds: Holds,
     pub kind: Kind,
 }
 
@@ -93,12 +91,6 @@ impl Block {
                 .find(|link| link.team == Some(team) && !link.is_part)?
                 .pairing,
         )
-    }
-}
-
-impl Entry {
-    pub fn is_unused(&self) -> bool {
-        self.references + self.streams + self.graphs + self.collectives == 0
     }
 }
 

@@ -13,6 +13,6 @@ mod table;
 
 pub use entry::Place;
 pub(crate) use entry::{Id, Ids, Pairing, Registered};
-pub(crate) use report::report;
+pub(crate) use report::usage;
 pub(crate) use segments::{OwnSegment, Span};
 pub(crate) use table::BlockTable;

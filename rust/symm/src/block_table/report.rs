@@ -1,53 +1,37 @@
 //! What holds each block.
 
-use pinhold_core::parts::Figures;
-use pinhold_core::{BlockReport, Detail, Hold};
+use pinhold_core::parts::{Holds, PoolUsage};
+use pinhold_core::{Detail, Hold};
 
-use super::entry::{Block, Entry, Kind};
+use super::entry::{Id, Kind};
 use super::table::BlockTable;
 
 /// A pairing's own streams and graphs count for its block, so that `Peer` alone means that
 /// some member has yet to let go.
-fn holds(table: &BlockTable, entry: &Entry, block: &Block) -> Vec<Hold> {
-    let pairings = || {
-        block
-            .pairings
-            .iter()
-            .map(|link| &table.entries[link.pairing])
+fn holds(table: &BlockTable, block: Id) -> impl Iterator<Item = Hold> + Clone {
+    let (own, links) = (table.entries[block].holds, &table.block(block).pairings);
+    let add = |all: Holds, its: Holds| Holds {
+        graphs: all.graphs + its.graphs,
+        collectives: all.collectives + its.collectives,
+        streams: all.streams + its.streams,
+        ..all
     };
-    let any = |count: fn(&Entry) -> u32| count(entry) > 0 || pairings().any(|p| count(p) > 0);
-    let holds = [
-        (Hold::Owner, entry.references > 0),
-        (Hold::Graph, any(|entry| entry.graphs)),
-        (Hold::Collective, any(|entry| entry.collectives)),
-        (Hold::Stream, any(|entry| entry.streams)),
-        (Hold::Peer, !block.pairings.is_empty()),
-    ];
-    let holds = holds.into_iter().filter(|&(_, is_held)| is_held);
-    holds.map(|(hold, _)| hold).collect()
+    let pairings = links.iter().map(|link| table.entries[link.pairing].holds);
+    (pairings.fold(own, add).kinds()).chain(links.first().map(|_| Hold::Peer))
 }
 
-pub(crate) fn report(table: &BlockTable, detail: Detail) -> Figures {
-    let (mut stats, mut blocks) = (table.segments.stats, Vec::new());
-    for entry in table.entries.values() {
-        let (span, size, holds) = match &entry.kind {
-            Kind::Block(block) => (block.span, block.size, holds(table, entry, block)),
-            // A signal pad has the holds of its buffer.
-            Kind::Pairing(pairing) => {
-                let Some(pad) = pairing.pad else { continue };
-                let (entry, block) = (&table.entries[pairing.block], table.block(pairing.block));
-                (pad, 0, holds(table, entry, block))
-            }
+pub(crate) fn usage(table: &BlockTable, detail: Detail) -> PoolUsage {
+    let mut usage = PoolUsage::new(table.segments.stats);
+    for (id, entry) in &table.entries {
+        // A signal pad has the holds of its buffer.
+        let (span, size, block) = match &entry.kind {
+            Kind::Block(block) => (Some(block.span), block.size, id),
+            Kind::Pairing(pairing) => (pairing.pad, 0, pairing.block),
             Kind::Membership(..) => continue,
         };
-        stats.count(&holds, size, span.len);
-        if detail == Detail::Blocks {
-            blocks.push(BlockReport::new(span.start, span.len, holds));
+        if let Some(span) = span {
+            usage.count(detail, span, size, holds(table, block));
         }
     }
-    Figures {
-        recording: false,
-        stats,
-        blocks,
-    }
+    usage
 }

@@ -42,38 +42,30 @@ impl Segments {
     pub fn take(&mut self, capacity: usize) -> Option<Span> {
         let span = (self.arena.take(capacity, Search::Quick))
             .or_else(|| self.arena.take(capacity, Search::Thorough))?;
-        self.stats.active_bytes.set(self.active() + span.len);
+        self.stats.active_bytes.add(span.len);
         Some(span)
     }
 
-    fn active(&self) -> usize {
-        self.stats.active_bytes.current as usize
-    }
-
     pub fn give(&mut self, span: Span) {
-        self.stats.active_bytes.set(self.active() - span.len);
+        self.stats.active_bytes.remove(span.len);
         self.arena.give(span);
     }
 
     fn whole(&self, segment: SegmentId) -> Span {
-        let Segment { address, len, .. } = *self.all[segment].segment;
+        let mapping = &self.all[segment].segment;
         Span {
             segment,
-            start: address,
-            len,
+            start: mapping.address,
+            len: mapping.size(),
         }
-    }
-
-    fn count(&mut self, reserved: usize) {
-        self.stats.reserved_bytes.set(reserved);
-        self.stats.reserved_extents.set(self.all.len());
     }
 
     /// Adds a segment that has room for `capacity`, and takes that.
     pub fn add(&mut self, own: OwnSegment, capacity: usize) -> Span {
         let id = self.all.insert(own);
         let whole = self.whole(id);
-        self.count(self.reserved() + whole.len);
+        self.stats.reserved_bytes.add(whole.len);
+        self.stats.reserved_extents.add(1);
         self.stats.driver_allocations += 1;
         self.arena.give(whole);
         self.take(capacity).expect("the new segment has room")
@@ -88,7 +80,8 @@ impl Segments {
             if self.arena.starting_at(whole.start) == Some(whole) {
                 self.arena.remove(whole);
                 idle.extend(self.all.remove(whole.segment));
-                self.count(self.reserved() - whole.len);
+                self.stats.reserved_bytes.remove(whole.len);
+                self.stats.reserved_extents.remove(1);
             }
         }
         idle

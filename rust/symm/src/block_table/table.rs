@@ -4,9 +4,11 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use pinhold_core::Driver;
 use pinhold_core::driver::{Capture, Stream};
-use pinhold_core::parts::{AddressMap, Fence, Fences, GraphHolds, StreamHolds, ToMark};
+use pinhold_core::history::{self, Action};
+use pinhold_core::parts::{
+    AddressMap, AllocatorInfo, Fence, Fences, HoldTracker, Holders, Holds, PendingEvent,
+};
 use pinhold_ipc::leases::Lease;
 use rustc_hash::FxHashSet;
 use slotmap::SlotMap;
@@ -16,13 +18,14 @@ use super::entry::{Block, Entry, Id, Ids, Kind, Link, Pairing, Place, Registered
 use super::segments::{Segments, Span};
 use crate::control_block::bit;
 use crate::membership::Membership;
+use crate::segment::Gpu;
 
 /// A fence costs an event on every stream. A free pays for one at once only if the bytes that wait
 /// are this many for each stream, and otherwise leaves it to the background thread.
 const BYTES_WORTH_AN_EVENT: usize = 16 << 10;
 
-#[derive(Default)]
 pub(crate) struct BlockTable {
+    allocator: Arc<AllocatorInfo>,
     pub(super) entries: SlotMap<Id, Entry>,
     /// The blocks that have an owner.
     by_address: AddressMap<Id>,
@@ -32,12 +35,11 @@ pub(crate) struct BlockTable {
 
     /// Entries that lost their last reference during a capture, which may have used them.
     in_capture: Vec<Id>,
-    /// Entries that wait for a fence to be raised, and their bytes.
+    /// Entries that wait for a fence to be requested, and their bytes.
     dropped: (Vec<Id>, usize),
     fenced: VecDeque<(Fence, Vec<Id>)>,
     pub fences: Fences,
-    pub streams: StreamHolds<Id>,
-    graphs: GraphHolds<Id>,
+    pub holders: Holders<Id>,
     /// Unused pairings that are not over.
     awaiting: Vec<Id>,
 
@@ -46,15 +48,32 @@ pub(crate) struct BlockTable {
 }
 
 impl BlockTable {
+    pub fn new(gpu: &Gpu, allocator: Arc<AllocatorInfo>) -> Self {
+        Self {
+            allocator,
+            entries: SlotMap::default(),
+            by_address: AddressMap::default(),
+            viewed: FxHashSet::default(),
+            active: 0,
+            in_capture: Vec::new(),
+            dropped: (Vec::new(), 0),
+            fenced: VecDeque::new(),
+            fences: Fences::default(),
+            holders: Holders::new(gpu.driver.clone()),
+            awaiting: Vec::new(),
+            pending_unpins: Vec::new(),
+            segments: Segments::default(),
+        }
+    }
+
     /// The new entry has one reference.
     fn add(&mut self, kind: Kind) -> Id {
-        self.entries.insert(Entry {
-            references: 1,
-            streams: 0,
-            graphs: 0,
-            collectives: 0,
-            kind,
-        })
+        let holds = Holds::OWNER;
+        self.entries.insert(Entry { holds, kind })
+    }
+
+    fn is_referenced(&self, id: Id) -> bool {
+        self.entries[id].holds.is_owned()
     }
 
     pub fn add_membership(&mut self, membership: Arc<Membership>, registered: Registered) -> Id {
@@ -141,12 +160,12 @@ impl BlockTable {
     /// Lets rendezvous in `team` find the pairing. False if its block has lost its owner.
     pub fn pair(&mut self, id: Id, team: Id) -> bool {
         let block = self.pairing_mut(id).block;
-        if self.entries[block].references == 0 {
+        if !self.is_referenced(block) {
             return false;
         }
         let links = self.block_mut(block).pairings.iter_mut();
         (links.filter(|link| link.pairing == id)).for_each(|link| link.team = Some(team));
-        self.entries[id].references += 1;
+        self.entries[id].holds.owners += 1;
         true
     }
 
@@ -162,7 +181,7 @@ impl BlockTable {
 
     /// Adds a reference to a pairing that has one.
     pub fn reference_pairing(&mut self, id: Id) {
-        self.entries[id].references += 1;
+        self.entries[id].holds.owners += 1;
         self.viewed.insert(id);
     }
 
@@ -198,7 +217,7 @@ impl BlockTable {
     /// Takes the next step with an entry, if it is unused.
     fn release_if_unused(&mut self, id: Id) {
         let entry = &mut self.entries[id];
-        if !entry.is_unused() {
+        if !entry.holds.is_empty() {
             return;
         }
         match &mut entry.kind {
@@ -211,7 +230,15 @@ impl BlockTable {
                 }
             }
             _ => match self.entries.remove(id).map(|entry| entry.kind) {
-                Some(Kind::Block(block)) => self.segments.give(block.span),
+                Some(Kind::Block(block)) => {
+                    history::note_block(
+                        &self.allocator,
+                        Action::Reuse,
+                        block.span.start,
+                        block.size,
+                    );
+                    self.segments.give(block.span);
+                }
                 Some(Kind::Membership(membership, registered)) => {
                     membership.control.leave(bit(membership.me));
                     self.pending_unpins.push(registered);
@@ -247,18 +274,34 @@ impl BlockTable {
 
     /// Whether this process is done with everything. Peers have mappings of their own.
     pub fn is_unused(&self) -> bool {
-        self.entries.values().all(Entry::is_unused)
+        self.entries.values().all(|entry| entry.holds.is_empty())
     }
 
-    fn is_capturing(&self, driver: &dyn Driver) -> bool {
+    /// The bytes of the segments in which no block has an owner or a graph.
+    pub fn releasable_bytes(&self) -> usize {
+        let kept = self.entries.values().filter_map(|entry| match &entry.kind {
+            Kind::Block(block) if entry.holds.owners + entry.holds.graphs > 0 => {
+                Some(block.span.segment)
+            }
+            _ => None,
+        });
+        let kept = FxHashSet::from_iter(kept).into_iter();
+        self.segments.reserved()
+            - kept
+                .map(|id| self.segments.get(id).segment.size())
+                .sum::<usize>()
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        let driver = &self.holders.driver;
         let is_active = |&stream: &Stream| matches!(driver.capture(stream), Ok(Capture::Active(_)));
         self.fences.streams().iter().any(is_active)
     }
 
-    /// Ends one reference. True if a fence should be raised now.
-    pub fn release(&mut self, id: Id, driver: &dyn Driver) -> bool {
-        let is_last = self.entries[id].references == 1;
-        self.end_reference(id, is_last && self.is_capturing(driver));
+    /// Ends one reference. True if a fence should be recorded now.
+    pub fn release(&mut self, id: Id) -> bool {
+        let is_last = self.entries[id].holds.owners == 1;
+        self.end_reference(id, is_last && self.is_capturing());
         // The others should hear at once that a member has left.
         let is_membership = matches!(self.entries[id].kind, Kind::Membership(..));
         is_last
@@ -268,11 +311,11 @@ impl BlockTable {
 
     fn end_reference(&mut self, id: Id, in_capture: bool) {
         let entry = &mut self.entries[id];
-        entry.references -= 1;
-        if entry.references > 0 {
+        entry.holds.owners -= 1;
+        if entry.holds.is_owned() {
             return;
         }
-        entry.streams += 1;
+        entry.holds.streams += 1;
         if in_capture {
             self.in_capture.push(id);
         } else {
@@ -280,6 +323,7 @@ impl BlockTable {
         }
         match &entry.kind {
             Kind::Block(block) => {
+                history::note_block(&self.allocator, Action::Free, block.span.start, block.size);
                 self.dropped.1 += block.span.len;
                 self.active -= usize::from(block.is_active);
                 self.by_address.remove(block.span.start);
@@ -292,82 +336,47 @@ impl BlockTable {
         }
     }
 
-    /// The events that are due, to be recorded with no lock held.
-    pub fn start_marking(&mut self, driver: &dyn Driver) -> (Vec<ToMark<Fence>>, Vec<ToMark<Id>>) {
-        if !self.in_capture.is_empty() && !self.is_capturing(driver) {
+    /// The events of a fence behind what has been dropped, to be recorded with no lock held.
+    pub fn due_events(&mut self) -> Vec<PendingEvent<Fence>> {
+        if !self.in_capture.is_empty() && !self.is_capturing() {
             self.dropped.0.append(&mut self.in_capture);
         }
         if !self.dropped.0.is_empty() && !self.fences.is_full() {
             let (dropped, _) = std::mem::take(&mut self.dropped);
-            self.fenced.push_back((self.fences.ahead(), dropped));
+            self.fenced.push_back((self.fences.request(), dropped));
         }
-        (self.fences.raise(driver), self.streams.unpark(driver))
+        self.fences.due_events(&*self.holders.driver)
     }
 
-    pub fn poll_streams(&mut self, driver: &dyn Driver) {
-        let mut ended = Vec::new();
-        self.fences.poll(driver);
-        while let Some((fence, ids)) = self.fenced.front_mut()
-            && self.fences.has_passed(*fence)
-        {
-            ended.append(ids);
-            self.fenced.pop_front();
-        }
-        // A hold whose event cannot be queried stays.
-        let _ = self.streams.poll(driver, |id| ended.push(id));
-        for id in ended {
-            self.entries[id].streams -= 1;
-            self.release_if_unused(id);
-        }
-        while let Some((_, ids)) = self.graphs.next_ended() {
-            for id in ids {
-                self.entries[id].graphs -= 1;
-                self.release_if_unused(id);
+    pub fn poll_fences(&mut self) {
+        self.fences.poll(&*self.holders.driver);
+        while (self.fenced.front()).is_some_and(|&(fence, _)| self.fences.has_passed(fence)) {
+            for id in self.fenced.pop_front().into_iter().flat_map(|(_, ids)| ids) {
+                self.update(id, |holds| holds.streams -= 1);
             }
         }
     }
 
-    /// `None` where the fence will cover the stream anyway.
-    pub fn hold_for_stream(&mut self, stream: Stream, ids: Ids) -> Option<ToMark<Id>> {
-        let has_its_fence_ahead = |&id: &Id| self.entries[id].references > 0;
-        if ids.is_empty()
-            || self.fences.streams().contains(&stream) && ids.iter().all(has_its_fence_ahead)
-        {
-            return None;
-        }
-        ids.iter().for_each(|&id| self.entries[id].streams += 1);
-        Some(self.streams.start_marking(ids, stream))
+    /// Whether the fence after their last reference will cover `stream` for all of `ids`.
+    pub fn will_fence(&self, stream: Stream, ids: &Ids) -> bool {
+        self.fences.streams().contains(&stream) && ids.iter().all(|&id| self.is_referenced(id))
     }
 
-    pub fn hold_for_graph(&mut self, driver: &dyn Driver, stream: Stream, capture: u64, ids: &Ids) {
-        if ids.is_empty() {
-            return;
-        }
-        let graph = self.graphs.open_capture(driver, stream, capture);
-        for &id in ids {
-            self.entries[id].graphs += u32::from(self.graphs.add(graph, id));
-        }
-    }
-
-    pub fn hold_for_collective(&mut self, address: usize) -> Ids {
-        let ids = self.users_of(address);
-        ids.iter().for_each(|&id| self.entries[id].collectives += 1);
-        ids
-    }
-
-    pub fn end_collective(&mut self, id: Id) {
-        self.entries[id].collectives -= 1;
-        self.release_if_unused(id);
+    /// Tells the driver that the host waits for what has been freed. False if no event stands for
+    /// any of that.
+    pub fn will_wait(&self) -> bool {
+        let Holders {
+            driver, streams, ..
+        } = &self.holders;
+        self.fences.events.will_wait_for(&**driver, |_| true)
+            | streams.will_wait_for(&**driver, |id| !self.is_referenced(id))
     }
 
     /// All memory that a capture which is under way may have used. A membership is held where it is
     /// used.
     pub fn reachable_by_capture(&self) -> Ids {
-        let referenced = self
-            .entries
-            .iter()
-            .filter(|(_, entry)| entry.references > 0);
-        let all = referenced.map(|(id, _)| id).chain(self.in_capture.clone());
+        let referenced = self.entries.keys().filter(|&id| self.is_referenced(id));
+        let all = referenced.chain(self.in_capture.clone());
         (all.filter(|&id| !matches!(self.entries[id].kind, Kind::Membership(..)))).collect()
     }
 
@@ -376,7 +385,7 @@ impl BlockTable {
     pub fn users_of(&self, address: usize) -> Ids {
         if let Some((id, block)) = self.block_at(address) {
             let pairings = block.pairings.iter().map(|link| link.pairing);
-            let referenced = pairings.filter(|&pairing| self.entries[pairing].references > 0);
+            let referenced = pairings.filter(|&pairing| self.is_referenced(pairing));
             return referenced.chain([id]).collect();
         }
         let has_it = |id: &Id| {
@@ -387,5 +396,18 @@ impl BlockTable {
             (pairing.sides.iter()).any(|&[start, _]| address.wrapping_sub(start) < size)
         };
         self.viewed.iter().copied().filter(has_it).collect()
+    }
+}
+
+impl HoldTracker for BlockTable {
+    type Key = Id;
+
+    fn holders(&mut self) -> &mut Holders<Id> {
+        &mut self.holders
+    }
+
+    fn update(&mut self, id: Id, change: impl FnOnce(&mut Holds)) {
+        change(&mut self.entries[id].holds);
+        self.release_if_unused(id);
     }
 }

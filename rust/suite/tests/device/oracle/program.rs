@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{Heap, Queue, SegmentHooks};
+use pinhold_core::device::{ClientStream, Heap, SegmentHooks};
 use pinhold_core::driver::{DriverResult, Event};
 use pinhold_core::{Allocation, Driver, HostAllocator, PoolId};
 use pinhold_cpu::{DeviceBuffer, Graph, Place, SimulatedStream};
@@ -50,7 +50,7 @@ impl SegmentHooks for NoHooks {
 
 pub struct Program<'a> {
     rig: &'a Rig,
-    streams: &'a [(SimulatedStream, Queue); STREAMS],
+    streams: &'a [(SimulatedStream, ClientStream); STREAMS],
     rng: fastrand::Rng,
     /// If false, the program leaves out the waits that stock torch needs.
     is_correct: bool,
@@ -72,7 +72,7 @@ fn stamped_addresses(address: usize, size: usize) -> impl Iterator<Item = usize>
 impl<'a> Program<'a> {
     pub fn new(
         rig: &'a Rig,
-        streams: &'a [(SimulatedStream, Queue); STREAMS],
+        streams: &'a [(SimulatedStream, ClientStream); STREAMS],
         seed: u64,
         is_correct: bool,
     ) -> Self {

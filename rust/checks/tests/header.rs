@@ -74,7 +74,7 @@ fn the_committed_header_is_current() {
     }
     assert!(
         is_current,
-        "abi.h differs from the Rust tables: run UPDATE_ABI=1 cargo test -p pinhold-abi"
+        "abi.h differs from the Rust tables: run UPDATE_ABI=1 cargo test -p pinhold-checks"
     );
 }
 

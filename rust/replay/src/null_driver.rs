@@ -13,7 +13,7 @@ use pinhold_os::Mapping;
 pub(crate) const DEVICE_BYTES: usize = 4 << 40;
 
 #[derive(Default)]
-pub(crate) struct Paper {
+pub(crate) struct NullDriver {
     addresses_taken: AtomicUsize,
 }
 
@@ -21,9 +21,9 @@ fn unsupported<T>() -> DriverResult<T> {
     Err(DriverError::new("a replay has no host memory and no graph"))
 }
 
-impl Driver for Paper {
+impl Driver for NullDriver {
     fn name(&self) -> &'static str {
-        "paper"
+        "null"
     }
 
     fn register(&self, _: &Mapping) -> DriverResult<()> {
@@ -73,7 +73,7 @@ impl Driver for Paper {
     fn destroy_event(&self, _: Event) {}
 }
 
-impl DeviceDriver for Paper {
+impl DeviceDriver for NullDriver {
     fn device_count(&self) -> u32 {
         1
     }

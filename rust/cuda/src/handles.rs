@@ -1,0 +1,108 @@
+//! The events, pages and contexts that CUDA has given out.
+//!
+//! Safe code can make any number into a handle, and CUDA follows one as a pointer. So each is
+//! looked up here first.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use cudarc::driver::sys::{CUcontext, CUevent};
+use pinhold_core::driver::{Context, DriverError, DriverResult};
+use pinhold_os::PerProcess;
+use pinhold_os::sync::lock_anyway;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use crate::symbols::raw_call;
+
+// SAFETY: CUDA gave the handle, and nothing else uses it any more.
+pub(crate) static EVENTS: Handles = Handles::new("an event", |event| {
+    _ = unsafe { raw_call!(cuEventDestroy_v2(event as CUevent)) }
+});
+// SAFETY: as above.
+pub(crate) static PAGES: Handles = Handles::new("a page", |page| {
+    _ = unsafe { raw_call!(cuMemRelease(page as u64)) }
+});
+/// A context is its owner's to destroy.
+static CONTEXTS: Handles = Handles::new("a context", drop);
+/// The last one that was noted, which spares most calls the lock.
+static LAST_CONTEXT: AtomicUsize = AtomicUsize::new(usize::MAX);
+
+/// A handle, which is given back to CUDA once it has been removed and no call uses it.
+pub(crate) struct Live(pub usize, fn(usize));
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        self.1(self.0);
+    }
+}
+
+/// CUDA counts references to a page, and may give one handle for two imports.
+type Table = FxHashMap<usize, SmallVec<[Arc<Live>; 1]>>;
+
+pub(crate) struct Handles {
+    kind: &'static str,
+    destroy: fn(usize),
+    live: PerProcess<Mutex<Table>>,
+}
+
+impl Handles {
+    const fn new(kind: &'static str, destroy: fn(usize)) -> Self {
+        let live = PerProcess::new();
+        Self {
+            kind,
+            destroy,
+            live,
+        }
+    }
+
+    fn live(&self) -> MutexGuard<'_, Table> {
+        lock_anyway(self.live.get_or_init(Mutex::default))
+    }
+
+    /// Takes over a handle that CUDA has just given.
+    pub fn add(&self, handle: usize) -> usize {
+        let live = Arc::new(Live(handle, self.destroy));
+        self.live().entry(handle).or_default().push(live);
+        handle
+    }
+
+    pub fn get(&self, handle: usize) -> DriverResult<Arc<Live>> {
+        let live = self.live().get(&handle).map(|all| all[0].clone());
+        live.ok_or_else(|| self.unknown(handle))
+    }
+
+    pub fn remove(&self, handle: usize) -> DriverResult<()> {
+        let mut live = self.live();
+        let mut all = live.remove(&handle).ok_or_else(|| self.unknown(handle))?;
+        let _removed = all.pop();
+        live.extend((!all.is_empty()).then_some((handle, all)));
+        drop(live);
+        Ok(())
+    }
+
+    #[cold]
+    fn unknown(&self, handle: usize) -> DriverError {
+        DriverError::new(format!(
+            "{handle:#x} is not {} of the cuda driver",
+            self.kind
+        ))
+    }
+}
+
+/// Notes a context that CUDA has just named.
+#[inline]
+pub(crate) fn known_context(context: CUcontext) -> Context {
+    let handle = context as usize;
+    if LAST_CONTEXT.load(Relaxed) != handle {
+        if CONTEXTS.get(handle).is_err() {
+            CONTEXTS.add(handle);
+        }
+        LAST_CONTEXT.store(handle, Relaxed);
+    }
+    Context(handle)
+}
+
+pub(crate) fn checked_context(context: Context) -> DriverResult<CUcontext> {
+    Ok(CONTEXTS.get(context.0)?.0 as CUcontext)
+}

@@ -1,0 +1,151 @@
+//! The kind of page that a GPU gets, and the calls that create and map one.
+
+use cudarc::driver::sys::{
+    CUdevice, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc,
+    CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
+    CUmemLocationType,
+};
+use pinhold_core::driver::{DriverError, DriverResult, GRANULE, PageHandle};
+
+use crate::handles::PAGES;
+use crate::library::{attribute, call};
+
+const FILE_DESCRIPTOR: u32 = 1;
+const FABRIC: u32 = 8;
+
+/// `CUmemAllocationProp`, with handle types that can be combined.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct PageKind {
+    kind: CUmemAllocationType,
+    handle_types: u32,
+    location: Location,
+    windows_metadata: usize,
+    compression: u8,
+    rdma: u8,
+    rest: [u8; 6],
+}
+
+/// `CUmemLocation`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Location(CUmemLocationType, i32);
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+struct Access(Location, CUmemAccess_flags);
+
+const _: () = assert!(
+    size_of::<PageKind>() == size_of::<CUmemAllocationProp>()
+        && size_of::<Location>() == size_of::<CUmemLocation>()
+        && size_of::<Access>() == size_of::<CUmemAccessDesc>()
+);
+
+impl Location {
+    fn of(device: CUdevice) -> Self {
+        Self(CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE, device)
+    }
+}
+
+impl PageKind {
+    /// What NCCL's own allocator asks for, as far as the device has it.
+    pub fn best_for(device: CUdevice, name: &str) -> DriverResult<Self> {
+        use CUdevice_attribute::*;
+        let has = |which| attribute(device, which) == Some(1);
+        let mut kind = PageKind {
+            kind: CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED,
+            handle_types: FILE_DESCRIPTOR
+                * u32::from(has(
+                    CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+                )),
+            location: Location::of(device),
+            windows_metadata: 0,
+            compression: 0,
+            rdma: has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED).into(),
+            rest: [0; 6],
+        };
+        let mut unit = 0;
+        let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
+        // SAFETY: the pointers are to live locals with the driver's layout.
+        let asked = unsafe {
+            call!(cuMemGetAllocationGranularity(
+                &mut unit,
+                (&raw const kind).cast(),
+                least
+            ))
+        };
+        if asked.is_err() || !GRANULE.is_multiple_of(unit) {
+            return Err(DriverError::new(format!(
+                "{name} has no virtual memory with pages of 2 MiB, which pinhold needs for device \
+                 memory: use pinhold for host memory only"
+            )));
+        }
+        // WSL offers RDMA pages that it cannot map.
+        if kind.rdma != 0 && !kind.is_usable()? {
+            kind.rdma = 0;
+        }
+        // A device says that it has fabric handles even where the process may not make one.
+        let handle_types = kind.handle_types | FABRIC;
+        let with_fabric = PageKind {
+            handle_types,
+            ..kind
+        };
+        if has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) && with_fabric.is_usable()? {
+            kind = with_fabric;
+        }
+        Ok(kind)
+    }
+
+    /// Creates, maps and grants one page. Only a lack of memory is an error.
+    fn is_usable(&self) -> DriverResult<bool> {
+        let address = reserve_addresses(GRANULE)?;
+        let trial = self.create(GRANULE).and_then(|page| {
+            let granted = map(&page, address, GRANULE).and_then(|()| {
+                grant(self.location.1, address, GRANULE).and(unmap(address, GRANULE))
+            });
+            granted.and(PAGES.remove(page.0 as usize))
+        });
+        let _ = free_addresses(address, GRANULE);
+        match trial {
+            Err(error) if error.out_of_memory => Err(error),
+            other => Ok(other.is_ok()),
+        }
+    }
+
+    pub fn create(&self, len: usize) -> DriverResult<PageHandle> {
+        let mut handle = 0;
+        // SAFETY: the pointers are to live values with the driver's layout.
+        unsafe { call!(cuMemCreate(&mut handle, len, (&raw const *self).cast(), 0)) }?;
+        Ok(PageHandle(PAGES.add(handle as usize) as u64))
+    }
+}
+
+pub(crate) fn reserve_addresses(len: usize) -> DriverResult<usize> {
+    let mut address = 0;
+    // SAFETY: the pointer is to a live local.
+    unsafe { call!(cuMemAddressReserve(&mut address, len, GRANULE, 0, 0)) }?;
+    Ok(address as usize)
+}
+
+pub(crate) fn free_addresses(address: usize, len: usize) -> DriverResult<()> {
+    // SAFETY: the driver checks that this is a reservation.
+    unsafe { call!(cuMemAddressFree(address as u64, len)) }
+}
+
+pub(crate) fn map(page: &PageHandle, address: usize, len: usize) -> DriverResult<()> {
+    let page = PAGES.get(page.0 as usize)?;
+    // SAFETY: the page is live, and the driver checks that the addresses are reserved and vacant.
+    unsafe { call!(cuMemMap(address as u64, len, 0, page.0 as u64, 0)) }
+}
+
+pub(crate) fn grant(device: CUdevice, address: usize, len: usize) -> DriverResult<()> {
+    let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
+    let access: *const Access = &Access(Location::of(device), flags);
+    // SAFETY: the pointer is to a live local with the driver's layout.
+    unsafe { call!(cuMemSetAccess(address as u64, len, access.cast(), 1)) }
+}
+
+pub(crate) fn unmap(address: usize, len: usize) -> DriverResult<()> {
+    // SAFETY: the driver checks that this is a mapping, and the host has no reference into it.
+    unsafe { call!(cuMemUnmap(address as u64, len)) }
+}
