@@ -40,13 +40,13 @@ impl Allocator {
         let allocation = interruptible(slf.py(), |interrupt| {
             core.allocate_or_interrupt(size, interrupt)
         })?;
-        Buffer::new(slf, allocation, false)
+        Buffer::new(slf.as_any(), allocation, false)
     }
 
     fn allocate_shared<'py>(slf: &Bound<'py, Self>, size: usize) -> PyResult<Bound<'py, Buffer>> {
         let core = &slf.get().0;
         let allocation = interruptible(slf.py(), |stop| core.allocate_shared(size, stop))?;
-        Buffer::new(slf, allocation, false)
+        Buffer::new(slf.as_any(), allocation, false)
     }
 
     /// `keep_alive` must keep the bytes where they are.
@@ -62,7 +62,7 @@ impl Allocator {
         let allocation = interruptible(slf.py(), |stop| unsafe {
             core.register(address, size, keep_alive, stop)
         })?;
-        Buffer::new(slf, allocation, read_only)
+        Buffer::new(slf.as_any(), allocation, read_only)
     }
 
     fn record_stream(&self, address: usize, stream: &Bound<'_, PyAny>) -> PyResult<bool> {

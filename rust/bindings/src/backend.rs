@@ -1,20 +1,16 @@
 //! Choosing a driver.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 
 use pinhold_core::HostAllocator;
 use pinhold_core::device::DeviceAllocator;
-use pinhold_core::driver::SharingDriver;
-use pinhold_core::driver::{DriverError, DriverResult};
+use pinhold_core::driver::{DriverError, DriverResult, SharingDriver};
 use pinhold_cpu::CpuDriver;
 use pinhold_cuda::CudaDriver;
 use pyo3::prelude::*;
 
 use crate::errors::from_core;
-use crate::simulated::Gpu;
-
-/// The simulated GPU of every allocator on the plain `cpu` backend.
-pub(crate) static DEFAULT_GPU: LazyLock<CpuDriver> = LazyLock::new(CpuDriver::default);
+use crate::simulated::{DEFAULT_GPU, Gpu};
 
 pub(crate) enum Backend {
     Auto,

@@ -6,10 +6,9 @@ use pinhold_core::{Allocation, IpcHandle, SharedBlock};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::allocator::Allocator;
 use crate::errors::{DriverError, StaleHandleError};
 use crate::gil::{detached, interruptible, without_gil};
-use crate::memory::{BaseBuffer, Memory, Owner};
+use crate::memory::{BaseBuffer, Owner, pinned};
 
 /// Pinned bytes. Supports the buffer protocol, DLPack and `with`.
 #[pyclass(frozen, extends = BaseBuffer, module = "pinhold")]
@@ -17,7 +16,7 @@ pub(crate) struct Buffer;
 
 impl Buffer {
     pub fn new<'py>(
-        allocator: &Bound<'py, Allocator>,
+        allocator: &Bound<'py, PyAny>,
         allocation: Allocation,
         read_only: bool,
     ) -> PyResult<Bound<'py, Self>> {
@@ -32,16 +31,6 @@ impl Buffer {
 
     fn on(py: Python<'_>, base: BaseBuffer) -> PyResult<Bound<'_, Self>> {
         Bound::new(py, PyClassInitializer::from(base).add_subclass(Self))
-    }
-}
-
-pub(crate) fn pinned<'a>(memory: &'a Bound<'_, Memory>) -> PyResult<&'a Allocation> {
-    match &*memory.get().owner {
-        Owner::Pinned { allocation, .. } => Ok(allocation),
-        _ => Err(PyValueError::new_err(
-            "this buffer came from another process, and is not pinned in this one. To use it on a \
-             stream here, give it to host.register",
-        )),
     }
 }
 

@@ -21,6 +21,7 @@ mod stream;
 mod symm;
 mod system;
 mod torch_abi;
+mod torch_streams;
 
 #[pyo3::pymodule]
 mod _native {

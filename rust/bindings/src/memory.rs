@@ -1,23 +1,20 @@
 //! What pinned and symmetric buffers share.
 //!
 //! An allocation's one owner is a `Memory` object. A buffer and each view refer to that, so
-//! `free()` ends only the buffer's own claim, and no view can dangle.
+//! `free()` ends only the buffer's own reference, and no view can dangle.
 
 use std::ffi::c_int;
 use std::sync::{Mutex, OnceLock};
 
 use pinhold_core::{Allocation, Bytes, SharedBlock, lock};
-use pyo3::exceptions::{PyBufferError, PyTypeError};
+use pyo3::exceptions::{PyBufferError, PyTypeError, PyValueError};
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
-use crate::allocator::Allocator;
-use crate::buffer::pinned;
 use crate::errors::StaleHandleError;
 use crate::gil::{Detached, detached};
-use crate::symm::streams;
-use crate::{dlpack, stream};
+use crate::{dlpack, stream, torch_streams};
 
 pub(crate) enum Owner {
     Pinned {
@@ -33,7 +30,17 @@ pub(crate) enum Owner {
 pub(crate) struct Memory {
     pub owner: Detached<Owner>,
     /// Lets torch and simulated streams find a pinned allocation by address while it lives.
-    _allocator: Option<Py<Allocator>>,
+    _allocator: Option<Py<PyAny>>,
+}
+
+pub(crate) fn pinned<'a>(memory: &'a Bound<'_, Memory>) -> PyResult<&'a Allocation> {
+    match &*memory.get().owner {
+        Owner::Pinned { allocation, .. } => Ok(allocation),
+        _ => Err(PyValueError::new_err(
+            "this buffer came from another process, and is not pinned in this one. To use it on a \
+             stream here, give it to host.register",
+        )),
+    }
 }
 
 impl Owner {
@@ -105,7 +112,7 @@ impl Memory {
 impl Drop for Memory {
     fn drop(&mut self) {
         if let Owner::Symmetric(buffer) = &*self.owner
-            && !streams::are_included(buffer.endpoint())
+            && !torch_streams::are_included(buffer.endpoint())
         {
             self.owner.leak();
         }
@@ -117,7 +124,7 @@ impl Drop for Memory {
 pub(crate) struct BaseBuffer {
     memory: Mutex<Option<Py<Memory>>>,
     /// Set for a consumer that keeps this object instead of the view that it was given.
-    lent: OnceLock<Py<Memory>>,
+    kept_view: OnceLock<Py<Memory>>,
     gpu: Option<u32>,
     /// The size in bytes.
     #[pyo3(get)]
@@ -125,7 +132,7 @@ pub(crate) struct BaseBuffer {
 }
 
 impl BaseBuffer {
-    pub fn new(py: Python<'_>, owner: Owner, allocator: Option<Py<Allocator>>) -> PyResult<Self> {
+    pub fn new(py: Python<'_>, owner: Owner, allocator: Option<Py<PyAny>>) -> PyResult<Self> {
         let (nbytes, gpu) = (owner.size(), owner.gpu());
         let memory = Memory {
             owner: Detached::new(owner),
@@ -133,7 +140,7 @@ impl BaseBuffer {
         };
         Ok(Self {
             memory: Mutex::new(Some(Py::new(py, memory)?)),
-            lent: OnceLock::new(),
+            kept_view: OnceLock::new(),
             gpu,
             nbytes,
         })
@@ -219,7 +226,7 @@ impl BaseBuffer {
         // `numpy.ndarray(buffer=...)` asks with these flags, releases the view at once, and goes
         // on using the bytes for as long as it keeps this object.
         if flags & !ffi::PyBUF_WRITABLE == ffi::PyBUF_ANY_CONTIGUOUS {
-            slf.get().lent.get_or_init(|| memory.unbind());
+            slf.get().kept_view.get_or_init(|| memory.unbind());
         }
         Ok(())
     }

@@ -1,14 +1,18 @@
 //! The simulated GPU behind `pinhold.testing`.
 
+use std::sync::LazyLock;
+
 use pinhold_core::{Covers, record_anywhere};
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 
-use crate::backend::DEFAULT_GPU;
 use crate::errors::from_simulation;
 use crate::gil::{detached, without_gil};
+
+/// The simulated GPU of every allocator on the plain `cpu` backend.
+pub(crate) static DEFAULT_GPU: LazyLock<CpuDriver> = LazyLock::new(CpuDriver::default);
 
 #[pyclass(frozen, module = "pinhold._native")]
 pub(crate) struct Gpu(pub CpuDriver);

@@ -46,6 +46,8 @@ fn expand_table(body: syn::File) -> String {
 fn generate() -> String {
     let items = FOLDERS.into_iter().flat_map(items_under);
     let declarations = items.filter_map(|item| match item {
+        // cbindgen cannot read every default, and no table has a type with one.
+        Item::Struct(item) if item.generics.type_params().any(|p| p.default.is_some()) => None,
         Item::Struct(_) | Item::Enum(_) | Item::Type(_) => Some(quote!(#item).to_string()),
         Item::Macro(item) if item.mac.path.is_ident("table") => {
             Some(expand_table(item.mac.parse_body().unwrap()))

@@ -2,6 +2,7 @@
 //!
 //! The crate serves the bindings, and is not stable API.
 
+mod error;
 mod null_driver;
 mod pickle;
 mod run;
@@ -12,30 +13,10 @@ use std::io::Read;
 
 use pinhold_core::Interrupt;
 
+pub use crate::error::Error;
+use crate::error::Result;
 pub use crate::pickle::MOST_BYTES;
 pub use crate::run::{Outcome, Sample};
-
-/// Why a snapshot cannot be replayed. Each text follows the name of the file.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The reader failed.
-    #[error("cannot be read: {0}")]
-    Read(#[from] std::io::Error),
-    /// The data ends too soon.
-    #[error("is truncated: it ends after {0} bytes, in the middle of a pickle")]
-    Truncated(u64),
-    /// It is something else, or is damaged.
-    #[error("is not a PyTorch memory snapshot: {0}")]
-    Foreign(String),
-    /// It is past a limit.
-    #[error("is too large: {0}. Record fewer events, with max_entries")]
-    Oversized(String),
-    /// The allocator failed, or the replay was interrupted.
-    #[error("cannot be replayed: {0}")]
-    Core(#[from] pinhold_core::Error),
-}
-
-type Result<T> = std::result::Result<T, Error>;
 
 /// The outcome for each device that has any memory or history, in order.
 pub fn replay(file: impl Read, interrupt: Interrupt<'_>) -> Result<Vec<Outcome>> {

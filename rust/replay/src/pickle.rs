@@ -8,8 +8,18 @@ use std::io::{self, BufReader, Read};
 
 use pinhold_core::Bytes;
 
-use crate::snapshot::WORDS;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+
+/// The only texts that are kept from a pickle.
+#[rustfmt::skip]
+static WORDS: &[&str] = &[
+    "segments", "device_traces", "pinhold_memories", "frames", "blocks",
+    "device", "address", "total_size", "stream", "segment_pool_id", "size", "requested_size",
+    "state", "inactive", "action", "addr", "time_us", "pool_id",
+    "alloc", "free", "free_requested", "free_completed",
+    "segment_alloc", "segment_free", "segment_map", "segment_unmap",
+    "kind", "host", "symmetric", "peak_reserved_bytes",
+];
 
 /// The longest pickle, once it is decompressed.
 pub const MOST_BYTES: u64 = 4 << 30;

@@ -7,10 +7,10 @@ use pinhold_core::driver::StreamRef;
 use pinhold_core::{Bytes, Filter, Interrupt, PoolId};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::error::{Error, Result};
 use crate::null_driver::{DEVICE_BYTES, NullDriver};
 use crate::snapshot::Range;
 use crate::trace::{Step, Trace};
-use crate::{Error, Result};
 
 const MOST_LIVE_BYTES: usize = DEVICE_BYTES / 4;
 const MOST_STREAMS: usize = 1024;

@@ -4,19 +4,8 @@ use std::collections::BTreeMap;
 
 use pinhold_core::PoolId;
 
+use crate::error::{Error, Result};
 use crate::pickle::{Document, Value};
-use crate::{Error, Result};
-
-/// The only texts that are kept from a pickle.
-#[rustfmt::skip]
-pub(crate) static WORDS: &[&str] = &[
-    "segments", "device_traces", "pinhold_memories", "frames", "blocks",
-    "device", "address", "total_size", "stream", "segment_pool_id", "size", "requested_size",
-    "state", "inactive", "action", "addr", "time_us", "pool_id",
-    "alloc", "free", "free_requested", "free_completed",
-    "segment_alloc", "segment_free", "segment_map", "segment_unmap",
-    "kind", "host", "symmetric", "peak_reserved_bytes",
-];
 
 /// With this no sum of sizes overflows.
 const LARGEST_SIZE: usize = 1 << 44;

@@ -168,8 +168,8 @@ struct Gauges {
   Gauge active_bytes;
   Gauge reserved_pages;
   Gauge reserved_bytes;
-  Gauge stranded_ranges;
-  Gauge stranded_bytes;
+  Gauge inactive_split_blocks;
+  Gauge inactive_split_bytes;
 };
 
 struct DeviceStats {
@@ -177,8 +177,8 @@ struct DeviceStats {
   Gauges small;
   Gauges large;
   int64_t retries;
-  int64_t refusals;
-  int64_t drains;
+  int64_t ooms;
+  int64_t syncs;
   int64_t maps;
   int64_t unmaps;
 };
@@ -194,7 +194,7 @@ struct Sink {
   void (*push)(void *context, const T *item);
 };
 
-struct Piece {
+struct BlockInfo {
   size_t len;
   size_t requested;
   BlockState state;
@@ -209,7 +209,7 @@ struct SegmentRow {
   uint64_t serial;
   bool small;
   bool expandable;
-  const Piece *blocks;
+  const BlockInfo *blocks;
   size_t block_count;
 };
 
@@ -292,6 +292,7 @@ struct SymmetricTable {
   Status (*open)(uint32_t device, Option<EndpointRef> *out);
   Status (*include_streams)(EndpointRef endpoint, const size_t *handles, size_t count);
   Status (*allocate)(EndpointRef endpoint, size_t size, Owned *out);
+  Status (*make_room)(EndpointRef endpoint);
   Status (*constant)(EndpointRef endpoint, const Address *addresses, size_t count, uint64_t timeout_ms, Owned *out);
   Status (*free)(Box<Buffer> owner);
   Status (*join)(EndpointRef endpoint, TorchStore *store, size_t rank, size_t size, uint64_t timeout_ms, Option<Box<Team>> *out);
@@ -305,4 +306,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x2d9e2305
+#define PINHOLD_ABI_VERSION 0x908c715f

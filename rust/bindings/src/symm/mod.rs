@@ -3,6 +3,5 @@
 pub(crate) mod buffer;
 pub(crate) mod endpoint;
 mod store;
-pub(crate) mod streams;
 pub(crate) mod team;
 mod wait;

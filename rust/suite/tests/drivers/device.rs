@@ -81,7 +81,7 @@ impl Rig {
 
     /// Reading figures unmaps nothing, so this first does what a miss would.
     fn unmaps(&self) -> usize {
-        self.heap().reclaim();
+        self.heap().process_events();
         self.heap().stats().unmaps as usize
     }
 
