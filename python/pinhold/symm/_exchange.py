@@ -88,14 +88,14 @@ class Exchange:
                     transport.write_header(params, splits)
                 if not to_experts:
                     transport.push(source, plan.recv_table, start)
-                self.native.barrier(None, stream, self.timeout)
+                self.native.signal(("barrier", 0), None, stream, self.timeout)
                 if splits is not None:
                     transport.fill_plan(plan, params)
                 if to_experts:
                     transport.push(source, plan.send_table, start)
                 else:
                     transport.pull(result, plan.send_table, start)
-                self.native.barrier(None, stream, self.timeout)
+                self.native.signal(("barrier", 0), None, stream, self.timeout)
                 if to_experts:
                     transport.pull(result, plan.recv_table, start)
             except BaseException as error:

@@ -86,7 +86,7 @@ class Team:
         With a `stream`, that stream waits after its earlier work, and the call can be captured.
         With none, the host waits, and GPU work is not waited for.
         """
-        self._native.barrier(_channel(channel), stream, seconds(timeout, self._timeout))
+        self._native.signal(("barrier", 0), _channel(channel), stream, seconds(timeout, self._timeout))
 
     def put_signal(
         self,
@@ -98,7 +98,7 @@ class Team:
     ) -> None:
         """Signals a member, once it has taken the previous signal. `stream` is as in `barrier`."""
         limit = seconds(timeout, self._timeout)
-        self._native.put(self._member(rank), _channel(channel), stream, limit)
+        self._native.signal(("put", self._member(rank)), _channel(channel), stream, limit)
 
     def wait_signal(
         self,
@@ -110,7 +110,7 @@ class Team:
     ) -> None:
         """Waits for a member's signal, of either form, and takes it."""
         limit = seconds(timeout, self._timeout)
-        self._native.take(self._member(rank), _channel(channel), stream, limit)
+        self._native.signal(("take", self._member(rank)), _channel(channel), stream, limit)
 
     def dispatch(
         self,

@@ -42,13 +42,10 @@ impl Collective {
     }
 
     fn run_on(&self, backend: &Bound<'_, PyAny>, stream: &Bound<'_, PyAny>) -> PyResult<()> {
-        let (py, backend, name) = (
-            stream.py(),
-            Backend::extract(backend)?,
-            stream::extract(stream)?,
-        );
+        let (backend, name) = (Backend::extract(backend)?, stream::extract(stream)?);
         self.stream.get_or_init(|| stream.clone().unbind());
-        detached(py, || lock(&self.holds).run_on(driver_of(backend)?, name))
+        let run_on = || lock(&self.holds).run_on(driver_of(backend)?, name);
+        detached(stream.py(), run_on)
     }
 
     /// With no `stream` the host waits.

@@ -2,8 +2,11 @@
 //! for a callback that needs it.
 
 use std::ops::Deref;
+use std::time::Duration;
 
 use pinhold_core::Interrupt;
+use pinhold_symm::Wait;
+use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 use crate::errors::from_symm;
@@ -28,19 +31,29 @@ pub(crate) fn interruptible<T: Send, E: Send + Into<pinhold_symm::Error>>(
     py: Python<'_>,
     f: impl Send + FnOnce(Interrupt<'_>) -> Result<T, E>,
 ) -> PyResult<T> {
-    let mut raised = None;
-    let result = detached(py, || {
-        f(&mut || {
-            raised = run_signal_handlers();
-            raised.is_some()
-        })
-    });
-    raised.map_or(result, Err)
+    let (result, raised) = without_gil(py, || with_signal_handlers(f));
+    raised.map_or_else(|| result.map_err(from_symm), Err)
 }
 
-/// What a handler raised.
-pub(crate) fn run_signal_handlers() -> Option<PyErr> {
-    Python::try_attach(|py| py.check_signals().err()).flatten()
+/// [`interruptible`], for a wait for other ranks of at most `seconds`.
+pub(crate) fn waiting<T: Send>(
+    py: Python<'_>,
+    seconds: f64,
+    f: impl Send + FnOnce(&mut Wait) -> pinhold_symm::Result<T>,
+) -> PyResult<T> {
+    let timeout = Duration::try_from_secs_f64(seconds);
+    let timeout = timeout.map_err(|error| PyValueError::new_err(error.to_string()))?;
+    interruptible(py, |interrupt| f(&mut Wait::new(timeout, interrupt)))
+}
+
+/// Gives `f` an interrupt that runs Python's signal handlers, and also returns what one raised.
+pub(crate) fn with_signal_handlers<T>(f: impl FnOnce(Interrupt<'_>) -> T) -> (T, Option<PyErr>) {
+    let mut raised = None;
+    let result = f(&mut || {
+        raised = Python::try_attach(|py| py.check_signals().err()).flatten();
+        raised.is_some()
+    });
+    (result, raised)
 }
 
 /// Drops `value` without the GIL.

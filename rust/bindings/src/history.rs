@@ -77,9 +77,6 @@ pub(crate) fn device_segments(py: Python<'_>) -> Vec<(u64, SegmentRow)> {
 
 #[pyfunction]
 pub(crate) fn ended_pools() -> Vec<EndedRow> {
-    let row = |e: Ended| {
-        let (reserved, active) = (e.peak_reserved, e.peak_active);
-        (e.kind, e.device, e.name, e.count, reserved, active)
-    };
+    let row = |e: Ended| (e.kind, e.device, e.name, e.count, e.peaks[0], e.peaks[1]);
     parts::ended_pools().into_iter().map(row).collect()
 }

@@ -14,14 +14,14 @@ use pinhold_os::PerProcess;
 use pyo3::prelude::*;
 
 #[derive(Default)]
-struct ClientStream {
+struct Queue {
     objects: Mutex<Vec<Py<PyAny>>>,
     has_thread: AtomicBool,
     /// Set once Python is ending. A thread keeps the lock while it is attached.
     is_closed: Mutex<bool>,
 }
 
-static QUEUE: PerProcess<ClientStream> = PerProcess::new();
+static QUEUE: PerProcess<Queue> = PerProcess::new();
 
 thread_local! {
     static WILL_ATTACH: Cell<bool> = const { Cell::new(false) };
@@ -42,7 +42,7 @@ impl KeepAlive {
 
 impl Drop for KeepAlive {
     fn drop(&mut self) {
-        let queue = QUEUE.get_or_init(ClientStream::default);
+        let queue = QUEUE.get_or_init(Queue::default);
         lock(&queue.objects).extend(self.0.take());
         if WILL_ATTACH.get() || queue.has_thread.swap(true, SeqCst) {
             return;
@@ -65,7 +65,7 @@ impl Drop for KeepAlive {
 /// A thread that attaches to an interpreter while it ends can crash.
 #[pyfunction]
 fn close(py: Python<'_>) {
-    py.detach(|| *lock(&QUEUE.get_or_init(ClientStream::default).is_closed) = true);
+    py.detach(|| *lock(&QUEUE.get_or_init(Queue::default).is_closed) = true);
 }
 
 fn drop_queued(_attached: Python<'_>) {

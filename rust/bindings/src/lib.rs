@@ -28,37 +28,23 @@ mod _native {
     use pyo3::prelude::*;
 
     #[pymodule_export]
-    use crate::allocator::Allocator;
-    #[pymodule_export]
-    use crate::buffer::{Buffer, open_buffer, send_buffer};
-    #[pymodule_export]
-    use crate::captures::{
-        after_capture_fails, before_capture_ends, capture_id, release_from_graph,
+    use crate::{
+        allocator::Allocator,
+        buffer::{Buffer, open_buffer, send_buffer},
+        captures::{after_capture_fails, before_capture_ends, capture_id, release_from_graph},
+        collective::Collective,
+        device_pool::DevicePool,
+        history::{device_segments, ended_pools, history_events, keep_history},
+        memory::BaseBuffer,
+        pools::{Pool, Scope, pools},
+        replay::replay,
+        simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream},
+        symm::endpoint::{Endpoint, active_allocations, node},
+        symm::team::{RankTable, Team},
+        system::{cgroup_limit_and_zfs_arc, format_bytes, huge_pages_work, memory, survey},
+        torch_abi::device::device_table,
+        torch_abi::symmetric::symmetric_table,
     };
-    #[pymodule_export]
-    use crate::collective::Collective;
-    #[pymodule_export]
-    use crate::device_pool::DevicePool;
-    #[pymodule_export]
-    use crate::history::{device_segments, ended_pools, history_events, keep_history};
-    #[pymodule_export]
-    use crate::memory::BaseBuffer;
-    #[pymodule_export]
-    use crate::pools::{Pool, Scope, pools};
-    #[pymodule_export]
-    use crate::replay::replay;
-    #[pymodule_export]
-    use crate::simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream};
-    #[pymodule_export]
-    use crate::symm::endpoint::{Endpoint, active_allocations, node};
-    #[pymodule_export]
-    use crate::symm::team::{RankTable, Team};
-    #[pymodule_export]
-    use crate::system::{cgroup_limit_and_zfs_arc, format_bytes, huge_pages_work, memory, survey};
-    #[pymodule_export]
-    use crate::torch_abi::device::device_table;
-    #[pymodule_export]
-    use crate::torch_abi::symmetric::symmetric_table;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -69,11 +55,7 @@ mod _native {
     /// Its own name is that of the pinned one.
     #[pymodule_init]
     fn add_symmetric_buffer(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        module.add(
-            "SymmetricBuffer",
-            module
-                .py()
-                .get_type::<crate::symm::buffer::SymmetricBuffer>(),
-        )
+        let class = (module.py()).get_type::<crate::symm::buffer::SymmetricBuffer>();
+        module.add("SymmetricBuffer", class)
     }
 }

@@ -172,12 +172,10 @@ impl BaseBuffer {
     fn record_stream(&self, stream: &Bound<'_, PyAny>) -> PyResult<()> {
         let (memory, stream) = (self.memory(stream.py())?, stream::extract(stream)?);
         match &*memory.get().owner {
-            Owner::Symmetric(buffer) => detached(memory.py(), || {
-                (buffer
-                    .endpoint()
-                    .record_stream(buffer.place.address, stream))
-                .map(drop)
-            }),
+            Owner::Symmetric(buffer) => {
+                let (endpoint, address) = (buffer.endpoint(), buffer.place.address);
+                detached(memory.py(), || endpoint.record_stream(address, stream)).map(drop)
+            }
             _ => {
                 let allocation = pinned(&memory)?;
                 detached(memory.py(), || allocation.record_stream(stream))
@@ -200,10 +198,8 @@ impl BaseBuffer {
     }
 
     fn __repr__(slf: &Bound<'_, Self>) -> PyResult<String> {
-        let (kind, address) = (
-            slf.get_type().fully_qualified_name()?,
-            slf.get().ptr(slf.py()),
-        );
+        let kind = slf.get_type().fully_qualified_name()?;
+        let address = slf.get().ptr(slf.py());
         let place = address.map_or("freed".into(), |address| format!("at {address:#x}"));
         Ok(format!("<{kind} of {}, {place}>", Bytes(slf.get().nbytes)))
     }

@@ -1,9 +1,9 @@
 //! Named pools, and the registry.
 
 use std::collections::HashMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 
-use pinhold_core::{BlockReport, Detail, PoolReport, Stats};
+use pinhold_core::{BlockReport, Detail, PoolReport, Stats, lock};
 use pyo3::prelude::*;
 
 use crate::errors::from_core;
@@ -83,7 +83,7 @@ pub(crate) struct Scope(Detached<Mutex<Option<pinhold_core::Scope>>>);
 #[pymethods]
 impl Scope {
     fn exit(&self) {
-        let scope = self.0.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let scope = lock(&self.0).take();
         drop_detached(scope);
     }
 }
@@ -133,15 +133,10 @@ pub(crate) fn pools(py: Python<'_>, blocks: bool) -> Vec<PoolRow> {
         stats: figures(&pool.stats),
         blocks: pool.blocks.into_iter().map(block_row).collect(),
     };
-    let detail = if blocks {
-        Detail::Blocks
-    } else {
-        Detail::Totals
+    let detail = match blocks {
+        true => Detail::Blocks,
+        false => Detail::Totals,
     };
-    without_gil(py, || {
-        pinhold_core::pools(detail)
-            .into_iter()
-            .map(pool_row)
-            .collect()
-    })
+    let pools = without_gil(py, || pinhold_core::pools(detail));
+    pools.into_iter().map(pool_row).collect()
 }

@@ -6,12 +6,12 @@
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
 use std::panic::catch_unwind;
-use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock};
 
 use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{PoolId, Result};
-use pinhold_os::{PerProcess, warn};
+use pinhold_os::{PerProcess, sync::lock_anyway, warn};
 
 use crate::backend::{Backend, device_allocator};
 
@@ -45,8 +45,7 @@ fn slots() -> MutexGuard<'static, Slots> {
             last_complaint: String::new(),
         })
     };
-    let slots = SLOTS_HERE.get_or_init(make).lock();
-    slots.unwrap_or_else(PoisonError::into_inner)
+    lock_anyway(SLOTS_HERE.get_or_init(make))
 }
 
 /// One pool's use of a pair of entry points.

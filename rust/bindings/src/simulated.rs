@@ -43,9 +43,8 @@ impl GpuBuffer {
     #[new]
     fn new(size: usize) -> PyResult<Self> {
         let mut bytes = Vec::new();
-        bytes
-            .try_reserve_exact(size)
-            .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+        let reserved = bytes.try_reserve_exact(size);
+        reserved.map_err(|error| PyMemoryError::new_err(error.to_string()))?;
         bytes.resize(size, 0);
         Ok(Self(DeviceBuffer::new(bytes)))
     }
@@ -77,12 +76,11 @@ impl GpuStream {
         to_device: bool,
     ) -> PyResult<()> {
         let (device, host) = (Place::Device(device.0.clone()), Place::Host(address));
-        let (to, from) = if to_device {
-            (device, host)
-        } else {
-            (host, device)
-        };
-        self.0.copy(to, from, len).map_err(from_simulation)
+        match to_device {
+            true => self.0.copy(device, host, len),
+            false => self.0.copy(host, device, len),
+        }
+        .map_err(from_simulation)
     }
 
     fn record(&self, py: Python<'_>, address: usize) -> PyResult<bool> {
@@ -96,10 +94,7 @@ impl GpuStream {
     }
 
     fn begin_capture(&self) -> PyResult<GpuGraph> {
-        self.0
-            .begin_capture()
-            .map(GpuGraph)
-            .map_err(from_simulation)
+        Ok(GpuGraph(self.0.begin_capture().map_err(from_simulation)?))
     }
 }
 

@@ -20,12 +20,8 @@ pub(crate) fn extract(stream: &Bound<'_, PyAny>) -> PyResult<StreamRef> {
     } else if let Some(handle) = first_of(stream, &["ptr", "native_handle"])? {
         handle
     } else if let Some(protocol) = stream.getattr_opt(intern!(py, "__cuda_stream__"))? {
-        if protocol.is_callable() {
-            protocol.call0()?
-        } else {
-            protocol
-        }
-        .get_item(1)?
+        let called = protocol.is_callable().then(|| protocol.call0());
+        called.unwrap_or(Ok(protocol))?.get_item(1)?
     } else if stream.get_type().name()? == "CUstream" || stream.get_type().name()? == "cudaStream_t"
     {
         stream.call_method0("__int__")?
@@ -52,8 +48,6 @@ fn first_of<'py>(
     object: &Bound<'py, PyAny>,
     names: &[&str],
 ) -> PyResult<Option<Bound<'py, PyAny>>> {
-    names
-        .iter()
-        .find_map(|&name| object.getattr_opt(name).transpose())
-        .transpose()
+    let get = |&name: &&str| object.getattr_opt(name).transpose();
+    names.iter().find_map(get).transpose()
 }

@@ -27,10 +27,8 @@ pub(crate) fn memory() -> (usize, usize) {
 #[pyfunction]
 pub(crate) fn cgroup_limit_and_zfs_arc() -> (Option<usize>, Option<usize>) {
     let memory = Memory::read();
-    (
-        memory.is_cgroup_limit.then_some(memory.total),
-        memory.zfs_arc,
-    )
+    let limit = memory.is_cgroup_limit.then_some(memory.total);
+    (limit, memory.zfs_arc)
 }
 
 #[pyfunction]

@@ -36,6 +36,14 @@ pub struct Span<S> {
 }
 
 impl<S: Copy> Span<S> {
+    pub fn new(segment: S, start: usize, len: usize) -> Self {
+        Self {
+            segment,
+            start,
+            len,
+        }
+    }
+
     pub fn end(&self) -> usize {
         self.start + self.len
     }
@@ -43,11 +51,8 @@ impl<S: Copy> Span<S> {
     /// The part that lies between two addresses, which may be empty.
     pub fn clip(&self, start: usize, end: usize) -> Self {
         let start = start.max(self.start);
-        Self {
-            segment: self.segment,
-            start,
-            len: end.min(self.end()).saturating_sub(start),
-        }
+        let len = end.min(self.end()).saturating_sub(start);
+        Self::new(self.segment, start, len)
     }
 
     /// The greatest capacity that fits at its alignment. Every smaller capacity fits too, so
@@ -145,10 +150,8 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
             ..=SMALL => (range.end() - capacity) & !(align - 1),
             _ => range.start.next_multiple_of(align),
         };
-        let (head, tail) = (
-            range.clip(0, start),
-            range.clip(start + capacity, usize::MAX),
-        );
+        let head = range.clip(0, start);
+        let tail = range.clip(start + capacity, usize::MAX);
         match (head.len, tail.len) {
             (0, 0) => _ = self.unlink(id),
             (0, _) => self.resize(id, tail),
@@ -215,10 +218,9 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     #[inline(always)]
     fn find(&self, capacity: usize, search: Search) -> Option<NodeId> {
         let bin = bin_of(capacity);
-        let tries = if search == Search::Quick {
-            QUICK_TRIES
-        } else {
-            usize::MAX
+        let tries = match search {
+            Search::Quick => QUICK_TRIES,
+            Search::Thorough => usize::MAX,
         };
         std::iter::successors(self.bins[bin], |&id| self.nodes[id].next)
             .take(tries)

@@ -57,10 +57,8 @@ impl Budget {
     pub fn join(driver: &dyn DeviceDriver, device: u32, member: Weak<dyn Reclaim>) -> Self {
         type Row = ((usize, u32), Weak<Shared>);
         static GPUS: PerProcess<Mutex<Vec<Row>>> = PerProcess::new();
-        let (mut gpus, gpu) = (
-            lock(GPUS.get_or_init(Mutex::default)),
-            (driver.id(), device),
-        );
+        let mut gpus = lock(GPUS.get_or_init(Mutex::default));
+        let gpu = (driver.id(), device);
         gpus.retain(|(_, shared)| shared.strong_count() > 0);
         let known = (gpus.iter()).find_map(|(id, shared)| shared.upgrade().filter(|_| *id == gpu));
         let shared = known.unwrap_or_else(|| {

@@ -17,8 +17,8 @@ pub struct Ended {
     pub device: Option<u32>,
     pub name: String,
     pub count: u64,
-    pub peak_reserved: usize,
-    pub peak_active: usize,
+    /// Of reserved and of active bytes.
+    pub peaks: [usize; 2],
 }
 
 /// No other lock is taken under this one.
@@ -33,30 +33,22 @@ pub fn note_ended(pool: &PoolInfo, stats: &Stats) {
         return;
     }
     let (kind, device) = (pool.allocator.kind, pool.allocator.device);
-    let name = if pool.role == Role::Graph {
-        "graph"
-    } else {
-        &pool.name
-    };
-    let mut rows = rows();
-    let found = rows
-        .iter()
-        .position(|row| (row.kind, row.device, &*row.name) == (kind, device, name));
-    let mut row = found.map_or_else(
-        || Ended {
+    let is_graph = pool.role == Role::Graph;
+    let (mut rows, name) = (rows(), if is_graph { "graph" } else { &pool.name });
+    let is_it = |row: &Ended| (row.kind, row.device, &*row.name) == (kind, device, name);
+    let old = rows.extract_if(.., |row| is_it(row)).next();
+    let (count, peaks) = old.map_or((1, peaks), |old| (old.count + 1, peaks.max(old.peaks)));
+    let (at, name) = (rows.partition_point(|row| row.peaks > peaks), name.into());
+    rows.insert(
+        at,
+        Ended {
             kind,
             device,
-            name: name.into(),
-            count: 0,
-            peak_reserved: 0,
-            peak_active: 0,
+            name,
+            count,
+            peaks,
         },
-        |at| rows.remove(at),
     );
-    row.count += 1;
-    [row.peak_reserved, row.peak_active] = peaks.max([row.peak_reserved, row.peak_active]);
-    let at = rows.partition_point(|other| other.peak_reserved > row.peak_reserved);
-    rows.insert(at, row);
     rows.truncate(MOST_ROWS);
 }
 

@@ -130,9 +130,7 @@ pub struct OutOfMemory {
 
 impl fmt::Display for OutOfMemory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let limit = self
-            .limit
-            .map_or("none".into(), |limit| Bytes(limit).to_string());
+        let limit = self.limit.map_or("none".into(), |n| Bytes(n).to_string());
         write!(
             f,
             "pinhold is out of pinned host memory: requested {}, owned {}, held {} by streams, \

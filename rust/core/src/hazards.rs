@@ -74,11 +74,8 @@ impl Hazards {
     /// Forgets the capture, and returns its hazards, one for each buffer.
     pub fn take(&mut self, capture: u64) -> Vec<Hazard> {
         let reads = self.0.remove(&capture).unwrap_or_default().reads;
-        let mut hazards: Vec<_> = reads
-            .into_iter()
-            .filter(|(suspect, before)| digest(&suspect.read).is_some_and(|now| now != *before))
-            .map(|(hazard, _)| hazard)
-            .collect();
+        let changed = |(it, before): (Hazard, u64)| (digest(&it.read)? != before).then_some(it);
+        let mut hazards = Vec::from_iter(reads.into_iter().filter_map(changed));
         hazards.sort_by_key(|hazard| hazard.buffer.start);
         hazards.dedup_by_key(|hazard| hazard.buffer.start);
         hazards

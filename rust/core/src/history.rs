@@ -111,17 +111,9 @@ pub fn note(allocator: &AllocatorInfo, action: Action, place: Place) {
 #[inline]
 pub fn note_block(allocator: &AllocatorInfo, action: Action, address: usize, size: usize) {
     if is_on() {
-        let (pool, stream) = (PoolId::DEFAULT, 0);
-        note(
-            allocator,
-            action,
-            Place {
-                address,
-                size,
-                pool,
-                stream,
-            },
-        );
+        let mut place = Place::default();
+        (place.address, place.size) = (address, size);
+        note(allocator, action, place);
     }
 }
 

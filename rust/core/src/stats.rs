@@ -112,17 +112,16 @@ impl Timing {
         self.total += micros;
         self.count += 1;
         self.max = self.max.max(micros);
-        self.min = if self.min == 0 {
-            micros
-        } else {
-            self.min.min(micros)
-        };
+        if self.min == 0 || micros < self.min {
+            self.min = micros;
+        }
     }
 }
 
 /// An allocator's stats at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
+#[repr(C)]
 pub struct Stats {
     /// Bytes in live allocations, as they were asked for.
     pub requested_bytes: usize,

@@ -47,10 +47,7 @@ impl DeviceDriver for CpuDriver {
 
     fn free_addresses(&self, address: usize, len: usize) -> DriverResult<()> {
         let devices = &mut self.machine().devices;
-        let is_whole = devices
-            .reserved
-            .get(&address)
-            .is_some_and(|all| all.size() == len);
+        let is_whole = devices.reserved.get(&address).map(Reservation::size) == Some(len);
         if !is_whole || devices.has_mappings_in(address, len) {
             return Err(DriverError::new("this is not one vacant reservation"));
         }
@@ -62,13 +59,9 @@ impl DeviceDriver for CpuDriver {
         let devices = &mut self.machine().devices;
         devices.admit(device, len)?;
         let failed = |error| DriverError::os("creating a page", &error);
-        let file = devices
-            .file
-            .take()
-            .map_or_else(PageFile::new, Ok)
-            .map_err(failed)?;
-        let extent = devices.file.insert(file).extend(len).map_err(failed)?;
-        Ok(devices.add_page(device, None, extent))
+        let file = devices.file.take().map_or_else(PageFile::new, Ok);
+        let extent = file.and_then(|file| devices.file.insert(file).extend(len));
+        Ok(devices.add_page(device, None, extent.map_err(failed)?))
     }
 
     fn release_page(&self, page: PageHandle) -> DriverResult<()> {
@@ -87,17 +80,12 @@ impl DeviceDriver for CpuDriver {
         }
         let file = devices.pages[&page].file.as_ref().or(devices.file.as_ref());
         let file = file.expect("the file of a page");
-        let mapped = file.map_into(
-            reservation_at(&mut devices.reserved, address)?,
-            address,
-            extent,
-        );
+        let reservation = reservation_at(&mut devices.reserved, address)?;
+        let mapped = file.map_into(reservation, address, extent);
         mapped.map_err(|error| DriverError::os("mapping a page", &error))?;
         devices.pages.entry(page).and_modify(|page| page.users += 1);
         let granted = Vec::new();
-        devices
-            .mapped
-            .insert(address, Mapped { page, len, granted });
+        (devices.mapped).insert(address, Mapped { page, len, granted });
         Ok(())
     }
 
@@ -114,13 +102,8 @@ impl DeviceDriver for CpuDriver {
         self.wait_until_unblocked();
         let devices = &mut self.machine().devices;
         devices.enter(DeviceCall::Unmap)?;
-        let mapped = devices
-            .mapped
-            .get(&address)
-            .filter(|mapped| mapped.len == len);
-        let page = mapped
-            .ok_or_else(|| DriverError::new("there is no such mapping"))?
-            .page;
+        let page = (devices.mapped.get(&address)).and_then(|it| (it.len == len).then_some(it.page));
+        let page = page.ok_or_else(|| DriverError::new("there is no such mapping"))?;
         let cleared = reservation_at(&mut devices.reserved, address)?.clear(address, len);
         cleared.map_err(|error| DriverError::os("unmapping a page", &error))?;
         devices.mapped.remove(&address);

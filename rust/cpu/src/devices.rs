@@ -67,9 +67,7 @@ pub(crate) fn reservation_at(
     address: usize,
 ) -> DriverResult<&mut Reservation> {
     let nearest = all.range_mut(..=address).next_back();
-    Ok(nearest
-        .ok_or_else(|| DriverError::new("the addresses are not reserved"))?
-        .1)
+    (nearest.map(|(_, it)| it)).ok_or_else(|| DriverError::new("the addresses are not reserved"))
 }
 
 impl Devices {

@@ -17,32 +17,30 @@ use crate::machine::{
     CONTEXT, Call, EventState, GraphState, MODE, Machine, OWN_STREAM, PRIMARY, Pinned, Work,
 };
 
-fn pin(gpu: &CpuDriver, call: Call, address: usize, pinned: Pinned) -> DriverResult<()> {
-    let most = gpu.largest_registration();
+/// Without a `mapping`, the bytes are pinned in place.
+fn pin(
+    gpu: &CpuDriver,
+    call: Call,
+    bytes: Range<usize>,
+    mapping: Option<Mapping>,
+    read_only: bool,
+) -> DriverResult<()> {
+    let (most, len) = (gpu.largest_registration(), bytes.len());
     let mut machine = gpu.machine();
     machine.enter(call)?;
-    if pinned.len > most {
+    if len > most {
         return Err(DriverError::out_of_memory("the registration is too large"));
     }
-    if machine.has_pinned(address..address + pinned.len) {
+    if machine.has_pinned(bytes.clone()) {
         return Err(DriverError::new("the addresses are already registered"));
     }
-    machine.pinned.insert(address, pinned);
+    let pinned = Pinned {
+        len,
+        mapping,
+        read_only,
+    };
+    machine.pinned.insert(bytes.start, pinned);
     Ok(())
-}
-
-fn pin_mapping(gpu: &CpuDriver, call: Call, mapping: &Mapping, len: usize) -> DriverResult<()> {
-    let (address, mapping, read_only) = (mapping.address(), Some(mapping.clone()), false);
-    pin(
-        gpu,
-        call,
-        address,
-        Pinned {
-            len,
-            mapping,
-            read_only,
-        },
-    )
 }
 
 fn unpin(gpu: &CpuDriver, call: Call, address: usize) -> DriverResult<()> {
@@ -84,7 +82,8 @@ impl Driver for CpuDriver {
     }
 
     fn register(&self, mapping: &Mapping) -> DriverResult<()> {
-        pin_mapping(self, Call::Register, mapping, mapping.size())
+        let bytes = mapping.address()..mapping.address() + mapping.size();
+        pin(self, Call::Register, bytes, Some(mapping.clone()), false)
     }
 
     fn largest_registration(&self) -> usize {
@@ -104,17 +103,7 @@ impl Driver for CpuDriver {
             (Region::Private | Region::PrivateReadOnly, true) => panic!("CUDA would hang"),
             _ => return Err(DriverError::new("the mapping does not allow that access").into()),
         }
-        let (len, mapping) = (bytes.len(), None);
-        Ok(pin(
-            self,
-            Call::Register,
-            bytes.start,
-            Pinned {
-                len,
-                mapping,
-                read_only,
-            },
-        )?)
+        Ok(pin(self, Call::Register, bytes, None, read_only)?)
     }
 
     /// It does not wait, so that a missing hold shows.
@@ -128,8 +117,8 @@ impl Driver for CpuDriver {
             PageFile::sealed(pages.ok_or_else(|| DriverError::out_of_memory("it is too large"))?);
         let mapping = file.and_then(|(file, all)| file.map(&[all]));
         let mapping = mapping.map_err(|error| DriverError::os("mapping pages", &error))?;
-        pin_mapping(self, Call::AllocatePinned, &mapping, len)?;
-        Ok(mapping.address())
+        let (call, at) = (Call::AllocatePinned, mapping.address());
+        pin(self, call, at..at + len, Some(mapping), false).map(|()| at)
     }
 
     fn free_pinned(&self, address: usize) -> DriverResult<()> {
@@ -157,17 +146,12 @@ impl Driver for CpuDriver {
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
         let machine = self.machine();
-        Ok(
-            match machine
-                .streams
-                .get(&handle_of(stream))
-                .and_then(|stream| stream.capture)
-            {
-                None => Capture::None,
-                Some(id) if machine.graphs[&id].broken => Capture::Broken,
-                Some(id) => Capture::Active(id),
-            },
-        )
+        let state = machine.streams.get(&handle_of(stream));
+        Ok(match state.and_then(|state| state.capture) {
+            None => Capture::None,
+            Some(id) if machine.graphs[&id].broken => Capture::Broken,
+            Some(id) => Capture::Active(id),
+        })
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {

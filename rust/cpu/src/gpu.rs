@@ -24,10 +24,7 @@ pub struct CpuDriver(pub(crate) Arc<PerProcess<Mutex<Machine>>>);
 
 impl CpuDriver {
     pub(crate) fn machine(&self) -> MutexGuard<'_, Machine> {
-        self.0
-            .get_or_init(Mutex::default)
-            .lock()
-            .unwrap_or_else(PoisonError::into_inner)
+        (self.0.get_or_init(Mutex::default).lock()).unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Tries until there is a result, and lets other threads in between the tries.
@@ -63,13 +60,9 @@ impl CpuDriver {
     /// A new stream.
     pub fn stream(&self) -> SimulatedStream {
         let handle = NEXT_STREAM.fetch_add(1, Ordering::Relaxed);
-        self.machine()
-            .streams
-            .insert(handle, StreamState::default());
-        SimulatedStream {
-            gpu: self.clone(),
-            handle,
-        }
+        let gpu = self.clone();
+        gpu.machine().streams.insert(handle, StreamState::default());
+        SimulatedStream { gpu, handle }
     }
 
     /// How often `call` has been made.
@@ -200,13 +193,7 @@ impl SimulatedStream {
         machine.last_graph += 1;
         let id = machine.last_graph;
         self.state(&mut machine).capture = Some(id);
-        machine.graphs.insert(
-            id,
-            GraphState {
-                capturing: true,
-                ..GraphState::default()
-            },
-        );
+        machine.graphs.entry(id).or_default().capturing = true;
         Ok(Graph {
             gpu: self.gpu.clone(),
             stream: self.handle,
@@ -304,11 +291,8 @@ impl Graph {
 
     fn finished<'a>(&self, machine: &'a Machine) -> Result<&'a GraphState, SimulationError> {
         let graph = machine.graphs.get(&self.id);
-        graph
-            .filter(|graph| !graph.capturing && !graph.broken)
-            .ok_or(SimulationError::Capture(
-                "the graph's capture has not ended well",
-            ))
+        let unfinished = SimulationError::Capture("the graph's capture has not ended well");
+        (graph.filter(|graph| !graph.capturing && !graph.broken)).ok_or(unfinished)
     }
 }
 

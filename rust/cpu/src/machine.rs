@@ -156,10 +156,7 @@ impl Machine {
 
     /// Counts a call, and fails it if CUDA would or a fault is due.
     pub fn enter(&mut self, call: Call) -> DriverResult<()> {
-        if !matches!(
-            call,
-            Call::WatchGraph | Call::CreateEvent | Call::RecordEvent
-        ) {
+        if ![Call::WatchGraph, Call::CreateEvent, Call::RecordEvent].contains(&call) {
             self.forbid_unless_relaxed(format_args!("{call:?}"))?;
         }
         let out_of_memory = matches!(call, Call::Register | Call::AllocatePinned);
@@ -244,11 +241,8 @@ impl Machine {
     /// `None` if the step has to wait.
     pub fn step(&self, step: Step) -> Option<Result<(), SimulationError>> {
         let (Step::Write { address, .. } | Step::Await { address, .. }) = step;
-        if !address.is_multiple_of(4)
-            || !self
-                .pinned_at(address & !7, 8)
-                .is_some_and(Pinned::holds_atomics)
-        {
+        let pinned = self.pinned_at(address & !7, 8);
+        if !address.is_multiple_of(4) || !pinned.is_some_and(Pinned::holds_atomics) {
             return Some(Err(SimulationError::Copy("a flag is not in pinned memory")));
         }
         // SAFETY: the word is aligned, mapped and only used as an atomic, and the machine's lock keeps it so.
@@ -311,12 +305,8 @@ impl Machine {
     }
 
     pub fn break_capture(&mut self, capture: u64) {
-        if let Some(graph) = self
-            .graphs
-            .get_mut(&capture)
-            .filter(|graph| graph.capturing)
-        {
-            graph.broken = true;
+        if let Some(graph) = self.graphs.get_mut(&capture) {
+            graph.broken |= graph.capturing;
         }
     }
 }

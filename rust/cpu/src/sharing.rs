@@ -2,8 +2,7 @@
 
 use std::os::fd::OwnedFd;
 
-use pinhold_core::device::{DeviceDriver, PageHandle};
-use pinhold_core::driver::{Content, SharingDriver, Step};
+use pinhold_core::driver::{Content, DeviceDriver, PageHandle, SharingDriver, Step};
 use pinhold_core::driver::{Context, Driver, DriverError, DriverResult, Stream, StreamRef};
 use pinhold_os::{Mapping, PageFile};
 
@@ -18,9 +17,8 @@ impl SharingDriver for CpuDriver {
 
     fn uuid(&self, device: u32) -> DriverResult<u128> {
         let missing = || DriverError::new(format!("there is no simulated device {device}"));
-        (device < self.device_count())
-            .then_some(device.into())
-            .ok_or_else(missing)
+        let exists = device < self.device_count();
+        exists.then_some(device.into()).ok_or_else(missing)
     }
 
     fn default_stream(&self, _: u32) -> DriverResult<Option<Stream>> {

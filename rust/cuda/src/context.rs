@@ -4,8 +4,7 @@ use std::ptr;
 use std::sync::{Mutex, OnceLock};
 
 use cudarc::driver::sys::{CUdevice, CUlimit};
-use pinhold_core::device::CurrentContext;
-use pinhold_core::driver::{Context, DriverError, DriverResult};
+use pinhold_core::driver::{Context, CurrentContext, DriverError, DriverResult};
 
 use crate::handles::{checked_context, known_context};
 use crate::library::{self, Device, call};
@@ -96,17 +95,10 @@ impl Gpu {
     }
 
     pub fn is_in_use(&self) -> bool {
-        let (mut flags, mut active) = (0, 0);
+        let (gpu, mut flags, mut active) = (self.handle, 0, 0);
         // SAFETY: the pointers are to live locals.
-        unsafe {
-            call!(cuDevicePrimaryCtxGetState(
-                self.handle,
-                &mut flags,
-                &mut active
-            ))
-        }
-        .is_ok()
-            && active != 0
+        let asked = unsafe { call!(cuDevicePrimaryCtxGetState(gpu, &mut flags, &mut active)) };
+        asked.is_ok() && active != 0
     }
 }
 
@@ -124,11 +116,8 @@ impl Gpus {
                 kept_byte: Mutex::default(),
             })
         };
-        library::devices()?
-            .into_iter()
-            .map(gpu)
-            .collect::<Result<_, _>>()
-            .map(Self)
+        let gpus = library::devices()?.into_iter().map(gpu);
+        gpus.collect::<Result<_, _>>().map(Self)
     }
 
     pub fn count(&self) -> u32 {
@@ -145,12 +134,9 @@ impl Gpus {
     }
 
     pub fn get(&self, ordinal: u32) -> DriverResult<&Gpu> {
-        let missing = || {
-            DriverError::new(format!(
-                "there is no GPU {ordinal}: {} are visible",
-                self.0.len()
-            ))
-        };
+        let count = self.count();
+        let missing =
+            || DriverError::new(format!("there is no GPU {ordinal}: {count} are visible"));
         self.0.get(ordinal as usize).ok_or_else(missing)
     }
 

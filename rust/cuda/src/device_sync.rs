@@ -29,11 +29,9 @@ pub(crate) fn wait_as_a_free_does<'a>(
     let kept = lock_anyway(&gpu.kept_byte).take();
     match kept.or_else(|| allocate_a_byte(primary).ok()) {
         Some(byte) => free(primary, byte)?,
-        None => ([gpu]
-            .into_iter()
-            .chain(peers())
-            .filter(|gpu| gpu.is_in_use()))
-        .try_for_each(|gpu| synchronize(gpu.primary()?))?,
+        None => ([vec![gpu], peers()].concat().iter())
+            .filter(|gpu| gpu.is_in_use())
+            .try_for_each(|gpu| synchronize(gpu.primary()?))?,
     }
     keep_a_byte(gpu);
     Ok(())

@@ -38,15 +38,12 @@ impl CudaDriver {
     ///
     /// `huge_pages` says whether to back new memory with them where the kernel can.
     pub fn open(huge_pages: bool) -> DriverResult<Option<Self>> {
-        library::start()?
-            .then(|| {
-                Ok(Self {
-                    gpus: Gpus::list()?,
-                    huge_pages,
-                    bases: Mutex::default(),
-                })
-            })
-            .transpose()
+        let gpus = library::start()?.then(Gpus::list).transpose()?;
+        Ok(gpus.map(|gpus| Self {
+            gpus,
+            huge_pages,
+            bases: Mutex::default(),
+        }))
     }
 
     /// The memory is then known to every context, but unpinning it waits for `context` alone.
@@ -64,13 +61,10 @@ impl CudaDriver {
         };
         populate(mapping, placement)
             .map_err(|error| DriverError::os("faulting pages in", &error))?;
+        let (start, len) = (mapping.address() as *mut c_void, mapping.size());
         // SAFETY: the range is a live mapping.
         inside(context, || unsafe {
-            call!(cuMemHostRegister_v2(
-                mapping.address() as *mut c_void,
-                mapping.size(),
-                EVERYWHERE
-            ))
+            call!(cuMemHostRegister_v2(start, len, EVERYWHERE))
         })
     }
 
@@ -104,9 +98,7 @@ pub(crate) fn with_stream<T>(
 fn checked_stream(handle: usize) -> DriverResult<CUstream> {
     let refuse = || DriverError::new(format!("{handle:#x} is not the handle of a CUDA stream"));
     let is_a_pointer = (1 << 16..1 << 57).contains(&handle) && handle.is_multiple_of(8);
-    is_a_pointer
-        .then_some(handle as CUstream)
-        .ok_or_else(refuse)
+    is_a_pointer.then_some(handle as _).ok_or_else(refuse)
 }
 
 /// The capture state, and the graph being captured if `graph` is not null.
@@ -140,9 +132,7 @@ fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
 fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
     let mut graph = ptr::null_mut();
     let capture = capture_info(stream, &mut graph)?.id();
-    capture
-        .map(|capture| (graph, capture))
-        .ok_or_else(|| DriverError::new("the stream is not capturing"))
+    (Some(graph).zip(capture)).ok_or_else(|| DriverError::new("the stream is not capturing"))
 }
 
 impl Driver for CudaDriver {
@@ -197,15 +187,10 @@ impl Driver for CudaDriver {
         let mut base = ptr::null_mut();
         let flags = sys::CU_MEMHOSTALLOC_PORTABLE | sys::CU_MEMHOSTALLOC_DEVICEMAP;
         // The driver packs allocations into shared pages, so aligning takes one page more.
+        let padded = len.saturating_add(page_size());
         // SAFETY: the pointer is to a live local.
-        self.on_current_gpu(|| unsafe {
-            call!(cuMemHostAlloc(
-                &mut base,
-                len.saturating_add(page_size()),
-                flags
-            ))
-        })
-        .map_err(|error| blame_size(error, len))?;
+        self.on_current_gpu(|| unsafe { call!(cuMemHostAlloc(&mut base, padded, flags)) })
+            .map_err(|error| blame_size(error, len))?;
         let address = (base as usize).next_multiple_of(page_size());
         lock_anyway(&self.bases).insert(address, base as usize);
         Ok(address)

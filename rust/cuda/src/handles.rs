@@ -15,13 +15,13 @@ use smallvec::SmallVec;
 
 use crate::symbols::raw_call;
 
-// SAFETY: CUDA gave the handle, and nothing else uses it any more.
 pub(crate) static EVENTS: Handles = Handles::new("an event", |event| {
-    _ = unsafe { raw_call!(cuEventDestroy_v2(event as CUevent)) }
+    // SAFETY: CUDA gave the handle, and nothing uses it any more.
+    let _ = unsafe { raw_call!(cuEventDestroy_v2(event as CUevent)) };
 });
-// SAFETY: as above.
 pub(crate) static PAGES: Handles = Handles::new("a page", |page| {
-    _ = unsafe { raw_call!(cuMemRelease(page as u64)) }
+    // SAFETY: as above.
+    let _ = unsafe { raw_call!(cuMemRelease(page as u64)) };
 });
 /// A context is its owner's to destroy.
 static CONTEXTS: Handles = Handles::new("a context", drop);
@@ -83,10 +83,7 @@ impl Handles {
 
     #[cold]
     fn unknown(&self, handle: usize) -> DriverError {
-        DriverError::new(format!(
-            "{handle:#x} is not {} of the cuda driver",
-            self.kind
-        ))
+        DriverError::new(format!("{handle:#x} is not {} from CUDA", self.kind))
     }
 }
 

@@ -56,10 +56,7 @@ pub(crate) fn start() -> DriverResult<bool> {
     const FORKED: &str = "CUDA cannot be used in a process forked after CUDA started, so memory \
         cannot be pinned here. Pin in the parent, or start the child with 'spawn'";
     static STARTED_IN: OnceLock<Process> = OnceLock::new();
-    if STARTED_IN
-        .get()
-        .is_some_and(|process| !process.is_current())
-    {
+    if STARTED_IN.get().is_some_and(|it| !it.is_current()) {
         return Err(DriverError::new(FORKED));
     }
     if library().is_none() {
@@ -74,10 +71,8 @@ pub(crate) fn start() -> DriverResult<bool> {
                 CUresult::CUDA_ERROR_NOT_INITIALIZED => FORKED,
                 _ => "Check the NVIDIA driver with nvidia-smi, or set PINHOLD_BACKEND=cpu",
             };
-            return Err(DriverError::new(format!(
-                "{}. {mend}",
-                describe("cuInit", result)
-            )));
+            let cause = describe("cuInit", result);
+            return Err(DriverError::new(format!("{cause}. {mend}")));
         }
     }
     STARTED_IN.get_or_init(Process::current);
@@ -175,12 +170,7 @@ pub fn survey() -> DriverResult<Option<Survey>> {
     if !start()? {
         return Ok(None);
     }
-    let devices = devices()?
-        .into_iter()
-        .map(Device::read)
-        .collect::<Result<_, _>>()?;
-    Ok(Some(Survey {
-        version: dotted(version()?),
-        devices,
-    }))
+    let devices = Result::from_iter(devices()?.into_iter().map(Device::read))?;
+    let version = dotted(version()?);
+    Ok(Some(Survey { version, devices }))
 }

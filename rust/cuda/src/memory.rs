@@ -41,14 +41,9 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn total_memory(&self, device: u32) -> DriverResult<usize> {
-        let mut total = 0;
+        let (mut total, gpu) = (0, self.gpus.get(device)?);
         // SAFETY: the pointer is to a live local.
-        unsafe {
-            call!(cuDeviceTotalMem_v2(
-                &mut total,
-                self.gpus.get(device)?.handle
-            ))
-        }?;
+        unsafe { call!(cuDeviceTotalMem_v2(&mut total, gpu.handle)) }?;
         Ok(total)
     }
 
@@ -125,13 +120,7 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn device_sync(&self, device: u32) -> DriverResult<()> {
-        let peers = || {
-            Vec::from_iter(
-                self.peers(device)
-                    .into_iter()
-                    .flat_map(|p| self.gpus.get(p)),
-            )
-        };
+        let peers = || Vec::from_iter(self.peers(device).iter().flat_map(|&p| self.gpus.get(p)));
         wait_as_a_free_does(self.gpus.get(device)?, peers)
     }
 }

@@ -64,16 +64,10 @@ impl PageKind {
             rdma: has(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED).into(),
             rest: [0; 6],
         };
-        let mut unit = 0;
+        let (mut unit, properties) = (0, (&raw const kind).cast());
         let least = CUmemAllocationGranularity_flags::CU_MEM_ALLOC_GRANULARITY_MINIMUM;
         // SAFETY: the pointers are to live locals with the driver's layout.
-        let asked = unsafe {
-            call!(cuMemGetAllocationGranularity(
-                &mut unit,
-                (&raw const kind).cast(),
-                least
-            ))
-        };
+        let asked = unsafe { call!(cuMemGetAllocationGranularity(&mut unit, properties, least)) };
         if asked.is_err() || !GRANULE.is_multiple_of(unit) {
             return Err(DriverError::new(format!(
                 "{name} has no virtual memory with pages of 2 MiB, which pinhold needs for device \

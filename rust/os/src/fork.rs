@@ -66,9 +66,7 @@ impl<T> PerProcess<T> {
             return Ok(value);
         }
         let entry = Box::into_raw(Box::new((Process::current(), make()?)));
-        let swap = self
-            .slot
-            .compare_exchange(seen, entry, Ordering::AcqRel, Ordering::Acquire);
+        let swap = (self.slot).compare_exchange(seen, entry, Ordering::AcqRel, Ordering::Acquire);
         if swap.is_err() {
             // SAFETY: the entry came from `Box::into_raw` above and was never published.
             drop(unsafe { Box::from_raw(entry) });

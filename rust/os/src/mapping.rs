@@ -47,9 +47,7 @@ impl Reservation {
     /// `len` addresses, from a multiple of [`HUGE_PAGE`].
     pub fn new(len: usize) -> io::Result<Self> {
         // The slack aligns the start, and leaves an inaccessible gap between any two mappings.
-        let with_slack = len
-            .checked_add(HUGE_PAGE)
-            .ok_or(io::ErrorKind::OutOfMemory)?;
+        let with_slack = len.saturating_add(HUGE_PAGE);
         let (access, flags) = (ProtFlags::empty(), MapFlags::PRIVATE | MapFlags::NORESERVE);
         // SAFETY: the kernel picks the address, so no existing mapping is replaced.
         let base = unsafe { mm::mmap_anonymous(ptr::null_mut(), with_slack, access, flags) };

@@ -113,9 +113,8 @@ impl ExtentFiles {
 
     /// Frees the file's memory, and closes it.
     pub fn discard(&self, id: FileId) -> io::Result<()> {
-        let (file, _quota) = lock_anyway(&self.0)
-            .remove(&id)
-            .ok_or(io::ErrorKind::NotFound)?;
+        let removed = lock_anyway(&self.0).remove(&id);
+        let (file, _quota) = removed.ok_or(io::ErrorKind::NotFound)?;
         let len = size(&file)?;
         // Closing alone would leave the memory to a forked child, which has the file too.
         rustix::fs::ftruncate(&file, 0)?;

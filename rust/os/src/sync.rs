@@ -16,9 +16,7 @@ pub use provider::{thread, thread_local};
 /// After a panic the lock's data cannot be trusted, and refusing to go on is safer than reuse.
 #[inline]
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .expect("the allocator stopped after an internal error")
+    (mutex.lock()).expect("the allocator stopped after an internal error")
 }
 
 /// For data that a panic cannot leave half changed. The lock is never the model checker's.

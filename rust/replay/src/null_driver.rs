@@ -3,9 +3,9 @@
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use pinhold_core::Driver;
-use pinhold_core::device::{DeviceDriver, GRANULE, Memory, PageHandle};
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, Stream, StreamRef,
+    Capture, CaptureMode, Context, DeviceDriver, DriverError, DriverResult, Event, GRANULE, Memory,
+    PageHandle, Stream, StreamRef,
 };
 use pinhold_os::Mapping;
 

@@ -109,10 +109,8 @@ impl<R: Read> Machine<R> {
     }
 
     fn check_limits(&self) -> Result<()> {
-        let Document {
-            containers, bytes, ..
-        } = &self.document;
-        let limit = if *bytes > MOST_BYTES {
+        let (containers, bytes) = (&self.document.containers, self.document.bytes);
+        let limit = if bytes > MOST_BYTES {
             Bytes(MOST_BYTES as usize).to_string()
         } else if containers.len() > MOST_CONTAINERS {
             format!("{MOST_CONTAINERS} lists and dicts")
@@ -180,10 +178,8 @@ impl<R: Read> Machine<R> {
     }
 
     fn damaged(&self) -> Error {
-        Error::Foreign(format!(
-            "its pickle is damaged at byte {}",
-            self.document.bytes
-        ))
+        let at = self.document.bytes;
+        Error::Foreign(format!("its pickle is damaged at byte {at}"))
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
@@ -211,11 +207,8 @@ impl<R: Read> Machine<R> {
         bytes[len..].fill(if is_negative { 0xff } else { 0 });
         let (low, high) = bytes.split_first_chunk().expect("there are 8 bytes");
         let fits = len <= 8 || high.iter().all(|&byte| byte == 0);
-        Ok(if fits {
-            Value::Int(i64::from_le_bytes(*low))
-        } else {
-            Value::Other
-        })
+        let int = fits.then(|| i64::from_le_bytes(*low));
+        Ok(int.map_or(Value::Other, Value::Int))
     }
 
     fn text(&mut self, len_bytes: usize) -> Result<Value> {

@@ -156,10 +156,8 @@ impl Player<'_> {
         } else {
             return Ok(());
         };
-        let index = self.trace.index;
-        Err(Error::Oversized(format!(
-            "device {index} has more than {limit}"
-        )))
+        let cause = format!("device {} has more than {limit}", self.trace.index);
+        Err(Error::Oversized(cause))
     }
 }
 
@@ -187,10 +185,8 @@ pub(crate) fn run(trace: &Trace, interrupt: Interrupt<'_>) -> Result<Outcome> {
     }
     let mut samples = vec![(0, trace.steps.first().and_then(|step| step.1), start)];
     let (mut peak, mut number) = (start, 0);
-    for steps in trace
-        .steps
-        .chunks(trace.steps.len().div_ceil(MOST_SAMPLES).max(1))
-    {
+    let steps_in_a_sample = trace.steps.len().div_ceil(MOST_SAMPLES).max(1);
+    for steps in trace.steps.chunks(steps_in_a_sample) {
         let mut sample = Sample::default();
         for &(step, _) in steps {
             number += 1;

@@ -48,19 +48,13 @@ impl Trace {
         };
         // Every address so far, and its block if that is alive.
         let mut known = FxHashMap::<u64, Option<usize>>::default();
-        for &Event {
-            action,
-            range,
-            micros,
-        } in &device.events
-        {
+        for event in &device.events {
+            let (action, range, micros) = (event.action, event.range, event.micros);
             let (ended, step) = match action {
                 Action::Allocate => {
                     let block = trace.add(range);
-                    (
-                        known.insert(range.address, Some(block)).flatten(),
-                        Some(Step::Allocate(block)),
-                    )
+                    let before = known.insert(range.address, Some(block));
+                    (before.flatten(), Some(Step::Allocate(block)))
                 }
                 _ if action == free => {
                     let before = known.insert(range.address, None);
@@ -109,9 +103,7 @@ fn reserved_at_start(device: &Device) -> usize {
 /// Where an event does not say its pool, the segment that has its address at the end does, back to
 /// when that was made.
 fn name_pools(segments: &[Range], events: &mut [Event]) {
-    let private = segments
-        .iter()
-        .filter(|s| s.pool.is_some_and(|pool| pool != PoolId::DEFAULT));
+    let private = (segments.iter()).filter(|s| s.pool.is_some_and(|pool| pool != PoolId::DEFAULT));
     let mut private: BTreeMap<_, _> = private.map(|segment| (segment.address, segment)).collect();
     for Event { action, range, .. } in events.iter_mut().rev() {
         let nearest = private.range(..=range.address).next_back();

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::DeviceDriver;
+use pinhold_core::driver::DeviceDriver;
 use pinhold_core::driver::StreamRef;
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
-use pinhold_core::device::DeviceDriver;
+use pinhold_core::driver::DeviceDriver;
 use pinhold_core::driver::{Stream, StreamRef};
 use pinhold_cuda::CudaDriver;
 

@@ -9,7 +9,7 @@ mod soak;
 use std::sync::Arc;
 
 use pinhold_core::Allocation;
-use pinhold_core::device::DeviceDriver;
+use pinhold_core::driver::DeviceDriver;
 use pinhold_core::driver::StreamRef;
 
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};

@@ -55,18 +55,11 @@ fn take_or_grow(heap: &Heap, capacity: usize) -> Result<Span> {
     heap.release_idle_segments();
     let [least, most] = SHARED_SEGMENT;
     let shared = (heap.table().segments.reserved() / 2).clamp(least, most);
-    let len = if capacity > shared / 4 {
-        capacity
-    } else {
-        shared
-    };
-    let own = OwnSegment {
-        lease: heap.issue_lease()?,
-        segment: Segment::map(
-            heap.gpu
-                .create_shareable_page(len.next_multiple_of(GRANULE))?,
-        )?,
-    };
+    let is_alone = capacity > shared / 4;
+    let len = if is_alone { capacity } else { shared }.next_multiple_of(GRANULE);
+    let lease = heap.issue_lease()?;
+    let segment = Segment::map(heap.gpu.create_shareable_page(len)?)?;
+    let own = OwnSegment { lease, segment };
     Ok(heap.table().segments.add(own, capacity))
 }
 

@@ -178,18 +178,12 @@ impl Endpoint {
             return Ok(());
         }
         let _relaxed = heap.gpu.relaxed();
-        let free = || {
-            heap.gpu
-                .driver
-                .memory(heap.gpu.device)
-                .map(|memory| memory.free)
-        };
+        let free = || heap.gpu.driver.memory(heap.gpu.device).map(|it| it.free);
         let before = free()?;
         let is_worth_a_wait = releasable >= before / WAIT_SHARE && !heap.table().is_capturing();
-        let effort = if is_worth_a_wait {
-            Effort::MaySync
-        } else {
-            Effort::NoWait
+        let effort = match is_worth_a_wait {
+            true => Effort::MaySync,
+            false => Effort::NoWait,
         };
         for _ in 0..MOST_ROUNDS {
             if !heap.release_idle(effort) || free()? >= before + releasable {

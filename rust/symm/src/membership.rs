@@ -117,12 +117,9 @@ impl Membership {
 
     #[cold]
     fn failed(&self, Failure { waiter, absent }: Failure) -> Error {
-        let name = self.name(bit(waiter));
+        let (name, why) = (self.name(bit(waiter)), self.explain(absent));
         let cause = match (absent == bit(waiter), self.dead()) {
-            (false, _) => format!(
-                "a stream of {name} waited in vain ({})",
-                self.explain(absent)
-            ),
+            (false, _) => format!("a stream of {name} waited in vain ({why})"),
             (true, 0) => format!("an error broke off a collective on {name}"),
             (true, dead) => self.explain(dead),
         };

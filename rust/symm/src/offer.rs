@@ -1,6 +1,6 @@
 //! What each member brings to a rendezvous, and the checks on what the others have brought.
 
-use pinhold_core::device::GRANULE;
+use pinhold_core::driver::GRANULE;
 use pinhold_core::parts::GRAIN;
 
 use crate::control_block::{IN_RENDEZVOUS, Payload};

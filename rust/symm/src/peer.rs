@@ -51,10 +51,8 @@ impl Peer {
         mut pause: impl FnMut() -> Result<()>,
     ) -> Result<OwnedFd> {
         loop {
-            match self
-                .fetch(key, &mut pause)?
-                .and_then(|mut message| message.files.pop())
-            {
+            let message = self.fetch(key, &mut pause)?;
+            match message.and_then(|mut message| message.files.pop()) {
                 Some(file) => return Ok(file),
                 None => pause()?,
             }

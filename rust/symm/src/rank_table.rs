@@ -165,9 +165,8 @@ impl RankTable {
         } else {
             return self.form(ranks, false, wait);
         };
-        Err(Error::Invalid(format!(
-            "cannot form the team {ranks:?}: {fault}"
-        )))
+        let message = format!("cannot form the team {ranks:?}: {fault}");
+        Err(Error::Invalid(message))
     }
 
     fn form(&self, ranks: &[usize], is_world: bool, wait: &mut Wait) -> Result<Team> {

@@ -280,9 +280,7 @@ fn segment_of(team: &Team, member: usize, part: Part, wait: &mut Wait) -> Result
     let known = lock(&peer.segments).get(&part.segment).cloned();
     if let Some(segment) = known {
         let malformed = || Error::Team(format!("{} sent a malformed offer", name()));
-        return (segment.size() == len)
-            .then_some(segment)
-            .ok_or_else(malformed);
+        return (Some(segment).filter(|it| it.size() == len)).ok_or_else(malformed);
     }
     let pause = || team.membership.pause(CALL, bit(member), wait);
     let file = peer.wait_for_file(part.segment, pause)?;

@@ -137,9 +137,7 @@ impl Team {
     pub(crate) fn member(&self, rank: usize) -> Result<usize> {
         let size = self.size();
         let outside = || format!("a team of {size} has no rank {rank}: give a rank in the team");
-        (rank < size)
-            .then_some(rank)
-            .ok_or_else(|| Error::Invalid(outside()))
+        ((rank < size).then_some(rank)).ok_or_else(|| Error::Invalid(outside()))
     }
 
     /// Fails if a stream of some member was released from a wait, or the team is closed.

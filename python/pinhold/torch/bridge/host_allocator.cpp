@@ -75,7 +75,7 @@ class HostBridge final : public at::HostAllocator {
   }
 
   at::HostStats get_stats() override {
-    HostStats ours{};
+    Stats ours{};
     check(table_.stats(table_.host, &ours));
     at::HostStats stats = previous_->get_stats();
 #if PINHOLD_HAS_ACTIVE_HOST_STATS

@@ -13,8 +13,6 @@ pub(super) type Buffer<'py> = Bound<'py, SymmetricBuffer>;
 
 pub(super) fn buffer(py: Python<'_>, owned: pinhold_symm::Buffer) -> PyResult<Buffer<'_>> {
     let base = BaseBuffer::new(py, Owner::Symmetric(owned), None)?;
-    Bound::new(
-        py,
-        PyClassInitializer::from(base).add_subclass(SymmetricBuffer),
-    )
+    let class = PyClassInitializer::from(base).add_subclass(SymmetricBuffer);
+    Bound::new(py, class)
 }

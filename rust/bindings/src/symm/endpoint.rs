@@ -9,9 +9,8 @@ use pyo3::prelude::*;
 use super::buffer::{Buffer, buffer};
 use super::store::PythonStore;
 use super::team::{RankTable, Team};
-use super::wait::waiting;
 use crate::backend::Backend;
-use crate::gil::{Detached, detached};
+use crate::gil::{Detached, detached, waiting};
 use crate::pools::{Figures, figures};
 use crate::stream;
 
@@ -40,9 +39,8 @@ impl Endpoint {
     #[new]
     fn new(backend: &Bound<'_, PyAny>, device: Option<u32>) -> PyResult<Self> {
         let (py, backend) = (backend.py(), Backend::extract(backend)?);
-        Ok(Self(Detached::new(detached(py, || {
-            open(&backend, device)
-        })?)))
+        let endpoint = detached(py, || open(&backend, device))?;
+        Ok(Self(Detached::new(endpoint)))
     }
 
     #[getter]
@@ -94,10 +92,8 @@ impl Endpoint {
         timeout: f64,
     ) -> PyResult<Buffer<'py>> {
         let words: Vec<_> = words.into_iter().map(i64::cast_unsigned).collect();
-        buffer(
-            py,
-            waiting(py, timeout, |wait| self.0.constant(&words, wait))?,
-        )
+        let constant = waiting(py, timeout, |wait| self.0.constant(&words, wait))?;
+        buffer(py, constant)
     }
 
     fn record_stream(&self, address: usize, stream: &Bound<'_, PyAny>) -> PyResult<bool> {

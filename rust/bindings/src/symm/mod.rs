@@ -4,4 +4,3 @@ pub(crate) mod buffer;
 pub(crate) mod endpoint;
 mod store;
 pub(crate) mod team;
-mod wait;

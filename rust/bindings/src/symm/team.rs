@@ -7,8 +7,7 @@ use pinhold_symm::{Channel, Error, Handle, Operation, Result};
 use pyo3::prelude::*;
 
 use super::buffer::{Buffer, buffer};
-use super::wait::waiting;
-use crate::gil::{Detached, detached, without_gil};
+use crate::gil::{Detached, detached, waiting, without_gil};
 use crate::stream;
 
 #[pyclass(frozen, module = "pinhold._native")]
@@ -33,23 +32,6 @@ impl Team {
     /// To be called, and dropped, without the GIL.
     fn open(&self) -> Result<Arc<pinhold_symm::Team>> {
         lock(&self.0).clone().ok_or(Error::Closed)
-    }
-
-    /// With no `channel` it is pinhold's own, and with no `stream` the host waits.
-    fn signal(
-        &self,
-        py: Python<'_>,
-        operation: Operation,
-        channel: Option<u16>,
-        stream: Option<&Bound<'_, PyAny>>,
-        timeout: f64,
-    ) -> PyResult<()> {
-        let channel = channel.map_or(Channel::Internal, Channel::Team);
-        let stream = stream.map(stream::extract).transpose()?;
-        waiting(py, timeout, |wait| match stream {
-            Some(stream) => operation.enqueue(&*self.open()?, channel, stream, wait),
-            None => operation.perform(&*self.open()?, channel, wait),
-        })
     }
 }
 
@@ -99,35 +81,26 @@ impl Team {
         buffer(py, view)
     }
 
-    fn barrier(
+    /// The operation is "barrier", "put" or "take", and the other rank. With no `channel` it is
+    /// pinhold's own, and with no `stream` the host waits.
+    fn signal(
         &self,
         py: Python<'_>,
+        operation: (String, usize),
         channel: Option<u16>,
         stream: Option<&Bound<'_, PyAny>>,
         timeout: f64,
     ) -> PyResult<()> {
-        self.signal(py, Operation::Barrier, channel, stream, timeout)
-    }
-
-    fn put(
-        &self,
-        py: Python<'_>,
-        rank: usize,
-        channel: u16,
-        stream: Option<&Bound<'_, PyAny>>,
-        timeout: f64,
-    ) -> PyResult<()> {
-        self.signal(py, Operation::Put(rank), Some(channel), stream, timeout)
-    }
-
-    fn take(
-        &self,
-        py: Python<'_>,
-        rank: usize,
-        channel: u16,
-        stream: Option<&Bound<'_, PyAny>>,
-        timeout: f64,
-    ) -> PyResult<()> {
-        self.signal(py, Operation::Take(rank), Some(channel), stream, timeout)
+        let operation = match (&*operation.0, operation.1) {
+            ("put", rank) => Operation::Put(rank),
+            ("take", rank) => Operation::Take(rank),
+            _ => Operation::Barrier,
+        };
+        let channel = channel.map_or(Channel::Internal, Channel::Team);
+        let stream = stream.map(stream::extract).transpose()?;
+        waiting(py, timeout, |wait| match stream {
+            Some(stream) => operation.enqueue(&*self.open()?, channel, stream, wait),
+            None => operation.perform(&*self.open()?, channel, wait),
+        })
     }
 }

@@ -4,21 +4,11 @@ use std::ffi::c_void;
 use std::panic::catch_unwind;
 use std::sync::Arc;
 
-use pinhold_core::{Allocation, Covers, Gauge, HostAllocator, PoolId, Timing, record_anywhere};
+use pinhold_core::{Allocation, Covers, HostAllocator, PoolId, Stats, record_anywhere};
 
 use super::table::{BASE, Base, Status, table};
 use super::types::{Address, TorchFilter, TorchStream};
 use crate::backend::Backend;
-
-#[repr(C)]
-struct HostStats {
-    active_blocks: Gauge,
-    active_bytes: Gauge,
-    reserved_extents: Gauge,
-    reserved_bytes: Gauge,
-    pin_time: Timing,
-    unpin_time: Timing,
-}
 
 table! {
     struct HostTable {
@@ -71,16 +61,8 @@ table! {
         host.trim()?;
     }
 
-    fn stats(host: &HostAllocator, out: &mut HostStats) {
-        let stats = host.stats();
-        *out = HostStats {
-            active_blocks: stats.active_blocks,
-            active_bytes: stats.active_bytes,
-            reserved_extents: stats.reserved_extents,
-            reserved_bytes: stats.reserved_bytes,
-            pin_time: stats.pin_time,
-            unpin_time: stats.unpin_time,
-        };
+    fn stats(host: &HostAllocator, out: &mut Stats) {
+        *out = host.stats();
     }
 
     fn reset_peak_stats(host: &HostAllocator) {

@@ -12,7 +12,7 @@ use pyo3::pyfunction;
 use super::table::{BASE, Base, Status, table};
 use super::types::{Address, TorchError, TorchStream, lasting_streams, text};
 use crate::backend::Backend;
-use crate::gil::run_signal_handlers;
+use crate::gil::with_signal_handlers;
 use crate::symm::endpoint;
 
 type EndpointRef = &'static Arc<Endpoint>;
@@ -47,13 +47,8 @@ impl Store for TorchStore {
 
 /// A Python exception cannot pass through torch, so that of a signal handler goes in the message.
 fn waiting<T>(timeout_ms: u64, f: impl FnOnce(&mut Wait) -> Result<T>) -> Result<T> {
-    let mut raised = None;
-    let mut interrupt = || {
-        raised = run_signal_handlers();
-        raised.is_some()
-    };
     let timeout = Duration::from_millis(timeout_ms);
-    let result = f(&mut Wait::new(timeout, &mut interrupt));
+    let (result, raised) = with_signal_handlers(|stop| f(&mut Wait::new(timeout, stop)));
     let explain = |raised| Error::Team(format!("a wait was interrupted by {raised}"));
     raised.map(explain).map_or(result, Err)
 }

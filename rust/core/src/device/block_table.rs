@@ -220,11 +220,8 @@ impl BlockTable {
     #[cold]
     fn free_held(&mut self, address: usize) -> Vec<PendingEvent<usize>> {
         let block = self.block(address);
-        let (cache, size, uses) = (
-            block.cache,
-            block.size,
-            std::mem::take(&mut block.stream_uses),
-        );
+        let (cache, size) = (block.cache, block.size);
+        let uses = std::mem::take(&mut block.stream_uses);
         self.trace(Action::Free, cache, address, size);
         let streams = (uses.into_iter()).flat_map(|used| streams_at_free(&*self.gpu.driver, used));
         let streams = Vec::from_iter(streams).into_iter();

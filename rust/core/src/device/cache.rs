@@ -46,12 +46,7 @@ impl SizeClass {
 pub(super) type Extent = Span<usize>;
 
 pub(super) fn whole(start: usize, len: usize) -> Extent {
-    let segment = start;
-    Extent {
-        segment,
-        start,
-        len,
-    }
+    Extent::new(start, start, len)
 }
 
 /// Aligned more finely than blocks are, since another allocator's segment may be.

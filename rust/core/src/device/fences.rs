@@ -124,11 +124,8 @@ impl DeviceFences {
         self.all.poll(&*self.gpu.driver);
         let oldest = self.old_addresses.iter().take(MOST_UNMAPS_AT_ONCE);
         let passed = oldest.take_while(|&&(fence, _)| self.all.has_passed(fence));
-        (self
-            .old_addresses
-            .drain(..passed.count())
-            .map(|(_, old)| old))
-        .collect()
+        let passed = self.old_addresses.drain(..passed.count());
+        passed.map(|(_, old)| old).collect()
     }
 
     /// All of them, for a caller that will synchronize the device.

@@ -160,10 +160,8 @@ pub(super) fn add_segment(
 
 /// Refuses `len` new bytes that a limit forbids, or that the device surely lacks.
 fn check_room(table: &BlockTable, pool: PoolId, len: usize) -> Result<(), Failure> {
-    let (pool, limit) = (
-        &table.pools[pool],
-        table.pools[PoolId::DEFAULT].info.limit(),
-    );
+    let limit = table.pools[PoolId::DEFAULT].info.limit();
+    let pool = &table.pools[pool];
     if len == 0 {
         Ok(())
     } else if pool.memory.symmetric_registrations > 0 {
@@ -206,8 +204,6 @@ fn reserve_addresses(table: &mut BlockTable, cache: CacheId, need: usize) -> Dri
         let mapped: usize = cache.pages.values().map(|page| page.extent.len).sum();
         LEAST_ADDRESSES.max(ADDRESS_GROWTH * (mapped + need))
     };
-    let range = gpu
-        .reserve(ample.max(need))
-        .or_else(|_| gpu.reserve(need))?;
-    Ok(cache.add_address_range(range))
+    let range = gpu.reserve(ample.max(need)).or_else(|_| gpu.reserve(need));
+    Ok(cache.add_address_range(range?))
 }

@@ -117,10 +117,8 @@ impl GrowthPolicy {
         if self.is_rising(size) || self.remaps.len() == MOST_REMEMBERED {
             self.remaps.clear();
         }
-        let remaps = self
-            .remaps
-            .entry((size, self.live / LIVE_UNIT))
-            .or_default();
+        let request = (size, self.live / LIVE_UNIT);
+        let remaps = self.remaps.entry(request).or_default();
         *remaps = remaps.saturating_add(1);
         *remaps <= MOST_REPEATS
     }

@@ -112,10 +112,8 @@ impl Heap {
             let mut table = self.locks.processed();
             let cache = table.find_cache(pool, size, on);
             let cache = cache.filter(|&cache| table.take_at(cache, address, size));
-            Ok((
-                address,
-                table.caches[cache.ok_or_else(|| not_free(address, size))?].stream,
-            ))
+            let cache = cache.ok_or_else(|| not_free(address, size))?;
+            Ok((address, table.caches[cache].stream))
         };
         routing::route(&self.locks, on, take).map(drop)
     }
@@ -337,11 +335,8 @@ impl Heap {
     pub fn usage(&self, address: usize) -> Option<[usize; 3]> {
         let table = self.table();
         let allocated = table.stats.all.allocated_bytes.current as usize;
-        Some([
-            rounded(table.owned(address)?.size),
-            allocated,
-            table.reserved(),
-        ])
+        let size = rounded(table.owned(address)?.size);
+        Some([size, allocated, table.reserved()])
     }
 
     /// Where a live block came from.

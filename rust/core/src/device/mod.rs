@@ -33,5 +33,4 @@ pub use self::client::{Client, ClientStream, SegmentHooks, StreamList};
 pub use self::heap::Heap;
 pub use self::pool::Registration;
 pub use self::stats::{DeviceStats, Gauges};
-pub use crate::driver::{CurrentContext, DeviceDriver, GRANULE, Memory, PageHandle};
 pub use crate::report::{BlockInfo, BlockState, SegmentInfo};

@@ -115,11 +115,7 @@ pub(super) fn take_idle(
     wanted: impl Fn(&Extent) -> bool,
 ) -> Vec<PendingUnmap> {
     let cache = &mut table.caches[id];
-    let idle: Vec<_> = cache
-        .idle_pages()
-        .map(|p| p.extent)
-        .filter(wanted)
-        .collect();
+    let idle = Vec::from_iter(cache.idle_pages().map(|page| page.extent).filter(wanted));
     let (key, pages) = (cache.key, cache.remove_pages(&idle));
     (idle.iter()).for_each(|&extent| trace(table, id, extent, false));
     let pending = |page: Page| PendingUnmap {

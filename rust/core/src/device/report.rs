@@ -87,18 +87,12 @@ pub(super) fn usage(table: &mut BlockTable, detail: Detail) -> UsageByPool {
     default.active_bytes.peak = table.policy.highest_peak() as i64;
     let mut count = |pool: PoolId, extent: Extent, size: usize, holds: Holds| {
         let registration = (table.pools[pool].registrations > 0).then_some(Hold::Registration);
-        let holds = holds.kinds().chain(registration);
-        all.entry(pool)
-            .or_default()
-            .count(detail, extent, size, holds);
+        let usage = all.entry(pool).or_default();
+        usage.count(detail, extent, size, holds.kinds().chain(registration));
     };
     for block in table.blocks.values() {
-        count(
-            table.caches[block.cache].key.pool,
-            block.extent,
-            block.size,
-            block.holds,
-        );
+        let pool = table.caches[block.cache].key.pool;
+        count(pool, block.extent, block.size, block.holds);
     }
     for cache in table.caches.values_mut() {
         let (pool, mut holds) = (&table.pools[cache.key.pool], Holds::NONE);

@@ -105,7 +105,7 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
     result.map_err(|failure| request.error(failure))
 }
 
-impl Request<'_> {
+impl<'a> Request<'a> {
     fn lock_shortage(&mut self) -> &mut Self {
         let locks = self.locks;
         self.shortage.get_or_insert_with(|| ShortageGuard {
@@ -117,13 +117,7 @@ impl Request<'_> {
 
     /// Ends the holds that are over, and then grows if that is not enough.
     fn attempt(&mut self, need: Need) -> Attempt {
-        let Self {
-            locks,
-            pool,
-            size,
-            on,
-            ..
-        } = *self;
+        let (locks, pool, size, on) = (self.locks, self.pool, self.size, self.on);
         let (_relaxed, mut may_fence) = (locks.gpu.relaxed(), true);
         loop {
             let mut table = locks.processed();
@@ -161,15 +155,9 @@ impl Request<'_> {
     }
 
     /// Serves the request from a new segment.
-    fn add_segment(&mut self, table: Table<'_>) -> std::result::Result<usize, Failure> {
-        let Self {
-            locks,
-            pool,
-            size,
-            on,
-            ..
-        } = *self;
-        let mut table = table;
+    fn add_segment(&mut self, mut table: Table<'a>) -> std::result::Result<usize, Failure> {
+        let (locks, pool, size, on) = (self.locks, self.pool, self.size, self.on);
+
         let len = growth::plan_segment(&table, pool, size)?;
         let hooks = table.pools[pool].memory.hooks.clone();
         let supplier = hooks.as_ref().filter(|hooks| hooks.supplies());
@@ -199,9 +187,7 @@ impl Request<'_> {
         table.tracer.is_tracing = was_tracing;
         drop((table, self.shortage.take()));
         let address = address?;
-        let added = hooks
-            .as_ref()
-            .map(|hooks| hooks.added(address, len, stream));
+        let added = hooks.as_ref().map(|its| its.added(address, len, stream));
         let mut table = locks.table.lock();
         let block = place(table.caches[cache].key, address, size);
         table.tracer.tell_client(Action::Allocate, block);

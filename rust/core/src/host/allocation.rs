@@ -90,13 +90,8 @@ impl Allocation {
     /// Turns the allocation into a token for C code to own.
     #[inline]
     pub fn into_raw(self) -> *mut c_void {
-        Box::into_raw(
-            std::mem::ManuallyDrop::new(self)
-                .0
-                .take()
-                .expect("a block until drop"),
-        )
-        .cast()
+        let block = std::mem::ManuallyDrop::new(self).0.take();
+        Box::into_raw(block.expect("a block until drop")).cast()
     }
 
     /// Takes a token back.
@@ -117,11 +112,7 @@ impl Allocation {
 
     fn heap(&self) -> Result<&Heap> {
         let block = self.block();
-        block
-            .process
-            .is_current()
-            .then_some(&*block.heap)
-            .ok_or(Error::Inherited)
+        (block.process.is_current().then_some(&*block.heap)).ok_or(Error::Inherited)
     }
 }
 
@@ -172,12 +163,8 @@ fn note_free(block: &Block) {
     let record = table.uncacheable(block.id);
     if !record.is_in_place() {
         record.size_in_history = Some(block.size);
-        history::note_block(
-            &block.heap.settings.pool.allocator,
-            Action::Free,
-            block.address,
-            block.size,
-        );
+        let allocator = &block.heap.settings.pool.allocator;
+        history::note_block(allocator, Action::Free, block.address, block.size);
     }
 }
 
@@ -190,11 +177,7 @@ fn disown(mut block: Block) {
 
 impl fmt::Debug for Allocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            f,
-            "Allocation({} bytes at {:p})",
-            self.size(),
-            self.as_ptr()
-        )
+        let (size, address) = (self.size(), self.as_ptr());
+        write!(f, "Allocation({size} bytes at {address:p})")
     }
 }

@@ -313,12 +313,8 @@ impl HostAllocator {
 
     #[cold]
     fn start(&self) -> Result<&Arc<Heap>> {
-        self.heap.get_or_try_init(|| {
-            Ok(lifetime::start(Heap::new(
-                (self.connect)()?,
-                self.settings.clone(),
-            )))
-        })
+        let start = |driver| lifetime::start(Heap::new(driver, self.settings.clone()));
+        (self.heap).get_or_try_init(|| Ok(start((self.connect)()?)))
     }
 }
 

@@ -15,6 +15,8 @@ use crate::holds::{Keys, StreamEvent};
 const ENOUGH_BLOCKS: usize = 32;
 const ENOUGH_BYTES: usize = 256 << 10;
 
+type Blocks<'a, H> = std::collections::vec_deque::Drain<'a, Box<Block<H>>>;
+
 pub(super) struct Batch<H> {
     pub stream: Stream,
     /// Oldest first.
@@ -51,16 +53,8 @@ impl<H> Batch<H> {
     }
 
     /// The event, if it is complete, and the blocks that it frees.
-    pub fn take_finished(
-        &mut self,
-        driver: &dyn Driver,
-    ) -> Option<(
-        StreamEvent,
-        impl Iterator<Item = Box<Block<H>>> + use<'_, H>,
-    )> {
-        let (event, count) = self
-            .recorded
-            .take_if(|(event, _)| event.is_complete(driver))?;
+    pub fn take_finished(&mut self, driver: &dyn Driver) -> Option<(StreamEvent, Blocks<'_, H>)> {
+        let (event, count) = self.recorded.take_if(|(it, _)| it.is_complete(driver))?;
         Some((event, self.blocks.drain(..count)))
     }
 

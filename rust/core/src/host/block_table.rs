@@ -129,9 +129,7 @@ impl BlockTable {
 
     /// Takes an owned block out of the arena.
     pub fn take(&mut self, size: usize, search: Search, narrow_only: bool) -> Option<Taken> {
-        let span = self
-            .segments
-            .take(capacity_for(size), search, narrow_only)?;
+        let span = (self.segments).take(capacity_for(size), search, narrow_only)?;
         Some(self.add_owned(span, size))
     }
 
@@ -144,9 +142,7 @@ impl BlockTable {
     }
 
     pub fn add_owned(&mut self, span: SegmentSpan, size: usize) -> Taken {
-        let spare = self
-            .spare_state
-            .take_if(|state| Arc::strong_count(state) == 1);
+        let spare = self.spare_state.take_if(|it| Arc::strong_count(it) == 1);
         let state = spare.unwrap_or_default();
         state.set(OwnerState::Unused);
         let id = self.records.insert(Record {
@@ -204,12 +200,7 @@ impl BlockTable {
 
     /// Takes back a block whose free a cache has counted already. A stream may still hold it.
     pub fn take_back_cached(&mut self, id: BlockId, streams: u32) {
-        self.change(id, |holds| {
-            *holds = Holds {
-                streams,
-                ..Holds::NONE
-            }
-        });
+        self.change(id, |holds| (*holds, holds.streams) = (Holds::NONE, streams));
     }
 
     fn change_and_count(&mut self, id: BlockId, change: impl FnOnce(&mut Holds)) {
@@ -294,10 +285,7 @@ impl BlockTable {
     #[inline]
     pub fn block_at(&self, address: usize) -> Option<BlockId> {
         let nearest = self.by_address.at_or_below(address);
-        let in_place = || {
-            self.registered
-                .overlapping(address..address.saturating_add(1))
-        };
+        let in_place = || (self.registered).overlapping(address..address.saturating_add(1));
         let found = nearest.filter(|&id| address < self.records[id].span.end());
         found.or_else(|| Some(in_place()?.block))
     }
@@ -310,9 +298,7 @@ impl BlockTable {
 
     /// Whether waiting for streams will free a block, of `pool` if one is given, or may soon.
     pub fn will_wait_for_freed(&self, pool: Option<PoolId>) -> bool {
-        let Holders {
-            driver, streams, ..
-        } = &self.holders;
+        let (driver, streams) = (&self.holders.driver, &self.holders.streams);
         let is_wanted = |id| {
             let record: &Record = &self.records[id];
             record.holds.primary() == Some(Hold::Stream) && pool.is_none_or(|p| p == record.pool())
@@ -352,10 +338,7 @@ impl BlockTable {
         self.stats.pin_time.add(started.elapsed());
         self.stats.reserved_bytes.add(bytes);
         self.stats.reserved_extents.add(usize::from(bytes > 0));
-        let others = self
-            .pools
-            .iter()
-            .map(|p| p.reserved.current + p.pending_bytes as i64);
+        let others = (self.pools.iter()).map(|p| p.reserved.current + p.pending_bytes as i64);
         let peak = &mut self.default_stats.reserved_bytes.peak;
         *peak = (*peak).max(self.stats.reserved_bytes.current - others.sum::<i64>());
     }

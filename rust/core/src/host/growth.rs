@@ -43,9 +43,7 @@ enum Source {
 
 pub(super) fn spare_memory() -> usize {
     let memory = Memory::read();
-    memory
-        .available
-        .saturating_sub(MAX_MARGIN.min(memory.total / 32))
+    (memory.available).saturating_sub(MAX_MARGIN.min(memory.total / 32))
 }
 
 /// Whether a block should stay out of wide segments even if that takes new pages. What the
@@ -83,12 +81,11 @@ fn warn_if_below_floor(heap: &Heap, spare: usize) {
     if missing == 0 || heap.settings.unmet_floor.swap(floor, Ordering::Relaxed) == floor {
         return;
     }
-    let cause = match missing > spare {
-        true => format!(
-            "this machine or container has only {} to spare",
-            Bytes(spare)
-        ),
-        false => "the driver refused to pin that much".into(),
+    let cause = match Bytes(spare) {
+        spare if missing > spare.0 => {
+            format!("this machine or container has only {spare} to spare")
+        }
+        _ => "the driver refused to pin that much".into(),
     };
     warn(format_args!(
         "the reserve of {} is not pinned, because {cause}. Memory is pinned as requests come \
@@ -233,9 +230,7 @@ fn pin<T>(
     let relaxed = Relaxed::enter(&*heap.driver);
     let pinned = match source {
         Source::Pages => register(heap, &join, len),
-        Source::Driver => heap
-            .driver
-            .allocate_pinned(len)
+        Source::Driver => (heap.driver.allocate_pinned(len))
             .map(|address| (Pinned::Allocated { address, len }, None)),
     };
     drop(relaxed);
@@ -255,9 +250,7 @@ fn pin<T>(
     table.period.note_growth(len, started);
     let served = serve(&mut table);
     drop(table);
-    superseded
-        .iter()
-        .for_each(|mapping| mapping.forget_residency());
+    superseded.iter().for_each(|old| old.forget_residency());
     Ok(served)
 }
 
@@ -267,10 +260,8 @@ fn register(heap: &Heap, join: &Join, len: usize) -> DriverResult<(Pinned, Optio
         let _ = heap.pages.set(PageFile::new().map_err(failed)?);
     }
     let file = heap.pages.get().expect("set above");
-    let new_pages = (len > 0)
-        .then(|| file.extend(len))
-        .transpose()
-        .map_err(failed)?;
+    let new_pages = (len > 0).then(|| file.extend(len).map_err(failed));
+    let new_pages = new_pages.transpose()?;
     let pages = [&join.pages[0], new_pages.as_slice(), &join.pages[1]].concat();
     let registered = file.map(&pages).map_err(failed).and_then(|mapping| {
         match heap.settings.max_idle() {

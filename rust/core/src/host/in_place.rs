@@ -14,7 +14,7 @@ use super::growth::spare_memory;
 use super::heap::{Block, Heap};
 use super::registered::RegisteredRange;
 use super::segments::{SegmentId, SegmentSpan};
-use super::slow_path::{self, Need};
+use super::slow_path;
 use super::{background, release, streams};
 use crate::driver::{DriverError, RegisterError, Relaxed};
 use crate::error::{Bytes, Error, Result, Shortage};
@@ -31,13 +31,9 @@ pub(super) fn register(
     interrupt: Interrupt<'_>,
 ) -> Result<Block> {
     let (size, mut keep_alive) = (bytes.len(), Some(keep_alive));
-    let need = Need {
-        size,
-        capacity: size,
-        pinned: size,
-    };
+
     let attempt = || attempt(heap, bytes.clone(), &mut keep_alive);
-    let (taken, read_only) = slow_path::retry(heap, need, interrupt, attempt)??;
+    let (taken, read_only) = slow_path::retry(heap, size, [size; 2], interrupt, attempt)??;
     let mut block = heap.new_block(taken, size);
     block.extra = Some(Box::new(Extra::InPlace {
         read_only,
@@ -82,15 +78,7 @@ fn attempt(
     table.progress += 1;
     Ok(pinned?.map(|read_only| {
         table.note_pinned(len, started);
-        let segment = SegmentId::null();
-        let taken = table.add_owned(
-            SegmentSpan {
-                segment,
-                start,
-                len,
-            },
-            len,
-        );
+        let taken = table.add_owned(SegmentSpan::new(SegmentId::null(), start, len), len);
         table.uncacheable(taken.0);
         table.registered.add(RegisteredRange {
             bytes,

@@ -9,7 +9,7 @@ use super::heap::Heap;
 use super::idle_period::Timer;
 use super::{background, release, report, streams};
 use crate::collective::poll_deferred_collectives;
-use crate::driver::{Driver, DriverResult, Stream, StreamRef};
+use crate::driver::{Driver, StreamRef};
 use crate::ended_pools::note_ended;
 use crate::error::Result;
 use crate::hazards::Hazard;
@@ -125,19 +125,14 @@ impl Allocator for Heap {
 
     fn hold_for_collective(&self, address: usize) -> Keys<u64> {
         let mut table = self.table.lock();
-        let found = table
-            .owned_at(address)
-            .inspect(|&id| table.hold_for_collective(id));
+        let found = (table.owned_at(address)).inspect(|&id| table.hold_for_collective(id));
         Keys::from_iter(found.map(|id| table.records[id].span.start as u64))
     }
 
     /// The CPU writes at once, so even the waiting stream's next user needs an event.
     fn end_collective(&self, key: u64, waiter: Option<StreamRef>) -> Result<()> {
-        let with_capture = |stream: DriverResult<Stream>| {
-            stream.and_then(|stream| Ok((stream, self.driver.capture(stream)?)))
-        };
-        let waiter =
-            (waiter.map(|stream| with_capture(self.driver.resolve(stream)))).transpose()?;
+        let waiter = waiter.map(|it| self.driver.resolve(it)).transpose()?;
+        let waiter = waiter.zip(waiter.map(|it| self.driver.capture(it)).transpose()?);
         let mut table = self.table.lock();
         let id = table.block_at(key as usize).expect("a held block");
         let pending = table.end_collective(id, waiter);

@@ -63,12 +63,8 @@ impl<S: Copy + Eq> Plan<S> {
     pub fn top_up(edges: &[Edges<S>], missing: usize, most: usize) -> Self {
         let wanted = missing.next_multiple_of(HUGE_PAGE).min(most);
         let mut room = most - wanted;
-        let mut fits = |edges: &Edges<S>| {
-            room.checked_sub(edges.len)
-                .map(|left| room = left)
-                .is_some()
-        };
-        let idle = edges.iter().filter(|edges| edges.is_idle() && fits(edges));
+        let mut fits = |len| room.checked_sub(len).map(|left| room = left).is_some();
+        let idle = edges.iter().filter(|it| it.is_idle() && fits(it.len));
         Self {
             before: idle.map(|edges| edges.segment).collect(),
             after: None,
@@ -120,10 +116,7 @@ impl<S: Copy + Eq> Plan<S> {
                 edges.segment
             })
         };
-        let mut before: Vec<S> = idle
-            .iter()
-            .filter_map(|edges| join(edges, edges.len))
-            .collect();
+        let mut before = Vec::from_iter(idle.iter().filter_map(|edges| join(edges, edges.len)));
         let best = |free: fn(&Edges<S>) -> usize, except: Option<S>| {
             let usable = |e: &&&Edges<S>| worthwhile(free(e), e.len) && Some(e.segment) != except;
             busy.iter().filter(usable).max_by_key(|edges| free(edges))

@@ -57,12 +57,7 @@ pub(super) fn trim_pool(heap: &Heap, pool: PoolId) -> Result<usize> {
     let (floor, (bytes, segments)) = (heap.floor(&table), table.trim_pool(pool));
     if bytes > 0 {
         let above_floor = |reserved, bytes| reserved - bytes >= floor;
-        release_among(
-            heap,
-            table,
-            |segment| segments.contains(segment),
-            above_floor,
-        )?;
+        release_among(heap, table, |id| segments.contains(id), above_floor)?;
     }
     Ok(bytes)
 }

@@ -11,9 +11,7 @@ use crate::types::{Hold, PoolId};
 pub(super) fn stats(table: &mut BlockTable, reset: impl FnOnce(&mut Stats)) -> Stats {
     let (counted, usage) = (&mut table.stats, &mut table.usage);
     counted.active_bytes.apply(std::mem::take(&mut usage.bytes));
-    counted
-        .active_blocks
-        .apply(std::mem::take(&mut usage.blocks));
+    (counted.active_blocks).apply(std::mem::take(&mut usage.blocks));
     // No reset lowers a pool's peak.
     let peak = &mut table.default_stats.active_bytes.peak;
     *peak = (*peak).max(counted.active_bytes.peak);
@@ -77,10 +75,8 @@ pub(super) fn check(table: &BlockTable) {
     for pool in table.pools.iter() {
         let idle: usize = pool.memory.idle_ranges().map(|range| range.len).sum();
         assert_eq!(pool.memory.bytes, bytes_of(Some(pool.info.id)));
-        assert_eq!(
-            pool.reserved.current as usize,
-            idle + pool.memory.bytes.total()
-        );
+        let reserved = pool.reserved.current as usize;
+        assert_eq!(reserved, idle + pool.memory.bytes.total());
         assert!(!pool.is_over() || idle == 0);
         private_idle += usize::from(pool.is_private()) * idle;
     }
@@ -89,10 +85,7 @@ pub(super) fn check(table: &BlockTable) {
         assert!(!record.holds.is_empty());
         assert_eq!(table.block_at(record.span.end() - 1), Some(id));
     }
-    let idle = table
-        .pools
-        .iter()
-        .flat_map(|pool| pool.memory.idle_ranges());
+    let idle = table.pools.iter().flat_map(|it| it.memory.idle_ranges());
     let in_segments = table.records.values().filter(|r| !r.is_in_place());
     let spans: Vec<_> = idle.chain(in_segments.map(|r| r.span)).collect();
     (table.segments).check(spans.into_iter(), table.reserved() - table.registered.bytes);

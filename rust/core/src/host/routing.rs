@@ -25,11 +25,10 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
     let (pool, capture) = route(heap, size);
     let (mut block, mut table) = match &pool {
         Some(pool) => allocate_in(heap, pool, size, interrupt)?,
-        None if locate.is_some() => (
-            slow_path::allocate(heap, size, interrupt)?,
-            heap.table.lock(),
-        ),
-        None => return slow_path::allocate(heap, size, interrupt),
+        None => match slow_path::allocate(heap, size, interrupt)? {
+            block if locate.is_none() => return Ok(block),
+            block => (block, heap.table.lock()),
+        },
     };
     let pool = pool.map_or(PoolId::DEFAULT, |pool| pool.id);
     table.set_origin(block.id, Origin { pool, size, site });
@@ -43,9 +42,7 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
 /// The innermost pool. A capture's graph holds the block even where a named pool wins.
 fn route(heap: &Heap, size: usize) -> (Option<Arc<PoolInfo>>, Option<CaptureOrigin>) {
     let allocator = &heap.settings.pool.allocator;
-    let recording = allocator
-        .has_recordings()
-        .then(|| find_recording(heap, size));
+    let recording = (allocator.has_recordings()).then(|| find_recording(heap, size));
     let (recorded, capture) = recording.flatten().unzip();
     let scoped = innermost_scope(allocator);
     let routes = recorded.iter().chain(scoped.as_deref());
@@ -97,11 +94,7 @@ fn is_fragmented(pool: &PoolState<HostPool>, capacity: usize) -> bool {
     let (reserved, active) = (pool.reserved.current as usize, pool.active.current as usize);
     pool.is_private()
         && (reserved - active) / 2 >= active.saturating_add(capacity)
-        && pool
-            .memory
-            .idle
-            .as_ref()
-            .is_some_and(|idle| !idle.fits(capacity))
+        && (pool.memory.idle.as_ref()).is_some_and(|idle| !idle.fits(capacity))
 }
 
 /// Gives the pool one more idle range, if there is memory for it.
@@ -175,13 +168,8 @@ fn with_room_in<'a>(
             || !table.will_wait_for_freed(Some(info.id))
         {
             let stats = report::usage(&mut table, Detail::Totals)[&info.id].stats;
-            let cause = Shortage::PoolLimit(info.name.clone());
-            return Err(Error::out_of_memory(
-                size,
-                &stats,
-                info.limit_if_set(),
-                cause,
-            ));
+            let (limit, cause) = (info.limit_if_set(), Shortage::PoolLimit(info.name.clone()));
+            return Err(Error::out_of_memory(size, &stats, limit, cause));
         }
         polled?;
         drop(table);

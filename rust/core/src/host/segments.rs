@@ -127,9 +127,7 @@ impl Segments {
         narrow_only: bool,
     ) -> Option<SegmentSpan> {
         let usable = &mut self.arenas[..if narrow_only { 1 } else { 2 }];
-        let span = usable
-            .iter_mut()
-            .find_map(|arena| arena.take(capacity, search))?;
+        let span = usable.iter_mut().find_map(|it| it.take(capacity, search))?;
         let segment = &mut self.all[span.segment];
         segment.taken += span.len;
         segment.peak = segment.peak.max(segment.taken);
@@ -147,13 +145,11 @@ impl Segments {
 
     /// The segments that a plan can use.
     pub fn edges(&self) -> Vec<Edges<SegmentId>> {
-        let joinable = self
-            .outer()
-            .filter(|(_, w)| !w.closed && matches!(w.pinned, Pinned::Registered(_)));
+        let is_joinable = |it: &Segment| !it.closed && matches!(it.pinned, Pinned::Registered(_));
+        let joinable = self.outer().filter(|(_, segment)| is_joinable(segment));
         let edges = joinable.map(|(id, segment)| {
-            let [head, tail] = self
-                .ends(id)
-                .map(|end| end.map_or(0, |end| end.len / PAGE * PAGE));
+            let [head, tail] =
+                (self.ends(id)).map(|end| end.map_or(0, |end| end.len / PAGE * PAGE));
             Edges {
                 segment: id,
                 len: segment.len(),
@@ -167,10 +163,7 @@ impl Segments {
     /// Keeps other threads from the free ranges that `plan` counts on.
     pub fn begin_join(&mut self, plan: Plan<SegmentId>) -> Join {
         let (mut ranges, mut pages) = (Vec::new(), [Vec::new(), Vec::new()]);
-        for (side, ids) in [&plan.before, plan.after.as_slice()]
-            .into_iter()
-            .enumerate()
-        {
+        for (side, ids) in [(0, &plan.before[..]), (1, plan.after.as_slice())] {
             for &id in ids {
                 let [head, tail] = self.ends(id);
                 let range = [tail, head][side].expect("a plan joins free ends");
@@ -205,10 +198,8 @@ impl Segments {
     ) -> Vec<Arc<Mapping>> {
         let plan = self.cancel_join(join);
         let before = plan.before.into_iter().map(Part::Segment);
-        let parts: Vec<_> = before
-            .chain(new_pages.map(Part::Pages))
-            .chain(plan.after.map(Part::Segment))
-            .collect();
+        let rest = [new_pages.map(Part::Pages), plan.after.map(Part::Segment)];
+        let parts = Vec::from_iter(before.chain(rest.into_iter().flatten()));
         let segment = Segment {
             pinned,
             parts: parts.clone(),
@@ -228,11 +219,7 @@ impl Segments {
         for part in parts {
             offset += match part {
                 Part::Pages(extent) => {
-                    self.add_free(Span {
-                        start: whole.start + offset,
-                        len: extent.len,
-                        ..whole
-                    });
+                    self.add_free(Span::new(id, whole.start + offset, extent.len));
                     extent.len
                 }
                 Part::Segment(child) => {
@@ -292,10 +279,7 @@ impl Segments {
         release: impl Fn(usize, usize) -> bool,
     ) -> Removed {
         let mut free: FxHashMap<SegmentId, Vec<SegmentSpan>> = FxHashMap::default();
-        for range in self
-            .free_ranges()
-            .filter(|range| self.all[range.segment].taken == 0)
-        {
+        for range in (self.free_ranges()).filter(|range| self.all[range.segment].taken == 0) {
             free.entry(range.segment).or_default().push(range);
         }
         let mut gone = Removed::default();
@@ -311,15 +295,9 @@ impl Segments {
             for child in segment.children() {
                 let (_, offset) = self.all[child].parent.take().expect("a part has a parent");
                 let (whole, start) = (self.whole(child), segment.start() + offset);
-                let inside = ranges
-                    .iter()
-                    .map(|range| range.clip(start, start + whole.len));
+                let inside = ranges.iter().map(|it| it.clip(start, start + whole.len));
                 for range in inside.filter(|range| range.len > 0) {
-                    let range = Span {
-                        start: range.start - start + whole.start,
-                        len: range.len,
-                        ..whole
-                    };
+                    let range = Span::new(child, range.start - start + whole.start, range.len);
                     self.add_free(range);
                     free.entry(child).or_default().push(range);
                 }
@@ -329,10 +307,7 @@ impl Segments {
             gone.pages.extend(segment.own_pages());
             gone.pinned.push(segment.pinned);
         }
-        let unused = self
-            .all
-            .iter()
-            .filter(|(_, w)| w.parent.is_some() && w.taken == 0);
+        let unused = (self.all.iter()).filter(|(_, it)| it.parent.is_some() && it.taken == 0);
         for id in unused.map(|(id, _)| id).collect::<Vec<_>>() {
             gone.pinned.push(self.dissolve_into_parent(id));
         }
@@ -348,9 +323,8 @@ impl Segments {
             *link = link.map(|(_, offset)| (parent, base + offset));
         }
         let parts = &mut self.all[parent].parts;
-        let at = parts
-            .iter()
-            .position(|part| matches!(part, Part::Segment(child) if *child == id));
+        let at =
+            (parts.iter()).position(|part| matches!(part, Part::Segment(child) if *child == id));
         let at = at.expect("a parent lists its parts");
         parts.splice(at..=at, segment.parts);
         segment.pinned
@@ -399,18 +373,12 @@ impl Segments {
 
     /// The outer segments that no growth is joining.
     pub fn outer(&self) -> impl Iterator<Item = (SegmentId, &Segment)> {
-        self.all
-            .iter()
-            .filter(|(_, segment)| segment.parent.is_none() && !segment.is_joining)
+        (self.all.iter()).filter(|(_, segment)| segment.parent.is_none() && !segment.is_joining)
     }
 
     fn whole(&self, id: SegmentId) -> SegmentSpan {
         let (start, len) = self.all[id].range();
-        Span {
-            segment: id,
-            start,
-            len,
-        }
+        Span::new(id, start, len)
     }
 
     /// The free ranges at the head and the tail.
@@ -423,11 +391,7 @@ impl Segments {
     fn in_outer(&self, mut span: SegmentSpan) -> SegmentSpan {
         while let Some((parent, offset)) = self.all[span.segment].parent {
             let within = span.start - self.all[span.segment].start();
-            span = Span {
-                segment: parent,
-                start: self.all[parent].start() + offset + within,
-                ..span
-            };
+            span = Span::new(parent, self.all[parent].start() + offset + within, span.len);
         }
         span
     }
@@ -450,26 +414,17 @@ impl Segments {
             let children: usize = segment.children().map(|child| self.all[child].len()).sum();
             assert_eq!(segment.len(), segment.own_bytes() + children);
         }
-        let mut tiles: Vec<_> = blocks
-            .map(|block| self.in_outer(block))
-            .chain(self.free_ranges())
-            .collect();
+        let mut tiles =
+            Vec::from_iter(blocks.map(|it| self.in_outer(it)).chain(self.free_ranges()));
         tiles.sort_by_key(|tile| tile.start);
-        assert!(
-            tiles.windows(2).all(|pair| pair[0].end() <= pair[1].start),
-            "bytes are in use twice"
-        );
+        let are_apart = tiles.is_sorted_by(|a, b| a.end() <= b.start);
+        assert!(are_apart, "bytes are in use twice");
         for tile in &tiles {
             let whole = self.whole(tile.segment);
             assert!(self.all[tile.segment].parent.is_none());
             assert_eq!(tile.clip(whole.start, whole.end()), *tile);
         }
         assert_eq!(tiles.iter().map(|tile| tile.len).sum::<usize>(), reserved);
-        assert_eq!(
-            self.outer()
-                .map(|(_, segment)| segment.len())
-                .sum::<usize>(),
-            reserved
-        );
+        assert_eq!(reserved, self.outer().map(|(_, it)| it.len()).sum());
     }
 }

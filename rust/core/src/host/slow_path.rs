@@ -17,17 +17,6 @@ use crate::wait::{Backoff, Interrupt, LONGEST_WAIT};
 /// How often to try again only because other threads changed something. Busy threads always have.
 const MAX_RETRIES: usize = 64;
 
-/// What to make room for.
-#[derive(Clone, Copy)]
-pub(super) struct Need {
-    /// As it was asked for.
-    pub size: usize,
-    /// What it takes of the limit.
-    pub capacity: usize,
-    /// What must be pinned for it at least.
-    pub pinned: usize,
-}
-
 /// Serves a request from the default pool.
 #[inline(always)]
 pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
@@ -75,18 +64,18 @@ fn allocate_by_growing(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
     if is_narrow && let Ok(block) = attempt(Goal::NarrowSegment(capacity)) {
         return Ok(block);
     }
-    let need = Need {
-        size,
-        capacity,
-        pinned: capacity.next_multiple_of(page_size()),
-    };
-    retry(heap, need, interrupt, || attempt(Goal::Range(capacity)))
+    let need = [capacity, capacity.next_multiple_of(page_size())];
+    retry(heap, size, need, interrupt, || {
+        attempt(Goal::Range(capacity))
+    })
 }
 
-/// Makes room until `attempt` succeeds.
+/// Makes room until `attempt` succeeds, for a request of `size` that takes `capacity` of the limit,
+/// and for which at least `pinned` must be pinned.
 pub(super) fn retry<T>(
     heap: &Heap,
-    need: Need,
+    size: usize,
+    [capacity, pinned]: [usize; 2],
     interrupt: Interrupt<'_>,
     mut attempt: impl FnMut() -> std::result::Result<T, Shortage>,
 ) -> Result<T> {
@@ -105,21 +94,20 @@ pub(super) fn retry<T>(
             Ok(served) => return Ok(served),
             Err(shortage) => shortage,
         };
-        if is_hopeless(heap, need.capacity, &shortage) || backoff.waited() > LONGEST_WAIT {
-            return Err(heap.failure(need.size, shortage));
+        if is_hopeless(heap, capacity, &shortage) || backoff.waited() > LONGEST_WAIT {
+            return Err(heap.failure(size, shortage));
         }
         // A refused pin is a change too, but no reason to try again.
         let since = match shortage {
             Shortage::Driver(_) => heap.table.lock().progress,
             _ => before,
         };
-        if release_for(heap, need.pinned, &shortage)? || await_progress(heap, since, &mut backoff)?
-        {
+        if release_for(heap, pinned, &shortage)? || await_progress(heap, since, &mut backoff)? {
             continue;
         }
         retries += 1;
         if heap.table.lock().progress == since || retries > MAX_RETRIES {
-            return Err(heap.failure(need.size, shortage));
+            return Err(heap.failure(size, shortage));
         }
     }
 }

@@ -87,11 +87,7 @@ fn add_use(table: &mut BlockTable, id: BlockId, stream: Stream, lasting: bool) {
         return state.set(OwnerState::UsedOn(stream));
     }
     let uses = &mut table.uncacheable(id).stream_uses;
-    if lasting
-        || !uses
-            .iter()
-            .any(|used| used.stream == stream && used.lasting)
-    {
+    if lasting || !uses.iter().any(|it| it.stream == stream && it.lasting) {
         uses.retain(|used| used.stream != stream);
         uses.push(StreamUse {
             stream,
@@ -122,9 +118,8 @@ pub(super) fn hold_for_uses(
             used.has_event = true;
         }
     }
-    (due.into_iter()
-        .map(|stream| table.hold_for_stream([id].into(), stream)))
-    .collect()
+    let hold = |stream| table.hold_for_stream([id].into(), stream);
+    due.into_iter().map(hold).collect()
 }
 
 /// Ends the owner's hold on a block that goes to no thread's cache.

@@ -90,12 +90,7 @@ impl<H> ThreadCache<H> {
 
     /// The stream of a batch that is full.
     pub fn wants_event(&mut self) -> Option<Stream> {
-        Some(
-            self.batches
-                .iter()
-                .find(|batch| batch.wants_event())?
-                .stream,
-        )
+        (self.batches.iter()).find_map(|batch| batch.wants_event().then_some(batch.stream))
     }
 
     /// Takes the event, unless another thread has emptied its batch meanwhile.

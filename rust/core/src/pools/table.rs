@@ -130,10 +130,8 @@ impl<M: PoolMemory> PoolTable<M> {
 
     /// What each pool has reserved. Its blocks are yet to be counted.
     pub fn usage(&self) -> UsageByPool {
-        (self
-            .iter()
-            .map(|pool| (pool.info.id, PoolUsage::new(pool.stats()))))
-        .collect()
+        let row = |pool: &PoolState<M>| (pool.info.id, PoolUsage::new(pool.stats()));
+        self.iter().map(row).collect()
     }
 }
 

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{ClientStream, DeviceAllocator, DeviceDriver, GRANULE, Heap};
+use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
 use pinhold_core::driver::Relaxed;
+use pinhold_core::driver::{DeviceDriver, GRANULE};
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
 use pinhold_suite::{KIB, Lane, MIB, PooledGraph, all_are};
 

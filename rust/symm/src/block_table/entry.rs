@@ -86,11 +86,7 @@ impl Block {
     #[inline]
     pub fn pairing_in(&self, team: Id) -> Option<Id> {
         let mut links = self.pairings.iter();
-        Some(
-            links
-                .find(|link| link.team == Some(team) && !link.is_part)?
-                .pairing,
-        )
+        links.find_map(|link| (link.team == Some(team) && !link.is_part).then_some(link.pairing))
     }
 }
 

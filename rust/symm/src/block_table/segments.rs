@@ -53,11 +53,7 @@ impl Segments {
 
     fn whole(&self, segment: SegmentId) -> Span {
         let mapping = &self.all[segment].segment;
-        Span {
-            segment,
-            start: mapping.address,
-            len: mapping.size(),
-        }
+        Span::new(segment, mapping.address, mapping.size())
     }
 
     /// Adds a segment that has room for `capacity`, and takes that.

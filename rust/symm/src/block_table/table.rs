@@ -230,14 +230,9 @@ impl BlockTable {
                 }
             }
             _ => match self.entries.remove(id).map(|entry| entry.kind) {
-                Some(Kind::Block(block)) => {
-                    history::note_block(
-                        &self.allocator,
-                        Action::Reuse,
-                        block.span.start,
-                        block.size,
-                    );
-                    self.segments.give(block.span);
+                Some(Kind::Block(Block { span, size, .. })) => {
+                    history::note_block(&self.allocator, Action::Reuse, span.start, size);
+                    self.segments.give(span);
                 }
                 Some(Kind::Membership(membership, registered)) => {
                     membership.control.leave(bit(membership.me));
@@ -285,11 +280,9 @@ impl BlockTable {
             }
             _ => None,
         });
-        let kept = FxHashSet::from_iter(kept).into_iter();
-        self.segments.reserved()
-            - kept
-                .map(|id| self.segments.get(id).segment.size())
-                .sum::<usize>()
+        let len = |id| self.segments.get(id).segment.size();
+        let kept: usize = FxHashSet::from_iter(kept).into_iter().map(len).sum();
+        self.segments.reserved() - kept
     }
 
     pub fn is_capturing(&self) -> bool {
@@ -365,9 +358,7 @@ impl BlockTable {
     /// Tells the driver that the host waits for what has been freed. False if no event stands for
     /// any of that.
     pub fn will_wait(&self) -> bool {
-        let Holders {
-            driver, streams, ..
-        } = &self.holders;
+        let (driver, streams) = (&self.holders.driver, &self.holders.streams);
         self.fences.events.will_wait_for(&**driver, |_| true)
             | streams.will_wait_for(&**driver, |id| !self.is_referenced(id))
     }
