@@ -18,75 +18,76 @@ class Removal(NamedTuple):
     new: str
 
 
-DEVICE = "core/src/device/ledger/mod.rs"
+HOST = "core/src/host/block_table.rs"
+DEVICE = "core/src/device/block_table.rs"
 SYMM = "symm/src/block_table/table.rs"
-SYMM_ENTRY = "symm/src/block_table/entry.rs"
-HELD = "self.graph_holds | self.stream_holds | self.collective_holds"
+FENCES = "core/src/holds/fences.rs"
+
+
+def ignoring(kind: str, tests: str, file: str, condition: str) -> Removal:
+    """Makes one block table reuse a block that still has holds of this kind."""
+    holds, question = condition.rsplit(".", 1)
+    return Removal(tests, file, condition, f"(Holds {{ {kind}: 0, ..{holds} }}).{question}")
+
+
 REMOVALS = {
-    "host, stream": Removal(
-        "drivers", "core/src/host/ledger/blocks.rs", "self.stream_holds > 0", "false"
-    ),
+    "host, stream": ignoring("streams", "drivers", HOST, "after.primary()"),
     "host, stream, in a cache": Removal(
-        "drivers", "core/src/host/batch.rs", "mark.is_reached(driver)", "true"
+        "drivers", "core/src/host/batch.rs", "it.is_complete(driver)", "true"
     ),
-    "host, graph": Removal(
-        "drivers", "core/src/host/ledger/graphs.rs", "self.graphs.add(graph, id)", "false"
-    ),
+    "host, graph": ignoring("graphs", "drivers", HOST, "after.primary()"),
     "any memory, collective": Removal(
         "drivers",
-        "core/src/holds/collective.rs",
+        "core/src/collective.rs",
         "Ok(self.held.len() > before)",
         "let found = self.held.len() > before; self.end(None).map(|()| found)",
     ),
-    "host, peer": Removal("allocator", "core/src/host/loans.rs", "l.try_end(id)", "true"),
+    "host, peer": Removal("allocator", "core/src/host/exports.rs", "exporter.try_end(id)", "true"),
     "host, owner, in a cache": Removal(
-        "drivers", "core/src/host/cache.rs", "block.tag.set(State::Unused);", ""
+        "drivers", "core/src/host/thread_cache.rs", "block.state.set(OwnerState::Unused);", ""
     ),
-    "device, stream": Removal("drivers", DEVICE, " || !block.streams.is_empty()", ""),
-    "device, graph": Removal("drivers", DEVICE, HELD, "self.stream_holds | self.collective_holds"),
+    "device, stream": Removal("drivers", DEVICE, " || !block.stream_uses.is_empty()", ""),
+    "device, graph": ignoring("graphs", "drivers", DEVICE, "after.is_empty()"),
     "device, graph, on its pool": Removal(
-        "drivers",
-        "core/src/device/ledger/holds.rs",
-        "self.graphs.add(graph, Held::Pool(pool))",
-        "false",
+        "drivers", "core/src/pools/table.rs", "self.holders().graphs.add_pool(graph, pool)", "false"
     ),
-    "device, collective": Removal("drivers", DEVICE, HELD, "self.graph_holds | self.stream_holds"),
-    "device, fence": Removal(
-        "drivers", "core/src/holds/fences.rs", "fence.0 < self.passed", "true"
-    ),
-    "device, fence between lanes": Removal(
-        "device",
-        "core/src/device/ledger/reuse.rs",
-        "to == from.key",
-        "to.stream == from.key.stream",
+    "device, collective": ignoring("collectives", "drivers", DEVICE, "after.is_empty()"),
+    "device, fence": Removal("drivers", FENCES, "fence.0 < self.passed", "true"),
+    "device, fence between caches": Removal(
+        "device", "core/src/device/reuse.rs", "to == from.key", "to.stream == from.key.stream"
     ),
     "device, fence on the client's streams": Removal(
         "device",
-        "core/src/device/ledger/fencing.rs",
+        "core/src/device/fences.rs",
         "streams.extend(list.streams);",
         "streams.extend(list.streams.into_iter().take(0));",
     ),
     "device, fence with external streams": Removal(
-        "device", "core/src/holds/fences.rs", " && !self.has_external_streams", ""
+        "device", FENCES, " && !self.has_external_streams", ""
     ),
     "device, a short request's turn": Removal(
-        "device", "core/src/device/shortage.rs", "ledger.is_short = true;", ""
+        "device", "core/src/device/slow_path.rs", "table.is_short = true;", ""
+    ),
+    "device, another allocator's capture": Removal(
+        "budget", "core/src/device/release.rs", "locks.budget.is_capturing()", "false"
     ),
     "any memory, stream of a green context": Removal(
-        "allocator", "core/src/driver/host.rs", ".chain(current)", ""
+        "allocator", "core/src/holds/streams.rs", ".chain(current)", ""
     ),
     "device, registration": Removal(
-        "device", "core/src/device/ledger/shares.rs", "self.registrations == 0 && ", ""
+        "device", "core/src/pools/table.rs", "self.registrations == 0 && ", ""
     ),
-    "symmetric, stream": Removal("teams", SYMM, "if ids.is_empty()\n", "if true\n"),
-    "symmetric, graph": Removal("teams", SYMM_ENTRY, "self.graphs + ", ""),
-    "symmetric, collective": Removal("teams", SYMM_ENTRY, " + self.collectives", ""),
+    "symmetric, stream": Removal(
+        "teams", "symm/src/heap.rs", "!table.will_fence(stream, &ids)", "false"
+    ),
+    "symmetric, graph": ignoring("graphs", "teams", SYMM, "entry.holds.is_empty()"),
+    "symmetric, collective": ignoring("collectives", "teams", SYMM, "entry.holds.is_empty()"),
     "symmetric, peer": Removal("teams", SYMM, "peer.holds(*lease)", "false"),
 }
 
 
 def first_failure(copy: Path, tests: str) -> str | None:
-    """Where a test first panics. The books are wrong by then, so the run may end in an abort."""
+    """Where a test first panics. The block table is wrong by then, so the run may end in an abort."""
     command = ["cargo", "test", "--locked", "--package", "pinhold-suite", "--test", tests]
     command += ["--", "--nocapture"]
     variables = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target" / "removals")}

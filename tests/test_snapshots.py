@@ -162,3 +162,34 @@ def test_host_peaks_are_the_allocators_own_and_outlast_a_reset(tmp_path):
     peak = int(output_of(sys.executable, "-c", RAGGED, link, PINHOLD_BACKEND="cpu"))
     found = json.loads(output_of(*PINHOLD, "replay", tmp_path / "file", "--json"))
     assert (found["recorded_reserved_bytes"], link.is_symlink()) == (peak, True)
+
+
+HOLDS_END = """
+import sys, pinhold
+from pinhold import symm, testing
+
+gpu, memory, folder = testing.SimulatedGpu(), sys.argv[1], sys.argv[2]
+pinhold.record_history()
+if memory == "host":
+    allocator = pinhold.HostAllocator(backend=gpu)
+else:
+    allocator = symm.init(rank=0, world_size=1, store=folder, backend=gpu)
+stream, buffer = gpu.stream(), allocator.allocate(1000)
+stream.copy(gpu.buffer(1000), buffer)
+buffer.free()
+pinhold.dump_snapshot(folder + "/held")
+stream.synchronize()
+allocator.trim()
+pinhold.dump_snapshot(folder + "/ended")
+"""
+
+
+@pytest.mark.parametrize("memory", ["host", "symmetric"])
+def test_the_history_shows_when_a_blocks_last_hold_ends(memory, tmp_path):
+    output_of(sys.executable, "-c", HOLDS_END, memory, tmp_path)
+    held, ended = (
+        [e["action"] for e in pickle.loads((tmp_path / name).read_bytes())["device_traces"][-1]]
+        for name in ("held", "ended")
+    )
+    assert held == ["alloc", "free_requested"]
+    assert ended == [*held, "free_completed"]

@@ -73,7 +73,9 @@ pub(crate) fn reservation_at(
 impl Devices {
     /// Whether a device's own work could touch all of the bytes.
     pub fn covers(&self, mut address: usize, len: usize) -> bool {
-        let end = address.saturating_add(len);
+        let Some(end) = address.checked_add(len) else {
+            return false;
+        };
         while address < end {
             match self.mapping_at(address) {
                 Some((start, at)) if at.granted.contains(&self.pages[&at.page].device) => {

@@ -102,11 +102,18 @@ struct Timing {
   int64_t count;
 };
 
-struct HostStats {
-  Gauge active_blocks;
-  Gauge active_bytes;
-  Gauge reserved_extents;
+struct Stats {
+  size_t requested_bytes;
+  size_t stream_held_bytes;
+  size_t graph_held_bytes;
+  size_t peer_held_bytes;
+  size_t collective_held_bytes;
+  size_t in_flight_bytes;
+  uint64_t driver_allocations;
   Gauge reserved_bytes;
+  Gauge reserved_extents;
+  Gauge active_bytes;
+  Gauge active_blocks;
   Timing pin_time;
   Timing unpin_time;
 };
@@ -123,7 +130,7 @@ struct HostTable {
   Status (*end_pool)(const HostAllocator *host, PoolId pool);
   Status (*release_pool)(const HostAllocator *host, PoolId pool);
   Status (*empty_cache)(const HostAllocator *host);
-  Status (*stats)(const HostAllocator *host, HostStats *out);
+  Status (*stats)(const HostAllocator *host, Stats *out);
   Status (*reset_peak_stats)(const HostAllocator *host);
   Status (*reset_accumulated_stats)(const HostAllocator *host);
 };
@@ -306,4 +313,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x908c715f
+#define PINHOLD_ABI_VERSION 0x33196be9

@@ -5,6 +5,7 @@ mod collectives;
 mod conformance;
 mod device;
 mod failures;
+mod forged;
 mod hazards;
 mod holds;
 mod in_place;
