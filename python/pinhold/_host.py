@@ -112,7 +112,7 @@ class HostAllocator:
         return self._native.trim()
 
     def stats(self) -> Stats:
-        """The figures of all its pools together, with finished work reclaimed first."""
+        """The stats of all its pools together, with finished work reclaimed first."""
         return Stats(**self._native.stats())
 
     def create_pool(self, name: str, limit: Size | None = None) -> Pool:

@@ -17,7 +17,7 @@ def check_name(name: str) -> None:
 
 
 class Pool:
-    """A share of an allocator's memory with its own figures and limit, from `create_pool`.
+    """A share of an allocator's memory with its own stats and limit, from `create_pool`.
 
     Blocks that are freed in it are kept for its own requests. Dropping it closes it.
     """
@@ -56,7 +56,7 @@ class Pool:
             scope.exit()
 
     def stats(self) -> Stats:
-        """The pool's share of its allocator's figures, with finished work reclaimed first."""
+        """The pool's share of its allocator's stats, with finished work reclaimed first."""
         return Stats(**self._native.stats())
 
     def trim(self) -> int:

@@ -31,7 +31,7 @@ class PoolInfo:
     limit: int | None
     """A default pool has its allocator's, which covers the other pools too."""
     stats: Stats
-    """Its share of its allocator's figures."""
+    """Its share of its allocator's stats."""
 
 
 def pools() -> list[PoolInfo]:

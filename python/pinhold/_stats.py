@@ -1,11 +1,11 @@
-"""The figures of an allocator or a pool."""
+"""The stats of an allocator or a pool."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """An allocator's or a pool's figures at one moment."""
+    """An allocator's or a pool's stats at one moment."""
 
     requested_bytes: int
     """In live allocations, as they were asked for."""

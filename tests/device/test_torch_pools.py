@@ -86,7 +86,7 @@ def test_a_pool_that_may_not_split_gives_each_block_a_segment():
     assert {s["address"] for s in pool_segments(pool)} == {tensor.data_ptr() for tensor in tensors}
 
 
-def test_a_pool_can_lend_when_memory_is_short():
+def test_a_use_on_oom_pool_serves_others_when_memory_is_short():
     pool = torch.cuda.MemPool(use_on_oom=True)
     with torch.cuda.use_mem_pool(pool):
         on_gpu(100 * MIB)

@@ -118,7 +118,7 @@ def test_a_shared_buffer_over_several_files_is_opened_held_and_released():
 
 
 @isolated()
-def test_windows_leave_half_of_the_descriptors_to_the_program():
+def test_segments_leave_half_of_the_descriptors_to_the_program():
     refuse_holes()
     host = pinhold.HostAllocator()
     resource.setrlimit(resource.RLIMIT_NOFILE, (200, 200))
@@ -133,7 +133,7 @@ def test_windows_leave_half_of_the_descriptors_to_the_program():
 
 
 @isolated(PINHOLD_BACKEND="cpu")
-def test_a_window_that_cannot_be_mapped_keeps_no_descriptor():
+def test_a_segment_that_cannot_be_mapped_keeps_no_descriptor():
     refuse_holes()
     host = pinhold.HostAllocator()
     _kept, before = host.allocate(MIB), len(files())

@@ -156,7 +156,7 @@ def test_tensors_and_graphs_from_before_the_install_stay_correct():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_workers_read_a_pinned_dataset_in_joined_and_superseded_windows():
+def test_workers_read_a_pinned_dataset_in_joined_and_superseded_segments():
     small = torch.arange(1024).pin_memory()
     large = torch.arange(1024 * KIB).view(1024, -1).pin_memory()
     loader = DataLoader(TensorDataset(small, large), batch_size=64, num_workers=2, pin_memory=True)

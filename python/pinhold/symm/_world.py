@@ -91,7 +91,7 @@ class World(Team):
         record_view(self._endpoint, view, stream, "live symmetric memory")
 
     def stats(self) -> Stats:
-        """The figures of this process's symmetric memory on the device."""
+        """The stats of this process's symmetric memory on the device."""
         return Stats(**self._endpoint.stats())
 
     def trim(self) -> int:

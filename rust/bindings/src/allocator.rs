@@ -10,7 +10,7 @@ use crate::buffer::Buffer;
 use crate::errors::from_core;
 use crate::gil::{Detached, detached, interruptible, without_gil};
 use crate::keep_alive::KeepAlive;
-use crate::pools::{self, Figures, Pool};
+use crate::pools::{self, Pool, StatsDict};
 use crate::{frames, stream, torch_abi};
 
 #[pyclass(frozen, module = "pinhold._native")]
@@ -102,8 +102,8 @@ impl Allocator {
         detached(py, || self.0.trim())
     }
 
-    fn stats(&self, py: Python<'_>) -> Figures {
-        pools::figures(&without_gil(py, || self.0.stats()))
+    fn stats(&self, py: Python<'_>) -> StatsDict {
+        pools::stats_dict(&without_gil(py, || self.0.stats()))
     }
 
     fn create_pool(&self, name: &str, limit: Option<usize>) -> PyResult<Pool> {

@@ -1,4 +1,4 @@
-//! Lending device memory through DLPack. For host memory numpy does it.
+//! Exporting device memory through DLPack. For host memory numpy does it.
 
 use std::ffi::CStr;
 use std::ptr;
@@ -26,7 +26,7 @@ struct Tensor {
     shape: *const i64,
     strides: *const i64,
     offset: u64,
-    keeper: *mut ffi::PyObject,
+    owner: *mut ffi::PyObject,
     delete: unsafe extern "C" fn(*mut Tensor),
     len: i64,
 }
@@ -34,10 +34,10 @@ struct Tensor {
 /// # Safety
 /// `tensor` is from [`export`], and is given once.
 unsafe extern "C" fn delete(tensor: *mut Tensor) {
-    // SAFETY: by this function's contract. The tensor owns a reference to its keeper.
+    // SAFETY: by this function's contract. The tensor owns a reference to its owner.
     unsafe {
-        let keeper = Box::from_raw(tensor).keeper;
-        Python::try_attach(|_| ffi::Py_DecRef(keeper));
+        let owner = Box::from_raw(tensor).owner;
+        Python::try_attach(|_| ffi::Py_DecRef(owner));
     }
 }
 
@@ -52,20 +52,20 @@ unsafe extern "C" fn delete_if_untaken(capsule: *mut ffi::PyObject) {
     }
 }
 
-/// A capsule of `len` bytes at `data`, which `keeper` keeps valid.
+/// A capsule of `len` bytes at `data`, which `owner` keeps valid.
 pub(crate) fn export<'py>(
-    keeper: Bound<'py, PyAny>,
+    owner: Bound<'py, PyAny>,
     gpu: u32,
     data: usize,
     len: usize,
     options: Option<&Bound<'py, PyDict>>,
 ) -> PyResult<Bound<'py, PyAny>> {
-    let py = keeper.py();
+    let py = owner.py();
     for (name, value) in options.into_iter().flatten() {
         let is_copy = name.eq("copy")? && value.is_truthy()?;
         if is_copy || name.eq("dl_device")? && !value.is_none() && value.ne((CUDA, gpu))? {
             return Err(PyBufferError::new_err(format!(
-                "this buffer can only be lent where it is, on GPU {gpu}: copy it afterwards"
+                "this buffer can only be exported where it is, on GPU {gpu}: copy it afterwards"
             )));
         }
     }
@@ -77,7 +77,7 @@ pub(crate) fn export<'py>(
         shape: ptr::null(),
         strides: ptr::null(),
         offset: 0,
-        keeper: keeper.into_ptr(),
+        owner: owner.into_ptr(),
         delete,
         len: len as i64,
     }));

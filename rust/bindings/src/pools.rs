@@ -10,9 +10,9 @@ use crate::errors::from_core;
 use crate::gil::{Detached, detached, drop_detached, without_gil};
 
 /// The arguments of `pinhold.Stats`.
-pub(crate) type Figures = HashMap<&'static str, usize>;
+pub(crate) type StatsDict = HashMap<&'static str, usize>;
 
-pub(crate) fn figures(stats: &Stats) -> Figures {
+pub(crate) fn stats_dict(stats: &Stats) -> StatsDict {
     HashMap::from([
         ("requested_bytes", stats.requested_bytes),
         ("held_bytes", stats.held_bytes()),
@@ -60,8 +60,8 @@ impl Pool {
         detached(py, || self.0.set_limit(limit))
     }
 
-    fn stats(&self, py: Python<'_>) -> Figures {
-        figures(&without_gil(py, || self.0.stats()))
+    fn stats(&self, py: Python<'_>) -> StatsDict {
+        stats_dict(&without_gil(py, || self.0.stats()))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {
@@ -99,7 +99,7 @@ pub(crate) struct PoolRow {
     use_count: usize,
     recording: bool,
     limit: Option<usize>,
-    stats: Figures,
+    stats: StatsDict,
     blocks: Vec<BlockRow>,
 }
 
@@ -130,7 +130,7 @@ pub(crate) fn pools(py: Python<'_>, blocks: bool) -> Vec<PoolRow> {
         use_count: pool.use_count,
         recording: pool.recording,
         limit: pool.limit,
-        stats: figures(&pool.stats),
+        stats: stats_dict(&pool.stats),
         blocks: pool.blocks.into_iter().map(block_row).collect(),
     };
     let detail = match blocks {

@@ -1,6 +1,6 @@
 //! The C entry points for torch's `CUDAPluggableAllocator`.
 //!
-//! They have an allocator of their own, so that torch's figures count a segment once when the bridge
+//! They have an allocator of their own, so that torch's stats count a segment once when the bridge
 //! is what asks them for it. They can only return null, so they print why.
 
 use std::collections::VecDeque;

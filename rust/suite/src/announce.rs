@@ -6,15 +6,15 @@ use pinhold_core::device::Heap;
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Filter, Hazard, HostAllocator, PoolId, before_capture_ends};
 
-use crate::Lane;
+use crate::Copier;
 
 thread_local! {
     static CURRENT: Cell<Option<StreamRef>> = const { Cell::new(None) };
 }
 
-/// Runs `body` with the lane's stream as the thread's current one.
-pub fn on_stream<T>(lane: &impl Lane, body: impl FnOnce() -> T) -> T {
-    with_current_stream(lane.stream(), body)
+/// Runs `body` with the copier's stream as the thread's current one.
+pub fn on_stream<T>(copier: &impl Copier, body: impl FnOnce() -> T) -> T {
+    with_current_stream(copier.stream(), body)
 }
 
 /// Runs `body` with `stream` as the thread's current one.
@@ -72,29 +72,29 @@ macro_rules! listeners {
 listeners!(HostAllocator, Heap);
 
 /// A graph and its use of a pool.
-pub struct PooledGraph<'a, L: Lane> {
+pub struct PooledGraph<'a, C: Copier> {
     allocator: &'a (dyn Listener + Sync),
     pool: PoolId,
     /// The graph.
-    pub graph: L::Graph,
+    pub graph: C::Graph,
     /// What was found as the capture ended.
     pub hazards: Vec<Hazard>,
 }
 
-impl<'a, L: Lane> PooledGraph<'a, L> {
+impl<'a, C: Copier> PooledGraph<'a, C> {
     /// Captures `body`. After a failure it calls neither `end` nor `release`, like torch 2.11.
     pub fn capture(
         allocator: &'a (dyn Listener + Sync),
-        lane: &L,
+        copier: &C,
         pool: PoolId,
         body: impl FnOnce(),
     ) -> Option<Self> {
-        on_stream(lane, || {
+        on_stream(copier, || {
             allocator.begin(pool);
             let mut hazards = Vec::new();
-            let graph = lane.capture(|| {
+            let graph = copier.capture(|| {
                 body();
-                hazards = before_capture_ends(lane.stream());
+                hazards = before_capture_ends(copier.stream());
             })?;
             assert!(allocator.end(pool));
             Some(Self {
@@ -107,7 +107,7 @@ impl<'a, L: Lane> PooledGraph<'a, L> {
     }
 }
 
-impl<L: Lane> Drop for PooledGraph<'_, L> {
+impl<C: Copier> Drop for PooledGraph<'_, C> {
     fn drop(&mut self) {
         assert!(self.allocator.release(self.pool) || std::thread::panicking());
     }

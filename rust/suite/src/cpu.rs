@@ -1,4 +1,4 @@
-//! A lane on the simulated GPU.
+//! A copier on the simulated GPU.
 
 use std::sync::Arc;
 
@@ -6,30 +6,30 @@ use pinhold_core::driver::DeviceDriver;
 use pinhold_core::driver::StreamRef;
 use pinhold_cpu::{CpuDriver, DeviceBuffer, Graph, Place, SimulatedStream};
 
-use crate::{LANE_BYTES, Lane, SLOT_BYTES, SLOTS};
+use crate::{COPIER_BYTES, Copier, SLOT_BYTES, SLOTS};
 
 /// A simulated stream and its device buffer.
-pub struct CpuLane {
+pub struct CpuCopier {
     stream: SimulatedStream,
     name: StreamRef,
     buffer: DeviceBuffer,
     slots: [DeviceBuffer; SLOTS],
 }
 
-impl CpuLane {
-    /// A lane on `gpu`.
+impl CpuCopier {
+    /// A copier on `gpu`.
     pub fn on(gpu: &CpuDriver) -> Self {
         let stream = gpu.stream();
         Self {
             name: stream.as_ref(),
             stream,
-            buffer: DeviceBuffer::new(vec![0; LANE_BYTES]),
+            buffer: DeviceBuffer::new(vec![0; COPIER_BYTES]),
             slots: std::array::from_fn(|_| DeviceBuffer::new(vec![0; SLOT_BYTES])),
         }
     }
 }
 
-impl Lane for CpuLane {
+impl Copier for CpuCopier {
     type Graph = Graph;
 
     fn open<const N: usize>() -> (Arc<dyn DeviceDriver>, [Self; N]) {

@@ -1,4 +1,4 @@
-//! A lane on a real GPU.
+//! A copier on a real GPU.
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
@@ -10,18 +10,18 @@ use pinhold_core::driver::DeviceDriver;
 use pinhold_core::driver::{Stream, StreamRef};
 use pinhold_cuda::CudaDriver;
 
-use crate::{LANE_BYTES, Lane, SLOT_BYTES, SLOTS};
+use crate::{COPIER_BYTES, Copier, SLOT_BYTES, SLOTS};
 
 /// Calls the driver, and expects success.
 macro_rules! cuda {
     ($($call:tt)*) => {
-        // SAFETY: each handle is the lane's own, and each pointer is to live memory.
+        // SAFETY: each handle is the copier's own, and each pointer is to live memory.
         assert_eq!(unsafe { sys::$($call)* }, CUDA_SUCCESS, stringify!($($call)*))
     };
 }
 
 /// A CUDA stream and its device buffer. Neither is ever freed, since freeing synchronizes.
-pub struct CudaLane {
+pub struct CudaCopier {
     context: usize,
     stream: usize,
     buffer: u64,
@@ -38,7 +38,7 @@ impl Drop for CudaGraph {
     }
 }
 
-impl CudaLane {
+impl CudaCopier {
     fn new() -> Self {
         let (mut context, mut stream, mut buffer, mut gate) =
             (null_mut(), null_mut(), 0, null_mut());
@@ -48,7 +48,10 @@ impl CudaLane {
             &mut stream,
             sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32
         ));
-        cuda!(cuMemAlloc_v2(&mut buffer, LANE_BYTES + SLOTS * SLOT_BYTES));
+        cuda!(cuMemAlloc_v2(
+            &mut buffer,
+            COPIER_BYTES + SLOTS * SLOT_BYTES
+        ));
         cuda!(cuMemHostAlloc(&mut gate, 4, sys::CU_MEMHOSTALLOC_DEVICEMAP));
         // SAFETY: the word is aligned, and is never freed.
         let gate = unsafe { AtomicU32::from_ptr(gate.cast()) };
@@ -67,7 +70,7 @@ impl CudaLane {
 
     /// The slots come after the buffer.
     fn slot_address(&self, slot: usize) -> u64 {
-        self.buffer + (LANE_BYTES + slot * SLOT_BYTES) as u64
+        self.buffer + (COPIER_BYTES + slot * SLOT_BYTES) as u64
     }
 
     fn read(&self, from: u64, len: usize) -> Vec<u8> {
@@ -93,7 +96,7 @@ impl CudaLane {
     }
 }
 
-impl Lane for CudaLane {
+impl Copier for CudaCopier {
     type Graph = CudaGraph;
 
     fn open<const N: usize>() -> (Arc<dyn DeviceDriver>, [Self; N]) {
@@ -155,7 +158,7 @@ impl Lane for CudaLane {
     }
 
     fn spoil(&self) {
-        // SAFETY: the stream is the lane's own.
+        // SAFETY: the stream is the copier's own.
         let result = unsafe { sys::cuStreamSynchronize(self.enter()) };
         assert_ne!(result, CUDA_SUCCESS);
     }
@@ -167,7 +170,7 @@ impl Lane for CudaLane {
             sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL
         ));
         body();
-        // SAFETY: the stream is the lane's own, and the pointer is to a live local.
+        // SAFETY: the stream is the copier's own, and the pointer is to a live local.
         if unsafe { sys::cuStreamEndCapture(self.enter(), &mut graph) } != CUDA_SUCCESS {
             return None;
         }
@@ -185,7 +188,7 @@ impl Lane for CudaLane {
     }
 }
 
-impl Drop for CudaLane {
+impl Drop for CudaCopier {
     /// A test that fails with its stream stalled must not hang the next one.
     fn drop(&mut self) {
         self.gate.store(1, Ordering::SeqCst);

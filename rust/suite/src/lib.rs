@@ -13,8 +13,8 @@ use pinhold_core::driver::DeviceDriver;
 use pinhold_core::driver::StreamRef;
 
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};
-pub use crate::cpu::CpuLane;
-pub use crate::cuda::CudaLane;
+pub use crate::cpu::CpuCopier;
+pub use crate::cuda::CudaCopier;
 pub use crate::ordinary::Ordinary;
 pub use crate::soak::Soak;
 
@@ -22,22 +22,22 @@ pub use crate::soak::Soak;
 pub const KIB: usize = 1 << 10;
 /// A mebibyte.
 pub const MIB: usize = 1 << 20;
-/// The size of a lane's device buffer.
-pub const LANE_BYTES: usize = 16 * MIB;
+/// The size of a copier's device buffer.
+pub const COPIER_BYTES: usize = 16 * MIB;
 
-/// How many slots a lane has, for results that must not overwrite each other.
+/// How many slots a copier has, for results that must not overwrite each other.
 pub const SLOTS: usize = 32;
 /// The size of a slot.
 pub const SLOT_BYTES: usize = 256 * KIB;
 
 /// A stream with a device buffer of its own.
-pub trait Lane: Sized {
+pub trait Copier: Sized {
     /// A captured graph, destroyed on drop.
     type Graph;
 
-    /// A driver, and `N` lanes on its GPU.
+    /// A driver, and `N` copiers on its GPU.
     fn open<const N: usize>() -> (Arc<dyn DeviceDriver>, [Self; N]);
-    /// Moves the lane to the calling thread's own default stream. No other thread may then use it.
+    /// Moves the copier to the calling thread's own default stream. No other thread may then use it.
     fn on_per_thread_stream(self) -> Self;
     /// The stream.
     fn stream(&self) -> StreamRef;
@@ -55,9 +55,9 @@ pub trait Lane: Sized {
     fn slot(&self, slot: usize, len: usize) -> Vec<u8>;
     /// Captures what `body` queues, in global mode. `None` if the capture broke.
     fn capture(&self, body: impl FnOnce()) -> Option<Self::Graph>;
-    /// Brings `branch` into this lane's capture for `body`, and joins it again.
+    /// Brings `branch` into this copier's capture for `body`, and joins it again.
     fn fork(&self, branch: &Self, body: impl FnOnce());
-    /// Breaks this lane's capture.
+    /// Breaks this copier's capture.
     fn spoil(&self);
     /// Queues a replay.
     fn replay(&self, graph: &Self::Graph);

@@ -22,12 +22,12 @@ impl Ordinary {
     /// Pins some of the bytes.
     pub fn register(&self, host: &HostAllocator, part: Range<usize>) -> Result<Allocation> {
         let (address, len) = (self.address(part.start), self.0[part].len());
-        // SAFETY: the anchor is a reference to the vector, which is never changed.
+        // SAFETY: the keep-alive is a reference to the vector, which is never changed.
         unsafe { host.register(address, len, self.0.clone(), &mut || false) }
     }
 
     /// Whether an allocator still keeps the bytes.
-    pub fn is_anchored(&self) -> bool {
+    pub fn is_kept_alive(&self) -> bool {
         Arc::strong_count(&self.0) > 1
     }
 }

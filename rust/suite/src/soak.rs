@@ -6,7 +6,7 @@ use fastrand::Rng;
 use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::{Allocation, Covers, Error, HostAllocator, Pool};
 
-use crate::{Lane, MIB, SLOT_BYTES, all_are, filled, holds};
+use crate::{Copier, MIB, SLOT_BYTES, all_are, filled, holds};
 
 /// How many blocks a thread keeps, of each of the two kinds of step.
 const KEPT: usize = 24;
@@ -22,34 +22,34 @@ const COVERS: [Covers; 3] = [
 type Filled = (Allocation, u8);
 
 /// Allocators that `N` threads work on, for any number of rounds.
-pub struct Soak<L, const N: usize> {
+pub struct Soak<C, const N: usize> {
     /// It is never trimmed, so that creeping fragmentation would show.
     pub steady: HostAllocator,
     trimmed: HostAllocator,
     pool: Pool,
     device: DeviceAllocator,
-    lanes: [L; N],
+    copiers: [C; N],
     mailbox: Mutex<Vec<Filled>>,
     /// Waiting for the GPU, or growing on the device, would break an unannounced capture.
     no_capture: RwLock<()>,
 }
 
-struct Worker<'a, L: Lane, const N: usize> {
-    soak: &'a Soak<L, N>,
-    lane: &'a L,
+struct Worker<'a, C: Copier, const N: usize> {
+    soak: &'a Soak<C, N>,
+    copier: &'a C,
     rng: Rng,
-    /// The size and value of the last copy to the lane's buffer.
+    /// The size and value of the last copy to the copier's buffer.
     sent: Option<(usize, u8)>,
     /// The same for a graph's copy to the first slot.
-    captured: Option<(L::Graph, usize, u8)>,
+    captured: Option<(C::Graph, usize, u8)>,
     /// And for a device block, after its address.
     stored: Option<(usize, usize, u8)>,
 }
 
-impl<L: Lane + Sync, const N: usize> Soak<L, N> {
+impl<C: Copier + Sync, const N: usize> Soak<C, N> {
     /// Fresh allocators on a GPU of their own.
     pub fn open() -> Self {
-        let (driver, lanes) = L::open();
+        let (driver, copiers) = C::open();
         let trimmed = HostAllocator::new(driver.clone());
         trimmed.set_limit(Some(LIMIT)).unwrap();
         Self {
@@ -57,7 +57,7 @@ impl<L: Lane + Sync, const N: usize> Soak<L, N> {
             pool: trimmed.create_pool("soak", None).unwrap(),
             trimmed,
             device: DeviceAllocator::new(driver),
-            lanes,
+            copiers,
             mailbox: Mutex::default(),
             no_capture: RwLock::default(),
         }
@@ -68,9 +68,9 @@ impl<L: Lane + Sync, const N: usize> Soak<L, N> {
     pub fn round(&self, seed: u64, blocks: usize, every: usize) {
         let mut seeds = Rng::with_seed(seed);
         std::thread::scope(|scope| {
-            let threads = self.lanes.each_ref().map(|lane| {
+            let threads = self.copiers.each_ref().map(|copier| {
                 let rng = seeds.fork();
-                scope.spawn(move || Worker::new(self, lane, rng).run(blocks, every))
+                scope.spawn(move || Worker::new(self, copier, rng).run(blocks, every))
             });
             // Only a join waits for a thread's cache to go.
             threads.into_iter().for_each(|each| each.join().unwrap());
@@ -104,11 +104,11 @@ fn check((block, value): Filled) {
     assert!(holds(&block, value), "{block:?} was overwritten");
 }
 
-impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
-    fn new(soak: &'a Soak<L, N>, lane: &'a L, rng: Rng) -> Self {
+impl<'a, C: Copier, const N: usize> Worker<'a, C, N> {
+    fn new(soak: &'a Soak<C, N>, copier: &'a C, rng: Rng) -> Self {
         Self {
             soak,
-            lane,
+            copier,
             rng,
             sent: None,
             captured: None,
@@ -158,7 +158,7 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
         let soak = self.soak;
         match self.rng.u8(..100) {
             0..20 => {
-                assert!(self.lane.upload(block.as_ptr() as usize, block.size()));
+                assert!(self.copier.upload(block.as_ptr() as usize, block.size()));
                 self.record(&block);
                 self.sent = Some((block.size(), value));
             }
@@ -184,7 +184,7 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
 
     fn record(&mut self, block: &Allocation) {
         let inside = block.as_ptr() as usize + block.size() / 2;
-        let (stream, covers) = (self.lane.stream(), COVERS[self.rng.usize(..COVERS.len())]);
+        let (stream, covers) = (self.copier.stream(), COVERS[self.rng.usize(..COVERS.len())]);
         let hosts = [&self.soak.steady, &self.soak.trimmed];
         let found = hosts.map(|host| host.record_stream(inside, stream, covers).unwrap());
         assert_ne!(found[0], found[1]);
@@ -193,15 +193,15 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
     fn check_copy(&mut self) {
         let (size, value) = self.sent.take().unwrap_or_default();
         let _no_capture = self.soak.no_capture.read();
-        assert!(all_are(&self.lane.finish(size), value), "a copy is wrong");
+        assert!(all_are(&self.copier.finish(size), value), "a copy is wrong");
     }
 
     fn capture(&mut self, block: &Allocation, value: u8) {
         self.check_graph();
-        let (soak, lane, size) = (self.soak, self.lane, block.size().min(SLOT_BYTES));
+        let (soak, copier, size) = (self.soak, self.copier, block.size().min(SLOT_BYTES));
         let _alone = soak.no_capture.write();
-        let graph = lane.capture(|| {
-            lane.upload_to(0, block.as_ptr() as usize, size);
+        let graph = copier.capture(|| {
+            copier.upload_to(0, block.as_ptr() as usize, size);
             self.record(block);
         });
         self.captured = Some((graph.expect("the capture broke"), size, value));
@@ -210,10 +210,10 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
     fn check_graph(&mut self) {
         let _no_capture = self.soak.no_capture.read();
         if let Some((graph, size, value)) = self.captured.take() {
-            self.lane.replay(&graph);
+            self.copier.replay(&graph);
             drop(graph);
             assert!(
-                all_are(&self.lane.slot(0, size), value),
+                all_are(&self.copier.slot(0, size), value),
                 "a replay is wrong"
             );
         }
@@ -222,14 +222,14 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
     fn store(&mut self, block: &Allocation, value: u8) {
         self.check_device();
         let queue = ClientStream {
-            stream: self.lane.stream(),
+            stream: self.copier.stream(),
             lasting: true,
         };
         let heap = self.soak.device.device(0).unwrap();
         let no_capture = self.soak.no_capture.read();
         let address = heap.allocate(block.size(), queue).unwrap();
         drop(no_capture);
-        (self.lane).copy(address, block.as_ptr() as usize, block.size());
+        (self.copier).copy(address, block.as_ptr() as usize, block.size());
         self.record(block);
         self.stored = Some((address, block.size(), value));
     }
@@ -238,7 +238,7 @@ impl<'a, L: Lane, const N: usize> Worker<'a, L, N> {
     fn check_device(&mut self) {
         if let Some((address, size, value)) = self.stored.take() {
             let back = filled(self.soak.steady.allocate(size).unwrap(), !value);
-            self.lane.copy(back.as_ptr() as usize, address, size);
+            self.copier.copy(back.as_ptr() as usize, address, size);
             assert!(self.soak.device.free(address).is_some());
             self.check_copy();
             check((back, value));

@@ -7,7 +7,7 @@ use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
 use pinhold_core::driver::DeviceDriver;
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::{CpuDriver, DeviceBuffer, DeviceCall, Place, SimulatedStream};
-use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
+use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 use pinhold_symm::{Buffer, Directory, Endpoint, RankTable, Wait, rendezvous};
 
 const DEVICE: usize = 100 * MIB;
@@ -150,8 +150,8 @@ fn none_synchronizes_during_a_capture_that_only_another_knows_of() {
     for asker in [Kind::Device(1), Kind::Symmetric] {
         let rig = Rig::new();
         drop([0, 1].map(|which| rig.take(Kind::Device(which), 30 * MIB).unwrap()));
-        let lane = CpuLane::on(&rig.gpu);
-        let graph = PooledGraph::capture(rig.heap(0), &lane, PoolId(1, 0), || {
+        let copier = CpuCopier::on(&rig.gpu);
+        let graph = PooledGraph::capture(rig.heap(0), &copier, PoolId(1, 0), || {
             assert!(rig.take(asker, 90 * MIB).is_none());
             assert_eq!(rig.heap(1).trim().unwrap(), 0);
         });
@@ -165,9 +165,9 @@ fn none_synchronizes_during_a_capture_that_only_another_knows_of() {
 fn a_captured_request_gets_idle_symmetric_memory() {
     let (rig, mut block) = (Rig::new(), None);
     drop(rig.take(Kind::Symmetric, MOST));
-    let lane = CpuLane::on(&rig.gpu);
-    let (stream, lasting) = (lane.stream(), true);
-    let graph = PooledGraph::capture(rig.heap(0), &lane, PoolId(1, 0), || {
+    let copier = CpuCopier::on(&rig.gpu);
+    let (stream, lasting) = (copier.stream(), true);
+    let graph = PooledGraph::capture(rig.heap(0), &copier, PoolId(1, 0), || {
         block = rig
             .heap(0)
             .allocate(MOST, ClientStream { stream, lasting })

@@ -149,7 +149,7 @@ fn the_biased_lock_admits_one_thread_at_a_time() {
 }
 
 #[test]
-fn caches_are_drained_while_their_threads_use_them_and_exit() {
+fn caches_are_flushed_while_their_threads_use_them_and_exit() {
     explore(|| Rig::new().race(vec![churn(CACHED, 1), churn(CACHED, 2), trim_and_count()]));
 }
 
@@ -181,7 +181,7 @@ fn another_thread_frees_a_block_that_is_in_a_copy() {
 }
 
 #[test]
-fn a_batch_is_marked_and_reclaimed_while_it_is_drained() {
+fn a_batch_gets_its_event_and_is_reused_while_it_is_flushed() {
     // Two of these fill a batch.
     const SIZE: usize = 128 * KIB;
     explore(|| {
@@ -224,7 +224,7 @@ fn requests_at_the_limit_wait_for_copies_and_are_not_refused() {
 }
 
 #[test]
-fn windows_are_joined_while_others_grow_and_trim() {
+fn segments_are_joined_while_others_grow_and_trim() {
     explore(|| {
         let grow = |value: u8| {
             Box::new(move |rig: &Rig| {

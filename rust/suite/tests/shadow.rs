@@ -21,7 +21,7 @@ enum Step {
     Replay(Index),
     Destroy(Index),
     Trim,
-    /// Also hands the thread's batches to the ledger, so it is not done after every step.
+    /// Also hands the thread's batches to the block table, so it is not done after every step.
     Stats,
     Fault(Call),
 }

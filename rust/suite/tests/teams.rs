@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pinhold_core::{Collective, Hold};
 use pinhold_cpu::{Call, CpuDriver, DeviceBuffer, DeviceCall, Place};
-use pinhold_suite::{CpuLane, Lane, MIB};
+use pinhold_suite::{Copier, CpuCopier, MIB};
 use pinhold_symm::{
     Buffer, Channel, Directory, Endpoint, Error, Operation, RankTable, Team, Wait, rendezvous,
     rendezvous_part,
@@ -167,7 +167,7 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
     let calls = [Call::CreateEvent, Call::RecordEvent, Call::QueryEvent];
     for (call, after) in calls.into_iter().flat_map(|c| [(c, 0), (c, 1), (c, 2)]) {
         on_ranks(2, |gpu, _, team| {
-            let (lane, endpoint, other) = (CpuLane::on(gpu), team.endpoint(), 1 - team.rank());
+            let (copier, endpoint, other) = (CpuCopier::on(gpu), team.endpoint(), 1 - team.rank());
             // Only rank 0 copies, so nothing but its lease keeps rank 1's buffer.
             let copies = usize::from(team.rank() == 0);
             gpu.fail(call, after, 2);
@@ -176,15 +176,15 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
                 let paired = within(AMPLE, |w| rendezvous(team, buffer.place.address, 0, w));
                 let view = team.view(paired.unwrap().handle, other).unwrap();
                 for _ in 0..copies * (after + 1) {
-                    lane.upload(view.place.address, 8);
-                    assert!((endpoint.record_stream(view.place.address, lane.stream())).unwrap());
+                    copier.upload(view.place.address, 8);
+                    assert!((endpoint.record_stream(view.place.address, copier.stream())).unwrap());
                 }
                 drop((view, buffer));
                 barrier(team);
                 endpoint.stats().unwrap();
                 drop([(); 2].map(|()| holding(team, MIB, u64::MAX)));
                 barrier(team);
-                assert!(copies == 0 || lane.finish(8) == (2 * round + 1).to_ne_bytes());
+                assert!(copies == 0 || copier.finish(8) == (2 * round + 1).to_ne_bytes());
             }
             assert!(copies == 0 || gpu.calls(call) > after);
             gpu.fail(call, 0, 0);
@@ -197,27 +197,27 @@ fn no_failing_event_lets_a_buffer_be_reused_under_a_peers_copy() {
 #[test]
 fn a_stream_a_graph_and_a_collective_each_keep_a_buffer() {
     on_ranks(1, |gpu, _, team| {
-        let (lane, endpoint) = (CpuLane::on(gpu), team.endpoint());
+        let (copier, endpoint) = (CpuCopier::on(gpu), team.endpoint());
         for hold in [Hold::Stream, Hold::Graph, Hold::Collective] {
             let buffer = holding(team, MIB, 7);
             let (address, mut collective) = (buffer.place.address, Collective::default());
             let send = || {
-                lane.upload(address, 8);
-                assert!(endpoint.record_stream(address, lane.stream()).unwrap());
+                copier.upload(address, 8);
+                assert!(endpoint.record_stream(address, copier.stream()).unwrap());
             };
-            let graph = (hold == Hold::Graph).then(|| lane.capture(send).unwrap());
+            let graph = (hold == Hold::Graph).then(|| copier.capture(send).unwrap());
             match hold {
                 Hold::Stream => send(),
                 Hold::Collective => {
-                    assert!(lane.upload(address, 8) && collective.hold(address).unwrap())
+                    assert!(copier.upload(address, 8) && collective.hold(address).unwrap())
                 }
                 _ => {}
             }
             drop(buffer);
             assert_eq!(endpoint.stats().unwrap().held_bytes(), MIB, "{hold:?}");
             drop([(); 2].map(|()| holding(team, MIB, u64::MAX)));
-            graph.inspect(|graph| lane.replay(graph));
-            assert_eq!(lane.finish(8), 7u64.to_ne_bytes());
+            graph.inspect(|graph| copier.replay(graph));
+            assert_eq!(copier.finish(8), 7u64.to_ne_bytes());
             collective.wait(&mut || false).unwrap();
             assert_eq!(endpoint.stats().unwrap().held_bytes(), 0);
         }

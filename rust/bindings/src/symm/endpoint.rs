@@ -11,7 +11,7 @@ use super::store::PythonStore;
 use super::team::{RankTable, Team};
 use crate::backend::Backend;
 use crate::gil::{Detached, detached, waiting};
-use crate::pools::{Figures, figures};
+use crate::pools::{StatsDict, stats_dict};
 use crate::stream;
 
 pub(crate) fn open(
@@ -101,8 +101,8 @@ impl Endpoint {
         detached(py, || self.0.record_stream(address, stream))
     }
 
-    fn stats(&self, py: Python<'_>) -> PyResult<Figures> {
-        Ok(figures(&detached(py, || self.0.stats())?))
+    fn stats(&self, py: Python<'_>) -> PyResult<StatsDict> {
+        Ok(stats_dict(&detached(py, || self.0.stats())?))
     }
 
     fn trim(&self, py: Python<'_>) -> PyResult<usize> {

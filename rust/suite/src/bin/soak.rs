@@ -4,7 +4,7 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::Parser;
-use pinhold_suite::{CpuLane, CudaLane, Lane, MIB, Soak};
+use pinhold_suite::{Copier, CpuCopier, CudaCopier, MIB, Soak};
 
 const THREADS: usize = 8;
 const ROUNDS: usize = 10;
@@ -38,8 +38,8 @@ fn heap_bytes() -> usize {
     kib.expect("Linux reports RssAnon") << 10
 }
 
-fn run<L: Lane + Sync>(options: &Options) -> Result<(), String> {
-    let (soak, started) = (Soak::<L, THREADS>::open(), Instant::now());
+fn run<C: Copier + Sync>(options: &Options) -> Result<(), String> {
+    let (soak, started) = (Soak::<C, THREADS>::open(), Instant::now());
     let each = options.millions as usize * 1_000_000 / (ROUNDS * THREADS);
     println!("| Blocks | Seconds | Pinned, never trimmed (MiB) | Private memory (MiB) |");
     println!("|--:|--:|--:|--:|");
@@ -65,8 +65,8 @@ fn run<L: Lane + Sync>(options: &Options) -> Result<(), String> {
 fn main() -> ExitCode {
     let options = Options::parse();
     let outcome = match options.cuda {
-        true => run::<CudaLane>(&options),
-        false => run::<CpuLane>(&options),
+        true => run::<CudaCopier>(&options),
+        false => run::<CpuCopier>(&options),
     };
     outcome.map_or_else(
         |why| {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use pinhold_core::HostAllocator;
 use pinhold_cpu::CpuDriver;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, all_are, filled};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, all_are, filled};
 
 use crate::{many, open, reserved};
 
@@ -39,13 +39,13 @@ fn what_a_whole_period_did_not_need_goes_back_down_to_the_ceiling() {
 fn the_reserve_and_held_blocks_stay() {
     let (gpu, host) = with_ceiling(0);
     host.set_floor(32 * MIB).unwrap();
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     drop(host.allocate(256 * MIB).unwrap());
     assert_eq!(after_periods(&host, 3, || {}), 32 * MIB);
     host.set_floor(0).unwrap();
-    lane.send(&filled(host.allocate(16 * MIB).unwrap(), 7));
+    copier.send(&filled(host.allocate(16 * MIB).unwrap(), 7));
     assert!(after_periods(&host, 3, || {}) >= 16 * MIB);
-    assert!(all_are(&lane.finish(16 * MIB), 7));
+    assert!(all_are(&copier.finish(16 * MIB), 7));
     assert_eq!(after_periods(&host, 2, || {}), 0);
 }
 
@@ -79,7 +79,7 @@ fn a_steady_loop_stops_pinning_however_ragged_it_is() {
 }
 
 #[test]
-fn a_smaller_loop_that_never_pauses_does_not_keep_a_large_window() {
+fn a_smaller_loop_that_never_pauses_does_not_keep_a_large_segment() {
     for size in [8 * MIB, 48 * MIB] {
         let (_, host) = with_ceiling(0);
         drop(host.allocate(512 * MIB).unwrap());
@@ -95,7 +95,7 @@ fn a_smaller_loop_that_never_pauses_does_not_keep_a_large_window() {
 }
 
 #[test]
-fn a_modest_block_that_lives_on_stays_out_of_a_large_window() {
+fn a_modest_block_that_lives_on_stays_out_of_a_large_segment() {
     let (_, host) = with_ceiling(0);
     drop(host.allocate(512 * MIB).unwrap());
     let _blocks = [2 * MIB, 30 * MIB].map(|size| host.allocate(size).unwrap());
@@ -103,7 +103,7 @@ fn a_modest_block_that_lives_on_stays_out_of_a_large_window() {
 }
 
 #[test]
-fn a_window_that_a_lasting_block_keeps_is_used_and_not_replaced() {
+fn a_segment_that_a_lasting_block_keeps_is_used_and_not_replaced() {
     let (_, host) = with_ceiling(0);
     drop(host.allocate(512 * MIB).unwrap());
     after_periods(&host, 1, || {});
@@ -113,7 +113,7 @@ fn a_window_that_a_lasting_block_keeps_is_used_and_not_replaced() {
 }
 
 #[test]
-fn a_closed_window_still_serves_large_requests_and_those_at_the_limit() {
+fn a_closed_segment_still_serves_large_requests_and_those_at_the_limit() {
     for (limit, size) in [(None, 400 * MIB), (Some(512 * MIB), 40 * MIB)] {
         let (_, host) = with_ceiling(0);
         drop(host.allocate(512 * MIB).unwrap());

@@ -2,7 +2,7 @@
 
 use pinhold_core::{Allocation, Covers, Error, HostAllocator, Result, SharedBlock};
 use pinhold_cpu::{Call, CpuDriver};
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, Ordinary, all_are, filled};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, Ordinary, all_are, filled};
 
 use crate::{open, reserved};
 
@@ -24,19 +24,22 @@ fn tolerated<T>(result: Result<T>) -> Option<T> {
 
 /// Checks the bytes of every copy, after all that is free has been overwritten.
 fn workload(gpu: &CpuDriver, host: &HostAllocator, memory: &Ordinary) {
-    let lane = CpuLane::on(gpu);
+    let copier = CpuCopier::on(gpu);
     let mut expected = Vec::new();
     let mut send = |block: Option<Allocation>, value: u8, covers| {
         let Some(block) = block else { return };
         let (address, len) = (block.as_ptr() as usize, block.size().min(KIB));
-        lane.upload_to(expected.len(), address, len);
+        copier.upload_to(expected.len(), address, len);
         expected.push((len, value));
-        assert!(host.record_stream(address, lane.stream(), covers).unwrap());
+        assert!(
+            host.record_stream(address, copier.stream(), covers)
+                .unwrap()
+        );
     };
     let new = |size, value| tolerated(host.allocate(size)).map(|block| filled(block, value));
     let scribble = || [300, 3 * MIB, 300, 5 * MIB].map(|size| new(size, 0xEE));
 
-    let graph = lane.capture(|| send(new(KIB, 1), 1, Covers::Queued));
+    let graph = copier.capture(|| send(new(KIB, 1), 1, Covers::Queued));
     send(new(300, 2), 2, Covers::UntilFreeOnLastingStream);
     send(new(3 * MIB, 3), 3, Covers::UntilFree);
     send(tolerated(memory.register(host, 5..KIB)), 4, Covers::Queued);
@@ -51,9 +54,9 @@ fn workload(gpu: &CpuDriver, host: &HostAllocator, memory: &Ordinary) {
         tolerated(host.trim());
         host.check_invariants();
     }
-    lane.replay(&graph.expect("no fault breaks a capture"));
+    copier.replay(&graph.expect("no fault breaks a capture"));
     for (slot, (len, value)) in expected.into_iter().enumerate() {
-        assert!(all_are(&lane.slot(slot, len), value));
+        assert!(all_are(&copier.slot(slot, len), value));
     }
     drop((scribble(), opened));
 }
@@ -77,7 +80,7 @@ fn sweep(can_register: bool) -> [usize; CALLS.len()] {
             let stuck = usize::from(matches!(failed, Some(Call::Unregister | Call::FreePinned)));
             assert_eq!(reserved(&host), 0, "{fault:?}");
             assert_eq!(gpu.live_objects(), (stuck, 0), "{fault:?}");
-            assert!(stuck == 1 || !memory.is_anchored());
+            assert!(stuck == 1 || !memory.is_kept_alive());
         }
         counts
     };

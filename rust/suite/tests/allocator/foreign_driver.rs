@@ -9,7 +9,7 @@ use pinhold_core::driver::{
 use pinhold_core::{Driver, HostAllocator, PoolId};
 use pinhold_cpu::CpuDriver;
 use pinhold_os::{Mapping, Reservation};
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, PooledGraph};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, PooledGraph};
 
 /// Its pinned memory cannot be read, and it says that every capture copies from there.
 struct Unreadable {
@@ -49,12 +49,12 @@ impl Driver for Unreadable {
 #[test]
 fn the_hazard_check_skips_memory_that_cannot_be_read() {
     let (gpu, addresses) = (CpuDriver::default(), Reservation::new(64 * MIB).unwrap());
-    let (lane, start) = (CpuLane::on(&gpu), addresses.address());
+    let (copier, start) = (CpuCopier::on(&gpu), addresses.address());
     let host = HostAllocator::new(Arc::new(Unreadable { gpu, addresses }));
     host.check_hazards(|| None);
     let block = host.allocate(KIB).unwrap();
     assert!((start..start + 64 * MIB).contains(&(block.as_ptr() as usize)));
-    let record = || block.record_stream(lane.stream()).unwrap();
-    let graph = PooledGraph::capture(&host, &lane, PoolId(1, 0), record);
+    let record = || block.record_stream(copier.stream()).unwrap();
+    let graph = PooledGraph::capture(&host, &copier, PoolId(1, 0), record);
     assert_eq!(graph.unwrap().hazards, []);
 }

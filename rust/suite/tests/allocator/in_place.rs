@@ -4,7 +4,7 @@ use std::thread;
 
 use pinhold_core::{Error, Hold};
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, Ordinary, all_are};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, Ordinary, all_are};
 
 use crate::{open, reserved};
 
@@ -19,14 +19,14 @@ fn it_counts_against_the_limit_and_makes_room_as_a_request_does() {
         assert!(matches!(refusal, Err(Error::OutOfMemory(_))));
     }
 
-    let lane = CpuLane::on(&gpu);
-    lane.send(&first);
+    let copier = CpuCopier::on(&gpu);
+    copier.send(&first);
     drop(first);
     let second = memory.register(&host, rest).unwrap();
-    lane.send(&second);
+    copier.send(&second);
     drop(second);
     drop(host.allocate(8 * MIB).unwrap());
-    assert!(all_are(&lane.finish(6 * MIB), 1));
+    assert!(all_are(&copier.finish(6 * MIB), 1));
     assert_eq!(host.stats().reserved_bytes.peak as usize, 8 * MIB);
 }
 
@@ -45,11 +45,11 @@ fn a_failed_pin_keeps_nothing_and_a_failed_unpin_keeps_the_memory() {
     let ((gpu, host), memory) = (open(None), Ordinary::new(MIB, 1));
     gpu.fail(Call::Register, 0, usize::MAX);
     let refusal = memory.register(&host, 0..MIB);
-    assert!(matches!(refusal, Err(Error::OutOfMemory(_))) && !memory.is_anchored());
+    assert!(matches!(refusal, Err(Error::OutOfMemory(_))) && !memory.is_kept_alive());
     gpu.fail(Call::Register, 0, 0);
     gpu.fail(Call::Unregister, 0, 1);
     drop(memory.register(&host, 0..MIB).unwrap());
-    assert!(memory.is_anchored());
+    assert!(memory.is_kept_alive());
     host.check_invariants();
 }
 
@@ -66,15 +66,15 @@ fn addresses_that_are_not_mapped_are_refused() {
 #[test]
 fn a_snapshot_says_what_keeps_it() {
     let ((gpu, host), memory) = (open(None), Ordinary::new(KIB, 1));
-    let lane = CpuLane::on(&gpu);
-    lane.send(&memory.register(&host, 3..KIB).unwrap());
+    let copier = CpuCopier::on(&gpu);
+    copier.send(&memory.register(&host, 3..KIB).unwrap());
     let pools = host.pools(pinhold_core::Detail::Blocks);
     let [block] = &pools[0].blocks[..] else {
         panic!("{pools:?}")
     };
     assert_eq!((block.address, block.len), (memory.address(3), KIB - 3));
     assert_eq!(block.holds, [Hold::Stream]);
-    lane.finish(0);
+    copier.finish(0);
 }
 
 #[test]
@@ -83,15 +83,15 @@ fn threads_may_pin_and_drop_the_same_bytes_at_once() {
     thread::scope(|scope| {
         for _ in 0..4 {
             scope.spawn(|| {
-                let lane = CpuLane::on(&gpu);
+                let copier = CpuCopier::on(&gpu);
                 for _ in 0..100 {
-                    lane.send(&memory.register(&host, 0..64 * KIB).unwrap());
-                    assert!(all_are(&lane.finish(64 * KIB), 9));
+                    copier.send(&memory.register(&host, 0..64 * KIB).unwrap());
+                    assert!(all_are(&copier.finish(64 * KIB), 9));
                 }
             });
         }
     });
-    assert_eq!((reserved(&host), memory.is_anchored()), (0, false));
+    assert_eq!((reserved(&host), memory.is_kept_alive()), (0, false));
 }
 
 #[test]

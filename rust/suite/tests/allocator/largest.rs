@@ -15,11 +15,11 @@ fn limited() -> (CpuDriver, HostAllocator) {
 }
 
 #[test]
-fn a_large_reserve_is_pinned_in_several_windows() {
+fn a_large_reserve_is_pinned_in_several_segments() {
     let (gpu, host) = limited();
     host.reserve(300 * MIB).unwrap();
     assert_eq!((reserved(&host), gpu.calls(Call::Register)), (300 * MIB, 3));
-    let _whole_windows = many(&host, 2, MOST);
+    let _whole_segments = many(&host, 2, MOST);
     assert_eq!((reserved(&host), gpu.calls(Call::Register)), (300 * MIB, 3));
 }
 
@@ -32,7 +32,7 @@ fn a_large_floor_is_pinned_whole_on_first_use() {
 }
 
 #[test]
-fn a_reserve_that_the_machine_cannot_hold_pins_no_window() {
+fn a_reserve_that_the_machine_cannot_hold_pins_no_segment() {
     let (gpu, host) = limited();
     assert!(host.reserve(pinhold_os::Memory::read().total).is_err());
     assert_eq!(gpu.calls(Call::Register), 0);

@@ -2,7 +2,7 @@
 
 use pinhold_core::{Allocation, Detail, Error, Hold, HostAllocator, Pool, Shortage};
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, all_are, filled, holds};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, all_are, filled, holds};
 
 use crate::{open, reserved};
 
@@ -53,7 +53,7 @@ fn a_pool_keeps_its_freed_blocks_for_itself_until_trimmed() {
         (0, 1)
     );
     drop(halves);
-    // The default pool's idle window stays.
+    // The default pool's idle segment stays.
     assert_eq!((pool.trim().unwrap(), reserved(&host)), (4 * MIB, 4 * MIB));
     assert_eq!(pool.stats().reserved_bytes.peak as usize, 4 * MIB);
     drop(from(&host, &pool, MIB));
@@ -72,14 +72,14 @@ fn sizes_that_outgrow_a_pools_ranges_waste_nothing() {
 #[test]
 fn a_pools_limit_waits_for_its_copies_and_then_refuses() {
     let (gpu, host) = open(None);
-    let (pool, lane) = (
+    let (pool, copier) = (
         host.create_pool("small", Some(MIB)).unwrap(),
-        CpuLane::on(&gpu),
+        CpuCopier::on(&gpu),
     );
-    lane.send(&filled(from(&host, &pool, MIB).unwrap(), 1));
+    copier.send(&filled(from(&host, &pool, MIB).unwrap(), 1));
     assert_eq!(pool.stats().stream_held_bytes, MIB);
     let _next = filled(from(&host, &pool, MIB - 4 * KIB).unwrap(), 2);
-    assert!(all_are(&lane.finish(MIB), 1));
+    assert!(all_are(&copier.finish(MIB), 1));
     for size in [8 * KIB, usize::MAX] {
         let Err(Error::OutOfMemory(error)) = from(&host, &pool, size) else {
             panic!("the limit was passed");
@@ -120,11 +120,11 @@ fn threads_never_take_a_pool_past_its_limit() {
 #[test]
 fn the_allocators_limit_covers_its_pools_and_takes_their_idle_memory() {
     let (gpu, host) = open(Some(4 * MIB));
-    let (pool, lane) = (host.create_pool("pool", None).unwrap(), CpuLane::on(&gpu));
+    let (pool, copier) = (host.create_pool("pool", None).unwrap(), CpuCopier::on(&gpu));
     let block = from(&host, &pool, 4 * MIB).unwrap();
     host.allocate(1).unwrap_err();
     from(&host, &pool, 1).unwrap_err();
-    lane.send(&block);
+    copier.send(&block);
     drop(block);
     host.allocate(4 * MIB).unwrap();
     assert_eq!(kept(&pool), 0);
@@ -144,7 +144,7 @@ fn a_refused_pin_costs_a_pool_none_of_its_limit() {
 #[test]
 fn a_closed_pool_keeps_its_blocks_valid_and_goes_with_the_last() {
     let (gpu, host) = open(None);
-    let (pool, lane) = (host.create_pool("pool", None).unwrap(), CpuLane::on(&gpu));
+    let (pool, copier) = (host.create_pool("pool", None).unwrap(), CpuCopier::on(&gpu));
     let block = filled(from(&host, &pool, MIB).unwrap(), 1);
     assert!(matches!(
         host.create_pool("pool", None),
@@ -157,7 +157,7 @@ fn a_closed_pool_keeps_its_blocks_valid_and_goes_with_the_last() {
     assert!(matches!(pool.enter(), Err(Error::PoolClosed(_))));
     drop((scope, host.create_pool("pool", None).unwrap()));
 
-    lane.send(&block);
+    copier.send(&block);
     drop(block);
     let closed = host.pools(Detail::Blocks).remove(1);
     assert_eq!(
@@ -165,7 +165,7 @@ fn a_closed_pool_keeps_its_blocks_valid_and_goes_with_the_last() {
         (0, &[Hold::Stream][..])
     );
     drop(filled(host.allocate(MIB).unwrap(), 2));
-    assert!(all_are(&lane.finish(MIB), 1));
+    assert!(all_are(&copier.finish(MIB), 1));
     assert_eq!(host.pools(Detail::Totals).len(), 1);
 }
 

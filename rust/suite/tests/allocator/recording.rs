@@ -6,7 +6,7 @@ use std::thread::{self, ThreadId};
 use pinhold_core::driver::StreamRef;
 use pinhold_core::{Allocation, Detail, Error, Filter, HostAllocator, PoolId};
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, CurrentStream, KIB, Lane, MIB, all_are, filled, on_stream};
+use pinhold_suite::{Copier, CpuCopier, CurrentStream, KIB, MIB, all_are, filled, on_stream};
 
 use crate::open;
 
@@ -62,23 +62,23 @@ fn outside_a_capture_the_filter_decides_and_the_last_begun_wins() {
 #[test]
 fn a_plain_filter_outlasts_captures_and_their_graphs_hold_its_blocks() {
     let ((gpu, host), alive) = (open(None), Arc::default());
-    let lane = CpuLane::on(&gpu);
-    let upload = |block: Allocation| assert!(lane.upload(block.as_ptr() as usize, KIB));
-    on_stream(&lane, || {
+    let copier = CpuCopier::on(&gpu);
+    let upload = |block: Allocation| assert!(copier.upload(block.as_ptr() as usize, KIB));
+    on_stream(&copier, || {
         begin(&host, POOL, &alive).unwrap();
         begin(&host, POOL, &alive).unwrap_err();
-        let graph = lane.capture(|| upload(filled(host.allocate(KIB).unwrap(), 1)));
+        let graph = copier.capture(|| upload(filled(host.allocate(KIB).unwrap(), 1)));
         let _next = filled(host.allocate(KIB).unwrap(), 2);
         assert_eq!(requested(&host), [0, KIB]);
-        lane.replay(&graph.unwrap());
+        copier.replay(&graph.unwrap());
     });
-    assert!(all_are(&lane.finish(KIB), 1));
+    assert!(all_are(&copier.finish(KIB), 1));
 }
 
 #[test]
 fn a_large_graph_is_counted_only_for_blocks_that_are_worth_it() {
     let (gpu, host) = open(None);
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     let source = host.allocate(1).unwrap();
     let reuses = |size| {
         let [first, second] = [(); 2].map(|()| host.allocate(size).unwrap().as_ptr());
@@ -88,15 +88,15 @@ fn a_large_graph_is_counted_only_for_blocks_that_are_worth_it() {
         let mut kept = Vec::new();
         for _ in 0..2000 {
             kept.push(host.allocate(KIB).unwrap());
-            assert!(lane.upload(source.as_ptr() as usize, 1));
+            assert!(copier.upload(source.as_ptr() as usize, 1));
         }
         drop(kept);
         assert!(gpu.calls(Call::WatchGraph) < 140);
         assert_eq!((reuses(KIB), reuses(MIB)), (false, true));
     };
-    on_stream(&lane, || {
+    on_stream(&copier, || {
         host.begin_pool(POOL, Box::new(CurrentStream)).unwrap();
-        lane.capture(body).unwrap();
+        copier.capture(body).unwrap();
     });
 }
 
@@ -133,11 +133,11 @@ fn a_release_never_takes_a_named_pools_own_use() {
 #[test]
 fn a_graph_that_was_never_seen_holds_until_its_pool_is_released() {
     let (gpu, host) = open(None);
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     let capture = |body: &mut dyn FnMut()| {
-        on_stream(&lane, || {
+        on_stream(&copier, || {
             host.begin_pool(POOL, Box::new(CurrentStream)).unwrap();
-            let graph = lane.capture(body).unwrap();
+            let graph = copier.capture(body).unwrap();
             assert!(host.end_pool(POOL));
             graph
         })
@@ -146,14 +146,15 @@ fn a_graph_that_was_never_seen_holds_until_its_pool_is_released() {
     drop(capture(&mut || {
         block = Some(filled(host.allocate(KIB).unwrap(), 1))
     }));
-    let unseen = capture(&mut || assert!(lane.upload(block.as_ref().unwrap().as_ptr() as _, KIB)));
+    let unseen =
+        capture(&mut || assert!(copier.upload(block.as_ref().unwrap().as_ptr() as _, KIB)));
     assert!(host.release_pool(POOL));
     drop(block);
     drop(capture(&mut || {
         drop(filled(host.allocate(KIB).unwrap(), 2))
     }));
-    lane.replay(&unseen);
-    assert!(all_are(&lane.finish(KIB), 1));
+    copier.replay(&unseen);
+    assert!(all_are(&copier.finish(KIB), 1));
     assert!(host.release_pool(POOL) && host.release_pool(POOL));
     assert_eq!((host.stats().held_bytes(), requested(&host)), (0, vec![0]));
 }
@@ -163,11 +164,11 @@ fn where_the_driver_cannot_say_a_hold_stays() {
     // The calls are the watch, and the count of nodes at the allocation and at the free.
     for (failing_call, held_afterwards) in [(0, KIB), (1, 0), (2, 0)] {
         let (gpu, host) = open(None);
-        let lane = CpuLane::on(&gpu);
+        let copier = CpuCopier::on(&gpu);
         gpu.fail(Call::WatchGraph, failing_call, 1);
-        let graph = on_stream(&lane, || {
+        let graph = on_stream(&copier, || {
             host.begin_pool(POOL, Box::new(CurrentStream)).unwrap();
-            lane.capture(|| drop(host.allocate(KIB)))
+            copier.capture(|| drop(host.allocate(KIB)))
         });
         let is_held = host.stats().active_bytes.current > 0;
         assert_eq!(is_held, failing_call > 0);

@@ -2,7 +2,7 @@
 
 use pinhold_core::Allocation;
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB};
 
 use crate::{many, open, reserved};
 
@@ -22,7 +22,7 @@ fn trim_stops_at_the_floor() {
 }
 
 #[test]
-fn trim_reaches_a_floor_that_lies_inside_a_window() {
+fn trim_reaches_a_floor_that_lies_inside_a_segment() {
     let (_, host) = open(None);
     host.reserve(64 * MIB).unwrap();
     let large = host.allocate(1024 * MIB).unwrap();
@@ -37,7 +37,7 @@ fn trim_reaches_a_floor_that_lies_inside_a_window() {
 }
 
 #[test]
-fn a_small_block_does_not_keep_a_wide_window_pinned() {
+fn a_small_block_does_not_keep_a_wide_segment_pinned() {
     let (_, host) = open(None);
     drop(host.allocate(1024 * MIB).unwrap());
     let _small = many(&host, 100, 8);
@@ -48,7 +48,7 @@ fn a_small_block_does_not_keep_a_wide_window_pinned() {
 }
 
 #[test]
-fn many_small_blocks_do_reuse_a_wide_window() {
+fn many_small_blocks_do_reuse_a_wide_segment() {
     let (_, host) = open(None);
     drop(host.allocate(256 * MIB).unwrap());
     let _small = many(&host, 4096, 64 * KIB);
@@ -67,13 +67,13 @@ fn a_floor_set_early_is_pinned_on_first_use() {
 #[test]
 fn everything_goes_back_in_any_drop_order() {
     let (gpu, host) = open(None);
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     let (small, sent) = (many(&host, 2, KIB), host.allocate(4 * MIB).unwrap());
     drop(host.allocate(KIB));
-    lane.send(&sent);
+    copier.send(&sent);
     drop((host, small, sent));
     assert_ne!(gpu.live_objects(), (0, 0));
-    lane.finish(1);
+    copier.finish(1);
     // Another test's sweep may have this heap in hand.
     assert!((0..100_000).any(|_| {
         open(None).1.trim().unwrap();
@@ -84,7 +84,7 @@ fn everything_goes_back_in_any_drop_order() {
 
 /// Sizes up to hundreds of mebibytes, of which only the ends are touched.
 #[test]
-fn wide_windows_join_and_part_without_losing_a_byte() {
+fn wide_segments_join_and_part_without_losing_a_byte() {
     let ends = |block: &Allocation| [0, block.size() - 1].map(|at| block.as_ptr().wrapping_add(at));
     for seed in 0..10 {
         let (mut rng, (gpu, host)) = (fastrand::Rng::with_seed(seed), open(None));

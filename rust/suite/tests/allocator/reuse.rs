@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use pinhold_core::Covers;
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB};
 
 use crate::{many, open, reserved};
 
@@ -70,7 +70,7 @@ fn drifting_sizes_pack_tightly_at_any_depth_scale_and_jitter() {
                 start * (1.0 + index / 640.0) * (1.0 + jitter * (2.0 * draw - 1.0))
             };
             let (ratio, pins) = first_in_first_out(alive, mib);
-            // Each buffer keeps a window that fits the largest, so wide jitter sets the waste.
+            // Each buffer keeps a segment that fits the largest, so wide jitter sets the waste.
             let bound = f64::max(1.25, 1.0 + jitter);
             assert!(
                 ratio <= bound && pins <= 30 * alive as u64,
@@ -97,9 +97,9 @@ fn any_interior_address_of_a_live_block_is_found() {
 #[test]
 fn a_graph_that_cannot_be_watched_keeps_its_blocks() {
     let (gpu, host) = open(None);
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     gpu.fail(Call::WatchGraph, 0, 1);
-    let _graph = lane.capture(|| lane.send(&host.allocate(MIB).unwrap()));
+    let _graph = copier.capture(|| copier.send(&host.allocate(MIB).unwrap()));
     assert_eq!(host.stats().graph_held_bytes, MIB);
 }
 
@@ -126,9 +126,9 @@ fn hits_call_no_driver_and_keep_exact_peaks() {
 #[test]
 fn a_buffer_used_for_ever_needs_few_events() {
     let (gpu, host) = open(None);
-    let (lane, block) = (CpuLane::on(&gpu), host.allocate(1).unwrap());
+    let (copier, block) = (CpuCopier::on(&gpu), host.allocate(1).unwrap());
     for covers in [Covers::Queued, Covers::UntilFree].repeat(500) {
-        host.record_stream(block.as_ptr() as usize, lane.stream(), covers)
+        host.record_stream(block.as_ptr() as usize, copier.stream(), covers)
             .unwrap();
     }
     assert_eq!(gpu.calls(Call::CreateEvent), 1);
@@ -137,12 +137,12 @@ fn a_buffer_used_for_ever_needs_few_events() {
 #[test]
 fn small_blocks_on_a_lasting_stream_share_events() {
     let (gpu, host) = open(None);
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     for _ in 0..3200 {
         let block = host.allocate(4 * KIB).unwrap();
         host.record_stream(
             block.as_ptr() as usize,
-            lane.stream(),
+            copier.stream(),
             Covers::UntilFreeOnLastingStream,
         )
         .unwrap();

@@ -2,7 +2,7 @@
 
 use pinhold_core::{Allocation, Error, HostAllocator, SharedBlock};
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, all_are, filled};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, all_are, filled};
 
 use crate::{many, open, reserved};
 
@@ -47,7 +47,7 @@ fn a_block_that_was_never_sent_or_has_come_back_is_reused_with_no_growth() {
 }
 
 #[test]
-fn a_block_across_joined_windows_opens_in_one_piece() {
+fn a_block_across_joined_segments_opens_in_one_piece() {
     let (_, host) = open(None);
     drop(many(&host, 3, 2 * MIB));
     let block = shared(&host, 6 * MIB, 0);
@@ -65,15 +65,15 @@ fn a_block_across_joined_windows_opens_in_one_piece() {
 }
 
 #[test]
-fn a_ticket_waits_for_recorded_work() {
+fn an_ipc_handle_waits_for_recorded_work() {
     let (gpu, host) = open(None);
-    let (lane, source, block) = (
-        CpuLane::on(&gpu),
+    let (copier, source, block) = (
+        CpuCopier::on(&gpu),
         shared(&host, KIB, 5),
         shared(&host, KIB, 0),
     );
-    lane.copy(block.as_ptr() as usize, source.as_ptr() as usize, KIB);
-    block.record_stream(lane.stream()).unwrap();
+    copier.copy(block.as_ptr() as usize, source.as_ptr() as usize, KIB);
+    block.record_stream(copier.stream()).unwrap();
     assert!(has(&open_elsewhere(&block), KIB, 5));
 }
 

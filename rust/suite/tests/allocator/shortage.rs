@@ -4,7 +4,7 @@ use std::sync::mpsc;
 
 use pinhold_core::{Covers, Error, HostAllocator, OutOfMemory, Shortage};
 use pinhold_cpu::Call;
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, all_are, filled, holds};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, all_are, filled, holds};
 
 use crate::{many, open, reserved};
 
@@ -29,12 +29,12 @@ fn threads_that_fit_the_limit_exactly_are_never_refused() {
     for (threads, size) in [(4, 64 * KIB), (2, 2 * MIB)] {
         let (gpu, host) = open(Some(threads * size));
         let work = || {
-            let lane = CpuLane::on(&gpu);
+            let copier = CpuCopier::on(&gpu);
             for _ in 0..10_000 {
                 let block = host.allocate(size).unwrap();
                 let address = block.as_ptr() as usize;
-                assert!(lane.upload(address, 1));
-                host.record_stream(address, lane.stream(), Covers::UntilFreeOnLastingStream)
+                assert!(copier.upload(address, 1));
+                host.record_stream(address, copier.stream(), Covers::UntilFreeOnLastingStream)
                     .unwrap();
             }
         };
@@ -85,14 +85,14 @@ fn the_whole_of_any_limit_can_be_used() {
 #[test]
 fn at_the_limit_a_request_waits_for_pending_copies() {
     let (gpu, host) = open(Some(8 * MIB));
-    let lane = CpuLane::on(&gpu);
-    lane.send(&filled(host.allocate(6 * MIB).unwrap(), 1));
+    let copier = CpuCopier::on(&gpu);
+    copier.send(&filled(host.allocate(6 * MIB).unwrap(), 1));
     let _next = filled(host.allocate(8 * MIB).unwrap(), 2);
-    assert!(all_are(&lane.finish(6 * MIB), 1));
+    assert!(all_are(&copier.finish(6 * MIB), 1));
 }
 
 #[test]
-fn the_limit_drains_a_sleeping_threads_cache() {
+fn the_limit_flushes_a_sleeping_threads_cache() {
     let (_, host) = open(Some(2 * MIB));
     let (cached, finish) = (mpsc::channel(), mpsc::channel::<()>());
     std::thread::scope(|scope| {
@@ -111,9 +111,9 @@ fn the_limit_drains_a_sleeping_threads_cache() {
 #[test]
 fn a_refusal_gives_the_figures_and_loses_nothing() {
     let (gpu, host) = open(Some(8 * MIB));
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     let owned = filled(host.allocate(3 * MIB).unwrap(), 1);
-    let graph = lane.capture(|| lane.send(&host.allocate(2 * MIB).unwrap()));
+    let graph = copier.capture(|| copier.send(&host.allocate(2 * MIB).unwrap()));
     let text = refusal(&host, 4 * MIB).to_string();
     for part in [
         "host",
@@ -161,12 +161,12 @@ fn the_drivers_own_allocator_is_the_fall_back() {
     gpu.fail(Call::Register, 0, usize::MAX);
     drop(many(&host, 4, 2 * MIB));
     // Such memory cannot be joined, so it has to be released.
-    let (lane, block) = (
-        CpuLane::on(&gpu),
+    let (copier, block) = (
+        CpuCopier::on(&gpu),
         filled(host.allocate(8 * MIB).unwrap(), 1),
     );
-    lane.send(&block);
-    assert!(all_are(&lane.finish(8 * MIB), 1));
+    copier.send(&block);
+    assert!(all_are(&copier.finish(8 * MIB), 1));
     assert_eq!(gpu.calls(Call::FreePinned), 4);
 }
 

@@ -3,7 +3,7 @@
 use pinhold_core::device::ClientStream;
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::{Call, DeviceCall};
-use pinhold_suite::{CpuLane, KIB, Lane, MIB, PooledGraph, all_are};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, PooledGraph, all_are};
 
 use crate::Rig;
 
@@ -48,10 +48,10 @@ fn expect_typed(error: Error) {
 }
 
 /// A request may fail once. Checks the bytes of every copy, after what is free was overwritten.
-fn workload(rig: &Rig, [main, side]: &[CpuLane; 2]) {
+fn workload(rig: &Rig, [main, side]: &[CpuCopier; 2]) {
     let heap = rig.heap();
-    let [on_main, on_side] = [main, side].map(|lane| ClientStream {
-        stream: lane.stream(),
+    let [on_main, on_side] = [main, side].map(|copier| ClientStream {
+        stream: copier.stream(),
         lasting: true,
     });
     let new = |size, value: u8| {
@@ -92,9 +92,9 @@ fn workload(rig: &Rig, [main, side]: &[CpuLane; 2]) {
 fn each_failure_is_a_typed_error_or_is_recovered_from() {
     let attempt = |fault: Option<(Kind, usize)>| {
         let rig = Rig::new(1 << 30);
-        let lanes = [(); 2].map(|()| CpuLane::on(&rig.gpu));
+        let copiers = [(); 2].map(|()| CpuCopier::on(&rig.gpu));
         fault.inspect(|&(kind, after)| kind.fail(&rig, after, 1));
-        workload(&rig, &lanes);
+        workload(&rig, &copiers);
         let counts = KINDS.map(|kind| kind.calls(&rig));
         fault.inspect(|&(kind, _)| kind.fail(&rig, 0, 0));
         println!("{fault:?}");

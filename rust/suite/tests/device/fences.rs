@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use pinhold_core::device::ClientStream;
 use pinhold_core::{Detail, PoolId};
 use pinhold_cpu::{DeviceCall, SimulatedStream};
-use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
+use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
 use crate::{Rig, touch};
 
@@ -43,15 +43,15 @@ fn a_page_changes_size_class_only_once_every_stream_is_done() {
 #[test]
 fn a_page_leaves_a_dead_graphs_pool_only_once_every_stream_is_done() {
     let rig = Rig::new(CARD);
-    let (lane, reader) = (CpuLane::on(&rig.gpu), rig.pooled_stream());
-    let (stream, lasting) = (lane.stream(), true);
+    let (copier, reader) = (CpuCopier::on(&rig.gpu), rig.pooled_stream());
+    let (stream, lasting) = (copier.stream(), true);
     let take = || {
         rig.heap()
             .allocate(LARGE, ClientStream { stream, lasting })
             .unwrap()
     };
     let mut output = 0;
-    let graph = PooledGraph::capture(rig.heap(), &lane, PoolId(1, 0), || output = take());
+    let graph = PooledGraph::capture(rig.heap(), &copier, PoolId(1, 0), || output = take());
     touch(&reader, output);
     drop(graph);
     rig.free([output]);

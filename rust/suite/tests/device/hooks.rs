@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
 use pinhold_core::{Filter, PoolId, device::SegmentHooks};
-use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
+use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
 use crate::{ClientStream, Rig};
 
@@ -125,24 +125,24 @@ fn no_capture_starts_while_another_allocator_frees_and_calls_back() {
     });
     let rig = Arc::new(rig);
     supplier.caller.get_or_init(|| Arc::downgrade(&rig));
-    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
     rig.free([rig.take(8)]);
     assert!(heap.end_pool(ID) && heap.release_pool(ID) && heap.release_pool(ID));
     std::thread::scope(|scope| {
         scope.spawn(|| heap.trim().unwrap());
         supplier.meeting.as_ref().unwrap().wait();
         let removed = || assert_eq!(supplier.removed.load(SeqCst), 1);
-        PooledGraph::capture(heap, &lane, PoolId(1, 0), removed).unwrap();
+        PooledGraph::capture(heap, &copier, PoolId(1, 0), removed).unwrap();
     });
 }
 
 #[test]
 fn a_graph_holds_a_pool_that_is_used_inside_its_capture() {
     let (rig, supplier) = (Rig::new(1 << 30), Arc::new(Supplier::default()));
-    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
-    let (stream, lasting) = (lane.stream(), true);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let (stream, lasting) = (copier.stream(), true);
     heap.open_pool(ID, supplier.clone());
-    let graph = PooledGraph::capture(heap, &lane, PoolId(1, 0), || {
+    let graph = PooledGraph::capture(heap, &copier, PoolId(1, 0), || {
         heap.begin_pool(ID, Box::new(Always)).unwrap();
         for _ in 0..2 {
             rig.free(heap.allocate(16 * MIB, ClientStream { stream, lasting }));

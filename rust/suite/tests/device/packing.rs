@@ -52,7 +52,7 @@ fn ragged_steps_waste_little() {
 
 #[test]
 fn a_growing_cache_wastes_little_and_seldom_moves_however_often_it_is_made() {
-    // A lane reserves twice the card, and valgrind has few addresses.
+    // A block cache reserves twice the device, and valgrind has few addresses.
     let (rig, tokens) = (Rig::new(8 << 30), 1000);
     let weights = rig.take(300 * MIB);
     for pass in 1..=4 {

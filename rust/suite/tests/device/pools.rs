@@ -3,7 +3,7 @@
 use pinhold_core::device::Registration;
 use pinhold_core::{Detail, Error, Hold, PoolId};
 use pinhold_cpu::DeviceCall;
-use pinhold_suite::{CpuLane, Lane, MIB, PooledGraph};
+use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
 use crate::{ClientStream, Rig, queue, touch};
 
@@ -56,18 +56,18 @@ fn a_segment_is_one_page_as_nccl_needs() {
 #[test]
 fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
     let rig = Rig::new(1 << 30);
-    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
-    let (stream, lasting) = (lane.stream(), true);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let (stream, lasting) = (copier.stream(), true);
     let take = |size| {
         heap.allocate(size, ClientStream { stream, lasting })
             .unwrap()
     };
     let mut blocks = Vec::new();
-    let first = PooledGraph::capture(heap, &lane, ID, || blocks = vec![take(8), take(9 * MIB)]);
+    let first = PooledGraph::capture(heap, &copier, ID, || blocks = vec![take(8), take(9 * MIB)]);
     let checkpoint = heap.checkpoint(ID);
     rig.free(blocks.iter().copied());
     let mut later = 0;
-    let second = PooledGraph::capture(heap, &lane, ID, || later = take(20 * MIB));
+    let second = PooledGraph::capture(heap, &copier, ID, || later = take(20 * MIB));
     heap.record_stream(later, queue(&rig.stream)).unwrap();
     touch(&rig.stream, later);
 
@@ -94,14 +94,14 @@ fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
 #[test]
 fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
     let rig = Rig::new(1 << 30);
-    let lane = CpuLane::on(&rig.gpu);
-    let (stream, lasting) = (lane.stream(), true);
+    let copier = CpuCopier::on(&rig.gpu);
+    let (stream, lasting) = (copier.stream(), true);
     let take = || {
         rig.heap()
             .allocate(64 * MIB, ClientStream { stream, lasting })
             .unwrap()
     };
-    let graph = PooledGraph::capture(rig.heap(), &lane, ID, || rig.free([take()]));
+    let graph = PooledGraph::capture(rig.heap(), &copier, ID, || rig.free([take()]));
     let first = rig.take(64 * MIB);
     drop(graph);
     rig.free([first, rig.take(64 * MIB)]);
@@ -113,10 +113,10 @@ fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
 #[test]
 fn a_restore_that_cannot_wait_frees_nothing() {
     let rig = Rig::new(1 << 30);
-    let (heap, lane) = (rig.heap(), CpuLane::on(&rig.gpu));
-    let (stream, lasting) = (lane.stream(), true);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let (stream, lasting) = (copier.stream(), true);
     let (checkpoint, mut block) = (heap.checkpoint(ID), 0);
-    let _graph = PooledGraph::capture(heap, &lane, ID, || {
+    let _graph = PooledGraph::capture(heap, &copier, ID, || {
         block = heap
             .allocate(MIB, ClientStream { stream, lasting })
             .unwrap();

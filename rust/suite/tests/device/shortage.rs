@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::{DeviceCall, SimulatedStream};
-use pinhold_suite::{CpuLane, MIB, PooledGraph};
+use pinhold_suite::{CpuCopier, MIB, PooledGraph};
 
 use crate::{Rig, queue, touch};
 
@@ -115,8 +115,8 @@ fn during_another_threads_capture_a_short_request_waits_for_events() {
     let rig = Rig::new(100 * MIB);
     let (block, _other) = held_by_another_stream(&rig, 60 * MIB);
     let take = || std::thread::scope(|scope| scope.spawn(|| rig.take(60 * MIB)).join().unwrap());
-    let lane = CpuLane::on(&rig.gpu);
-    let graph = PooledGraph::capture(rig.heap(), &lane, PoolId(1, 0), || {
+    let copier = CpuCopier::on(&rig.gpu);
+    let graph = PooledGraph::capture(rig.heap(), &copier, PoolId(1, 0), || {
         assert_eq!(take(), block)
     });
     assert!(graph.is_some());

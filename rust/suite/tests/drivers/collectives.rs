@@ -2,7 +2,7 @@
 
 use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::{Collective, Detail, Error, HostAllocator};
-use pinhold_suite::{KIB, Lane, MIB, all_are};
+use pinhold_suite::{Copier, KIB, MIB, all_are};
 
 use crate::{address, ends_empty, eventually, new, scribble};
 
@@ -10,7 +10,7 @@ const SIZE: usize = 4 * KIB;
 
 fn holding(
     driver: std::sync::Arc<dyn pinhold_core::Driver>,
-    side: &impl Lane,
+    side: &impl Copier,
     at: usize,
 ) -> Collective {
     let mut collective = Collective::default();
@@ -19,8 +19,8 @@ fn holding(
     collective
 }
 
-pub fn a_host_block_is_held_until_the_wait_and_its_event<L: Lane>() {
-    let (driver, [main, side]) = L::open();
+pub fn a_host_block_is_held_until_the_wait_and_its_event<C: Copier>() {
+    let (driver, [main, side]) = C::open();
     let host = HostAllocator::new(driver.clone());
     for is_waited_for in [true, false] {
         let block = new(&host, SIZE, 7);
@@ -49,8 +49,8 @@ pub fn a_host_block_is_held_until_the_wait_and_its_event<L: Lane>() {
     }
 }
 
-pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<L: Lane>() {
-    let (driver, [main, side, other]) = L::open();
+pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<C: Copier>() {
+    let (driver, [main, side, other]) = C::open();
     let (host, all) = (
         HostAllocator::new(driver.clone()),
         DeviceAllocator::new(driver.clone()),
@@ -59,12 +59,12 @@ pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<L: Lane>(
         all.device(0).unwrap(),
         [7, 0xEE, 0].map(|v| new(&host, SIZE, v)),
     );
-    let filled = |lane: &L, from| {
-        let (stream, lasting) = (lane.stream(), true);
+    let filled = |copier: &C, from| {
+        let (stream, lasting) = (copier.stream(), true);
         let block = heap
             .allocate(8 * MIB, ClientStream { stream, lasting })
             .unwrap();
-        lane.copy(block, address(from), SIZE);
+        copier.copy(block, address(from), SIZE);
         block
     };
     for waiter in [Some(&main), Some(&other), None] {
@@ -90,12 +90,12 @@ pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<L: Lane>(
             is_its_own.then_some(2)
         );
         // A simulated stream runs when it is finished, so these come before the side stream.
-        let lanes = if driver.name() == "cpu" {
+        let copiers = if driver.name() == "cpu" {
             [&other, &main, &side]
         } else {
             [&side, &main, &other]
         };
-        lanes.iter().for_each(|lane| drop(lane.finish(0)));
+        copiers.iter().for_each(|copier| drop(copier.finish(0)));
         assert!(pinhold_suite::holds(&out, 7));
         later
             .into_iter()
@@ -106,8 +106,8 @@ pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<L: Lane>(
     }
 }
 
-pub fn a_graph_holds_the_host_block_of_a_captured_collective<L: Lane>() {
-    let (driver, [main, side]) = L::open();
+pub fn a_graph_holds_the_host_block_of_a_captured_collective<C: Copier>() {
+    let (driver, [main, side]) = C::open();
     let host = HostAllocator::new(driver.clone());
     let block = new(&host, SIZE, 7);
     let start = address(&block);
@@ -137,8 +137,8 @@ pub fn a_graph_holds_the_host_block_of_a_captured_collective<L: Lane>() {
     ends_empty(&host);
 }
 
-pub fn a_graph_holds_the_device_block_of_a_captured_collective<L: Lane>() {
-    let (driver, [main, side]) = L::open();
+pub fn a_graph_holds_the_device_block_of_a_captured_collective<C: Copier>() {
+    let (driver, [main, side]) = C::open();
     let all = DeviceAllocator::new(driver.clone());
     let (heap, stream, lasting) = (all.device(0).unwrap(), main.stream(), true);
     let take = || {
@@ -171,8 +171,8 @@ pub fn a_graph_holds_the_device_block_of_a_captured_collective<L: Lane>() {
     }
 }
 
-pub fn an_eager_collective_that_is_dropped_in_a_capture_keeps_its_hold<L: Lane>() {
-    let (driver, [side]) = L::open();
+pub fn an_eager_collective_that_is_dropped_in_a_capture_keeps_its_hold<C: Copier>() {
+    let (driver, [side]) = C::open();
     let host = HostAllocator::new(driver.clone());
     let block = new(&host, SIZE, 7);
     side.stall();

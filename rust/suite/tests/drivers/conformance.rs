@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pinhold_core::driver::{Capture, Relaxed, SeenNodes};
 use pinhold_os::PageFile;
-use pinhold_suite::{Lane, MIB, all_are};
+use pinhold_suite::{Copier, MIB, all_are};
 
 use crate::eventually;
 
@@ -14,20 +14,20 @@ fn fill(address: usize, len: usize, value: u8) {
     unsafe { (address as *mut u8).write_bytes(value, len) };
 }
 
-pub fn pinned_memory_can_be_copied<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn pinned_memory_can_be_copied<C: Copier>() {
+    let (driver, [copier]) = C::open();
     for len in [4096, 2 * MIB] {
         let address = driver.allocate_pinned(len).unwrap();
         assert_eq!(address % 4096, 0);
         fill(address, len, 3);
-        assert!(lane.upload(address, len));
-        assert!(all_are(&lane.finish(len), 3));
+        assert!(copier.upload(address, len));
+        assert!(all_are(&copier.finish(len), 3));
         driver.free_pinned(address).unwrap();
     }
 }
 
-pub fn a_registration_is_made_and_undone_once<L: Lane>() {
-    let (driver, [_lane]) = L::open();
+pub fn a_registration_is_made_and_undone_once<C: Copier>() {
+    let (driver, [_copier]) = C::open();
     let file = PageFile::new().unwrap();
     let mapping = file.map(&[file.extend(MIB).unwrap()]).unwrap();
     driver.register(&mapping).unwrap();
@@ -36,20 +36,20 @@ pub fn a_registration_is_made_and_undone_once<L: Lane>() {
     assert!(driver.unregister(&mapping).is_err());
 }
 
-pub fn pages_that_are_pinned_aside_can_be_copied<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn pages_that_are_pinned_aside_can_be_copied<C: Copier>() {
+    let (driver, [copier]) = C::open();
     let (file, pages) = PageFile::sealed(2 * MIB).unwrap();
     let mapping = file.map(&[pages]).unwrap();
     driver.register_aside(&mapping).unwrap();
     assert!(driver.register(&mapping).is_err());
     fill(mapping.address(), 2 * MIB, 4);
-    assert!(lane.upload(mapping.address(), 2 * MIB));
-    assert!(all_are(&lane.finish(2 * MIB), 4));
+    assert!(copier.upload(mapping.address(), 2 * MIB));
+    assert!(all_are(&copier.finish(2 * MIB), 4));
     driver.unregister(&mapping).unwrap();
 }
 
-pub fn pages_can_be_registered_at_two_addresses<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn pages_can_be_registered_at_two_addresses<C: Copier>() {
+    let (driver, [copier]) = C::open();
     let file = PageFile::new().unwrap();
     let (a, b) = (file.extend(2 * MIB).unwrap(), file.extend(2 * MIB).unwrap());
     let (old, new) = (file.map(&[a]).unwrap(), file.map(&[b, a]).unwrap());
@@ -57,38 +57,38 @@ pub fn pages_can_be_registered_at_two_addresses<L: Lane>() {
     driver.register(&new).unwrap();
     old.forget_residency();
     fill(new.address(), 4 * MIB, 5);
-    assert!(lane.upload(old.address(), 2 * MIB));
-    assert!(all_are(&lane.finish(2 * MIB), 5));
+    assert!(copier.upload(old.address(), 2 * MIB));
+    assert!(all_are(&copier.finish(2 * MIB), 5));
     driver.unregister(&old).unwrap();
     fill(new.address(), 4 * MIB, 6);
-    assert!(lane.upload(new.address(), 4 * MIB));
-    assert!(all_are(&lane.finish(4 * MIB), 6));
+    assert!(copier.upload(new.address(), 4 * MIB));
+    assert!(all_are(&copier.finish(4 * MIB), 6));
     driver.unregister(&new).unwrap();
 }
 
-pub fn a_copy_cannot_leave_its_registration<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn a_copy_cannot_leave_its_registration<C: Copier>() {
+    let (driver, [copier]) = C::open();
     let file = PageFile::new().unwrap();
     let mapping = file.map(&[file.extend(MIB).unwrap()]).unwrap();
     driver.register(&mapping).unwrap();
-    assert!(!lane.upload(mapping.address() + MIB / 2, MIB));
+    assert!(!copier.upload(mapping.address() + MIB / 2, MIB));
     driver.unregister(&mapping).unwrap();
 }
 
-pub fn an_event_stands_for_the_work_before_it<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn an_event_stands_for_the_work_before_it<C: Copier>() {
+    let (driver, [copier]) = C::open();
     let (stream, address) = (
-        driver.resolve(lane.stream()).unwrap(),
+        driver.resolve(copier.stream()).unwrap(),
         driver.allocate_pinned(MIB).unwrap(),
     );
     let [early, late] = [(); 2].map(|()| driver.create_event(stream.context()).unwrap());
     driver.record_event(&early, stream).unwrap();
-    lane.stall();
-    assert!(lane.upload(address, MIB));
+    copier.stall();
+    assert!(copier.upload(address, MIB));
     driver.record_event(&late, stream).unwrap();
     eventually(|| driver.event_done(&early).unwrap());
     assert!(!driver.event_done(&late).unwrap());
-    lane.finish(1);
+    copier.finish(1);
     // A thread with no context can query too.
     assert!(std::thread::scope(|s| s
         .spawn(|| driver.event_done(&late).unwrap())
@@ -96,10 +96,10 @@ pub fn an_event_stands_for_the_work_before_it<L: Lane>() {
         .unwrap()));
 }
 
-pub fn a_graph_is_gone_only_once_destroyed<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn a_graph_is_gone_only_once_destroyed<C: Copier>() {
+    let (driver, [copier]) = C::open();
     let (stream, address) = (
-        driver.resolve(lane.stream()).unwrap(),
+        driver.resolve(copier.stream()).unwrap(),
         driver.allocate_pinned(MIB).unwrap(),
     );
     let gone = Arc::new(AtomicBool::new(false));
@@ -108,24 +108,24 @@ pub fn a_graph_is_gone_only_once_destroyed<L: Lane>() {
         driver.on_graph_gone(stream, Box::new(move || gone.store(true, Ordering::SeqCst)))
     };
     assert!(watch().is_err());
-    let graph = lane.capture(|| {
+    let graph = copier.capture(|| {
         assert!(matches!(driver.capture(stream), Ok(Capture::Active(_))));
-        assert!(lane.upload(address, MIB));
+        assert!(copier.upload(address, MIB));
         watch().unwrap();
     });
     assert_eq!(driver.capture(stream).unwrap(), Capture::None);
-    lane.replay(graph.as_ref().unwrap());
-    lane.finish(1);
+    copier.replay(graph.as_ref().unwrap());
+    copier.finish(1);
     assert!(!gone.load(Ordering::SeqCst));
     drop(graph);
     eventually(|| gone.load(Ordering::SeqCst));
 }
 
-pub fn querying_a_captured_event_breaks_the_capture<L: Lane>() {
-    let (driver, [lane]) = L::open();
-    let stream = driver.resolve(lane.stream()).unwrap();
+pub fn querying_a_captured_event_breaks_the_capture<C: Copier>() {
+    let (driver, [copier]) = C::open();
+    let stream = driver.resolve(copier.stream()).unwrap();
     let event = driver.create_event(stream.context()).unwrap();
-    let graph = lane.capture(|| {
+    let graph = copier.capture(|| {
         let _relaxed = Relaxed::enter(&*driver);
         driver.record_event(&event, stream).unwrap();
         assert!(driver.event_done(&event).is_err());
@@ -134,26 +134,27 @@ pub fn querying_a_captured_event_breaks_the_capture<L: Lane>() {
     assert!(graph.is_none());
 }
 
-pub fn only_a_relaxed_thread_may_query_during_a_capture<L: Lane>() {
-    let (driver, [lane]) = L::open();
-    let stream = driver.resolve(lane.stream()).unwrap();
+pub fn only_a_relaxed_thread_may_query_during_a_capture<C: Copier>() {
+    let (driver, [copier]) = C::open();
+    let stream = driver.resolve(copier.stream()).unwrap();
     let event = driver.create_event(stream.context()).unwrap();
     driver.record_event(&event, stream).unwrap();
-    let relaxed = lane.capture(|| {
+    let relaxed = copier.capture(|| {
         let _relaxed = Relaxed::enter(&*driver);
         driver.event_done(&event).unwrap();
     });
     assert!(relaxed.is_some());
     assert!(
-        lane.capture(|| assert!(driver.event_done(&event).is_err()))
+        copier
+            .capture(|| assert!(driver.event_done(&event).is_err()))
             .is_none()
     );
 }
 
-pub fn a_capture_shows_its_nodes_and_what_they_read<L: Lane>() {
-    let (driver, [lane]) = L::open();
+pub fn a_capture_shows_its_nodes_and_what_they_read<C: Copier>() {
+    let (driver, [copier]) = C::open();
     let (stream, file) = (
-        driver.resolve(lane.stream()).unwrap(),
+        driver.resolve(copier.stream()).unwrap(),
         PageFile::new().unwrap(),
     );
     let mapping = file.map(&[file.extend(MIB).unwrap()]).unwrap();
@@ -163,12 +164,12 @@ pub fn a_capture_shows_its_nodes_and_what_they_read<L: Lane>() {
         start..start + len
     });
     assert!(driver.captured_nodes(stream).is_err());
-    let graph = lane.capture(|| {
+    let graph = copier.capture(|| {
         let mut seen = SeenNodes::new();
         for (count, read) in reads.into_iter().enumerate() {
             assert_eq!(driver.captured_reads(stream, &mut seen).unwrap(), []);
             assert_eq!(driver.captured_nodes(stream).unwrap(), count);
-            assert!(lane.upload(read.start, read.len()));
+            assert!(copier.upload(read.start, read.len()));
             assert_eq!(driver.captured_reads(stream, &mut seen).unwrap(), [read]);
         }
     });
@@ -176,13 +177,13 @@ pub fn a_capture_shows_its_nodes_and_what_they_read<L: Lane>() {
     driver.unregister(&mapping).unwrap();
 }
 
-pub fn a_forked_stream_is_in_the_capture_until_it_ends<L: Lane>() {
-    let (driver, [lane, branch]) = L::open();
-    let state = |lane: &L| driver.capture(driver.resolve(lane.stream())?);
-    let graph = lane.capture(|| {
+pub fn a_forked_stream_is_in_the_capture_until_it_ends<C: Copier>() {
+    let (driver, [copier, branch]) = C::open();
+    let state = |copier: &C| driver.capture(driver.resolve(copier.stream())?);
+    let graph = copier.capture(|| {
         assert_eq!(state(&branch).unwrap(), Capture::None);
-        lane.fork(&branch, || {});
-        assert_eq!(state(&branch).unwrap(), state(&lane).unwrap());
+        copier.fork(&branch, || {});
+        assert_eq!(state(&branch).unwrap(), state(&copier).unwrap());
     });
     assert!(graph.is_some());
     assert_eq!(state(&branch).unwrap(), Capture::None);

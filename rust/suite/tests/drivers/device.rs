@@ -6,7 +6,7 @@ use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
 use pinhold_core::driver::Relaxed;
 use pinhold_core::driver::{DeviceDriver, GRANULE};
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
-use pinhold_suite::{KIB, Lane, MIB, PooledGraph, all_are};
+use pinhold_suite::{Copier, KIB, MIB, PooledGraph, all_are};
 
 use crate::{address, eventually, new};
 
@@ -22,8 +22,8 @@ struct Rig {
     samples: Vec<Allocation>,
 }
 
-fn open<L: Lane, const N: usize>() -> (Rig, [L; N]) {
-    let (driver, lanes) = L::open();
+fn open<C: Copier, const N: usize>() -> (Rig, [C; N]) {
+    let (driver, copiers) = C::open();
     let host = HostAllocator::new(driver.clone());
     let samples = (0..11).map(|value| new(&host, SAMPLE, value)).collect();
     let all = DeviceAllocator::new(driver.clone());
@@ -33,13 +33,13 @@ fn open<L: Lane, const N: usize>() -> (Rig, [L; N]) {
             all,
             samples,
         },
-        lanes,
+        copiers,
     )
 }
 
-fn queue(lane: &impl Lane) -> ClientStream {
+fn queue(copier: &impl Copier) -> ClientStream {
     ClientStream {
-        stream: lane.stream(),
+        stream: copier.stream(),
         lasting: true,
     }
 }
@@ -49,15 +49,15 @@ impl Rig {
         self.all.device(0).unwrap()
     }
 
-    fn fill(&self, lane: &impl Lane, block: usize, value: u8) -> usize {
-        lane.copy(block, address(&self.samples[value as usize]), SAMPLE);
+    fn fill(&self, copier: &impl Copier, block: usize, value: u8) -> usize {
+        copier.copy(block, address(&self.samples[value as usize]), SAMPLE);
         block
     }
 
-    fn filled(&self, lane: &impl Lane, size: usize, value: u8) -> usize {
+    fn filled(&self, copier: &impl Copier, size: usize, value: u8) -> usize {
         self.fill(
-            lane,
-            self.heap().allocate(size, queue(lane)).unwrap(),
+            copier,
+            self.heap().allocate(size, queue(copier)).unwrap(),
             value,
         )
     }
@@ -71,12 +71,12 @@ impl Rig {
     }
 
     /// Queues a read of the block, for `delivers` to check.
-    fn read(&self, lane: &impl Lane, block: usize) {
-        lane.copy(address(&self.samples[10]), block, SAMPLE);
+    fn read(&self, copier: &impl Copier, block: usize) {
+        copier.copy(address(&self.samples[10]), block, SAMPLE);
     }
 
-    fn delivers(&self, lane: &impl Lane, value: u8) -> bool {
-        lane.finish(1);
+    fn delivers(&self, copier: &impl Copier, value: u8) -> bool {
+        copier.finish(1);
         pinhold_suite::holds(&self.samples[10], value)
     }
 
@@ -92,15 +92,15 @@ impl Rig {
     }
 
     /// Two idle blocks with a live one after each, so that twice their size fits nowhere.
-    fn fragmented(&self, lane: &impl Lane) -> [usize; 2] {
-        let [first, _, second, _] = [1, 2, 3, 4].map(|value| self.filled(lane, SIZE, value));
-        lane.finish(1);
+    fn fragmented(&self, copier: &impl Copier) -> [usize; 2] {
+        let [first, _, second, _] = [1, 2, 3, 4].map(|value| self.filled(copier, SIZE, value));
+        copier.finish(1);
         [first, second]
     }
 }
 
-pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
+pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
     let driver = &*rig.driver;
     let base = driver.reserve_addresses(3 * GRANULE).unwrap();
     let pages = [(); 2].map(|()| driver.create_page(0, GRANULE).unwrap());
@@ -111,10 +111,10 @@ pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<L: Lane>() {
             .unwrap();
         driver.grant(0, base + at * GRANULE, GRANULE).unwrap();
     }
-    rig.fill(&lane, base + GRANULE - SAMPLE / 2, 7);
-    lane.copy(address(&rig.samples[0]), base + 2 * GRANULE, SAMPLE / 2);
-    assert!(lane.upload(address(&rig.samples[0]), SAMPLE / 2));
-    assert!(all_are(&lane.finish(SAMPLE / 2), 7));
+    rig.fill(&copier, base + GRANULE - SAMPLE / 2, 7);
+    copier.copy(address(&rig.samples[0]), base + 2 * GRANULE, SAMPLE / 2);
+    assert!(copier.upload(address(&rig.samples[0]), SAMPLE / 2));
+    assert!(all_are(&copier.finish(SAMPLE / 2), 7));
 
     for at in 0..3 {
         driver.unmap(base + at * GRANULE, GRANULE).unwrap();
@@ -125,25 +125,25 @@ pub fn a_page_can_be_mapped_twice_and_a_copy_can_cross_two<L: Lane>() {
     driver.free_addresses(base, 3 * GRANULE).unwrap();
 }
 
-pub fn a_drain_breaks_a_capture_from_a_thread_that_is_not_relaxed<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
-    let graph = lane.capture(|| assert!(rig.driver.device_sync(0).is_err()));
+pub fn a_device_sync_breaks_a_capture_from_a_thread_that_is_not_relaxed<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
+    let graph = copier.capture(|| assert!(rig.driver.device_sync(0).is_err()));
     assert!(graph.is_none());
 }
 
-pub fn an_event_for_the_context_breaks_a_capture_even_from_a_relaxed_thread<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
-    let context = rig.driver.resolve(lane.stream()).unwrap().context();
+pub fn an_event_for_the_context_breaks_a_capture_even_from_a_relaxed_thread<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
+    let context = rig.driver.resolve(copier.stream()).unwrap().context();
     let event = rig.driver.create_event(context).unwrap();
-    let graph = lane.capture(|| {
+    let graph = copier.capture(|| {
         let _relaxed = Relaxed::enter(&*rig.driver);
         assert!(rig.driver.record_context_event(0, &event).is_err());
     });
     assert!(graph.is_none());
 }
 
-pub fn a_block_is_reused_at_once_on_its_stream_alone<L: Lane>() {
-    let (rig, [own, other]) = open::<L, 2>();
+pub fn a_block_is_reused_at_once_on_its_stream_alone<C: Copier>() {
+    let (rig, [own, other]) = open::<C, 2>();
     let block = rig.filled(&own, SIZE, 7);
     own.stall();
     rig.read(&own, block);
@@ -154,8 +154,8 @@ pub fn a_block_is_reused_at_once_on_its_stream_alone<L: Lane>() {
     assert!(rig.delivers(&own, 7));
 }
 
-pub fn a_recorded_block_is_reused_only_after_the_other_stream<L: Lane>() {
-    let (rig, [own, other]) = open::<L, 2>();
+pub fn a_recorded_block_is_reused_only_after_the_other_stream<C: Copier>() {
+    let (rig, [own, other]) = open::<C, 2>();
     let block = rig.filled(&own, SIZE, 7);
     own.finish(1);
     assert!(rig.heap().record_stream(block, queue(&other)).unwrap());
@@ -170,8 +170,8 @@ pub fn a_recorded_block_is_reused_only_after_the_other_stream<L: Lane>() {
     own.finish(1);
 }
 
-pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<L: Lane>() {
-    let (rig, [own, other]) = open::<L, 2>();
+pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<C: Copier>() {
+    let (rig, [own, other]) = open::<C, 2>();
     rig.heap().include_stream(queue(&other)).unwrap();
     let (idle, reserved) = (rig.fragmented(&own), rig.reserved());
     // No record, as when the block's own stream is made to wait only before it next writes.
@@ -187,8 +187,8 @@ pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<L: Lane>()
     assert!(rig.delivers(&own, 5));
 }
 
-pub fn a_page_goes_to_another_stream_only_after_a_fence<L: Lane>() {
-    let (rig, [own, other]) = open::<L, 2>();
+pub fn a_page_goes_to_another_stream_only_after_a_fence<C: Copier>() {
+    let (rig, [own, other]) = open::<C, 2>();
     let block = rig.filled(&own, 3 * SIZE, 7);
     own.stall();
     rig.read(&own, block);
@@ -207,8 +207,8 @@ pub fn a_page_goes_to_another_stream_only_after_a_fence<L: Lane>() {
     own.finish(1);
 }
 
-pub fn a_trim_waits_for_work_on_any_stream<L: Lane>() {
-    let (rig, [own, unknown]) = open::<L, 2>();
+pub fn a_trim_waits_for_work_on_any_stream<C: Copier>() {
+    let (rig, [own, unknown]) = open::<C, 2>();
     let block = rig.filled(&own, SIZE, 7);
     own.finish(1);
     rig.read(&unknown, block);
@@ -217,20 +217,20 @@ pub fn a_trim_waits_for_work_on_any_stream<L: Lane>() {
     assert!(rig.delivers(&unknown, 7));
 }
 
-pub fn a_graph_holds_its_pool_until_its_last_replay<L: Lane>() {
-    let (rig, [lane, replayer]) = open::<L, 2>();
-    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
-        rig.free(rig.filled(&lane, 2 * SIZE, 6));
-        let block = rig.filled(&lane, 2 * SIZE, 7);
-        rig.read(&lane, block);
+pub fn a_graph_holds_its_pool_until_its_last_replay<C: Copier>() {
+    let (rig, [copier, replayer]) = open::<C, 2>();
+    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+        rig.free(rig.filled(&copier, 2 * SIZE, 6));
+        let block = rig.filled(&copier, 2 * SIZE, 7);
+        rig.read(&copier, block);
         rig.free(block);
     });
     assert_eq!((rig.heap().trim().unwrap(), rig.reserved()), (0, 2 * SIZE));
     replayer.stall();
     replayer.replay(&graph.as_ref().unwrap().graph);
     drop(graph);
-    let later = rig.filled(&lane, 2 * SIZE, 9);
-    lane.finish(1);
+    let later = rig.filled(&copier, 2 * SIZE, 9);
+    copier.finish(1);
     assert_eq!(rig.reserved(), 4 * SIZE);
     assert!(rig.delivers(&replayer, 7));
     rig.free(later);
@@ -238,59 +238,59 @@ pub fn a_graph_holds_its_pool_until_its_last_replay<L: Lane>() {
     assert_eq!(rig.heap().use_count(POOL), 0);
 }
 
-pub fn a_page_that_a_graph_may_use_does_not_move<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
-    let idle = rig.fragmented(&lane);
-    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || rig.read(&lane, idle[0]));
+pub fn a_page_that_a_graph_may_use_does_not_move<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
+    let idle = rig.fragmented(&copier);
+    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || rig.read(&copier, idle[0]));
     rig.free_all(idle);
-    rig.filled(&lane, 2 * SIZE, 9);
-    lane.finish(1);
+    rig.filled(&copier, 2 * SIZE, 9);
+    copier.finish(1);
     assert_eq!(rig.reserved(), 6 * SIZE);
-    lane.replay(&graph.as_ref().unwrap().graph);
-    assert!(rig.delivers(&lane, 1));
+    copier.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&copier, 1));
 
     drop(graph);
     eventually(|| rig.heap().pools(Detail::Totals).len() == 1);
-    rig.filled(&lane, 2 * SIZE, 9);
-    lane.finish(1);
+    rig.filled(&copier, 2 * SIZE, 9);
+    copier.finish(1);
     assert_eq!(rig.reserved(), 6 * SIZE);
 }
 
-pub fn a_block_that_is_freed_or_recorded_in_a_capture_is_held<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
-    let [freed, recorded] = [7, 7].map(|value| rig.filled(&lane, SIZE, value));
-    lane.finish(1);
-    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
-        lane.copy(freed, recorded, SAMPLE / 2);
-        rig.read(&lane, freed);
-        rig.heap().record_stream(recorded, queue(&lane)).unwrap();
+pub fn a_block_that_is_freed_or_recorded_in_a_capture_is_held<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
+    let [freed, recorded] = [7, 7].map(|value| rig.filled(&copier, SIZE, value));
+    copier.finish(1);
+    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+        copier.copy(freed, recorded, SAMPLE / 2);
+        rig.read(&copier, freed);
+        rig.heap().record_stream(recorded, queue(&copier)).unwrap();
         rig.free(freed);
     });
     rig.free(recorded);
-    let later = [9, 9].map(|value| rig.filled(&lane, SIZE, value));
-    lane.replay(&graph.as_ref().unwrap().graph);
-    assert!(rig.delivers(&lane, 7));
+    let later = [9, 9].map(|value| rig.filled(&copier, SIZE, value));
+    copier.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&copier, 7));
     drop(graph);
     rig.free_all(later);
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
 }
 
-pub fn a_capture_that_nobody_announced_holds_its_blocks<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
-    let graph = lane.capture(|| rig.free(rig.filled(&lane, SIZE, 7)));
-    let later = rig.filled(&lane, SIZE, 9);
-    lane.replay(graph.as_ref().unwrap());
-    rig.read(&lane, later);
-    assert!(rig.delivers(&lane, 9));
+pub fn a_capture_that_nobody_announced_holds_its_blocks<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
+    let graph = copier.capture(|| rig.free(rig.filled(&copier, SIZE, 7)));
+    let later = rig.filled(&copier, SIZE, 9);
+    copier.replay(graph.as_ref().unwrap());
+    rig.read(&copier, later);
+    assert!(rig.delivers(&copier, 9));
     drop(graph);
     rig.free(later);
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
 }
 
-pub fn another_thread_may_grow_move_and_trim_during_a_capture<L: Lane + Sync>() {
-    let (rig, [lane, other]) = open::<L, 2>();
-    let source = rig.filled(&lane, SAMPLE, 7);
-    lane.finish(1);
+pub fn another_thread_may_grow_move_and_trim_during_a_capture<C: Copier + Sync>() {
+    let (rig, [copier, other]) = open::<C, 2>();
+    let source = rig.filled(&copier, SAMPLE, 7);
+    copier.finish(1);
     let busy = || {
         // A thread that has never had a context.
         let take = |size| rig.heap().allocate(size, queue(&other)).unwrap();
@@ -301,22 +301,22 @@ pub fn another_thread_may_grow_move_and_trim_during_a_capture<L: Lane + Sync>() 
         assert!(rig.heap().allocate(1 << 50, queue(&other)).is_err());
         assert_eq!((rig.reserved(), rig.unmaps()), (4 * SIZE + GRANULE, 0));
     };
-    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
-        rig.read(&lane, source);
+    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+        rig.read(&copier, source);
         std::thread::scope(|scope| drop(scope.spawn(busy)));
     });
-    lane.replay(&graph.as_ref().unwrap().graph);
-    assert!(rig.delivers(&lane, 7));
+    copier.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&copier, 7));
     eventually(|| rig.unmaps() > 0);
 }
 
-pub fn a_failed_capture_gives_its_pool_back<L: Lane>() {
-    let (rig, [lane]) = open::<L, 1>();
-    let graph = PooledGraph::capture(rig.heap(), &lane, POOL, || {
-        rig.free(rig.filled(&lane, SIZE, 7));
-        lane.spoil();
+pub fn a_failed_capture_gives_its_pool_back<C: Copier>() {
+    let (rig, [copier]) = open::<C, 1>();
+    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+        rig.free(rig.filled(&copier, SIZE, 7));
+        copier.spoil();
     });
     assert!(graph.is_none());
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
-    assert!(PooledGraph::capture(rig.heap(), &lane, POOL, || ()).is_some());
+    assert!(PooledGraph::capture(rig.heap(), &copier, POOL, || ()).is_some());
 }

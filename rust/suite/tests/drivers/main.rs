@@ -16,11 +16,11 @@ mod stress;
 use std::time::{Duration, Instant};
 
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId, PoolReport};
-use pinhold_suite::{Lane, filled};
+use pinhold_suite::{Copier, filled};
 
-fn open<L: Lane, const N: usize>() -> (HostAllocator, [L; N]) {
-    let (driver, lanes) = L::open();
-    (HostAllocator::new(driver), lanes)
+fn open<C: Copier, const N: usize>() -> (HostAllocator, [C; N]) {
+    let (driver, copiers) = C::open();
+    (HostAllocator::new(driver), copiers)
 }
 
 fn new(host: &HostAllocator, size: usize, value: u8) -> Allocation {
@@ -70,10 +70,10 @@ fn eventually(mut condition: impl FnMut() -> bool) {
 macro_rules! on_both_drivers {
     ($($module:ident::$test:ident),* $(,)?) => {
         mod cpu {
-            $(#[test] fn $test() { crate::$module::$test::<pinhold_suite::CpuLane>() })*
+            $(#[test] fn $test() { crate::$module::$test::<pinhold_suite::CpuCopier>() })*
         }
         mod cuda {
-            $(#[test] #[ignore = "needs a GPU"] fn $test() { crate::$module::$test::<pinhold_suite::CudaLane>() })*
+            $(#[test] #[ignore = "needs a GPU"] fn $test() { crate::$module::$test::<pinhold_suite::CudaCopier>() })*
         }
     };
 }
@@ -96,7 +96,7 @@ on_both_drivers![
     conformance::a_capture_shows_its_nodes_and_what_they_read,
     conformance::a_forked_stream_is_in_the_capture_until_it_ends,
     device::a_page_can_be_mapped_twice_and_a_copy_can_cross_two,
-    device::a_drain_breaks_a_capture_from_a_thread_that_is_not_relaxed,
+    device::a_device_sync_breaks_a_capture_from_a_thread_that_is_not_relaxed,
     device::an_event_for_the_context_breaks_a_capture_even_from_a_relaxed_thread,
     device::a_block_is_reused_at_once_on_its_stream_alone,
     device::a_recorded_block_is_reused_only_after_the_other_stream,
@@ -119,12 +119,12 @@ on_both_drivers![
     holds::a_hold_for_captures_alone_ignores_eager_work,
     holds::a_free_during_its_streams_capture_waits_for_the_end,
     holds::another_thread_may_do_anything_during_a_capture,
-    holds::joining_windows_keeps_live_and_held_blocks,
+    holds::joining_segments_keeps_live_and_held_blocks,
     holds::a_held_block_outlives_its_allocator,
     in_place::neighbours_in_one_page_are_pinned_and_unpinned_apart,
     in_place::an_overlap_is_refused_and_a_part_shares_its_whole,
-    in_place::a_stream_keeps_the_bytes_pinned_and_anchored,
-    in_place::a_graph_keeps_the_bytes_pinned_and_anchored,
+    in_place::a_stream_keeps_the_bytes_pinned_and_alive,
+    in_place::a_graph_keeps_the_bytes_pinned_and_alive,
     in_place::a_held_registration_can_be_taken_up_again,
     pools::only_the_captures_streams_allocate_from_its_pool,
     pools::an_untouched_block_is_reused_in_its_pool_alone,

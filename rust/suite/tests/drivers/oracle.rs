@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use pinhold_core::{Allocation, HostAllocator, Pool, PoolId, before_capture_ends};
 use pinhold_cpu::CpuDriver;
-use pinhold_suite::{CpuLane, KIB, Lane, PooledGraph, SLOTS, all_are, filled};
+use pinhold_suite::{Copier, CpuCopier, KIB, PooledGraph, SLOTS, all_are, filled};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngSeed, TestError, TestRunner};
@@ -85,26 +85,26 @@ struct OpenCapture {
     has_kernels: bool,
 }
 
-enum Graph<'a, L: Lane> {
-    Announced(PooledGraph<'a, L>),
-    Foreign(L::Graph),
+enum Graph<'a, C: Copier> {
+    Announced(PooledGraph<'a, C>),
+    Foreign(C::Graph),
 }
 
-struct World<'a, L: Lane> {
+struct World<'a, C: Copier> {
     host: &'a HostAllocator,
-    lane: &'a L,
+    copier: &'a C,
     named: Pool,
     checks_hazards: bool,
     buffers: Vec<Buffer>,
     live: Vec<(Allocation, usize)>,
-    graphs: Vec<(Graph<'a, L>, Vec<Read>)>,
+    graphs: Vec<(Graph<'a, C>, Vec<Read>)>,
     open: Option<OpenCapture>,
     /// The size and the value that each slot must have once the queued work has run.
     slots: [Option<(usize, u8)>; SLOTS],
     counter: usize,
 }
 
-impl<L: Lane> World<'_, L> {
+impl<C: Copier> World<'_, C> {
     fn next(&mut self) -> usize {
         self.counter += 1;
         self.counter
@@ -167,9 +167,9 @@ impl<L: Lane> World<'_, L> {
         if !recorded && !self.open.as_ref().is_some_and(is_covered) {
             return;
         }
-        self.lane.upload_to(slot, address(block), buffer.size);
+        self.copier.upload_to(slot, address(block), buffer.size);
         if recorded {
-            block.record_stream(self.lane.stream()).unwrap();
+            block.record_stream(self.copier.stream()).unwrap();
         }
         let Some(open) = &mut self.open else {
             return self.run_eagerly((*index, slot));
@@ -192,7 +192,7 @@ impl<L: Lane> World<'_, L> {
         body: Vec<Step>,
         fails: bool,
     ) -> Result<(), TestCaseError> {
-        let (host, lane) = (self.host, self.lane);
+        let (host, copier) = (self.host, self.copier);
         self.open = Some(OpenCapture {
             number: self.next(),
             pool,
@@ -203,14 +203,16 @@ impl<L: Lane> World<'_, L> {
         let mut hazards = 0;
         let run = || {
             body.into_iter().for_each(|step| self.apply(step).unwrap());
-            hazards = before_capture_ends(lane.stream()).len();
+            hazards = before_capture_ends(copier.stream()).len();
             if fails {
-                lane.spoil();
+                copier.spoil();
             }
         };
         let graph = match pool {
-            Some(id) => PooledGraph::capture(host, lane, PoolId(id, 0), run).map(Graph::Announced),
-            None => lane.capture(run).map(Graph::Foreign),
+            Some(id) => {
+                PooledGraph::capture(host, copier, PoolId(id, 0), run).map(Graph::Announced)
+            }
+            None => copier.capture(run).map(Graph::Foreign),
         };
         prop_assert_eq!(graph.is_none(), fails);
 
@@ -230,7 +232,7 @@ impl<L: Lane> World<'_, L> {
     fn replay(&mut self, at: usize) -> Result<(), TestCaseError> {
         self.synchronize()?;
         let (graph, reads) = &self.graphs[at];
-        self.lane.replay(match graph {
+        self.copier.replay(match graph {
             Graph::Announced(pooled) => &pooled.graph,
             Graph::Foreign(graph) => graph,
         });
@@ -242,10 +244,10 @@ impl<L: Lane> World<'_, L> {
 
     fn synchronize(&mut self) -> Result<(), TestCaseError> {
         drop([SIZES; 3].map(|sizes| sizes.map(|size| new(self.host, size, 0xEE))));
-        self.lane.finish(1);
+        self.copier.finish(1);
         for slot in 0..SLOTS {
             if let Some((size, value)) = self.slots[slot].take() {
-                let same = all_are(&self.lane.slot(slot, size), value);
+                let same = all_are(&self.copier.slot(slot, size), value);
                 prop_assert!(same, "a copy differs from the eager oracle's");
             }
         }
@@ -254,9 +256,9 @@ impl<L: Lane> World<'_, L> {
     }
 }
 
-fn explore<L: Lane>(
+fn explore<C: Copier>(
     driver: &Arc<dyn pinhold_core::Driver>,
-    lane: &L,
+    copier: &C,
 ) -> Result<(), TestError<(Vec<Step>, bool)>> {
     let config = ProptestConfig {
         cases: 200,
@@ -274,7 +276,7 @@ fn explore<L: Lane>(
         }
         let mut world = World {
             host: &host,
-            lane,
+            copier,
             named: host.create_pool("named", None).unwrap(),
             checks_hazards,
             buffers: Vec::new(),
@@ -297,17 +299,17 @@ fn explore<L: Lane>(
     })
 }
 
-pub fn replays_read_what_eager_code_would<L: Lane>() {
-    let (driver, [lane]) = L::open();
-    explore(&(driver as _), &lane).unwrap();
+pub fn replays_read_what_eager_code_would<C: Copier>() {
+    let (driver, [copier]) = C::open();
+    explore(&(driver as _), &copier).unwrap();
 }
 
 #[test]
 fn without_the_graph_hold_the_oracle_objects() {
     let gpu = CpuDriver::default();
     gpu.lie_about_graphs();
-    let lane = CpuLane::on(&gpu);
-    let failure = explore(&(Arc::new(gpu) as _), &lane).unwrap_err();
+    let copier = CpuCopier::on(&gpu);
+    let failure = explore(&(Arc::new(gpu) as _), &copier).unwrap_err();
     assert!(
         failure
             .to_string()

@@ -1,11 +1,11 @@
 //! A short soak.
 
-use pinhold_suite::{Lane, Soak};
+use pinhold_suite::{Copier, Soak};
 
 use crate::eventually;
 
-pub fn threads_never_see_each_others_bytes<L: Lane + Sync>() {
-    let soak = Soak::<L, 8>::open();
+pub fn threads_never_see_each_others_bytes<C: Copier + Sync>() {
+    let soak = Soak::<C, 8>::open();
     soak.round(1, 3000, 1);
     soak.round(2, 30_000, 64);
     eventually(|| soak.leftover() == 0);

@@ -6,7 +6,7 @@ use pinhold_core::driver::{Capture, CaptureMode, Context, DriverResult, Event, S
 use pinhold_core::{Covers, Driver, HostAllocator};
 use pinhold_cpu::CpuDriver;
 use pinhold_os::Mapping;
-use pinhold_suite::{CpuLane, Lane, MIB, all_are, filled};
+use pinhold_suite::{Copier, CpuCopier, MIB, all_are, filled};
 
 /// Says when a thread starts to record an event, and keeps it there until the gate's sender is gone.
 struct Gated {
@@ -42,7 +42,7 @@ impl Driver for Gated {
 #[test]
 fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
     let gpu = CpuDriver::default();
-    let lane = CpuLane::on(&gpu);
+    let copier = CpuCopier::on(&gpu);
     let ((entered, recording), (shut, gate)) = (mpsc::channel(), mpsc::channel());
     let host = HostAllocator::new(Arc::new(Gated {
         gpu,
@@ -53,8 +53,8 @@ fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
 
     let block = filled(host.allocate(2 * MIB).unwrap(), 1);
     let address = block.as_ptr() as usize;
-    assert!(lane.upload(address, block.size()));
-    host.record_stream(address, lane.stream(), Covers::UntilFreeOnLastingStream)
+    assert!(copier.upload(address, block.size()));
+    host.record_stream(address, copier.stream(), Covers::UntilFreeOnLastingStream)
         .unwrap();
     std::thread::scope(|scope| {
         let mut shut = Some(shut);
@@ -67,5 +67,5 @@ fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
         });
         filled(next.unwrap(), 2);
     });
-    assert!(all_are(&lane.finish(2 * MIB), 1));
+    assert!(all_are(&copier.finish(2 * MIB), 1));
 }
