@@ -31,11 +31,11 @@ def ignoring(kind: str, tests: str, file: str, condition: str) -> Removal:
 
 
 REMOVALS = {
-    "host, stream": ignoring("streams", "drivers", HOST, "after.primary()"),
+    "host, stream": ignoring("streams", "drivers", HOST, "after.is_empty()"),
     "host, stream, in a cache": Removal(
         "drivers", "core/src/host/batch.rs", "it.is_complete(driver)", "true"
     ),
-    "host, graph": ignoring("graphs", "drivers", HOST, "after.primary()"),
+    "host, graph": ignoring("graphs", "drivers", HOST, "after.is_empty()"),
     "any memory, collective": Removal(
         "drivers",
         "core/src/collective.rs",

@@ -196,6 +196,9 @@ def test_a_line_that_builds_or_needs_a_gpu_host_names_what_exists(line):
         case ["pip", "install", "."]:
             # For that URL, pip clones the repository and installs the folder.
             assert '"git+file://$work/source"' in text("scripts/check-install")
+        case ["UPDATE_ABI=1", "cargo", "test", "-p", package]:
+            assert f'name = "{package}"' in text("rust/checks/Cargo.toml")
+            assert '"UPDATE_ABI"' in text("rust/checks/tests/header.rs")
         case ["tar", "xzf", archive]:
             script = text("scripts/make-gpu-bundle")
             assert f"bundle=dist/{archive.removesuffix('.tar.gz')}\n" in script

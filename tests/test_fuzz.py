@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
-from pinhold import _replay
+from pinhold import _cli
 from pinhold._sizes import parse_bound, parse_limit, parse_size
 from support import MIB
 from test_replay import Recorder, growing
@@ -99,8 +99,7 @@ def replay(tmp_path_factory):
         path.write_bytes(contents)
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
             statuses = [
-                _replay.main(str(path), as_json=as_json, plot=None, device=None)
-                for as_json in (True, False)
+                _cli.main(["replay", str(path), *options]) for options in (["--json"], [])
             ]
         if statuses == [1, 1]:
             first, second = errors.getvalue().splitlines()

@@ -11,9 +11,9 @@ import pytest
 from support import MIB, eventually, filled, in_a_fork, isolated, proc_bytes, run
 
 
-def has_upkeep():
+def has_release_thread():
     """`cat` goes on past a thread that has just ended."""
-    return "pinhold-upkeep" in run("cat", *Path(f"/proc/{os.getpid()}/task").glob("*/comm")).stdout
+    return "pinhold-release" in run("cat", *Path(f"/proc/{os.getpid()}/task").glob("*/comm")).stdout
 
 
 def test_unloading_lowers_resident_memory_with_no_further_call():
@@ -30,13 +30,13 @@ def test_unloading_lowers_resident_memory_with_no_further_call():
 def test_the_thread_runs_only_while_there_could_be_work():
     host = pinhold.host()
     host.allocate("2MiB")
-    assert (host.max_idle, has_upkeep()) == (4 * MIB, False)
+    assert (host.max_idle, has_release_thread()) == (4 * MIB, False)
 
     def unload():
         buffer = host.allocate("64MiB")
-        assert eventually(has_upkeep)
+        assert eventually(has_release_thread)
         buffer.free()
-        assert eventually(lambda: not has_upkeep())
+        assert eventually(lambda: not has_release_thread())
         assert host.stats().reserved_bytes <= 4 * MIB
 
     unload()

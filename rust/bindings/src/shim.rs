@@ -78,7 +78,7 @@ pub(crate) fn heap(device: c_int) -> Result<&'static Heap> {
 }
 
 /// The device bridge's allocator, once it has a `MemPool`. Only it hears which peers torch enables.
-pub(crate) static TORCHS: OnceLock<&DeviceAllocator> = OnceLock::new();
+pub(crate) static TORCH_ALLOCATOR: OnceLock<&DeviceAllocator> = OnceLock::new();
 
 /// Follows a grant of that allocator.
 pub(crate) fn grant_peer(device: u32, peer: u32) -> Result<()> {
@@ -104,7 +104,9 @@ unsafe fn malloc(pool: PoolId, size: isize, device: c_int, stream: *mut c_void) 
     let allocate = || match usize::try_from(size) {
         Ok(0) => Ok(0),
         Ok(size) => heap(device)
-            .inspect(|heap| heap.offer_to_peers(|| TORCHS.get()?.device(device.into()).ok()))
+            .inspect(|heap| {
+                heap.offer_to_peers(|| TORCH_ALLOCATOR.get()?.device(device.into()).ok())
+            })
             .and_then(|heap| heap.allocate_in(pool, size, ClientStream { stream, lasting }))
             .map_err(|error| complain(error.to_string())),
         Err(_) => {

@@ -7,7 +7,7 @@ use std::hash::{DefaultHasher, Hasher};
 use std::ops::Range;
 use std::sync::Arc;
 
-use pinhold_os::read_checked;
+use pinhold_os::{read_checked, warn};
 use rustc_hash::FxHashMap;
 
 use crate::driver::{Driver, Relaxed, SeenNodes, Stream};
@@ -93,6 +93,9 @@ impl Hazards {
 /// `None` if the bytes cannot be read. A program's own driver can give any address as pinned memory.
 fn digest(range: &Range<usize>) -> Option<u64> {
     let mut hasher = DefaultHasher::new();
-    read_checked(range.clone(), |part| hasher.write(part)).ok()?;
+    let complain = |error: &_| warn(format_args!("the hazard check skips a copy ({error})"));
+    read_checked(range.clone(), |part| hasher.write(part))
+        .inspect_err(complain)
+        .ok()?;
     Some(hasher.finish())
 }

@@ -55,29 +55,34 @@ impl PoolUsage {
     }
 
     /// Counts bytes under the first of their `holds`, if they have any. `size` of them were asked
-    /// for. Returns their report, if `detail` has them listed.
+    /// for.
     pub fn count<S>(
         &mut self,
         detail: Detail,
-        Span { start, len, .. }: Span<S>,
+        span: Span<S>,
         size: usize,
         holds: impl Iterator<Item = Hold> + Clone,
-    ) -> Option<&mut BlockReport> {
-        match holds.clone().next()? {
-            Hold::Owner => self.stats.requested_bytes += size,
-            hold => self.stats.add_held(hold, len),
+    ) {
+        match holds.clone().next() {
+            None => return,
+            Some(Hold::Owner) => self.stats.requested_bytes += size,
+            Some(hold) => self.stats.add_held(hold, span.len),
         }
         if holds.clone().any(|hold| hold == Hold::Collective) {
-            self.stats.in_flight_bytes += len;
+            self.stats.in_flight_bytes += span.len;
         }
-        self.blocks
-            .extend((detail == Detail::Blocks).then(|| BlockReport {
-                address: start,
-                len,
-                holds: holds.collect(),
-                site: None,
-            }));
-        self.blocks.last_mut()
+        if detail == Detail::Blocks {
+            self.list(span, holds.collect(), None);
+        }
+    }
+
+    pub(crate) fn list<S>(&mut self, span: Span<S>, holds: Vec<Hold>, site: Option<Arc<str>>) {
+        self.blocks.push(BlockReport {
+            address: span.start,
+            len: span.len,
+            holds,
+            site,
+        });
     }
 }
 

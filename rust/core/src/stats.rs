@@ -172,6 +172,18 @@ impl Stats {
         }
     }
 
+    /// Leaves out a pool's share of what is requested, held and reserved.
+    pub(crate) fn take_away(&mut self, pool: &Self) {
+        // Another thread's cache may have reported a free and not yet the allocation.
+        self.requested_bytes = self.requested_bytes.saturating_sub(pool.requested_bytes);
+        self.stream_held_bytes -= pool.stream_held_bytes;
+        self.graph_held_bytes -= pool.graph_held_bytes;
+        self.peer_held_bytes -= pool.peer_held_bytes;
+        self.collective_held_bytes -= pool.collective_held_bytes;
+        self.in_flight_bytes -= pool.in_flight_bytes;
+        self.reserved_bytes.current -= pool.reserved_bytes.current;
+    }
+
     pub(crate) fn reset_peaks(&mut self) {
         self.gauges().into_iter().for_each(Gauge::reset_peak);
         for timing in [&mut self.pin_time, &mut self.unpin_time] {

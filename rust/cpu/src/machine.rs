@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use pinhold_core::driver::{CaptureMode, Context, DriverError, DriverResult, Step};
-use pinhold_os::Mapping;
 use pinhold_os::sync::{lock_anyway, thread_local};
+use pinhold_os::{Mapping, PerProcess};
 use slotmap::{DefaultKey, SlotMap};
 
 use crate::copies::{Copy, Place};
@@ -261,6 +261,9 @@ impl Machine {
 
     fn copy(&self, copy: &Copy) -> Result<(), SimulationError> {
         self.check(copy)?;
+        // Two simulated GPUs may have registered one mapping.
+        static COPYING: PerProcess<Mutex<()>> = PerProcess::new();
+        let _alone = lock_anyway(COPYING.get_or_init(Mutex::default));
         let mut bytes = vec![0; copy.len];
         match &copy.from {
             Place::Device(buffer) => bytes.copy_from_slice(&buffer.bytes()[..copy.len]),

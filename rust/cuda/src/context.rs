@@ -145,7 +145,7 @@ impl Gpus {
         (self.0.iter()).find(|gpu| gpu.primary.get() == Some(&context))
     }
 
-    /// The thread's GPU. A thread that has none borrows one in use, so that a loader thread of
+    /// The thread's GPU. A thread that has none takes one in use, so that a loader thread of
     /// rank 3 makes no context on GPU 0.
     pub fn current(&self) -> DriverResult<&Gpu> {
         let found = match current_device() {

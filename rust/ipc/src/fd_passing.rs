@@ -8,6 +8,7 @@ use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
@@ -50,6 +51,8 @@ struct Listener {
     socket: OwnedFd,
     user: Uid,
     offers: Mutex<Vec<(u64, Arc<Message>)>>,
+    /// With no descriptor left, `accept` fails before it sees that the socket is shut.
+    is_shut: AtomicBool,
 }
 
 /// Serves messages on a thread of its own.
@@ -91,6 +94,7 @@ impl FdServer {
             socket: listener,
             user,
             offers: Mutex::default(),
+            is_shut: false.into(),
         });
         let (served, builder) = (listener.clone(), thread::Builder::new());
         let thread = (builder.name("pinhold-fds".into())).spawn(move || served.serve());
@@ -108,6 +112,7 @@ impl FdServer {
 
 impl Drop for FdServer {
     fn drop(&mut self) {
+        self.listener.is_shut.store(true, SeqCst);
         // This wakes the thread, and makes a forked child's copy of the socket refuse callers too.
         let is_shut = net::shutdown(&self.listener.socket, Shutdown::Both).is_ok();
         if let Some(thread) = self.thread.take().filter(|_| is_shut) {
@@ -124,7 +129,7 @@ impl Drop for Offered {
 
 impl Listener {
     fn serve(&self) {
-        loop {
+        while !self.is_shut.load(SeqCst) {
             match net::accept_with(&self.socket, SocketFlags::CLOEXEC) {
                 Ok(caller) if is_of(self.user, &caller) => _ = self.answer(&caller),
                 Ok(_) | Err(Errno::INTR) => {}

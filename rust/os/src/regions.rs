@@ -119,17 +119,16 @@ pub fn read_in(range: Range<usize>) {
 /// Gives `each` the bytes of `range`, a part at a time. The kernel copies them, so their owner may
 /// be writing them, and an address that cannot be read is an error.
 pub fn read_checked(range: Range<usize>, mut each: impl FnMut(&[u8])) -> io::Result<()> {
-    // A pipe takes this much at once.
-    let (mut chunk, (mut reader, writer)) = ([0; libc::PIPE_BUF], io::pipe()?);
+    let (mut reader, writer) = io::pipe()?;
+    let mut chunk = vec![0; rustix::pipe::fcntl_getpipe_size(&writer).unwrap_or(libc::PIPE_BUF)];
     for start in range.clone().step_by(chunk.len()) {
-        let part = &mut chunk[..libc::PIPE_BUF.min(range.end - start)];
+        let len = chunk.len().min(range.end - start);
         // SAFETY: the kernel checks the addresses, and only reads them.
-        let sent = unsafe { libc::write(writer.as_raw_fd(), start as *const c_void, part.len()) };
-        if sent != part.len() as isize {
+        if unsafe { libc::write(writer.as_raw_fd(), start as *const c_void, len) } != len as isize {
             return Err(io::ErrorKind::InvalidInput.into());
         }
-        reader.read_exact(part)?;
-        each(part);
+        reader.read_exact(&mut chunk[..len])?;
+        each(&chunk[..len]);
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The allocators of one GPU share its memory, and spare each other's captures.
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,9 @@ use pinhold_core::driver::DeviceDriver;
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::{CpuDriver, DeviceBuffer, DeviceCall, Place, SimulatedStream};
 use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
-use pinhold_symm::{Buffer, Directory, Endpoint, RankTable, Wait, rendezvous};
+use pinhold_symm::{
+    Buffer, Channel, Directory, Endpoint, Operation, RankTable, Team, Wait, rendezvous,
+};
 
 const DEVICE: usize = 100 * MIB;
 /// Two of these do not fit.
@@ -97,6 +100,15 @@ impl Rig {
     }
 }
 
+fn pair(endpoint: &Arc<Endpoint>, folder: &Path, rank: usize, size: usize) -> (Buffer, Team) {
+    let (mut never, store) = (|| false, &mut Directory::new(folder).unwrap());
+    let wait = &mut Wait::new(Duration::from_secs(30), &mut never);
+    let (_, team) = RankTable::assemble(endpoint, store, rank, 2, wait).unwrap();
+    let buffer = endpoint.allocate(size).unwrap();
+    rendezvous(&team, buffer.place.address, 512, wait).unwrap();
+    (buffer, team)
+}
+
 fn pairs() -> impl Iterator<Item = (Kind, Kind)> {
     let all = KINDS.into_iter().flat_map(|a| KINDS.map(|b| (a, b)));
     all.filter(|(a, b)| a != b)
@@ -181,14 +193,7 @@ fn a_captured_request_gets_idle_symmetric_memory() {
 fn a_request_waits_for_the_peers_to_let_go_and_to_unmap() {
     let (rig, folder) = (Rig::new(), tempfile::tempdir().unwrap());
     let other = Endpoint::open(Arc::new(rig.gpu.clone()), 0).unwrap();
-    let run = |endpoint: &Arc<Endpoint>, rank| {
-        let (mut never, store) = (|| false, &mut Directory::new(folder.path()).unwrap());
-        let wait = &mut Wait::new(Duration::from_secs(30), &mut never);
-        let (_, team) = RankTable::assemble(endpoint, store, rank, 2, wait).unwrap();
-        let buffer = endpoint.allocate(20 * MIB).unwrap();
-        rendezvous(&team, buffer.place.address, 512, wait).unwrap();
-        (buffer, team)
-    };
+    let run = |endpoint, rank| pair(endpoint, folder.path(), rank, 20 * MIB);
     let (ours, theirs) = std::thread::scope(|scope| {
         let theirs = scope.spawn(|| run(&other, 1));
         (run(&rig.endpoint, 0), theirs.join().unwrap())
@@ -198,7 +203,7 @@ fn a_request_waits_for_the_peers_to_let_go_and_to_unmap() {
 }
 
 #[test]
-fn room_is_made_for_an_allocator_outside_the_budget() {
+fn an_allocator_outside_the_budget_gets_idle_symmetric_memory() {
     let rig = Rig::new();
     let (kept, block) = (
         rig.take(Kind::Symmetric, 10 * MIB),
@@ -207,7 +212,61 @@ fn room_is_made_for_an_allocator_outside_the_budget() {
     let [to, from] = [&block, &kept].map(|it| Place::Host(it.as_ref().unwrap().address()));
     rig.stream.copy(to, from, 8).unwrap();
     drop(block);
-    rig.endpoint.make_room().unwrap();
+    rig.endpoint.release_for_other_allocator().unwrap();
     assert_eq!(rig.free_bytes(), DEVICE - 10 * MIB);
     rig.stream.synchronize().unwrap();
+}
+
+/// Each rank has a device of its own, and a paired buffer of 30 MiB.
+fn two_ranks() -> [(Rig, Buffer, Team); 2] {
+    let folder = tempfile::tempdir().unwrap();
+    let run = |rank| {
+        let rig = Rig::new();
+        let (buffer, team) = pair(&rig.endpoint, folder.path(), rank, 30 * MIB);
+        (rig, buffer, team)
+    };
+    std::thread::scope(|scope| {
+        let theirs = scope.spawn(|| run(1));
+        [run(0), theirs.join().unwrap()]
+    })
+}
+
+#[test]
+fn a_request_waits_for_a_peer_however_long_ago_the_free_was() {
+    let ranks = two_ranks().map(|(rig, buffer, team)| {
+        let (to, from) = (DeviceBuffer::new(vec![0; 8]), buffer.place.address);
+        rig.stream
+            .copy(Place::Device(to), Place::Host(from), 8)
+            .unwrap();
+        (rig, team)
+    });
+    std::thread::sleep(Duration::from_millis(300));
+    ranks
+        .iter()
+        .for_each(|(rig, _)| rig.stream.synchronize().unwrap());
+    assert!(ranks[0].0.take(Kind::Symmetric, 30 * MIB).is_some());
+}
+
+#[test]
+fn an_allocator_outside_the_budget_is_not_kept_behind_a_signal() {
+    let [(ours, buffer, team), (_theirs, _, their_team)] = two_ranks();
+    let (mut never, channel) = (|| false, Channel::Team(0));
+    let wait = &mut Wait::new(Duration::from_secs(30), &mut never);
+    (Operation::Take(1).enqueue(&team, channel, ours.stream.as_ref(), wait)).unwrap();
+    drop(buffer);
+    ours.endpoint.release_for_other_allocator().unwrap();
+    Operation::Put(0)
+        .perform(&their_team, channel, wait)
+        .unwrap();
+    ours.stream.synchronize().unwrap();
+    team.check().unwrap();
+}
+
+#[test]
+fn an_allocator_outside_the_budget_leaves_a_small_cache_alone() {
+    let rig = Rig::new();
+    drop(rig.take(Kind::Symmetric, MIB));
+    let free = rig.free_bytes();
+    rig.endpoint.release_for_other_allocator().unwrap();
+    assert!(rig.free_bytes() == free && free < DEVICE);
 }

@@ -1,7 +1,7 @@
 //! Allocating, which is local: from the arena, then from what has ended, then from a new segment.
 
 use pinhold_core::driver::{Content, DriverError, GRANULE};
-use pinhold_core::parts::{Effort, GRAIN, MOST_ROUNDS, PAGE, capacity_for};
+use pinhold_core::parts::{Effort, GRAIN, LONGEST_WAIT, MOST_ROUNDS, PAGE, capacity_for};
 use pinhold_core::{Bytes, Detail};
 
 use crate::block_table::{OwnSegment, Span, usage};
@@ -32,7 +32,8 @@ pub(crate) fn take(heap: &Heap, size: usize) -> Result<Span> {
         result => Some(result),
     };
     let may_sync = || !heap.table().is_capturing();
-    let waits = (0..MOST_ROUNDS).take_while(|_| may_sync() && heap.wait_for_holds());
+    let longest = || LONGEST_WAIT * u32::from(may_sync());
+    let waits = (0..MOST_ROUNDS).take_while(|_| heap.wait_for_holds(longest()));
     attempt()
         .or_else(|| heap.budget.retry(Effort::NoWait, &mut attempt))
         .or_else(|| waits.filter_map(|_| attempt()).next())

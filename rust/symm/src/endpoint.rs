@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
 
 use pinhold_core::driver::{Content, SharingDriver, StreamRef};
 use pinhold_core::parts::{Effort, MOST_ROUNDS, Reclaim, process_events_briefly};
@@ -17,7 +18,10 @@ use crate::segment::Gpu;
 use crate::wait::Wait;
 use crate::{allocate, background};
 
-const WAIT_SHARE: usize = 8;
+/// Another allocator's misses cost nothing while less than this share of the free memory would come.
+const WORTHWHILE_SHARE: usize = 8;
+/// A stream may wait for a rank that waits for this one's next call.
+const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
 /// One process's symmetric memory on one device. Allocations, views and teams keep it alive, so
 /// any drop order is safe.
@@ -170,25 +174,23 @@ impl Endpoint {
     }
 
     /// Gives memory back for an allocator outside the budget, which is about to ask the driver for
-    /// an unknown amount. It waits only for a share of the free memory that could make a difference.
-    pub fn make_room(&self) -> Result<()> {
-        let heap = self.heap()?;
+    /// an unknown amount. It waits once for each run of frees, and never for long.
+    pub fn release_for_other_allocator(&self) -> Result<()> {
+        let (heap, _relaxed) = (self.heap()?, self.heap.gpu.relaxed());
         let releasable = heap.table().releasable_bytes();
-        if releasable == 0 {
+        let free = || heap.gpu.driver.memory(heap.gpu.device).map(|it| it.free);
+        if releasable == 0 || releasable < free()? / WORTHWHILE_SHARE {
             return Ok(());
         }
-        let _relaxed = heap.gpu.relaxed();
-        let free = || heap.gpu.driver.memory(heap.gpu.device).map(|it| it.free);
-        let before = free()?;
-        let is_worth_a_wait = releasable >= before / WAIT_SHARE && !heap.table().is_capturing();
-        let effort = match is_worth_a_wait {
-            true => Effort::MaySync,
-            false => Effort::NoWait,
-        };
-        for _ in 0..MOST_ROUNDS {
-            if !heap.release_idle(effort) || free()? >= before + releasable {
+        let (goal, started) = (free()? + releasable, Instant::now());
+        let has_released = heap.release_idle(Effort::NoWait);
+        let is_news = heap.has_new_frees.swap(false, SeqCst) || has_released;
+        let left = || BRIEF_WAIT.saturating_sub(started.elapsed());
+        for _ in (0..MOST_ROUNDS).take_while(|_| is_news && !heap.table().is_capturing()) {
+            if free()? >= goal || !heap.wait_for_holds(left()) {
                 break;
             }
+            heap.release_idle(Effort::NoWait);
         }
         Ok(())
     }

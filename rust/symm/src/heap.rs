@@ -1,6 +1,6 @@
 //! An endpoint's shared state, and starting and ending the holds in it.
 
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -25,7 +25,7 @@ use crate::watchdog::Watchdog;
 
 /// How often each rank's background thread ends holds.
 pub(crate) const PERIOD: Duration = Duration::from_millis(20);
-/// After a free or a release, peers get this long to let go and to unmap.
+/// After a release, peers get this long to unmap.
 const PEER_LAG: Duration = PERIOD.saturating_mul(10);
 /// How many control blocks of closed teams may stay pinned until the next trim.
 const MOST_PENDING_UNPINS: usize = 16;
@@ -45,8 +45,10 @@ pub(crate) struct Heap {
     peers: Mutex<Vec<Weak<Peer>>>,
     pub pool: Arc<PoolInfo>,
     pub budget: Budget,
-    /// When a free or a release last gave the peers something to do.
+    /// When a segment was last released.
     last_release: Mutex<Option<Instant>>,
+    /// Since an allocator outside the budget last waited for them.
+    pub has_new_frees: AtomicBool,
     pub is_abandoned: AtomicBool,
 }
 
@@ -74,6 +76,7 @@ impl Heap {
             peers: Mutex::default(),
             pool,
             last_release: Mutex::default(),
+            has_new_frees: false.into(),
             is_abandoned: false.into(),
         });
         add_allocator(&heap, &heap.pool);
@@ -111,7 +114,7 @@ impl Heap {
         self.hold_for_current_context(id);
         let is_urgent = self.table().release(id);
         if is_urgent {
-            *lock(&self.last_release) = Some(Instant::now());
+            self.has_new_frees.store(true, SeqCst);
             self.poll_streams();
         }
     }
@@ -202,28 +205,29 @@ impl Heap {
         released
     }
 
-    /// Waits for the streams that hold freed memory, or else a little for the peers. False if
-    /// neither is of use.
-    pub fn wait_for_holds(&self) -> bool {
+    /// Waits for the streams that hold freed memory, for at most `longest`, or else a little for
+    /// the peers. False if neither is of use.
+    pub fn wait_for_holds(&self, longest: Duration) -> bool {
         let (mut never, mut has_waited) = (|| false, false);
         let mut backoff = Backoff::new(&mut never);
-        while backoff.waited() < LONGEST_WAIT && self.table().will_wait() {
+        while backoff.waited() < longest && self.table().will_wait() {
             let _ = backoff.pause();
             self.poll_streams();
             has_waited = true;
         }
-        let mut last_release = lock(&self.last_release);
         if has_waited {
-            *last_release = Some(Instant::now());
-            return backoff.waited() < LONGEST_WAIT;
+            return backoff.waited() < longest;
         }
-        let is_recent = last_release.is_some_and(|last| last.elapsed() < PEER_LAG);
-        drop(last_release);
-        let awaits_peers = is_recent && !self.peers().is_empty();
+        let awaits_peers = self.table().awaits_peers() || self.peers_may_unmap();
         if awaits_peers {
             thread::sleep(PERIOD);
         }
         awaits_peers
+    }
+
+    fn peers_may_unmap(&self) -> bool {
+        let is_recent = lock(&self.last_release).is_some_and(|last| last.elapsed() < PEER_LAG);
+        is_recent && !self.peers().is_empty()
     }
 
     /// Unpinning waits for all running work, so it is put off while any is known.
@@ -254,7 +258,9 @@ impl Reclaim for Heap {
     fn release_idle(&self, effort: Effort) -> bool {
         let is_releasable = self.table().releasable_bytes() > 0;
         is_releasable && self.release_all_idle() > 0
-            || effort == Effort::MaySync && self.wait_for_holds()
+            || effort == Effort::MaySync
+                && (is_releasable || self.peers_may_unmap())
+                && self.wait_for_holds(LONGEST_WAIT)
     }
 }
 

@@ -299,7 +299,7 @@ struct SymmetricTable {
   Status (*open)(uint32_t device, Option<EndpointRef> *out);
   Status (*include_streams)(EndpointRef endpoint, const size_t *handles, size_t count);
   Status (*allocate)(EndpointRef endpoint, size_t size, Owned *out);
-  Status (*make_room)(EndpointRef endpoint);
+  Status (*release_for_other_allocator)(EndpointRef endpoint);
   Status (*constant)(EndpointRef endpoint, const Address *addresses, size_t count, uint64_t timeout_ms, Owned *out);
   Status (*free)(Box<Buffer> owner);
   Status (*join)(EndpointRef endpoint, TorchStore *store, size_t rank, size_t size, uint64_t timeout_ms, Option<Box<Team>> *out);
@@ -313,4 +313,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x33196be9
+#define PINHOLD_ABI_VERSION 0x0618e777

@@ -171,12 +171,12 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
   }
 
   // torch's own allocator has missed, and is about to ask the driver.
-  void make_room() {
+  void release_for_other_allocator() {
     const int device = c10::impl::getDeviceGuardImpl(c10::kCUDA)->getDevice().index();
     std::unique_lock lock(mutex_);
     if (const auto found = gpus_.find(device); found != gpus_.end()) {
       lock.unlock();
-      table.make_room(found->second.endpoint);
+      table.release_for_other_allocator(found->second.endpoint);
     }
   }
 
@@ -258,10 +258,10 @@ class SymmetricAllocator final : public symm::SymmetricMemoryAllocator {
 // Never deleted: tensors are freed until the process ends.
 const auto& allocator = *new auto(c10::make_intrusive<SymmetricAllocator>());
 
-struct MakeRoom final : c10::FreeMemoryCallback {
+struct ReleaseOnMiss final : c10::FreeMemoryCallback {
   // True would say that torch's cache has gained a block.
   bool Execute() override {
-    quietly([] { allocator->make_room(); });
+    quietly([] { allocator->release_for_other_allocator(); });
     return false;
   }
 };
@@ -281,7 +281,7 @@ PINHOLD_EXPORT const char* pinhold_install_symmetric(
     symm::register_availability(kName, allocator);
     symm::set_backend(kName);
     if (auto* callbacks = c10::FreeCudaMemoryCallbacksRegistry(); !callbacks->Has(kName)) {
-      callbacks->Register(kName, [] { return std::make_unique<MakeRoom>(); });
+      callbacks->Register(kName, [] { return std::make_unique<ReleaseOnMiss>(); });
     }
   });
   return is_set ? nullptr

@@ -284,7 +284,7 @@ table! {
     }
 
     fn open_pool(device: Device, pool: PoolId, hooks: TorchHooks) {
-        shim::TORCHS.get_or_init(|| device.all);
+        shim::TORCH_ALLOCATOR.get_or_init(|| device.all);
         device.heap()?.open_pool(pool, Arc::new(hooks));
     }
 

@@ -121,8 +121,8 @@ table! {
         *out = endpoint.allocate(size)?.into();
     }
 
-    fn make_room(endpoint: EndpointRef) {
-        endpoint.make_room()?;
+    fn release_for_other_allocator(endpoint: EndpointRef) {
+        endpoint.release_for_other_allocator()?;
     }
 
     /// Puts `count` addresses in device memory.

@@ -43,8 +43,10 @@ pub(super) enum Failure {
     Limit,
     PoolLimit,
     SymmetricRegistration,
-    /// The pool's own allocator had no memory.
-    Supplier,
+    /// The pool's own allocator had no memory, which may be for a limit of its own.
+    Supplier {
+        is_device_full: bool,
+    },
     NoPool,
     /// Another request is short.
     MustWait,
@@ -178,7 +180,7 @@ fn check_room(table: &BlockTable, pool: PoolId, len: usize) -> Result<(), Failur
 }
 
 /// No more than this can be had from the driver.
-fn most_available(table: &BlockTable) -> DriverResult<usize> {
+pub(super) fn most_available(table: &BlockTable) -> DriverResult<usize> {
     let (driver, device) = (&table.gpu.driver, table.gpu.device);
     let memory = driver.memory(device)?;
     Ok(match driver.knows_free_memory(device) {

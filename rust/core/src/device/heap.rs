@@ -258,12 +258,12 @@ impl Heap {
     }
 
     /// Offers each later page to every device that can be a peer. Where they may be too many, only
-    /// the peers of `torchs` get it, if there is such a heap to say which ones torch has enabled.
-    pub fn offer_to_peers<'a>(&self, torchs: impl FnOnce() -> Option<&'a Self>) {
+    /// the peers of `torch_heap` get it, if there is such a heap to say which ones torch has enabled.
+    pub fn offer_to_peers<'a>(&self, torch_heap: impl FnOnce() -> Option<&'a Self>) {
         self.offered_to_peers.call_once(|| {
             let mut peers = self.locks.gpu.driver.peers(self.ordinal());
             if peers.len() > MOST_PEERS {
-                let enabled = torchs().map(|heap| heap.table().peers.required.clone());
+                let enabled = torch_heap().map(|heap| heap.table().peers.required.clone());
                 let granted = match enabled {
                     Some(_) => "those that torch has copied to or from",
                     None => "the first, until the driver refuses",

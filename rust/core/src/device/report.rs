@@ -57,7 +57,7 @@ pub(super) fn segments(table: &BlockTable, pool: Option<PoolId>) -> Vec<SegmentI
     segments
 }
 
-/// Parts a run by its blocks, which are in order.
+/// Splits a run by its blocks, which are in order.
 fn block_infos(run: Extent, blocks: &[&Block]) -> Vec<BlockInfo> {
     let info = |len, requested, state| {
         (len > 0).then_some(BlockInfo {

@@ -29,12 +29,22 @@ type Attempt = std::result::Result<Served, Failure>;
 
 /// Whether the device lacks memory, which another allocator may have idle.
 fn is_device_full(attempt: &Attempt) -> bool {
-    matches!(attempt, Err(Failure::DeviceFull | Failure::Supplier))
+    matches!(
+        attempt,
+        Err(Failure::DeviceFull
+            | Failure::Supplier {
+                is_device_full: true
+            })
+    )
 }
 
 /// Whether freeing other memory could help.
 fn is_short(attempt: &Attempt) -> bool {
-    is_device_full(attempt) || matches!(attempt, Err(Failure::Limit | Failure::PoolLimit))
+    use Failure::*;
+    matches!(
+        attempt,
+        Err(DeviceFull | Supplier { .. } | Limit | PoolLimit)
+    )
 }
 
 /// Changes whenever a block loses its owner or its last hold.
@@ -92,7 +102,7 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
     // Synchronize, release all idle memory, and have the others do the same.
     if is_short(&result) && request.may_sync() {
         locks.table.lock().stats.retries += 1;
-        result = request.make_room()?;
+        result = request.release_and_retry()?;
         request.ask_others(&mut result, Effort::MaySync)?;
     }
     // Use the pools that offer their free ranges.
@@ -168,7 +178,12 @@ impl<'a> Request<'a> {
             let address = supply_aligned(&**supplier, len, stream);
             table = locks.table.lock();
             table.pools[pool].pending_bytes -= len;
-            supplied = Some(address?.ok_or(Failure::Supplier)?);
+            let Some(address) = address? else {
+                // The supplier may round up.
+                let is_device_full = growth::most_available(&table)? < 2 * len;
+                return Err(Failure::Supplier { is_device_full });
+            };
+            supplied = Some(address);
         }
         // A trim may have closed the cache while the supplier ran.
         let cache = match table.open_cache(pool, size, on) {
@@ -211,7 +226,7 @@ impl<'a> Request<'a> {
         let retry = || {
             let attempt = match effort {
                 Effort::NoWait => Ok(self.lock_shortage().attempt(Need::Urgent)),
-                Effort::MaySync => self.make_room(),
+                Effort::MaySync => self.release_and_retry(),
             };
             self.shortage = None;
             Some(attempt).filter(|attempt| !attempt.as_ref().is_ok_and(is_device_full))
@@ -224,16 +239,16 @@ impl<'a> Request<'a> {
 
     /// Waits and releases, for as long as blocks come free. No other request is served meanwhile,
     /// so there is an end to that.
-    fn make_room(&mut self) -> Result<Attempt> {
+    fn release_and_retry(&mut self) -> Result<Attempt> {
         let (locks, mut restarts) = (self.locks, 0);
         loop {
-            let before = self.hold_others_back();
+            let before = self.block_other_requests();
             release::trim(locks, || self.shortage = None)?;
             if locks.budget.is_capturing() {
                 self.wait_for_recorded_streams()?;
             }
             restarts += usize::from(self.shortage.is_none());
-            self.hold_others_back();
+            self.block_other_requests();
             let result = self.attempt(Need::Urgent);
             restarts += usize::from(self.shortage.is_none());
             let table = locks.table.lock();
@@ -245,7 +260,7 @@ impl<'a> Request<'a> {
     }
 
     /// Returns the progress so far.
-    fn hold_others_back(&mut self) -> i64 {
+    fn block_other_requests(&mut self) -> i64 {
         let mut table = self.lock_shortage().locks.table.lock();
         table.is_short = true;
         progress(&table)
@@ -311,7 +326,7 @@ impl<'a> Request<'a> {
                 "The pool {name:?} has a symmetric registration, so it cannot grow past its {has}: \
                  allocate all that it needs before registering it"
             ),
-            Failure::Supplier => format!("The allocator of {name} refused"),
+            Failure::Supplier { .. } => format!("The allocator of {name} refused"),
         };
         table.stats.ooms += 1;
         let all = table.stats.all;

@@ -49,7 +49,7 @@ pub trait Driver: Send + Sync {
     /// [`register_in_place`](Self::register_in_place).
     ///
     /// # Safety
-    /// Until they are unregistered, the bytes stay mapped, and none is borrowed while a copy uses it.
+    /// Until they are unregistered, the bytes stay mapped, and none is borrowed while GPU work uses it.
     #[allow(unsafe_code, deprecated)]
     unsafe fn register_range(
         &self,

@@ -58,24 +58,31 @@ impl Holds {
 
 /// Bytes, by their primary hold.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct BytesByHold([usize; Hold::Collective as usize + 1]);
+pub(crate) struct BytesByHold {
+    by_primary: [usize; Hold::Collective as usize + 1],
+    /// Those that a collective holds, whatever else does.
+    pub in_flight: usize,
+}
 
 impl BytesByHold {
     pub fn of(&self, hold: Hold) -> usize {
-        self.0[hold as usize]
+        self.by_primary[hold as usize]
     }
 
     pub fn total(&self) -> usize {
-        self.0.iter().sum()
+        self.by_primary.iter().sum()
     }
 
-    /// Moves `len` bytes from one hold to another. Those under `None` are not counted.
-    pub fn shift(&mut self, len: usize, from: Option<Hold>, to: Option<Hold>) {
-        if let Some(from) = from {
-            self.0[from as usize] -= len;
+    /// Counts a change in what holds `len` bytes.
+    #[inline]
+    pub fn shift(&mut self, len: usize, from: Holds, to: Holds) {
+        if let Some(from) = from.primary() {
+            self.by_primary[from as usize] -= len;
         }
-        if let Some(to) = to {
-            self.0[to as usize] += len;
+        if let Some(to) = to.primary() {
+            self.by_primary[to as usize] += len;
         }
+        self.in_flight += usize::from(to.collectives > 0) * len;
+        self.in_flight -= usize::from(from.collectives > 0) * len;
     }
 }

@@ -121,7 +121,7 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         let Some(block) = self.0.take() else { return };
         if !block.process.is_current() {
-            return disown(block);
+            return drop_inherited(block);
         }
         if history::is_on() {
             note_free(&block);
@@ -137,13 +137,13 @@ impl Drop for Allocation {
 fn free(block: Block) {
     match Heap::push_cached_with_room(block) {
         Ok(()) => {}
-        Err(block) if block.extra.is_some() => free_unusual(block),
+        Err(block) if block.extra.is_some() => free_shared_or_in_place(block),
         Err(block) => streams::free(&block),
     }
 }
 
 #[cold]
-fn free_unusual(mut block: Block) {
+fn free_shared_or_in_place(mut block: Block) {
     match block.extra.take().map(|extra| *extra) {
         Some(Extra::Exported(id, own)) => {
             let heap = &block.heap;
@@ -170,7 +170,7 @@ fn note_free(block: &Block) {
 
 /// In a forked child the bytes and the block table are the parent's, but what is extra is its own.
 #[cold]
-fn disown(mut block: Block) {
+fn drop_inherited(mut block: Block) {
     block.extra = None;
     std::mem::forget(block);
 }

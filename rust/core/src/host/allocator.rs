@@ -111,7 +111,7 @@ impl HostAllocator {
     ///
     /// # Safety
     /// The bytes stay mapped, on the same pages, until `keep_alive` is dropped. That may be on any
-    /// thread, and must not call the allocator.
+    /// thread, and must not call the allocator. None is borrowed while GPU work uses it.
     #[allow(unsafe_code)]
     pub unsafe fn register(
         &self,

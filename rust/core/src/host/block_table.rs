@@ -91,7 +91,7 @@ pub(super) struct BlockTable {
     /// Idle bytes that only graphs' pools may use.
     pub private_idle: usize,
     pub usage: Usage,
-    /// What is pinned and in flight. [`report::stats`](super::report::stats) fills in the rest.
+    /// What is pinned. [`report::stats`](super::report::stats) fills in the rest.
     pub stats: Stats,
     /// The default pool's share of those stats: what is reserved and active, and the allocations.
     pub default_stats: Stats,
@@ -157,7 +157,7 @@ impl BlockTable {
         if !span.segment.is_null() {
             self.by_address.insert(span.start, id);
         }
-        self.bytes.shift(span.len, None, Some(Hold::Owner));
+        self.bytes.shift(span.len, Holds::NONE, Holds::OWNER);
         self.usage.allocated(size, span.len);
         self.period.peak_taken = self.period.peak_taken.max(self.taken());
         (id, span.start, state)
@@ -168,8 +168,9 @@ impl BlockTable {
         if let Some(pool) = self.pools.get(origin.pool) {
             let len = self.records[id].span.len;
             pool.active.add(len);
-            pool.memory.bytes.shift(len, None, Some(Hold::Owner));
+            pool.memory.bytes.shift(len, Holds::NONE, Holds::OWNER);
             pool.memory.owned.insert(id);
+            pool.memory.requested += origin.size;
         }
         self.uncacheable(id).origin = Some(Box::new(origin));
     }
@@ -200,7 +201,7 @@ impl BlockTable {
 
     /// Takes back a block whose free a cache has counted already. A stream may still hold it.
     pub fn take_back_cached(&mut self, id: BlockId, streams: u32) {
-        self.change(id, |holds| (*holds, holds.streams) = (Holds::NONE, streams));
+        self.change(id, |it| (it.owners, it.streams) = (0, it.streams + streams));
     }
 
     fn change_and_count(&mut self, id: BlockId, change: impl FnOnce(&mut Holds)) {
@@ -215,17 +216,14 @@ impl BlockTable {
         let record = &mut self.records[id];
         let before = record.holds;
         change(&mut record.holds);
-        let (after, span, pool) = (record.holds, record.span, record.pool());
-        let (from, to) = (before.primary(), after.primary());
-        self.bytes.shift(span.len, from, to);
-        self.stats.in_flight_bytes += usize::from(after.collectives > 0) * span.len;
-        self.stats.in_flight_bytes -= usize::from(before.collectives > 0) * span.len;
-        if pool != PoolId::DEFAULT {
-            self.change_in_pool(id, pool, from, to);
-        } else if to.is_none() && !record.is_in_place() {
+        let (after, span) = (record.holds, record.span);
+        self.bytes.shift(span.len, before, after);
+        if record.pool() != PoolId::DEFAULT {
+            self.change_in_pool(id, before, after);
+        } else if after.is_empty() && !record.is_in_place() {
             self.segments.give(span);
         }
-        let record = to.is_none().then(|| self.records.remove(id))??;
+        let record = after.is_empty().then(|| self.records.remove(id))??;
         match record.is_in_place() {
             true => self.registered.end(span.start),
             false => self.by_address.remove(span.start),
@@ -238,19 +236,14 @@ impl BlockTable {
     }
 
     #[inline(never)]
-    fn change_in_pool(
-        &mut self,
-        id: BlockId,
-        pool_id: PoolId,
-        from: Option<Hold>,
-        to: Option<Hold>,
-    ) {
-        let (pool, span) = (&mut self.pools[pool_id], self.records[id].span);
-        pool.memory.bytes.shift(span.len, from, to);
-        if to != Some(Hold::Owner) {
-            pool.memory.owned.remove(&id);
+    fn change_in_pool(&mut self, id: BlockId, before: Holds, after: Holds) {
+        let (record, pool_id) = (&self.records[id], self.records[id].pool());
+        let (pool, span) = (&mut self.pools[pool_id], record.span);
+        pool.memory.bytes.shift(span.len, before, after);
+        if !after.is_owned() && pool.memory.owned.remove(&id) {
+            pool.memory.requested -= record.origin.as_ref().map_or(0, |it| it.size);
         }
-        if to.is_none() {
+        if after.is_empty() {
             pool.active.remove(span.len);
             pool.memory.idle.get_or_insert_default().give(span);
             self.private_idle += usize::from(pool.is_private()) * span.len;

@@ -18,6 +18,8 @@ pub(super) struct HostPool {
     /// Of its blocks.
     pub bytes: BytesByHold,
     pub owned: FxHashSet<BlockId>,
+    /// Of those, as they were asked for.
+    pub requested: usize,
     /// Made on first need, since most graphs' pools stay empty.
     pub idle: Option<Box<Arena<SegmentId>>>,
 }

@@ -2,7 +2,7 @@
 
 use super::block_table::BlockTable;
 use super::owner_state::OwnerState;
-use crate::holds::BytesByHold;
+use crate::holds::{BytesByHold, Holds};
 use crate::report::{Detail, PoolUsage, UsageByPool};
 use crate::stats::Stats;
 use crate::types::{Hold, PoolId};
@@ -17,46 +17,68 @@ pub(super) fn stats(table: &mut BlockTable, reset: impl FnOnce(&mut Stats)) -> S
     *peak = (*peak).max(counted.active_bytes.peak);
     reset(counted);
 
-    let mut stats = *counted;
-    stats.requested_bytes = usage.requested.max(0) as usize;
-    stats.add_held(Hold::Graph, table.private_idle);
+    let requested = usage.requested.max(0) as usize;
+    with_holds(*counted, requested, table.bytes, table.private_idle)
+}
+
+fn with_holds(mut stats: Stats, requested: usize, bytes: BytesByHold, private: usize) -> Stats {
+    (stats.requested_bytes, stats.in_flight_bytes) = (requested, bytes.in_flight);
+    stats.add_held(Hold::Graph, private);
     for hold in [Hold::Graph, Hold::Collective, Hold::Peer, Hold::Stream] {
-        stats.add_held(hold, table.bytes.of(hold));
+        stats.add_held(hold, bytes.of(hold));
     }
     stats
 }
 
+/// It visits no block, unless `detail` has them listed.
 pub(super) fn usage(table: &mut BlockTable, detail: Detail) -> UsageByPool {
     let (whole, mut all) = (stats(table, |_| {}), table.pools.usage());
-    let default = &mut table.default_stats;
-    let others: i64 = table.pools.iter().map(|pool| pool.reserved.current).sum();
-    (default.reserved_bytes).set((whole.reserved_bytes.current - others) as usize);
-    let mut default = PoolUsage::new(*default);
+    // The default pool has what the others do not.
+    let mut default = with_holds(
+        table.default_stats,
+        whole.requested_bytes,
+        table.bytes,
+        table.private_idle,
+    );
+    default.reserved_bytes.current = whole.reserved_bytes.current;
+    for pool in table.pools.iter() {
+        let (its, memory) = (
+            &mut all.entry(pool.info.id).or_default().stats,
+            &pool.memory,
+        );
+        let idle = (pool.reserved.current - pool.active.current) as usize;
+        *its = with_holds(
+            *its,
+            memory.requested,
+            memory.bytes,
+            usize::from(pool.is_private()) * idle,
+        );
+        default.take_away(its);
+    }
+    let reserved = &mut default.reserved_bytes;
+    reserved.peak = reserved.peak.max(reserved.current);
+    table.default_stats.reserved_bytes.peak = reserved.peak;
     // Caches count blocks of all pools together, so with other pools this is an upper bound.
-    let peak = &mut default.stats.active_bytes.peak;
-    *peak = (*peak).min(default.stats.reserved_bytes.peak);
+    default.active_bytes.peak = default.active_bytes.peak.min(reserved.peak);
+    all.insert(PoolId::DEFAULT, PoolUsage::new(default));
+    if detail == Detail::Blocks {
+        list_blocks(table, &mut all);
+    }
+    all
+}
 
+fn list_blocks(table: &BlockTable, all: &mut UsageByPool) {
     for record in table.records.values() {
         let is_cached = record.holds.is_owned() && record.state.get() == OwnerState::Unowned;
-        let usage = all.get_mut(&record.pool()).unwrap_or(&mut default);
-        let size = record.origin.as_ref().map_or(0, |origin| origin.size);
-        if !is_cached
-            && let Some(block) = usage.count(detail, record.span, size, record.holds.kinds())
-        {
-            block.site = record.site();
+        if !is_cached {
+            let usage = all.entry(record.pool()).or_default();
+            usage.list(record.span, record.holds.kinds().collect(), record.site());
         }
     }
     for pool in table.pools.iter().filter(|pool| pool.is_private()) {
         let usage = all.entry(pool.info.id).or_default();
-        for range in pool.memory.idle_ranges() {
-            usage.count(detail, range, 0, std::iter::once(Hold::Graph));
-        }
+        (pool.memory.idle_ranges()).for_each(|range| usage.list(range, vec![Hold::Graph], None));
     }
-    // Another thread's cache may have reported a free and not yet the allocation.
-    let others = all.values().map(|usage| usage.stats.requested_bytes).sum();
-    default.stats.requested_bytes = whole.requested_bytes.saturating_sub(others);
-    all.insert(PoolId::DEFAULT, default);
-    all
 }
 
 /// Panics unless every pinned byte is in one block or one free range, and the counters agree.
@@ -65,7 +87,7 @@ pub(super) fn check(table: &BlockTable) {
         let mut bytes = BytesByHold::default();
         for record in table.records.values() {
             if pool.is_none_or(|pool| pool == record.pool()) {
-                bytes.shift(record.span.len, None, record.holds.primary());
+                bytes.shift(record.span.len, Holds::NONE, record.holds);
             }
         }
         bytes

@@ -94,7 +94,7 @@ pub(super) fn retry<T>(
             Ok(served) => return Ok(served),
             Err(shortage) => shortage,
         };
-        if is_hopeless(heap, capacity, &shortage) || backoff.waited() > LONGEST_WAIT {
+        if cannot_succeed(heap, capacity, &shortage) || backoff.waited() > LONGEST_WAIT {
             return Err(heap.failure(size, shortage));
         }
         // A refused pin is a change too, but no reason to try again.
@@ -113,7 +113,7 @@ pub(super) fn retry<T>(
 }
 
 /// Whether neither releasing nor waiting could make room, so that the request can fail quickly.
-fn is_hopeless(heap: &Heap, capacity: usize, shortage: &Shortage) -> bool {
+fn cannot_succeed(heap: &Heap, capacity: usize, shortage: &Shortage) -> bool {
     let table = heap.table.lock();
     let needed = table.taken_for_good().saturating_add(capacity);
     match shortage {

@@ -69,3 +69,25 @@ fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
     });
     assert!(all_are(&copier.finish(2 * MIB), 1));
 }
+
+#[test]
+fn a_record_that_races_with_a_free_to_the_threads_cache_harms_nothing() {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    let ((gpu, host), address) = (crate::open(None), AtomicUsize::new(0));
+    let _keeps_the_segment = host.allocate(512 << 10).unwrap();
+    std::thread::scope(|scope| {
+        let freeing = scope.spawn(|| {
+            for round in 0..200_000 {
+                address.store(host.allocate(256).unwrap().as_ptr() as usize, Relaxed);
+                if round % 20 == 0 {
+                    host.trim().unwrap();
+                }
+            }
+        });
+        let (stream, covers) = (gpu.stream(), pinhold_core::Covers::Queued);
+        while !freeing.is_finished() {
+            (host.record_stream(address.load(Relaxed), stream.as_ref(), covers)).unwrap();
+        }
+    });
+    host.check_invariants();
+}

@@ -267,6 +267,10 @@ impl BlockTable {
         self.awaiting = awaiting;
     }
 
+    pub fn awaits_peers(&self) -> bool {
+        !self.awaiting.is_empty()
+    }
+
     /// Whether this process is done with everything. Peers have mappings of their own.
     pub fn is_unused(&self) -> bool {
         self.entries.values().all(|entry| entry.holds.is_empty())
