@@ -76,10 +76,9 @@ class HostAllocator:
         `multiprocessing` sends a `shared` one to another process with no copy. Its bytes are then
         held until that process has let go of them, or has died.
         """
-        if not shared:
-            return self._native.allocate(parse_size(nbytes, "nbytes"))
-        register_reducer()
-        return self._native.allocate_shared(parse_size(nbytes, "nbytes"))
+        if shared:
+            register_reducer()
+        return self._native.allocate(parse_size(nbytes, "nbytes"), bool(shared))
 
     def register(self, obj: object) -> _native.Buffer:
         """Pins an array, a CPU tensor, a `SharedMemory` or any other buffer where it lies.

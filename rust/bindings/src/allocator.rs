@@ -35,18 +35,13 @@ impl Allocator {
         self.0.connected_backend()
     }
 
-    fn allocate<'py>(slf: &Bound<'py, Self>, size: usize) -> PyResult<Bound<'py, Buffer>> {
+    fn allocate(slf: &Bound<'_, Self>, size: usize, shared: bool) -> PyResult<Py<Buffer>> {
         let core = &slf.get().0;
-        let allocation = interruptible(slf.py(), |interrupt| {
-            core.allocate_or_interrupt(size, interrupt)
+        let allocation = interruptible(slf.py(), |stop| match shared {
+            true => core.allocate_shared(size, stop),
+            false => core.allocate_or_interrupt(size, stop),
         })?;
-        Buffer::new(slf.as_any(), allocation, false)
-    }
-
-    fn allocate_shared<'py>(slf: &Bound<'py, Self>, size: usize) -> PyResult<Bound<'py, Buffer>> {
-        let core = &slf.get().0;
-        let allocation = interruptible(slf.py(), |stop| core.allocate_shared(size, stop))?;
-        Buffer::new(slf.as_any(), allocation, false)
+        Buffer::new(slf.as_any(), allocation, false).map(Bound::unbind)
     }
 
     /// `keep_alive` must keep the bytes where they are.

@@ -2,7 +2,8 @@
 
 use cudarc::driver::sys::{CUcontext, CUevent, CUresult};
 use pinhold_core::driver::{
-    CurrentContext, DeviceDriver, DriverError, DriverResult, Event, Memory, PageHandle, Stream,
+    CurrentContext, DeviceDriver, DriverError, DriverResult, Event, GRANULE, Memory, PageHandle,
+    Stream,
 };
 
 use crate::context::{Gpu, inside};
@@ -13,9 +14,9 @@ use crate::library::{call, check};
 use crate::pages::{self, PageKind};
 use crate::symbols::raw_call;
 
-pub(crate) fn create_page(gpu: &Gpu, len: usize) -> DriverResult<PageHandle> {
+pub(crate) fn create_page(driver: &CudaDriver, gpu: &Gpu, len: usize) -> DriverResult<PageHandle> {
     inside(gpu.primary()?, || {
-        let best = || PageKind::best_for(gpu.handle, &gpu.device.name);
+        let best = || PageKind::best_for(driver, gpu.handle, &gpu.device.name);
         let kind = gpu.page_kind.get().copied().map_or_else(best, Ok)?;
         gpu.page_kind.get_or_init(|| kind).create(len)
     })
@@ -70,17 +71,21 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn reserve_addresses(&self, len: usize) -> DriverResult<usize> {
-        pages::reserve_addresses(len)
+        let mut address = 0;
+        // SAFETY: the pointer is to a live local.
+        unsafe { call!(cuMemAddressReserve(&mut address, len, GRANULE, 0, 0)) }?;
+        Ok(address as usize)
     }
 
     fn free_addresses(&self, address: usize, len: usize) -> DriverResult<()> {
-        pages::free_addresses(address, len)
+        // SAFETY: the driver checks that this is a reservation.
+        unsafe { call!(cuMemAddressFree(address as u64, len)) }
     }
 
     fn create_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
         let gpu = self.gpus.get(device)?;
         keep_a_byte(gpu);
-        create_page(gpu, len)
+        create_page(self, gpu, len)
     }
 
     fn release_page(&self, page: PageHandle) -> DriverResult<()> {
@@ -88,7 +93,9 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn map(&self, page: &PageHandle, address: usize, len: usize) -> DriverResult<()> {
-        pages::map(page, address, len)
+        let page = PAGES.get(page.0 as usize)?;
+        // SAFETY: the page is live, and the driver checks that the addresses are reserved and vacant.
+        unsafe { call!(cuMemMap(address as u64, len, 0, page.0 as u64, 0)) }
     }
 
     fn grant(&self, device: u32, address: usize, len: usize) -> DriverResult<()> {
@@ -96,7 +103,8 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn unmap(&self, address: usize, len: usize) -> DriverResult<()> {
-        pages::unmap(address, len)
+        // SAFETY: the driver checks that this is a mapping, and the host has no reference into it.
+        unsafe { call!(cuMemUnmap(address as u64, len)) }
     }
 
     fn is_idle(&self, stream: Stream) -> DriverResult<bool> {

@@ -1,11 +1,11 @@
-//! The kind of page that a GPU gets, and the calls that create and map one.
+//! The kind of page that a GPU gets, and the calls that create one and grant access to it.
 
 use cudarc::driver::sys::{
     CUdevice, CUdevice_attribute, CUmemAccess_flags, CUmemAccessDesc,
     CUmemAllocationGranularity_flags, CUmemAllocationProp, CUmemAllocationType, CUmemLocation,
     CUmemLocationType,
 };
-use pinhold_core::driver::{DriverError, DriverResult, GRANULE, PageHandle};
+use pinhold_core::driver::{DeviceDriver, DriverError, DriverResult, GRANULE, PageHandle};
 
 use crate::handles::PAGES;
 use crate::library::{attribute, call};
@@ -49,7 +49,7 @@ impl Location {
 
 impl PageKind {
     /// What NCCL's own allocator asks for, as far as the device has it.
-    pub fn best_for(device: CUdevice, name: &str) -> DriverResult<Self> {
+    pub fn best_for(driver: &dyn DeviceDriver, device: CUdevice, name: &str) -> DriverResult<Self> {
         use CUdevice_attribute::*;
         let has = |which| attribute(device, which) == Some(1);
         let mut kind = PageKind {
@@ -75,7 +75,7 @@ impl PageKind {
             )));
         }
         // WSL offers RDMA pages that it cannot map.
-        if kind.rdma != 0 && !kind.is_usable()? {
+        if kind.rdma != 0 && !kind.is_usable(driver)? {
             kind.rdma = 0;
         }
         // A device says that it has fabric handles even where the process may not make one.
@@ -84,22 +84,22 @@ impl PageKind {
             handle_types,
             ..kind
         };
-        if has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) && with_fabric.is_usable()? {
+        if has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED) && with_fabric.is_usable(driver)? {
             kind = with_fabric;
         }
         Ok(kind)
     }
 
     /// Creates, maps and grants one page. Only a lack of memory is an error.
-    fn is_usable(&self) -> DriverResult<bool> {
-        let address = reserve_addresses(GRANULE)?;
+    fn is_usable(&self, driver: &dyn DeviceDriver) -> DriverResult<bool> {
+        let address = driver.reserve_addresses(GRANULE)?;
         let trial = self.create(GRANULE).and_then(|page| {
-            let granted = map(&page, address, GRANULE).and_then(|()| {
-                grant(self.location.1, address, GRANULE).and(unmap(address, GRANULE))
+            let granted = driver.map(&page, address, GRANULE).and_then(|()| {
+                grant(self.location.1, address, GRANULE).and(driver.unmap(address, GRANULE))
             });
             granted.and(PAGES.remove(page.0 as usize))
         });
-        let _ = free_addresses(address, GRANULE);
+        let _ = driver.free_addresses(address, GRANULE);
         match trial {
             Err(error) if error.out_of_memory => Err(error),
             other => Ok(other.is_ok()),
@@ -114,32 +114,9 @@ impl PageKind {
     }
 }
 
-pub(crate) fn reserve_addresses(len: usize) -> DriverResult<usize> {
-    let mut address = 0;
-    // SAFETY: the pointer is to a live local.
-    unsafe { call!(cuMemAddressReserve(&mut address, len, GRANULE, 0, 0)) }?;
-    Ok(address as usize)
-}
-
-pub(crate) fn free_addresses(address: usize, len: usize) -> DriverResult<()> {
-    // SAFETY: the driver checks that this is a reservation.
-    unsafe { call!(cuMemAddressFree(address as u64, len)) }
-}
-
-pub(crate) fn map(page: &PageHandle, address: usize, len: usize) -> DriverResult<()> {
-    let page = PAGES.get(page.0 as usize)?;
-    // SAFETY: the page is live, and the driver checks that the addresses are reserved and vacant.
-    unsafe { call!(cuMemMap(address as u64, len, 0, page.0 as u64, 0)) }
-}
-
 pub(crate) fn grant(device: CUdevice, address: usize, len: usize) -> DriverResult<()> {
     let flags = CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     let access: *const Access = &Access(Location::of(device), flags);
     // SAFETY: the pointer is to a live local with the driver's layout.
     unsafe { call!(cuMemSetAccess(address as u64, len, access.cast(), 1)) }
-}
-
-pub(crate) fn unmap(address: usize, len: usize) -> DriverResult<()> {
-    // SAFETY: the driver checks that this is a mapping, and the host has no reference into it.
-    unsafe { call!(cuMemUnmap(address as u64, len)) }
 }

@@ -99,7 +99,7 @@ impl SharingDriver for CudaDriver {
     }
 
     fn create_shared_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
-        create_page(self.gpus.get(device)?, len)
+        create_page(self, self.gpus.get(device)?, len)
     }
 
     fn export_page(&self, device: u32, page: &PageHandle) -> DriverResult<OwnedFd> {

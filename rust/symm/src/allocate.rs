@@ -7,6 +7,7 @@ use pinhold_core::{Bytes, Detail};
 use crate::block_table::{OwnSegment, Span, usage};
 use crate::error::{Error, Result};
 use crate::heap::Heap;
+use crate::release::{release_idle_segments, wait_for_holds};
 use crate::segment::Segment;
 use crate::wait::Wait;
 
@@ -33,7 +34,7 @@ pub(crate) fn take(heap: &Heap, size: usize) -> Result<Span> {
     };
     let may_sync = || !heap.table().is_capturing();
     let longest = || LONGEST_WAIT * u32::from(may_sync());
-    let waits = (0..MOST_ROUNDS).take_while(|_| heap.wait_for_holds(longest()));
+    let waits = (0..MOST_ROUNDS).take_while(|_| wait_for_holds(heap, longest()));
     attempt()
         .or_else(|| heap.budget.retry(Effort::NoWait, &mut attempt))
         .or_else(|| waits.filter_map(|_| attempt()).next())
@@ -53,7 +54,7 @@ fn take_or_grow(heap: &Heap, capacity: usize) -> Result<Span> {
     }
     // They are too small for the request, and the new one will serve their sizes too. So they go
     // first, and sizes that keep rising leave none behind.
-    heap.release_idle_segments();
+    release_idle_segments(heap);
     let [least, most] = SHARED_SEGMENT;
     let shared = (heap.table().segments.reserved() / 2).clamp(least, most);
     let is_alone = capacity > shared / 4;

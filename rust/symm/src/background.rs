@@ -9,7 +9,8 @@ use pinhold_ipc::Doing;
 use pinhold_os::unless_exiting;
 
 use crate::error::Result;
-use crate::heap::{Heap, PERIOD};
+use crate::heap::Heap;
+use crate::release::PERIOD;
 
 pub(crate) fn start(heap: Arc<Heap>) -> Result<JoinHandle<()>> {
     let run = move || {

@@ -4,24 +4,21 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
-use std::time::{Duration, Instant};
 
-use pinhold_core::driver::{Content, SharingDriver, StreamRef};
-use pinhold_core::parts::{Effort, MOST_ROUNDS, Reclaim, process_events_briefly};
-use pinhold_core::{Detail, Stats, history};
+use pinhold_core::driver::{Capture, Content, Driver, SharingDriver, StreamRef};
+use pinhold_core::parts::{
+    Allocator, AllocatorInfo, HoldTracker, Keys, UsageByPool, process_events_briefly,
+};
+use pinhold_core::{Covers, Detail, Hazard, PoolId, Stats, history};
 use pinhold_os::Process;
+use slotmap::{Key, KeyData};
 
 use crate::block_table::{Id, Place, usage};
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::segment::Gpu;
 use crate::wait::Wait;
-use crate::{allocate, background};
-
-/// Another allocator's misses cost nothing while less than this share of the free memory would come.
-const WORTHWHILE_SHARE: usize = 8;
-/// A stream may wait for a rank that waits for this one's next call.
-const BRIEF_WAIT: Duration = Duration::from_secs(1);
+use crate::{allocate, background, release};
 
 /// One process's symmetric memory on one device. Allocations, views and teams keep it alive, so
 /// any drop order is safe.
@@ -170,29 +167,13 @@ impl Endpoint {
     /// Gives idle segments back, and returns their bytes. If a team has been closed, this also
     /// unpins its control block, which waits for running kernels.
     pub fn trim(&self) -> Result<usize> {
-        Ok(self.heap()?.trim())
+        Ok(release::trim(self.heap()?))
     }
 
     /// Gives memory back for an allocator outside the budget, which is about to ask the driver for
     /// an unknown amount. It waits once for each run of frees, and never for long.
     pub fn release_for_other_allocator(&self) -> Result<()> {
-        let (heap, _relaxed) = (self.heap()?, self.heap.gpu.relaxed());
-        let releasable = heap.table().releasable_bytes();
-        let free = || heap.gpu.driver.memory(heap.gpu.device).map(|it| it.free);
-        if releasable == 0 || releasable < free()? / WORTHWHILE_SHARE {
-            return Ok(());
-        }
-        let (goal, started) = (free()? + releasable, Instant::now());
-        let has_released = heap.release_idle(Effort::NoWait);
-        let is_news = heap.has_new_frees.swap(false, SeqCst) || has_released;
-        let left = || BRIEF_WAIT.saturating_sub(started.elapsed());
-        for _ in (0..MOST_ROUNDS).take_while(|_| is_news && !heap.table().is_capturing()) {
-            if free()? >= goal || !heap.wait_for_holds(left()) {
-                break;
-            }
-            heap.release_idle(Effort::NoWait);
-        }
-        Ok(())
+        release::for_other_allocator(self.heap()?)
     }
 }
 
@@ -204,5 +185,59 @@ impl Drop for Endpoint {
             // Its reference to the heap is never dropped either.
             Err(_) => std::mem::forget(background),
         }
+    }
+}
+
+impl Allocator for Heap {
+    fn info(&self) -> &AllocatorInfo {
+        &self.pool.allocator
+    }
+
+    fn usage(&self, detail: Detail) -> UsageByPool {
+        UsageByPool::from_iter([(PoolId::DEFAULT, usage(&self.table(), detail))])
+    }
+
+    fn has_events_to_process(&self) -> Option<&dyn Driver> {
+        Some(&*self.gpu.driver)
+    }
+
+    fn process_events(&self) {
+        self.peers().iter().for_each(|peer| peer.liveness.poll());
+        self.poll();
+    }
+
+    fn trim_pool(&self, _: PoolId) -> pinhold_core::Result<usize> {
+        Ok(release::trim(self))
+    }
+
+    /// Holds until the free are torch's, for its pinned memory.
+    fn record(&self, address: usize, on: StreamRef, covers: Covers) -> pinhold_core::Result<bool> {
+        Ok(matches!(covers, Covers::Queued | Covers::Captured) && self.record_at(address, on)?)
+    }
+
+    /// Nothing tells which addresses a graph's kernels use, so it holds all that they could have.
+    fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
+        if let Ok(stream) = self.gpu.driver.resolve(stream)
+            && let Ok(Capture::Active(_)) = self.gpu.driver.capture(stream)
+        {
+            let _ = self.hold(stream, |table| table.reachable_by_capture());
+        }
+        Vec::new()
+    }
+
+    fn hold_for_collective(&self, address: usize) -> Keys<u64> {
+        let mut table = self.table();
+        let ids = table.users_of(address);
+        ids.iter().for_each(|&id| table.hold_for_collective(id));
+        ids.iter().map(|id| id.data().as_ffi()).collect()
+    }
+
+    fn end_collective(&self, key: u64, waiter: Option<StreamRef>) -> pinhold_core::Result<()> {
+        let id = Id::from(KeyData::from_ffi(key));
+        if let Some(stream) = waiter {
+            self.hold(self.gpu.driver.resolve(stream)?, |_| [id].into())?;
+        }
+        self.table().end_collective(id, None);
+        Ok(())
     }
 }

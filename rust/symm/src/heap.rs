@@ -2,35 +2,20 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use pinhold_core::driver::{Capture, CurrentContext, Driver, Stream, StreamRef};
-use pinhold_core::parts::{
-    Allocator, AllocatorInfo, Backoff, Budget, Effort, HoldTracker, Keys, LONGEST_WAIT, PoolInfo,
-    Reclaim, TableLock, UsageByPool, add_allocator, note_ended,
-};
-use pinhold_core::{Covers, Detail, Hazard, PoolId};
+use pinhold_core::driver::{Capture, CurrentContext, Stream, StreamRef};
+use pinhold_core::parts::{Budget, HoldTracker, PoolInfo, TableLock, add_allocator, note_ended};
 use pinhold_ipc::fd_passing::{FdServer, Message};
 use pinhold_ipc::leases::{Lease, Leases, SLOTS};
 use pinhold_os::sync::{Mutex, MutexGuard, lock};
-use slotmap::{Key, KeyData};
 
-use crate::block_table::{BlockTable, Id, Ids, usage};
+use crate::block_table::{BlockTable, Id, Ids};
 use crate::error::{Error, Result};
 use crate::peer::Peer;
 use crate::rank_info::{self, RankInfo};
 use crate::segment::Gpu;
 use crate::watchdog::Watchdog;
-
-/// How often each rank's background thread ends holds.
-pub(crate) const PERIOD: Duration = Duration::from_millis(20);
-/// After a release, peers get this long to unmap.
-const PEER_LAG: Duration = PERIOD.saturating_mul(10);
-/// How many control blocks of closed teams may stay pinned until the next trim.
-const MOST_PENDING_UNPINS: usize = 16;
-/// A fence on idle streams passes within this.
-const IDLE_FENCE: Duration = Duration::from_millis(2);
 
 /// What outlives the endpoint, for as long as streams or graphs hold some of its memory.
 pub(crate) struct Heap {
@@ -46,7 +31,7 @@ pub(crate) struct Heap {
     pub pool: Arc<PoolInfo>,
     pub budget: Budget,
     /// When a segment was last released.
-    last_release: Mutex<Option<Instant>>,
+    pub last_release: Mutex<Option<Instant>>,
     /// Since an allocator outside the budget last waited for them.
     pub has_new_frees: AtomicBool,
     pub is_abandoned: AtomicBool,
@@ -133,7 +118,7 @@ impl Heap {
     }
 
     /// Fences what has been dropped, and ends the holds of streams and graphs that are over.
-    fn poll_streams(&self) {
+    pub fn poll_streams(&self) {
         let mut table = self.table.record_deferred(self.table());
         let fence = table.due_events();
         let mut table = (self.table).record_in(table, fence, |table| &mut table.fences.events);
@@ -181,140 +166,6 @@ impl Heap {
             _ => {}
         }
         Ok(true)
-    }
-
-    /// Gives the segments that are wholly free back, and returns their bytes.
-    pub fn release_idle_segments(&self) -> usize {
-        let idle = self.table().segments.take_idle();
-        if !idle.is_empty() {
-            *lock(&self.last_release) = Some(Instant::now());
-        }
-        idle.iter().map(|own| own.segment.size()).sum()
-    }
-
-    /// The same with what has ended freed first, and the span for signal pads.
-    fn release_all_idle(&self) -> usize {
-        self.poll();
-        self.table().segments.replace_zeroed(None);
-        self.release_idle_segments()
-    }
-
-    pub fn trim(&self) -> usize {
-        let released = self.release_all_idle();
-        unpin_control_blocks(self.table());
-        released
-    }
-
-    /// Waits for the streams that hold freed memory, for at most `longest`, or else a little for
-    /// the peers. False if neither is of use.
-    pub fn wait_for_holds(&self, longest: Duration) -> bool {
-        let (mut never, mut has_waited) = (|| false, false);
-        let mut backoff = Backoff::new(&mut never);
-        while backoff.waited() < longest && self.table().will_wait() {
-            let _ = backoff.pause();
-            self.poll_streams();
-            has_waited = true;
-        }
-        if has_waited {
-            return backoff.waited() < longest;
-        }
-        let awaits_peers = self.table().awaits_peers() || self.peers_may_unmap();
-        if awaits_peers {
-            thread::sleep(PERIOD);
-        }
-        awaits_peers
-    }
-
-    fn peers_may_unmap(&self) -> bool {
-        let is_recent = lock(&self.last_release).is_some_and(|last| last.elapsed() < PEER_LAG);
-        is_recent && !self.peers().is_empty()
-    }
-
-    /// Unpinning waits for all running work, so it is put off while any is known.
-    pub fn limit_pending_unpins(&self) {
-        if self.table().pending_unpins.len() <= MOST_PENDING_UNPINS {
-            return;
-        }
-        let fence = self.table().fences.request();
-        self.poll_streams();
-        thread::sleep(IDLE_FENCE);
-        self.poll_streams();
-        let table = self.table();
-        if table.fences.has_passed(fence) && table.holders.streams.is_empty() {
-            unpin_control_blocks(table);
-        }
-    }
-}
-
-/// It waits for running kernels, so it gives the lock up first.
-fn unpin_control_blocks(mut table: MutexGuard<'_, BlockTable>) {
-    let flags = std::mem::take(&mut table.pending_unpins);
-    drop(table);
-    drop(flags);
-}
-
-impl Reclaim for Heap {
-    /// Every free has waited for a fence, so a segment that is wholly free can go at once.
-    fn release_idle(&self, effort: Effort) -> bool {
-        let is_releasable = self.table().releasable_bytes() > 0;
-        is_releasable && self.release_all_idle() > 0
-            || effort == Effort::MaySync
-                && (is_releasable || self.peers_may_unmap())
-                && self.wait_for_holds(LONGEST_WAIT)
-    }
-}
-
-impl Allocator for Heap {
-    fn info(&self) -> &AllocatorInfo {
-        &self.pool.allocator
-    }
-
-    fn usage(&self, detail: Detail) -> UsageByPool {
-        UsageByPool::from_iter([(PoolId::DEFAULT, usage(&self.table(), detail))])
-    }
-
-    fn has_events_to_process(&self) -> Option<&dyn Driver> {
-        Some(self.table.driver())
-    }
-
-    fn process_events(&self) {
-        self.peers().iter().for_each(|peer| peer.liveness.poll());
-        self.poll();
-    }
-
-    fn trim_pool(&self, _: PoolId) -> pinhold_core::Result<usize> {
-        Ok(self.trim())
-    }
-
-    /// Holds until the free are torch's, for its pinned memory.
-    fn record(&self, address: usize, on: StreamRef, covers: Covers) -> pinhold_core::Result<bool> {
-        Ok(matches!(covers, Covers::Queued | Covers::Captured) && self.record_at(address, on)?)
-    }
-
-    /// Nothing tells which addresses a graph's kernels use, so it holds all that they could have.
-    fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
-        if let Ok(stream) = self.gpu.driver.resolve(stream)
-            && let Ok(Capture::Active(_)) = self.gpu.driver.capture(stream)
-        {
-            let _ = self.hold(stream, |table| table.reachable_by_capture());
-        }
-        Vec::new()
-    }
-
-    fn hold_for_collective(&self, address: usize) -> Keys<u64> {
-        let mut table = self.table();
-        let ids = table.users_of(address);
-        ids.iter().for_each(|&id| table.hold_for_collective(id));
-        ids.iter().map(|id| id.data().as_ffi()).collect()
-    }
-
-    fn end_collective(&self, key: u64, waiter: Option<StreamRef>) -> pinhold_core::Result<()> {
-        let id = Id::from(KeyData::from_ffi(key));
-        if let Some(stream) = waiter {
-            self.hold(self.gpu.driver.resolve(stream)?, |_| [id].into())?;
-        }
-        self.table().end_collective(id, None);
-        Ok(())
     }
 }
 

@@ -24,6 +24,7 @@ mod peer;
 mod rank_info;
 mod rank_table;
 mod registry;
+mod release;
 mod rendezvous;
 mod segment;
 mod signals;

@@ -14,6 +14,7 @@ use crate::heap::Heap;
 use crate::membership::{Member, Membership};
 use crate::peer::Peer;
 use crate::rank_info::gpu_name;
+use crate::release::limit_pending_unpins;
 use crate::wait::Wait;
 
 /// Names a rendezvous to its team. It keeps nothing alive, and goes stale with its allocation.
@@ -87,7 +88,7 @@ impl Team {
         };
         let watched = members.iter().map(member).collect();
         let membership = Arc::new(Membership::new(control, me, watched));
-        heap.limit_pending_unpins();
+        limit_pending_unpins(heap);
         let registered = Registered::new(&heap.gpu, &membership.control.flags);
         let registered = registered.inspect_err(|_| membership.control.leave(bit(me)))?;
         heap.watchdog.watch_membership(&membership);

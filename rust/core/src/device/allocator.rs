@@ -7,9 +7,8 @@ use pinhold_os::{PerProcess, Process};
 use super::client::Client;
 use super::heap::Heap;
 use crate::driver::{DeviceDriver, DriverError, DriverResult};
-use crate::error::Result;
-use crate::types::PoolId;
 use crate::vmm::Gpu;
+use crate::{PoolId, Result};
 
 type Connect = dyn Fn() -> DriverResult<Arc<dyn DeviceDriver>> + Send + Sync;
 

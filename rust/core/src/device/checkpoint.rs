@@ -8,9 +8,8 @@ use rustc_hash::FxHashMap;
 use super::block_table::{Block, BlockTable};
 use super::cache::{CacheId, Extent};
 use super::locks::Locks;
-use crate::error::{Error, Result};
 use crate::holds::Holds;
-use crate::types::PoolId;
+use crate::{Error, PoolId, Result};
 
 /// A pool's owned blocks at one moment.
 pub struct Checkpoint {

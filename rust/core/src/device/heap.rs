@@ -16,17 +16,14 @@ use super::{pages, release, report, routing};
 use crate::arena::Search;
 use crate::budget::{Budget, Effort, Reclaim};
 use crate::driver::{Capture, CurrentContext, DriverError, Memory, Stream, StreamRef};
-use crate::error::{Bytes, Result};
-use crate::hazards::Hazard;
 use crate::history;
 use crate::holds::{HoldTracker, Keys, TableLock};
 use crate::info::{AllocatorInfo, PoolInfo};
 use crate::pools::{Captures, Filter, Pool, PoolTracker, Recording};
 use crate::registry::{self, Allocator};
 use crate::report::{Detail, PoolReport, SegmentInfo, UsageByPool};
-use crate::stats::Gauge;
-use crate::types::{Covers, PoolId, Role};
 use crate::vmm::Gpu;
+use crate::{Bytes, Covers, Gauge, Hazard, PoolId, Result, Role};
 
 /// Without NVSwitch, a GPU has no more peers than this. Each grant takes one of them.
 const MOST_PEERS: usize = 8;

@@ -9,9 +9,8 @@ use super::reuse::{Reuse, reusable_caches};
 use crate::driver::DriverResult;
 use crate::history::Action;
 use crate::pools::PoolTracker;
-use crate::stats::Gauge;
-use crate::types::PoolId;
 use crate::vmm::{PageMapping, PhysicalPage};
+use crate::{Gauge, PoolId};
 
 /// Maps a page at unmapped addresses of a cache, for this device and its peers.
 pub(super) fn map(

@@ -8,8 +8,7 @@ use super::cache::PendingUnmap;
 use super::locks::Locks;
 use super::pages;
 use crate::collective::poll_deferred_collectives;
-use crate::error::Result;
-use crate::types::PoolId;
+use crate::{PoolId, Result};
 
 /// The driver says that a graph is gone some time after it is destroyed and idle.
 const GRAPH_LAG: Duration = Duration::from_millis(20);

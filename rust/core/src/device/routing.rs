@@ -6,11 +6,10 @@ use super::client::ClientStream;
 use super::locks::Locks;
 use super::slow_path::Served;
 use crate::driver::Capture;
-use crate::error::Result;
 use crate::history;
 use crate::holds::HoldTracker;
 use crate::pools::{Fit, PoolTracker, Recording};
-use crate::types::PoolId;
+use crate::{PoolId, Result};
 
 /// Has `serve` take a block from the pool that the calling thread's requests go to.
 pub(super) fn route(

@@ -13,12 +13,11 @@ use super::{pages, release};
 use crate::arena::{GRAIN, Search};
 use crate::budget::Effort;
 use crate::driver::{Capture, DriverError, DriverResult, Stream};
-use crate::error::{Bytes, Error, Result};
 use crate::history::Action;
 use crate::holds::HoldTracker;
 use crate::pools::PoolTracker;
-use crate::types::PoolId;
 use crate::wait::{Backoff, LONGEST_WAIT};
+use crate::{Bytes, Error, PoolId, Result};
 
 /// How often a request starts again after it has had to let others in. They may go on for ever.
 const MOST_RESTARTS: usize = 4;

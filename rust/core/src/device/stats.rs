@@ -3,8 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use super::cache::SizeClass;
-use crate::stats::Gauge;
-use crate::types::PoolId;
+use crate::{Gauge, PoolId};
 
 /// The stats of one size class, or of both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

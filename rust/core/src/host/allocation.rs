@@ -10,11 +10,9 @@ use super::block::Extra;
 use super::heap::{Block, Heap};
 use super::{in_place, streams};
 use crate::driver::StreamRef;
-use crate::error::{Error, Result};
 use crate::history::{self, Action};
 use crate::holds::HoldTracker;
-use crate::types::Covers;
-use crate::wait::Interrupt;
+use crate::{Covers, Error, Interrupt, Result};
 
 /// Pinned bytes with one owner. Once it is dropped and no stream or graph holds them, they are
 /// reused.

@@ -12,14 +12,11 @@ use super::idle_period::Timer;
 use super::settings::Settings;
 use super::{background, growth, in_place, lifetime, release, report, routing, slow_path, streams};
 use crate::driver::{Driver, DriverResult, StreamRef};
-use crate::error::{Error, Result};
 use crate::info::{AllocatorInfo, RoutingFlag};
 use crate::pools::{Filter, Pool, PoolTracker};
-use crate::report::{Detail, PoolReport};
-use crate::stats::Stats;
-use crate::types::{Covers, PoolId};
-use crate::wait::Interrupt;
-use crate::{history, registry};
+use crate::{
+    Covers, Detail, Error, Interrupt, PoolId, PoolReport, Result, Stats, history, registry,
+};
 
 type Connect = dyn Fn() -> DriverResult<Arc<dyn Driver>> + Send + Sync;
 

@@ -22,8 +22,7 @@ use crate::history::{self, Action};
 use crate::holds::{BytesByHold, Graph, HoldTracker, Holders, Holds};
 use crate::info::AllocatorInfo;
 use crate::pools::{PoolTable, PoolTracker};
-use crate::stats::Stats;
-use crate::types::{Hold, PoolId};
+use crate::{Hold, PoolId, Stats};
 
 /// A block that has just left an arena: its id, its address and its state.
 pub(super) type Taken = (BlockId, usize, Arc<SharedState>);

@@ -17,9 +17,8 @@ use super::segments::{SegmentId, SegmentSpan};
 use super::slow_path;
 use super::{background, release, streams};
 use crate::driver::{DriverError, RegisterError, Relaxed};
-use crate::error::{Bytes, Error, Result, Shortage};
 use crate::holds::HoldTracker;
-use crate::wait::Interrupt;
+use crate::{Bytes, Error, Interrupt, Result, Shortage};
 
 /// An error that is no shortage is an answer, and is not tried again.
 type Attempt<T> = std::result::Result<Result<T>, Shortage>;

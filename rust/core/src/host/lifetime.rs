@@ -11,14 +11,12 @@ use super::{background, release, report, streams};
 use crate::collective::poll_deferred_collectives;
 use crate::driver::{Driver, StreamRef};
 use crate::ended_pools::note_ended;
-use crate::error::Result;
-use crate::hazards::Hazard;
 use crate::holds::{HoldTracker, Keys};
 use crate::info::AllocatorInfo;
 use crate::pools::PoolTracker;
 use crate::registry::{self, Allocator};
 use crate::report::{Detail, UsageByPool};
-use crate::types::{Covers, PoolId};
+use crate::{Covers, Hazard, PoolId, Result};
 
 /// Heaps that no user can reach, with blocks that something still holds.
 static ABANDONED: PerProcess<Mutex<Vec<Arc<Heap>>>> = PerProcess::new();

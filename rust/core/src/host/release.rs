@@ -10,8 +10,7 @@ use super::growth;
 use super::heap::{Heap, Table};
 use super::segments::{Pinned, Removed, SegmentId};
 use crate::driver::{DriverError, DriverResult, Relaxed};
-use crate::error::Result;
-use crate::types::PoolId;
+use crate::{PoolId, Result};
 
 /// How far above the floor is not worth pinning the floor again.
 pub(super) fn floor_slack(floor: usize) -> usize {

@@ -4,8 +4,7 @@ use super::block_table::BlockTable;
 use super::owner_state::OwnerState;
 use crate::holds::{BytesByHold, Holds};
 use crate::report::{Detail, PoolUsage, UsageByPool};
-use crate::stats::Stats;
-use crate::types::{Hold, PoolId};
+use crate::{Hold, PoolId, Stats};
 
 /// The stats of all pools together, after `reset` has reset some. It visits no block.
 pub(super) fn stats(table: &mut BlockTable, reset: impl FnOnce(&mut Stats)) -> Stats {

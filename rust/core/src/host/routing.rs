@@ -8,13 +8,11 @@ use super::heap::{Block, Heap, Table};
 use super::pool::HostPool;
 use super::{report, slow_path, streams};
 use crate::arena::capacity_for;
-use crate::error::{Error, Result, Shortage};
 use crate::holds::HoldTracker;
 use crate::info::PoolInfo;
 use crate::pools::{PoolState, PoolTracker, Route, innermost_scope};
-use crate::report::Detail;
-use crate::types::{Hold, PoolId};
 use crate::wait::{Backoff, Interrupt, LONGEST_WAIT};
+use crate::{Detail, Error, Hold, PoolId, Result, Shortage};
 
 /// A block, with the table still locked so that the block can be given its origin.
 type Served<'a> = (Block, Table<'a>);

@@ -8,11 +8,9 @@ use super::block_table::{BlockTable, StreamUse};
 use super::heap::{Block, Heap, Table};
 use super::owner_state::OwnerState;
 use crate::driver::{Capture, Driver, DriverError, Stream, StreamRef};
-use crate::error::{Error, Result};
-use crate::hazards::Hazard;
 use crate::holds::{HoldTracker, PendingEvent, streams_at_free};
-use crate::types::Covers;
 use crate::wait::{Backoff, Interrupt};
+use crate::{Covers, Error, Hazard, Result};
 
 type PendingEvents = SmallVec<[PendingEvent<BlockId>; 1]>;
 

@@ -9,12 +9,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::recording::{Filter, Fit, Progress, Recording};
 use super::table::PoolTracker;
 use crate::driver::{Driver, Stream};
-use crate::error::{Error, Result};
 use crate::holds::TableLock;
 use crate::info::{AllocatorInfo, PoolInfo};
 use crate::registry;
 use crate::report::UsageByPool;
-use crate::types::{PoolId, Role};
+use crate::{Error, PoolId, Result, Role};
 
 pub(crate) struct Captures {
     allocator: Arc<AllocatorInfo>,

@@ -3,12 +3,9 @@
 use std::sync::Arc;
 
 use super::scope::Scope;
-use crate::error::Result;
 use crate::info::{AllocatorInfo, PoolInfo};
 use crate::registry;
-use crate::report::Detail;
-use crate::stats::Stats;
-use crate::types::{PoolId, Role};
+use crate::{Detail, PoolId, Result, Role, Stats};
 
 /// A part of an allocator's memory with stats and a limit of its own. It keeps the blocks that
 /// are freed in it for its own requests.

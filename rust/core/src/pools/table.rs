@@ -11,8 +11,7 @@ use crate::holds::{Graph, HoldTracker};
 use crate::info::PoolInfo;
 use crate::registry;
 use crate::report::{PoolUsage, UsageByPool};
-use crate::stats::{Gauge, Stats};
-use crate::types::PoolId;
+use crate::{Gauge, PoolId, Stats};
 
 /// What a pool has of one kind of memory. The default is that of a pool which a `begin` makes.
 pub(crate) trait PoolMemory: Default {
