@@ -62,7 +62,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "MLP, forward and backward": mlp,
     "Transformer block, forward": lambda: block(False),
     "Transformer block, forward and backward": lambda: block(True),
-    "Layers with overlapped all-gathers": overlapped,
+    "Layers with overlapped all-gathers, on NCCL": overlapped,
 }
 
 

@@ -35,7 +35,9 @@ REMOVALS = {
     "host, stream, in a cache": Removal(
         "drivers", "core/src/host/batch.rs", "it.is_complete(driver)", "true"
     ),
-    "host, graph": ignoring("graphs", "drivers", HOST, "after.is_empty()"),
+    "host, graph": Removal(
+        "drivers", "core/src/host/streams.rs", "table.hold_for_capture(id, stream, capture);", ""
+    ),
     "any memory, collective": Removal(
         "drivers",
         "core/src/collective.rs",

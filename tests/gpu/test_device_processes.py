@@ -41,6 +41,7 @@ def test_pools_are_registered_with_nccl(allocator, tmp_path):
     )
 
 
+@pytest.mark.alone
 @isolated()
 def test_the_entry_points_can_be_torchs_whole_allocator():
     torch.cuda.memory.change_current_allocator(

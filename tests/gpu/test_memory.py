@@ -59,6 +59,7 @@ def test_pages_prefer_the_gpus_numa_node(host):
     assert any(line.startswith(f"{buffer.ptr:x} prefer:{node} ") for line in ours), ours
 
 
+@pytest.mark.alone
 def test_joined_pages_are_resident_once_and_trim_frees_them(host):
     def grown():
         return proc_bytes("/proc/meminfo", "Shmem:"), proc_bytes("/proc/self/status", "RssShmem")

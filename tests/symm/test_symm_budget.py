@@ -3,12 +3,13 @@
 import ctypes
 
 import pinhold.torch
+import pytest
 import torch
 import torch.distributed._symmetric_memory as symm_mem
 from ranks import gloo, on_ranks
 from support import needs_device_mode, under
 
-pytestmark = needs_device_mode
+pytestmark = [needs_device_mode, pytest.mark.alone]
 
 
 def most_of_the_gpu():
