@@ -89,7 +89,7 @@ REMOVALS = {
 
 
 def first_failure(copy: Path, tests: str) -> str | None:
-    """Where a test first panics. The block table is wrong by then, so the run may end in an abort."""
+    """Where a test first panics. The table is wrong by then, so the run may end in an abort."""
     command = ["cargo", "test", "--locked", "--package", "pinhold-suite", "--test", tests]
     command += ["--", "--nocapture"]
     variables = os.environ | {"CARGO_TARGET_DIR": str(ROOT / "target" / "removals")}

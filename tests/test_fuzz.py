@@ -98,9 +98,7 @@ def replay(tmp_path_factory):
     def figures(contents):
         path.write_bytes(contents)
         with redirect_stdout(io.StringIO()) as output, redirect_stderr(io.StringIO()) as errors:
-            statuses = [
-                _cli.main(["replay", str(path), *options]) for options in (["--json"], [])
-            ]
+            statuses = [_cli.main(["replay", str(path), *options]) for options in (["--json"], [])]
         if statuses == [1, 1]:
             first, second = errors.getvalue().splitlines()
             assert (first, output.getvalue()) == (second, "")

@@ -40,7 +40,7 @@ def install() -> None:
 
     def malloc(size: int) -> Any:
         try:
-            return pointer(_Memory(allocate(size)), 0)
+            return pointer(_Memory(allocate(size, shared=False)), 0)
         except OutOfMemoryError as error:
             raise _shortage()(str(error)) from None
 

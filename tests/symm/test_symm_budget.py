@@ -30,7 +30,8 @@ def from_the_entry_points(size):
     arguments = [ctypes.c_ssize_t, ctypes.c_int, ctypes.c_void_p]
     malloc.restype, malloc.argtypes = ctypes.c_void_p, arguments
     free.argtypes = [ctypes.c_void_p, *arguments]
-    assert (address := malloc(size, 0, None))
+    address = malloc(size, 0, None)
+    assert address
     free(address, size, 0, None)
 
 

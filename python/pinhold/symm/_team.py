@@ -86,7 +86,8 @@ class Team:
         With a `stream`, that stream waits after its earlier work, and the call can be captured.
         With none, the host waits, and GPU work is not waited for.
         """
-        self._native.signal(("barrier", 0), _channel(channel), stream, seconds(timeout, self._timeout))
+        limit = seconds(timeout, self._timeout)
+        self._native.signal(("barrier", 0), _channel(channel), stream, limit)
 
     def put_signal(
         self,
