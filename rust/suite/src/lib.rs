@@ -3,6 +3,7 @@
 mod announce;
 mod cpu;
 mod cuda;
+mod hooked;
 mod ordinary;
 mod soak;
 
@@ -15,6 +16,7 @@ use pinhold_core::driver::StreamRef;
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};
 pub use crate::cpu::CpuCopier;
 pub use crate::cuda::CudaCopier;
+pub use crate::hooked::{Before, hooked};
 pub use crate::ordinary::Ordinary;
 pub use crate::soak::Soak;
 

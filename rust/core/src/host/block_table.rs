@@ -282,10 +282,12 @@ impl BlockTable {
         found.or_else(|| Some(in_place()?.block))
     }
 
-    /// The block that a user owns at `address`.
+    /// The block that a user owns at `address`. It stays in the table while that is locked.
     pub fn owned_at(&self, address: usize) -> Option<BlockId> {
-        let is_owned = |&id: &BlockId| self.records[id].state.get() != OwnerState::Unowned;
-        self.block_at(address).filter(is_owned)
+        let id = self.block_at(address)?;
+        // A record that races with a free to a cache overwrites the state, so that is not enough.
+        let Record { holds, state, .. } = &self.records[id];
+        (holds.is_owned() && state.get() != OwnerState::Unowned).then_some(id)
     }
 
     /// Whether waiting for streams will free a block, of `pool` if one is given, or may soon.

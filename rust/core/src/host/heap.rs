@@ -1,6 +1,7 @@
 //! One process's state of an allocator: its locks, and the fast path through this thread's cache.
 
 use std::cell::RefCell;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 
 use pinhold_os::sync::{Mutex, MutexGuard, lock, thread_local};
@@ -46,11 +47,14 @@ struct Local {
 
 impl Drop for Local {
     fn drop(&mut self) {
-        if self.process.is_current()
-            && let Some(heap) = self.heap.upgrade()
-        {
-            heap.caches.remove(&mut self.cache, &heap.table);
-        }
+        // After an internal error the locks panic, which at a thread's exit would abort.
+        let _ = catch_unwind(AssertUnwindSafe(|| {
+            if self.process.is_current()
+                && let Some(heap) = self.heap.upgrade()
+            {
+                heap.caches.remove(&mut self.cache, &heap.table);
+            }
+        }));
     }
 }
 

@@ -9,7 +9,7 @@ use pinhold_core::driver::{
 use pinhold_core::{Driver, HostAllocator, PoolId};
 use pinhold_cpu::CpuDriver;
 use pinhold_os::{Mapping, Reservation};
-use pinhold_suite::{Copier, CpuCopier, KIB, MIB, PooledGraph};
+use pinhold_suite::{Copier, CpuCopier, KIB, MIB, PooledGraph, forward};
 
 /// Its pinned memory cannot be read, and it says that every capture copies from there.
 struct Unreadable {

@@ -1,12 +1,5 @@
 //! The host allocator's policy, on the `cpu` driver.
 
-/// Methods of a driver that pass the call on to its `gpu`.
-macro_rules! forward {
-    ($($name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {
-        $(fn $name(&self, $($argument: $type),*) -> $result { self.gpu.$name($($argument),*) })*
-    };
-}
-
 mod blocking;
 mod ceiling;
 mod contexts;

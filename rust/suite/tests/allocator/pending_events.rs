@@ -1,54 +1,22 @@
-//! What other threads see while one is stuck recording an event, as on a stream whose queue is full.
+//! Stream holds that other threads meet half made.
 
 use std::sync::{Arc, Mutex, mpsc};
 
-use pinhold_core::driver::{Capture, CaptureMode, Context, DriverResult, Event, Stream, StreamRef};
-use pinhold_core::{Covers, Driver, HostAllocator};
+use pinhold_core::Covers;
 use pinhold_cpu::CpuDriver;
-use pinhold_os::Mapping;
-use pinhold_suite::{Copier, CpuCopier, MIB, all_are, filled};
-
-/// Says when a thread starts to record an event, and keeps it there until the gate's sender is gone.
-struct Gated {
-    gpu: CpuDriver,
-    entered: mpsc::Sender<()>,
-    gate: Mutex<mpsc::Receiver<()>>,
-}
-
-impl Driver for Gated {
-    fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
-        let _ = self.entered.send(());
-        let _ = self.gate.lock().unwrap().recv();
-        self.gpu.record_event(event, stream)
-    }
-
-    forward! {
-        name() -> &'static str;
-        register(mapping: &Mapping) -> DriverResult<()>;
-        unregister(mapping: &Mapping) -> DriverResult<()>;
-        allocate_pinned(len: usize) -> DriverResult<usize>;
-        free_pinned(address: usize) -> DriverResult<()>;
-        resolve(stream: StreamRef) -> DriverResult<Stream>;
-        capture(stream: Stream) -> DriverResult<Capture>;
-        on_graph_gone(stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()>;
-        swap_capture_mode(mode: CaptureMode) -> CaptureMode;
-        create_event(context: Context) -> DriverResult<Event>;
-        event_done(event: &Event) -> DriverResult<bool>;
-        will_wait_for(event: &Event) -> ();
-        destroy_event(event: Event) -> ();
-    }
-}
+use pinhold_suite::{Before, Copier, CpuCopier, KIB, MIB, all_are, filled, hooked};
 
 #[test]
 fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
     let gpu = CpuDriver::default();
     let copier = CpuCopier::on(&gpu);
-    let ((entered, recording), (shut, gate)) = (mpsc::channel(), mpsc::channel());
-    let host = HostAllocator::new(Arc::new(Gated {
-        gpu,
-        entered,
-        gate: Mutex::new(gate),
-    }));
+    let ((entered, recording), (shut, gate)) = (mpsc::channel(), mpsc::channel::<()>());
+    let gate = Mutex::new(gate);
+    // The thread is stuck, as on a stream whose queue is full, until the gate's sender is gone.
+    let host = hooked(&gpu, Before::RecordEvent, move || {
+        let _ = entered.send(());
+        let _ = gate.lock().unwrap().recv();
+    });
     host.set_limit(Some(2 * MIB)).unwrap();
 
     let block = filled(host.allocate(2 * MIB).unwrap(), 1);
@@ -71,6 +39,29 @@ fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
 }
 
 #[test]
+fn a_block_that_is_freed_in_the_middle_of_a_record_is_held_and_has_no_owner() {
+    let (gpu, owner) = (CpuDriver::default(), Arc::new(Mutex::new(None)));
+    let (copier, its_owner) = (CpuCopier::on(&gpu), owner.clone());
+    let host = hooked(&gpu, Before::Resolve, move || {
+        *its_owner.lock().unwrap() = None
+    });
+    // This starts the thread's cache, so that the hook's free takes no lock.
+    drop(host.allocate(KIB));
+    let block = filled(host.allocate(KIB).unwrap(), 1);
+    let address = block.as_ptr() as usize;
+    assert!(copier.upload(address, KIB));
+    *owner.lock().unwrap() = Some(block);
+
+    let record = || host.record_stream(address, copier.stream(), Covers::Queued);
+    assert!(record().unwrap());
+    host.trim().unwrap();
+    assert_eq!(host.stats().stream_held_bytes, KIB);
+    assert!(all_are(&copier.finish(KIB), 1));
+    assert!(!record().unwrap());
+    host.check_invariants();
+}
+
+#[test]
 fn a_record_that_races_with_a_free_to_the_threads_cache_harms_nothing() {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
     let ((gpu, host), address) = (crate::open(None), AtomicUsize::new(0));
@@ -84,7 +75,7 @@ fn a_record_that_races_with_a_free_to_the_threads_cache_harms_nothing() {
                 }
             }
         });
-        let (stream, covers) = (gpu.stream(), pinhold_core::Covers::Queued);
+        let (stream, covers) = (gpu.stream(), Covers::Queued);
         while !freeing.is_finished() {
             (host.record_stream(address.load(Relaxed), stream.as_ref(), covers)).unwrap();
         }

@@ -1,0 +1,27 @@
+//! An allocator that has stopped after a panic. It stays in the registry, so it has this process to
+//! itself.
+
+use std::mem::ManuallyDrop;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pinhold_core::Covers;
+use pinhold_cpu::CpuDriver;
+use pinhold_suite::{Before, KIB, MIB, hooked};
+
+#[test]
+fn a_thread_with_a_cache_can_still_exit() {
+    let gpu = CpuDriver::default();
+    let host = ManuallyDrop::new(hooked(&gpu, Before::Resolve, || panic!("a fault")));
+    let work = || {
+        let block = ManuallyDrop::new(host.allocate(MIB).unwrap());
+        drop(host.allocate(KIB));
+        host.record_stream(
+            block.as_ptr() as usize,
+            gpu.stream().as_ref(),
+            Covers::Queued,
+        )
+    };
+    // Unlike the end of a scope, `join` waits for the thread's destructors.
+    std::thread::scope(|scope| scope.spawn(work).join()).unwrap_err();
+    catch_unwind(AssertUnwindSafe(|| host.allocate(MIB))).unwrap_err();
+}
