@@ -22,6 +22,8 @@ pub enum Before {
     Resolve,
     /// Made with no lock.
     RecordEvent,
+    /// Made with the block table locked, by a request that waits.
+    WillWaitFor,
 }
 
 /// An allocator on `gpu`, whose driver runs `hook` before each such call.
@@ -40,19 +42,26 @@ struct Hooked {
     hook: Box<dyn Fn() + Send + Sync>,
 }
 
-impl Driver for Hooked {
-    fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
-        if self.call == Before::Resolve {
+impl Hooked {
+    fn before(&self, call: Before) -> &CpuDriver {
+        if self.call == call {
             (self.hook)();
         }
-        self.gpu.resolve(stream)
+        &self.gpu
+    }
+}
+
+impl Driver for Hooked {
+    fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
+        self.before(Before::Resolve).resolve(stream)
     }
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
-        if self.call == Before::RecordEvent {
-            (self.hook)();
-        }
-        self.gpu.record_event(event, stream)
+        self.before(Before::RecordEvent).record_event(event, stream)
+    }
+
+    fn will_wait_for(&self, event: &Event) {
+        self.before(Before::WillWaitFor).will_wait_for(event);
     }
 
     forward! {
@@ -66,7 +75,6 @@ impl Driver for Hooked {
         swap_capture_mode(mode: CaptureMode) -> CaptureMode;
         create_event(context: Context) -> DriverResult<Event>;
         event_done(event: &Event) -> DriverResult<bool>;
-        will_wait_for(event: &Event) -> ();
         destroy_event(event: Event) -> ();
     }
 }

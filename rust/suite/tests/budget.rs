@@ -270,3 +270,17 @@ fn an_allocator_outside_the_budget_leaves_a_small_cache_alone() {
     rig.endpoint.release_for_other_allocator().unwrap();
     assert!(rig.free_bytes() == free && free < DEVICE);
 }
+
+#[test]
+fn an_allocator_outside_the_budget_gets_a_large_cache_however_much_is_free() {
+    let gpu = CpuDriver::default();
+    gpu.set_devices(1, 4096 * MIB);
+    let endpoint = Endpoint::open(Arc::new(gpu.clone()), 0).unwrap();
+    drop(endpoint.allocate(128 * MIB).unwrap());
+    while endpoint.stats().unwrap().held_bytes() > 0 {
+        std::thread::yield_now();
+    }
+    assert_eq!(gpu.memory(0).unwrap().free, (4096 - 128) * MIB);
+    endpoint.release_for_other_allocator().unwrap();
+    assert_eq!(gpu.memory(0).unwrap().free, 4096 * MIB);
+}

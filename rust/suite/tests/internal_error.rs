@@ -1,12 +1,24 @@
-//! An allocator that has stopped after a panic. It stays in the registry, so it has this process to
-//! itself.
+//! Allocators that have stopped after a panic. They stay in the registry, so they have this process
+//! to themselves.
 
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use pinhold_core::Covers;
 use pinhold_cpu::CpuDriver;
-use pinhold_suite::{Before, KIB, MIB, hooked};
+use pinhold_suite::{Before, Copier, CpuCopier, KIB, MIB, hooked};
+
+#[test]
+fn a_request_that_waits_at_the_limit_unwinds() {
+    let gpu = CpuDriver::default();
+    let host = ManuallyDrop::new(hooked(&gpu, Before::WillWaitFor, || panic!("a fault")));
+    host.set_limit(Some(2 * MIB)).unwrap();
+    drop(host.allocate(KIB));
+    let (copier, block) = (CpuCopier::on(&gpu), host.allocate(2 * MIB).unwrap());
+    copier.send(&block);
+    drop(block);
+    catch_unwind(AssertUnwindSafe(|| host.allocate(2 * MIB))).unwrap_err();
+}
 
 #[test]
 fn a_thread_with_a_cache_can_still_exit() {

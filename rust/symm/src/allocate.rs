@@ -38,6 +38,7 @@ pub(crate) fn take(heap: &Heap, size: usize) -> Result<Span> {
     attempt()
         .or_else(|| heap.budget.retry(Effort::NoWait, &mut attempt))
         .or_else(|| waits.filter_map(|_| attempt()).next())
+        .or_else(&mut attempt)
         .or_else(|| may_sync().then(|| heap.budget.retry(Effort::MaySync, &mut attempt))?)
         .unwrap_or_else(|| Err(out_of_memory(heap, size, &cause)))
 }

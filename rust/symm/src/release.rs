@@ -19,8 +19,10 @@ const PEER_LAG: Duration = PERIOD.saturating_mul(10);
 const MOST_PENDING_UNPINS: usize = 16;
 /// A fence on idle streams passes within this.
 const IDLE_FENCE: Duration = Duration::from_millis(2);
-/// Another allocator's misses cost nothing while less than this share of the free memory would come.
+/// Another allocator's miss waits only if this share of the free memory would come.
 const WORTHWHILE_SHARE: usize = 8;
+/// For less, it leaves this much cached.
+const SMALL_CACHE: usize = 64 << 20;
 /// A stream may wait for a rank that waits for this one's next call.
 const BRIEF_WAIT: Duration = Duration::from_secs(1);
 
@@ -47,7 +49,8 @@ pub(crate) fn trim(heap: &Heap) -> usize {
 }
 
 /// Waits for the streams that hold freed memory, for at most `longest`, or else a little for
-/// the peers. False if neither is of use.
+/// the peers. False if neither is of use. The background thread may then have just ended the last
+/// hold, so callers look once more.
 pub(crate) fn wait_for_holds(heap: &Heap, longest: Duration) -> bool {
     let (mut never, mut has_waited) = (|| false, false);
     let mut backoff = Backoff::new(&mut never);
@@ -98,16 +101,19 @@ pub(crate) fn for_other_allocator(heap: &Heap) -> Result<()> {
     let releasable = heap.table().releasable_bytes();
     let free = || heap.gpu.driver.memory(heap.gpu.device).map(|it| it.free);
     if releasable == 0 || releasable < free()? / WORTHWHILE_SHARE {
+        if releasable > SMALL_CACHE {
+            release_all_idle(heap);
+        }
         return Ok(());
     }
     let (goal, started) = (free()? + releasable, Instant::now());
     let has_released = heap.release_idle(Effort::NoWait);
-    let is_news = heap.has_new_frees.swap(false, SeqCst) || has_released;
-    let left = || BRIEF_WAIT.saturating_sub(started.elapsed());
-    for _ in (0..MOST_ROUNDS).take_while(|_| is_news && !heap.table().is_capturing()) {
-        if free()? >= goal || !wait_for_holds(heap, left()) {
+    let mut may_wait = heap.has_new_frees.swap(false, SeqCst) || has_released;
+    for _ in 0..MOST_ROUNDS {
+        if !may_wait || heap.table().is_capturing() || free()? >= goal {
             break;
         }
+        may_wait = wait_for_holds(heap, BRIEF_WAIT.saturating_sub(started.elapsed()));
         heap.release_idle(Effort::NoWait);
     }
     Ok(())
@@ -117,9 +123,10 @@ impl Reclaim for Heap {
     /// Every free has waited for a fence, so a segment that is wholly free can go at once.
     fn release_idle(&self, effort: Effort) -> bool {
         let is_releasable = self.table().releasable_bytes() > 0;
-        is_releasable && release_all_idle(self) > 0
+        let release = || is_releasable && release_all_idle(self) > 0;
+        release()
             || effort == Effort::MaySync
                 && (is_releasable || peers_may_unmap(self))
-                && wait_for_holds(self, LONGEST_WAIT)
+                && (wait_for_holds(self, LONGEST_WAIT) || release())
     }
 }

@@ -179,7 +179,8 @@ impl<'a> Request<'a> {
             table.pools[pool].pending_bytes -= len;
             let Some(address) = address? else {
                 // The supplier may round up.
-                let is_device_full = growth::most_available(&table)? < 2 * len;
+                let is_device_full = !locks.gpu.driver.knows_free_memory(locks.gpu.device)
+                    || growth::most_available(&table)? < 2 * len;
                 return Err(Failure::Supplier { is_device_full });
             };
             supplied = Some(address);

@@ -121,7 +121,7 @@ impl<K: Copy + Eq> StreamHolds<K> {
     }
 
     /// Whether some hold is about to get its event, and can then be waited for.
-    pub(crate) fn has_pending(&self) -> bool {
+    pub fn has_pending(&self) -> bool {
         self.pending > 0
     }
 

@@ -131,6 +131,8 @@ impl HostAllocator {
 
     /// Holds the live allocation that contains `address` for `stream`'s work, or for the graph
     /// that it is capturing. False, with no driver call, if there is no such allocation.
+    ///
+    /// As in torch, the call must come before the free. One that races with it may hold nothing.
     pub fn record_stream(&self, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
         self.heap.get().map_or(Ok(false), |heap| {
             streams::record(heap, address, stream, covers)

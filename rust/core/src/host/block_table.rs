@@ -200,7 +200,11 @@ impl BlockTable {
 
     /// Takes back a block whose free a cache has counted already. A stream may still hold it.
     pub fn take_back_cached(&mut self, id: BlockId, streams: u32) {
-        self.change(id, |it| (it.owners, it.streams) = (0, it.streams + streams));
+        let freed = self.change(id, |it| (it.owners, it.streams) = (0, it.streams + streams));
+        // The cache took it for reusable, but a record that raced with its free holds it.
+        if freed.is_none() && streams == 0 {
+            self.usage.allocated(0, self.records[id].span.len);
+        }
     }
 
     fn change_and_count(&mut self, id: BlockId, change: impl FnOnce(&mut Holds)) {

@@ -78,7 +78,10 @@ pub(super) struct Suspension<'a>(&'a Heap);
 
 impl Drop for Suspension<'_> {
     fn drop(&mut self) {
-        self.0.caches.change_suspensions(&self.0.table, -1);
+        // A second panic would abort.
+        if !self.0.table.is_poisoned() {
+            self.0.caches.change_suspensions(&self.0.table, -1);
+        }
     }
 }
 

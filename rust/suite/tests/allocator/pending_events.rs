@@ -39,7 +39,7 @@ fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
 }
 
 #[test]
-fn a_block_that_is_freed_in_the_middle_of_a_record_is_held_and_has_no_owner() {
+fn a_block_that_is_freed_in_the_middle_of_a_record_comes_back_once() {
     let (gpu, owner) = (CpuDriver::default(), Arc::new(Mutex::new(None)));
     let (copier, its_owner) = (CpuCopier::on(&gpu), owner.clone());
     let host = hooked(&gpu, Before::Resolve, move || {
@@ -58,11 +58,12 @@ fn a_block_that_is_freed_in_the_middle_of_a_record_is_held_and_has_no_owner() {
     assert_eq!(host.stats().stream_held_bytes, KIB);
     assert!(all_are(&copier.finish(KIB), 1));
     assert!(!record().unwrap());
+    assert_eq!(host.stats().active_bytes.current, 0);
     host.check_invariants();
 }
 
 #[test]
-fn a_record_that_races_with_a_free_to_the_threads_cache_harms_nothing() {
+fn a_record_that_races_with_a_free_to_the_threads_cache_leaves_the_table_whole() {
     use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
     let ((gpu, host), address) = (crate::open(None), AtomicUsize::new(0));
     let _keeps_the_segment = host.allocate(512 << 10).unwrap();

@@ -360,11 +360,13 @@ impl BlockTable {
     }
 
     /// Tells the driver that the host waits for what has been freed. False if no event stands for
-    /// any of that.
+    /// any of that, and no other thread is recording one.
     pub fn will_wait(&self) -> bool {
         let (driver, streams) = (&self.holders.driver, &self.holders.streams);
         self.fences.events.will_wait_for(&**driver, |_| true)
             | streams.will_wait_for(&**driver, |id| !self.is_referenced(id))
+            || self.fences.events.has_pending()
+            || streams.has_pending()
     }
 
     /// All memory that a capture which is under way may have used. A membership is held where it is
