@@ -7,6 +7,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import pytest
 import torch
 from gpu_support import (
     SIZE,
@@ -82,7 +83,10 @@ def test_old_addresses_end_although_there_is_an_external_stream():
     assert stats["reserved_bytes.all.peak"] < 1.2 * stats["allocated_bytes.all.peak"]
 
 
-@under("stock", "device", cases=["another library's", "green", "another library's, when full"])
+WHEN_FULL = pytest.param("another library's, when full", marks=pytest.mark.alone)
+
+
+@under("stock", "device", cases=["another library's", "green", WHEN_FULL])
 def test_a_release_waits_for_a_stream_that_torch_has_never_seen(kind):
     import cupy
 

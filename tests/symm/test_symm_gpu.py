@@ -167,7 +167,7 @@ def test_other_libraries_borrow_a_buffer_and_keep_it(world):
     buffer = world.allocate(100)
     with pytest.raises(BufferError, match="on GPU 0"):
         memoryview(buffer)
-    with pytest.raises(BufferError, match="only be lent"):
+    with pytest.raises(BufferError, match="only be exported"):
         buffer.__dlpack__(copy=True)
     buffer.__dlpack__()
     array, tensor = cupy.from_dlpack(buffer), fill(torch.from_dlpack(buffer), 7)

@@ -66,7 +66,8 @@ impl Backend {
             Self::Auto | Self::Cuda | Self::OfTorch => {}
         }
         match (CudaDriver::open(huge_pages)?, self) {
-            (Some(cuda), _) => Ok(Arc::new(cuda)),
+            // SAFETY: only the allocators get the driver, and all its kind are made here.
+            (Some(cuda), _) => Ok(Arc::new(unsafe { cuda.with_unchecked_events() })),
             (None, Self::Auto) => Ok(Arc::new(DEFAULT_GPU.clone())),
             (None, Self::OfTorch) => Err(DriverError::new(
                 "torch has a GPU, but libcuda.so.1 cannot be loaded or shows none. Check \

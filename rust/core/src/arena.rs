@@ -260,6 +260,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     }
 
     /// Moves one end of a range, which is half the work of replacing it.
+    #[inline(always)]
     fn resize(&mut self, id: NodeId, span: Span<S>) {
         self.leave_bin(id);
         let old = std::mem::replace(&mut self.nodes[id].span, span);

@@ -32,7 +32,8 @@ impl Gpu {
         let mut context = ptr::null_mut();
         // SAFETY: the pointer is to a live local.
         unsafe { call!(cuDevicePrimaryCtxRetain(&mut context, self.handle)) }?;
-        Ok(*self.primary.get_or_init(|| known_context(context)))
+        let context = known_context(Context(context as usize));
+        Ok(*self.primary.get_or_init(|| context))
     }
 
     /// The thread's context, and what it is to this GPU.
@@ -57,7 +58,7 @@ impl Gpu {
     #[inline]
     pub fn secondary(&self) -> Option<Context> {
         let (context, kind) = self.current_context();
-        context.filter(|_| kind == CurrentContext::Secondary)
+        (context.filter(|_| kind == CurrentContext::Secondary)).map(known_context)
     }
 
     /// The process's one context that runs nothing, on whichever GPU asks first. Pinning and
@@ -91,7 +92,7 @@ impl Gpu {
             }
             call!(cuCtxPopCurrent_v2(&mut context))?;
         }
-        Ok(known_context(context))
+        Ok(known_context(Context(context as usize)))
     }
 
     pub fn is_in_use(&self) -> bool {
@@ -163,12 +164,13 @@ fn current_device() -> Option<CUdevice> {
     Some(handle)
 }
 
-#[inline]
+/// The thread's context. It must pass through [`known_context`] before it is handed out.
+#[inline(always)]
 pub(crate) fn current() -> DriverResult<Option<Context>> {
     let mut context = ptr::null_mut();
     // SAFETY: the pointer is to a live local.
     unsafe { call!(cuCtxGetCurrent(&mut context)) }?;
-    Ok((!context.is_null()).then(|| known_context(context)))
+    Ok((!context.is_null()).then_some(Context(context as usize)))
 }
 
 /// Runs `f` with `context` as the thread's.

@@ -7,7 +7,7 @@ use std::ptr;
 use std::sync::Mutex;
 
 use cudarc::driver::sys::{
-    self, CUevent, CUgraph, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
+    self, CUgraph, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
 };
 use pinhold_core::Driver;
 use pinhold_core::driver::{
@@ -18,7 +18,7 @@ use pinhold_os::sync::lock_anyway;
 use pinhold_os::{Mapping, Placement, page_size, populate};
 
 use crate::context::{self, Gpu, Gpus, inside};
-use crate::handles::{EVENTS, known_context};
+use crate::handles::{Events, known_context};
 use crate::library::{self, call, check};
 use crate::symbols::raw_call;
 use crate::{nodes, user_objects};
@@ -29,6 +29,7 @@ const EVERYWHERE: u32 = sys::CU_MEMHOSTREGISTER_PORTABLE | sys::CU_MEMHOSTREGIST
 pub struct CudaDriver {
     pub(crate) gpus: Gpus,
     huge_pages: bool,
+    pub(crate) events: Events,
     /// The driver's own address for each aligned one that `allocate_pinned` returned.
     bases: Mutex<HashMap<usize, usize>>,
 }
@@ -42,8 +43,20 @@ impl CudaDriver {
         Ok(gpus.map(|gpus| Self {
             gpus,
             huge_pages,
+            events: Events::Checked,
             bases: Mutex::default(),
         }))
+    }
+
+    /// Spares each call on an event its lookup, which takes a lock.
+    ///
+    /// # Safety
+    /// Each event that it is given must be from `create_event` of a driver like it, and must not
+    /// have been destroyed. pinhold's allocators keep to that, so long as nothing else calls it.
+    #[doc(hidden)]
+    pub unsafe fn with_unchecked_events(self) -> Self {
+        let events = Events::Unchecked;
+        Self { events, ..self }
     }
 
     /// The memory is then known to every context, but unpinning it waits for `context` alone.
@@ -209,12 +222,13 @@ impl Driver for CudaDriver {
             let mut context = ptr::null_mut();
             // SAFETY: the stream is live by `StreamRef`'s contract.
             unsafe { call!(cuStreamGetCtx(checked_stream(handle)?, &mut context)) }?;
-            known_context(context)
+            known_context(Context(context as usize))
         } else if let Some(ordinal) = stream.device() {
             let gpu = self.gpus.get(ordinal)?;
             gpu.secondary().map_or_else(|| gpu.primary(), Ok)?
         } else {
-            context::current()?.map_or_else(|| self.gpus.current()?.primary(), Ok)?
+            let current = context::current()?.map(known_context);
+            current.map_or_else(|| self.gpus.current()?.primary(), Ok)?
         };
         Ok(stream.in_context(context))
     }
@@ -292,35 +306,35 @@ impl Driver for CudaDriver {
         inside(context, || unsafe {
             call!(cuEventCreate(&mut event, flags))
         })?;
-        Ok(Event(EVENTS.add(event as usize)))
+        Ok(self.events.add(event))
     }
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
-        let event = EVENTS.get(event.0)?;
+        let (event, _live) = self.events.get(event)?;
         // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
         with_stream(stream, |handle| unsafe {
-            call!(cuEventRecord(event.0 as CUevent, handle))
+            call!(cuEventRecord(event, handle))
         })
     }
 
     fn event_done(&self, event: &Event) -> DriverResult<bool> {
-        let event = EVENTS.get(event.0)?;
+        let (event, _live) = self.events.get(event)?;
         // SAFETY: the event is live.
-        match unsafe { raw_call!(cuEventQuery(event.0 as CUevent)) } {
+        match unsafe { raw_call!(cuEventQuery(event)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
         }
     }
 
     fn wait_event(&self, stream: Stream, event: &Event) -> DriverResult<()> {
-        let event = EVENTS.get(event.0)?;
+        let (event, _live) = self.events.get(event)?;
         // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
         with_stream(stream, |handle| unsafe {
-            call!(cuStreamWaitEvent(handle, event.0 as CUevent, 0))
+            call!(cuStreamWaitEvent(handle, event, 0))
         })
     }
 
     fn destroy_event(&self, event: Event) {
-        let _ = EVENTS.remove(event.0);
+        self.events.destroy(event);
     }
 }

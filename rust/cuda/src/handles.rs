@@ -3,12 +3,11 @@
 //! Safe code can make any number into a handle, and CUDA follows one as a pointer. So each is
 //! looked up here first.
 
-use std::cell::Cell;
 use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 
 use cudarc::driver::sys::{CUcontext, CUevent};
-use pinhold_core::driver::{Context, DriverError, DriverResult};
+use pinhold_core::driver::{Context, DriverError, DriverResult, Event};
 use pinhold_os::PerProcess;
 use pinhold_os::sync::lock_anyway;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -16,7 +15,7 @@ use smallvec::SmallVec;
 
 use crate::symbols::raw_call;
 
-pub(crate) static EVENTS: Handles = Handles::new("an event", |event| {
+static EVENTS: Handles = Handles::new("an event", |event| {
     // SAFETY: CUDA gave the handle, and nothing uses it any more.
     let _ = unsafe { raw_call!(cuEventDestroy_v2(event as CUevent)) };
 });
@@ -24,15 +23,12 @@ pub(crate) static PAGES: Handles = Handles::new("a page", |page| {
     // SAFETY: as above.
     let _ = unsafe { raw_call!(cuMemRelease(page as u64)) };
 });
-/// A context is its owner's to destroy.
+/// Few processes have more contexts, and finding one here takes no lock.
+static FIRST_CONTEXTS: [OnceLock<Context>; 32] = [const { OnceLock::new() }; 32];
+/// The rest. A context is its owner's to destroy.
 static CONTEXTS: Handles = Handles::new("a context", drop);
 /// So that threads on different GPUs seldom meet at a lock.
 const SHARDS: usize = 64;
-
-thread_local! {
-/// The last that this thread has noted, which spares most calls the lock.
-static LAST_CONTEXT: Cell<Option<usize>> = const { Cell::new(None) };
-}
 
 /// A handle, which is given back to CUDA once it has been removed and no call uses it.
 pub(crate) struct Live(pub usize, fn(usize));
@@ -94,19 +90,52 @@ impl Handles {
     }
 }
 
-/// Notes a context that CUDA has just named.
-#[inline]
-pub(crate) fn known_context(context: CUcontext) -> Context {
-    let handle = context as usize;
-    if LAST_CONTEXT.replace(Some(handle)) != Some(handle) && CONTEXTS.get(handle).is_err() {
-        CONTEXTS.add(handle);
-    }
-    Context(handle)
+/// Whether a driver looks its events up, or its maker has vouched for them.
+#[derive(Clone, Copy)]
+pub(crate) enum Events {
+    Checked,
+    Unchecked,
 }
 
+impl Events {
+    pub fn add(self, event: CUevent) -> Event {
+        match self {
+            Self::Checked => Event(EVENTS.add(event as usize)),
+            Self::Unchecked => Event(event as usize),
+        }
+    }
+
+    /// The handle, and what keeps it valid.
+    #[inline(always)]
+    pub fn get(self, event: &Event) -> DriverResult<(CUevent, Option<Arc<Live>>)> {
+        match self {
+            Self::Checked => Ok((event.0 as CUevent, Some(EVENTS.get(event.0)?))),
+            Self::Unchecked => Ok((event.0 as CUevent, None)),
+        }
+    }
+
+    pub fn destroy(self, event: Event) {
+        match self {
+            Self::Checked => _ = EVENTS.remove(event.0),
+            Self::Unchecked => (EVENTS.destroy)(event.0),
+        }
+    }
+}
+
+/// Notes a context that CUDA has just named.
+#[inline]
+pub(crate) fn known_context(context: Context) -> Context {
+    let is_it = |slot: &OnceLock<Context>| *slot.get_or_init(|| context) == context;
+    if !FIRST_CONTEXTS.iter().any(is_it) && CONTEXTS.get(context.0).is_err() {
+        CONTEXTS.add(context.0);
+    }
+    context
+}
+
+#[inline]
 pub(crate) fn checked_context(context: Context) -> DriverResult<CUcontext> {
-    if LAST_CONTEXT.get() != Some(context.0) {
-        LAST_CONTEXT.set(Some(CONTEXTS.get(context.0)?.0));
+    if !(FIRST_CONTEXTS.iter()).any(|slot| slot.get() == Some(&context)) {
+        CONTEXTS.get(context.0)?;
     }
     Ok(context.0 as CUcontext)
 }

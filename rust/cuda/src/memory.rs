@@ -1,6 +1,6 @@
 //! The driver calls for device memory.
 
-use cudarc::driver::sys::{CUcontext, CUevent, CUresult};
+use cudarc::driver::sys::{CUcontext, CUresult};
 use pinhold_core::driver::{
     CurrentContext, DeviceDriver, DriverError, DriverResult, Event, GRANULE, Memory, PageHandle,
     Stream,
@@ -9,7 +9,7 @@ use pinhold_core::driver::{
 use crate::context::{Gpu, inside};
 use crate::device_sync::{keep_a_byte, wait_as_a_free_does};
 use crate::driver::{CudaDriver, with_stream};
-use crate::handles::{EVENTS, PAGES};
+use crate::handles::PAGES;
 use crate::library::{call, check};
 use crate::pages::{self, PageKind};
 use crate::symbols::raw_call;
@@ -122,9 +122,9 @@ impl DeviceDriver for CudaDriver {
         if gpu.secondary().is_some() && !is_current_context_green() {
             return Err(DriverError::new("one event cannot cover two contexts"));
         }
-        let (primary, event) = (gpu.primary()?.0 as CUcontext, EVENTS.get(event.0)?);
+        let (primary, (event, _live)) = (gpu.primary()?.0 as CUcontext, self.events.get(event)?);
         // SAFETY: the context is retained, and the event is live.
-        unsafe { call!(cuCtxRecordEvent(primary, event.0 as CUevent)) }
+        unsafe { call!(cuCtxRecordEvent(primary, event)) }
     }
 
     fn device_sync(&self, device: u32) -> DriverResult<()> {

@@ -23,13 +23,18 @@ pub struct Holders<K> {
     pub graphs: GraphHolds<K>,
 }
 
-impl<K> Holders<K> {
+impl<K: Copy + Eq + Hash> Holders<K> {
     pub fn new(driver: Arc<dyn Driver>) -> Self {
         Self {
             driver,
             streams: StreamHolds::default(),
             graphs: GraphHolds::default(),
         }
+    }
+
+    /// Whether no event or graph is waited for.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.streams.is_empty() && self.graphs.is_empty()
     }
 }
 
@@ -44,6 +49,7 @@ pub trait HoldTracker {
     fn graph_ended(&mut self, _graph: Graph, _pools: &[PoolId]) {}
 
     /// Holds blocks for the work queued on `stream` when the event is recorded.
+    #[inline(always)]
     fn hold_for_stream(
         &mut self,
         keys: Keys<Self::Key>,
@@ -149,6 +155,7 @@ impl<T: HoldTracker> TableLock<T> {
     }
 
     /// Records the events of new stream holds, and unlocks the table.
+    #[inline(always)]
     pub fn record<'a>(
         &'a self,
         table: MutexGuard<'a, T>,
@@ -164,7 +171,7 @@ impl<T: HoldTracker> TableLock<T> {
     }
 
     /// Records events for any of the table's `queues`. With none, the table stays locked throughout.
-    #[inline]
+    #[inline(always)]
     pub fn record_in<'a, K: Copy + Eq>(
         &'a self,
         table: MutexGuard<'a, T>,

@@ -127,6 +127,7 @@ impl BlockTable {
     }
 
     /// Takes an owned block out of the arena.
+    #[inline(always)]
     pub fn take(&mut self, size: usize, search: Search, narrow_only: bool) -> Option<Taken> {
         let span = (self.segments).take(capacity_for(size), search, narrow_only)?;
         Some(self.add_owned(span, size))
@@ -175,6 +176,7 @@ impl BlockTable {
     }
 
     /// The record of a block that from now on is freed here, and not to a thread's cache.
+    #[inline]
     pub fn uncacheable(&mut self, id: BlockId) -> &mut Record {
         let record = &mut self.records[id];
         if !record.holds.is_owned() {
@@ -307,7 +309,7 @@ impl BlockTable {
     /// Whether a stream, a graph or another process may still touch some memory.
     pub fn has_holds(&self) -> bool {
         let others = self.bytes.of(Hold::Peer) + self.registered.bytes;
-        !self.holders.streams.is_empty() || !self.holders.graphs.is_empty() || others > 0
+        !self.holders.is_empty() || others > 0
     }
 
     /// Bytes that are owned, cached or held.

@@ -198,8 +198,14 @@ impl Heap {
     }
 
     /// The same where a failed query only keeps its block held. Calls that wait for it report it.
+    #[inline]
     pub fn processed(&self) -> Table<'_> {
-        self.try_processed().0
+        let mut table = self.reported();
+        if !table.holders.is_empty() {
+            table = self.table.record_deferred(table);
+            let _ = table.poll();
+        }
+        table
     }
 
     /// The table for stats, which must never block on the GPU. So this records no event and unpins

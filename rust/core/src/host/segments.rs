@@ -120,6 +120,7 @@ pub(super) struct Segments {
 }
 
 impl Segments {
+    #[inline(always)]
     pub fn take(
         &mut self,
         capacity: usize,
@@ -138,6 +139,7 @@ impl Segments {
         self.arenas[1].fits(capacity)
     }
 
+    #[inline(always)]
     pub fn give(&mut self, span: SegmentSpan) {
         self.all[span.segment].taken -= span.len;
         self.add_free(self.in_outer(span));

@@ -116,8 +116,11 @@ pub(super) fn hold_for_uses(
             used.has_event = true;
         }
     }
-    let hold = |stream| table.hold_for_stream([id].into(), stream);
-    due.into_iter().map(hold).collect()
+    let mut pending = SmallVec::new();
+    for &stream in &due {
+        pending.push(table.hold_for_stream([id].into(), stream));
+    }
+    pending
 }
 
 /// Ends the owner's hold on a block that goes to no thread's cache.
