@@ -360,13 +360,15 @@ impl BlockTable {
     }
 
     /// Tells the driver that the host waits for what has been freed. False if no event stands for
-    /// any of that, and no other thread is recording one.
+    /// any of that, and no other thread may be recording one.
     pub fn will_wait(&self) -> bool {
         let (driver, streams) = (&self.holders.driver, &self.holders.streams);
+        let is_freed_on_a_stream =
+            |(id, entry): (Id, &Entry)| entry.holds.streams > 0 && !self.is_referenced(id);
         self.fences.events.will_wait_for(&**driver, |_| true)
             | streams.will_wait_for(&**driver, |id| !self.is_referenced(id))
             || self.fences.events.has_pending()
-            || streams.has_pending()
+            || streams.has_pending() && self.entries.iter().any(is_freed_on_a_stream)
     }
 
     /// All memory that a capture which is under way may have used. A membership is held where it is
