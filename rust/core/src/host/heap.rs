@@ -191,8 +191,13 @@ impl Heap {
     }
 
     /// The table, also told of finished work, and how the queries went.
+    #[inline(always)]
     pub fn try_processed(&self) -> (Table<'_>, DriverResult<()>) {
-        let mut table = self.table.record_deferred(self.reported());
+        let table = self.reported();
+        if table.holders.is_empty() {
+            return (table, Ok(()));
+        }
+        let mut table = self.table.record_deferred(table);
         let polled = table.poll();
         (table, polled)
     }
@@ -200,12 +205,7 @@ impl Heap {
     /// The same where a failed query only keeps its block held. Calls that wait for it report it.
     #[inline]
     pub fn processed(&self) -> Table<'_> {
-        let mut table = self.reported();
-        if !table.holders.is_empty() {
-            table = self.table.record_deferred(table);
-            let _ = table.poll();
-        }
-        table
+        self.try_processed().0
     }
 
     /// The table for stats, which must never block on the GPU. So this records no event and unpins
