@@ -1,6 +1,7 @@
 """The stream-ordered forms, on simulated streams that wait for real processes."""
 
 import os
+import select
 
 import numpy as np
 import pytest
@@ -121,6 +122,24 @@ def test_a_streams_deadline_fails_the_team_and_names_the_absent(rank, size, fold
         with pytest.raises(TeamError, match="rank 1 did not arrive"):
             team.dispatch(np.zeros((2, 1)), [1, 1], capacity=2)
         world.barrier()
+
+
+@on_ranks(2, killed=[1])
+def test_a_failure_names_a_death_that_the_watchdog_has_yet_to_see(rank, size, folder):
+    _, stream, world = simulate(rank, size, folder)
+    if rank == 1:
+        (folder / "pid").write_text(str(os.getpid()))
+        tell("written")
+        hear("failed")
+        die()
+    hear("written")
+    other = os.pidfd_open(int((folder / "pid").read_text()))
+    world.barrier(stream, timeout=0.1)
+    stream.synchronize()
+    tell("failed")
+    select.select([other], [], [])
+    with pytest.raises(TeamError, match="rank 1 exited"):
+        world.check()
 
 
 @on_ranks(2)

@@ -117,6 +117,8 @@ impl Membership {
 
     #[cold]
     fn failed(&self, Failure { waiter, absent }: Failure) -> Error {
+        // Another member's watchdog may have seen a death before this one's has.
+        (self.members.iter().flat_map(|member| &member.liveness)).for_each(|each| each.poll());
         let (name, why) = (self.name(bit(waiter)), self.explain(absent));
         let cause = match (absent == bit(waiter), self.dead()) {
             (false, _) => format!("a stream of {name} waited in vain ({why})"),
