@@ -1,136 +1,90 @@
-"""pinhold beside torch's three device allocators, each in a process of its own. Needs 40 GiB."""
+"""pinhold beside torch's three device allocators, each alone on the card. Needs 75 GiB."""
 
 import argparse
-import json
-import os
 import statistics
-import subprocess
 import sys
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
 
-import torch
+from device_peers import PEERS, Peer, started
 from device_workloads import WORKLOADS
 from tables import print_table
 
-# The words after `python`, the allocator's configuration, and the name that torch then gives it.
-PEERS = {
-    "native": ([], "", "native"),
-    "expandable": ([], "expandable_segments:True", "native"),
-    "cudaMallocAsync": ([], "backend:cudaMallocAsync", "cudaMallocAsync"),
-    "pinhold": (["-m", "pinhold", "run", "--device", "--backend", "cuda"], "", "pinhold"),
-}
-# The steps that a peer runs in one turn, so that drift in the machine's speed falls on all.
-TURNS = {"ragged": 4, "generation": 8, "resnet": 5}
-# What four ragged models need. On a smaller card they run one after the other.
-ROOM_FOR_ALL = 90 * 2**30
+CAP = 1.04
+# The others cannot come near the cap.
+CAPPED_PEERS = ("expandable", "pinhold")
 HOT_ROWS = {
-    "small_ns": "Allocate and free 4 KiB (ns)",
-    "large_ns": "Allocate and free 4 MiB (ns)",
-    "mixed_ns": "The same for mixed sizes, 100 alive (ns)",
+    "small": "Allocate and free 4 KiB (ns)",
+    "large": "Allocate and free 4 MiB (ns)",
+    "mixed": "The same for mixed sizes, 100 alive (ns)",
 }
 
 
-class Peer:
-    def __init__(self, name: str) -> None:
-        words, configuration, backend = PEERS[name]
-        variables = {"PYTORCH_CUDA_ALLOC_CONF": configuration, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
-        # Idle OpenMP threads would spin on the cores that the peers share.
-        variables["OMP_NUM_THREADS"] = "1"
-        self.name = name
-        self.figures: dict[str, list[float]] = defaultdict(list)
-        self.process = subprocess.Popen(
-            [sys.executable, *words, str(Path(__file__).with_name("device_measures.py"))],
-            env=os.environ | variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        if self.ask("backend") != backend:
-            raise SystemExit(f"the process for {name} has another allocator")
+class Figures:
+    """Of several runs, a time is the least and any other figure the median."""
 
-    def ask(self, *command: object) -> Any:
-        assert self.process.stdin
-        assert self.process.stdout
-        print(json.dumps(command), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
+    def __init__(self) -> None:
+        self._all: dict[str, dict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
 
-    def note(self, label: str, value: float) -> None:
-        self.figures[label].append(value)
-        print(f"{self.name}, {label}: {value:.5g}", file=sys.stderr, flush=True)
+    def note(self, peer: Peer, title: str, value: float | None) -> None:
+        self._all[title][peer.name].append(value)
+        print(f"{peer.name}, {title}: {value}", file=sys.stderr, flush=True)
 
-    def share_cores(self, cores: set[int]) -> None:
-        for thread in os.listdir(f"/proc/{self.process.pid}/task"):
-            os.sched_setaffinity(int(thread), cores)
+    def rows(self, names: list[str]) -> list[list[float | str]]:
+        def cell(title: str, name: str) -> float | str:
+            runs = self._all[title][name]
+            values = [value for value in runs if value is not None]
+            if not values or len(values) < len(runs):
+                return "fails" if runs else ""
+            return min(values) if title.endswith("s)") else statistics.median(values)
+
+        return [[title, *(cell(title, name) for name in names)] for title in self._all]
 
 
-def one_pass(peers: list[Peer], workload: str, label: str) -> None:
-    steps = WORKLOADS[workload][1]
-    turn, seconds = TURNS[workload], dict.fromkeys(peers, 0.0)
-    for peer in peers:
-        peer.ask("start", workload)
-    for at in range(-(-steps // turn)):
-        for peer in peers[at % len(peers) :] + peers[: at % len(peers)]:
-            seconds[peer] += peer.ask("step", turn)
-    for peer in peers:
-        peer.note(f"{workload}: {label} (ms)", 1e3 * seconds[peer] / steps)
+def run_workload(peers: list[Peer], figures: Figures, name: str, seed: int) -> None:
+    runs = [peer.ask("workload", name, seed, None) for peer in peers]
+    # torch's native allocator counts a block's unsplit remainder as allocated.
+    live = min(run["live"] for run in runs)
+    for peer, run in zip(peers, runs, strict=True):
+        figures.note(peer, f"{name}: peak reserved (MiB)", run["reserved"] / 2**20)
+        figures.note(peer, f"{name}: live peak over that (%)", 100 * live / run["reserved"])
+        figures.note(peer, f"{name}: time (ms)", 1e3 * run["seconds"])
+    for peer in peers if WORKLOADS[name].is_eager else []:
+        if peer.name in CAPPED_PEERS:
+            runs.append(run := peer.ask("workload", name, seed, int(CAP * live)))
+            figures.note(peer, f"{name}: time under the cap (ms)", run and 1e3 * run["seconds"])
+    results = [run["results"] for run in runs if run]
+    if WORKLOADS[name].is_exact and any(other != results[0] for other in results):
+        raise SystemExit(f"the allocators' results differ on {name}: {results}")
 
 
-def run_workload(peers: list[Peer], workload: str, passes: int) -> None:
-    """A warm-up and some timed passes, with no emptying between them. The peaks cover them all."""
-    losses, card = [], torch.cuda.get_device_properties().total_memory
-    together = workload != "ragged" or card >= ROOM_FOR_ALL
-    for group in [peers] if together else [[peer] for peer in peers]:
-        for label in ["step of the warm-up"] + ["step"] * passes:
-            one_pass(group, workload, label)
-        for peer in group:
-            allocated, reserved, its_losses = peer.ask("results")
-            peer.ask("clear")
-            losses.append(its_losses)
-            peer.note(f"{workload}: peak reserved (MiB)", reserved / 2**20)
-            peer.note(f"{workload}: peak allocated over that (%)", 100 * allocated / reserved)
-    if any(other != losses[0] for other in losses):
-        raise SystemExit(f"the allocators' losses differ on {workload}: {losses}")
-
-
-def run_all(peers: list[Peer], only: list[str], passes: int) -> None:
-    for workload in filter(WORKLOADS.__contains__, only):
-        run_workload(peers, workload, passes)
-    for peer in peers * 5 if "hot_paths" in only else []:
+def run_once(peers: list[Peer], figures: Figures, name: str, seed: int) -> None:
+    if name in WORKLOADS:
+        run_workload(peers, figures, name, seed)
+    for peer in peers if name == "hot_paths" else []:
         for key, value in peer.ask("hot_paths").items():
-            peer.note(HOT_ROWS[key], value)
-        peer.ask("clear")
-    for peer in peers if "regrow" in only else []:
-        peer.note("Taking 75% of the card after 60% (ms)", 1e3 * peer.ask("regrow"))
-        peer.ask("clear")
+            figures.note(peer, HOT_ROWS[key], value)
+    for peer in peers if name == "regrow" else []:
+        figures.note(peer, "Taking 75% of the card after 60% (ms)", 1e3 * peer.ask("regrow"))
 
 
 def main() -> None:
     names = [*WORKLOADS, "hot_paths", "regrow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=names)
-    parser.add_argument("--passes", type=int, default=1, help="timed ones, of each workload")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--seed", type=int, default=2, help="the policy was tuned on 0 and 1")
     options = parser.parse_args()
 
-    with ThreadPoolExecutor(len(PEERS)) as starters:
-        peers = list(starters.map(Peer, PEERS))
-    try:
-        for peer in peers:
-            # Cores differ in speed, and only one peer runs at a time.
-            peer.share_cores(set(sorted(os.sched_getaffinity(0))[-2:]))
-        run_all(peers, options.only, options.passes)
-    finally:
-        for peer in peers:
-            peer.process.communicate()
-        print_table(
-            ["Measure", *PEERS],
-            (
-                [label, *(statistics.median(peer.figures[label]) for peer in peers)]
-                for label in peers[-1].figures
-            ),
-        )
+    figures = Figures()
+    with started(options.peers, preload=not WORKLOADS.keys().isdisjoint(options.only)) as peers:
+        try:
+            for name in options.only:
+                for run in range(options.runs):
+                    # In both orders, so that drift in the machine's speed falls on all.
+                    run_once(peers[:: (-1) ** run], figures, name, options.seed)
+        finally:
+            print_table(["Measure", *options.peers], figures.rows(options.peers))
 
 
 if __name__ == "__main__":

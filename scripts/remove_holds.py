@@ -20,6 +20,8 @@ class Removal(NamedTuple):
 
 HOST = "core/src/host/block_table.rs"
 DEVICE = "core/src/device/block_table.rs"
+STITCHES = "core/src/device/stitches.rs"
+TRANSFER = "core/src/device/transfer.rs"
 SYMM = "symm/src/block_table/table.rs"
 FENCES = "core/src/holds/fences.rs"
 
@@ -56,7 +58,19 @@ REMOVALS = {
     "device, collective": ignoring("collectives", "drivers", DEVICE, "after.is_empty()"),
     "device, fence": Removal("drivers", FENCES, "fence.0 < self.passed", "true"),
     "device, fence between caches": Removal(
-        "device", "core/src/device/reuse.rs", "to == from.key", "to.stream == from.key.stream"
+        "device", TRANSFER, "table.fences.is_over(page.last_use)", "true"
+    ),
+    "device, a free after a fence": Removal("device", DEVICE, "cache.note_use(block.extent);", ""),
+    "device, a held free after a fence": Removal("device", DEVICE, "self.note_use(address);", ""),
+    "device, barrier": Removal(
+        "drivers", "core/src/device/barrier.rs", "driver.wait_event(other, done)", "Ok(())"
+    ),
+    "device, a stitch's block": Removal("device", STITCHES, "self.blocks == 0 && ", ""),
+    "device, a stitch's graph": Removal(
+        "device", STITCHES, "!graphs.may_use(&self.captures)", "true"
+    ),
+    "device, a branch of a capture": Removal(
+        "drivers", "core/src/device/capture_order.rs", "ancestors.contains(node)", "true"
     ),
     "device, fence on the client's streams": Removal(
         "device",

@@ -1,10 +1,13 @@
 """Streams, graphs and libraries, checked by what their kernels compute."""
 
+from importlib.util import find_spec
+
 import pinhold
 import pytest
 import torch
 from gpu_support import SIZE, capturing, filled, on_gpu, pool_of, sampled, stall, values
 from support import MIB
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 pytestmark = [pytest.mark.kernels, pytest.mark.usefixtures("loaded_kernels")]
 
@@ -39,7 +42,7 @@ def test_a_block_goes_to_no_other_stream_while_its_own_is_busy():
 
 
 @pytest.mark.bridge
-def test_pages_move_under_queued_work():
+def test_a_block_is_stitched_under_queued_work():
     out, tensors = filled(0), [filled(value) for value in range(6)]
     reserved = torch.cuda.memory_reserved()
     stall()
@@ -172,3 +175,25 @@ def test_reduce_overhead_records_a_tree_of_graphs():
     assert cudagraph_trees.get_manager(0, create_if_none_exists=False).debug_checkpointing_counter
     assert any(pool.role == "graph" and pool.kind == "device" for pool in pinhold.pools())
     torch._dynamo.reset()
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs transformers")
+def test_generation_with_a_static_cache_records_few_graphs(monkeypatch):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    begin, captures = torch.cuda.CUDAGraph.capture_begin, []
+
+    def counted(*arguments, **options):
+        captures.append(None)
+        begin(*arguments, **options)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "capture_begin", counted)
+    sizes = {"hidden_size": 1024, "intermediate_size": 2048, "num_attention_heads": 8}
+    config = LlamaConfig(num_hidden_layers=2, vocab_size=8000, eos_token_id=None, **sizes)
+    model = LlamaForCausalLM(config).to("cuda", torch.bfloat16).eval()
+    with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        for _ in range(30):
+            prompts = torch.randint(1, 8000, (4, 256), device="cuda")
+            model.generate(prompts, max_new_tokens=8, cache_implementation="static", pad_token_id=0)
+    torch._dynamo.reset()
+    assert 1 <= len(captures) <= 6

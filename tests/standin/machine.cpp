@@ -13,6 +13,7 @@ namespace standin {
 namespace {
 
 auto& mutex = lasting<std::mutex>();
+auto& tallies = lasting<std::map<std::string, size_t>>();
 std::atomic<pid_t> started_in = 0;
 
 } // namespace
@@ -20,6 +21,14 @@ std::atomic<pid_t> started_in = 0;
 int setting(const char* name, int otherwise) {
   const char* value = std::getenv((std::string("STANDIN_") + name).c_str());
   return value ? std::atoi(value) : otherwise;
+}
+
+size_t device_bytes() {
+  return static_cast<size_t>(setting("GIB", 16)) << 30;
+}
+
+void tally(const char* name) {
+  ++tallies[name];
 }
 
 void crash(const char* why) {
@@ -52,6 +61,11 @@ void wait_until(const std::function<bool()>& condition) {
 } // namespace standin
 
 using namespace standin;
+
+extern "C" size_t standin_calls(const char* name) {
+  const std::lock_guard lock(mutex);
+  return tallies[name];
+}
 
 CUresult cuInit(unsigned) {
   return call([] { require(!setting("NO_DRIVER"), CUDA_ERROR_NO_DEVICE); });

@@ -23,10 +23,11 @@ using Address = uintptr_t;
 template <typename T>
 using Ref = std::shared_ptr<T>;
 
-constexpr size_t kDeviceBytes = size_t{16} << 30;
-
 // The value of the variable STANDIN_<name>.
 int setting(const char* name, int otherwise = 0);
+size_t device_bytes();
+// Counts a call that takes or gives back memory, once for each page.
+void tally(const char* name);
 [[noreturn]] void crash(const char* why);
 
 inline void require(bool condition, CUresult error = CUDA_ERROR_INVALID_VALUE) {

@@ -75,7 +75,7 @@ void* map(Address address, size_t len, int protection, int file = -1, off_t offs
 }
 
 Ref<Page> take_bytes(int device, size_t len) {
-  require(len <= kDeviceBytes - used[device], CUDA_ERROR_OUT_OF_MEMORY);
+  require(len <= device_bytes() - used[device], CUDA_ERROR_OUT_OF_MEMORY);
   used[device] += len;
   return Ref<Page>(new Page{device, len});
 }
@@ -179,8 +179,8 @@ extern "C" {
 
 CUresult cuMemGetInfo(size_t* free, size_t* total) {
   return call([&] {
-    *total = kDeviceBytes;
-    *free = kDeviceBytes - used[current_context().device];
+    *total = device_bytes();
+    *free = device_bytes() - used[current_context().device];
     // The rest is page cache, which the kernel gives up when asked.
     *free = setting("INTEGRATED") ? std::min(*free, 32 * kGranule) : *free;
   });
@@ -188,6 +188,7 @@ CUresult cuMemGetInfo(size_t* free, size_t* total) {
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t len) {
   return call([&] {
+    tally("cuMemAlloc");
     forbid_unless_relaxed();
     *address = allocate(Kind::Allocated, len, take_bytes(current_context().device, len));
   });
@@ -195,6 +196,7 @@ CUresult cuMemAlloc(CUdeviceptr* address, size_t len) {
 
 CUresult cuMemFree(CUdeviceptr address) {
   return call([&] {
+    tally("cuMemFree");
     wait_to_free();
     munmap(reinterpret_cast<void*>(address), remove(Kind::Allocated, address));
   });
@@ -258,6 +260,7 @@ CUresult cuMemGetAllocationGranularity(
 
 CUresult cuMemAddressReserve(CUdeviceptr* out, size_t len, size_t, CUdeviceptr, unsigned long long) {
   return call([&] {
+    tally("cuMemAddressReserve");
     require(len > 0 && len % kGranule == 0);
     char* start = static_cast<char*>(map(0, len + kGranule, PROT_NONE));
     const size_t lead = -reinterpret_cast<Address>(start) % kGranule;
@@ -269,6 +272,7 @@ CUresult cuMemAddressReserve(CUdeviceptr* out, size_t len, size_t, CUdeviceptr, 
 
 CUresult cuMemAddressFree(CUdeviceptr address, size_t len) {
   return call([&] {
+    tally("cuMemAddressFree");
     require(reservations.contains(address) && reservations[address].len == len);
     require(is_vacant(address, len));
     reservations.erase(address);
@@ -282,6 +286,7 @@ CUresult cuMemCreate(
     const CUmemAllocationProp* properties,
     unsigned long long) {
   return call([&] {
+    tally("cuMemCreate");
     require(len > 0 && len % kGranule == 0);
     require(!(properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC), CUDA_ERROR_NOT_PERMITTED);
     const auto page = take_bytes(properties->location.id, len);
@@ -294,7 +299,10 @@ CUresult cuMemCreate(
 }
 
 CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
-  return call([&] { pages.take(handle); });
+  return call([&] {
+    tally("cuMemRelease");
+    pages.take(handle);
+  });
 }
 
 // The descriptor's position says where in the file the page is.
@@ -327,6 +335,7 @@ CUresult cuMemMap(
     CUmemGenericAllocationHandle handle,
     unsigned long long) {
   return call([&] {
+    tally("cuMemMap");
     const auto page = pages[handle];
     const auto* reserved = around(reservations, address);
     require(reserved && address + len <= reserved->first + reserved->second.len);
@@ -343,6 +352,7 @@ CUresult cuMemUnmap(CUdeviceptr address, size_t len) {
   return call([&] {
     for (const Address end = address + len; address < end;) {
       require(ranges.contains(address) && address + ranges[address].len <= end);
+      tally("cuMemUnmap");
       const size_t removed = remove(Kind::Mapped, address);
       map(address, removed, PROT_NONE);
       address += removed;
@@ -354,6 +364,7 @@ CUresult cuMemSetAccess(CUdeviceptr address, size_t len, const CUmemAccessDesc* 
   return call([&] {
     for (const Address end = address + len; address < end; address += ranges[address].len) {
       require(ranges.contains(address) && ranges[address].kind == Kind::Mapped);
+      tally("cuMemSetAccess");
       Range& range = ranges[address];
       require(!(range.page->is_for_rdma && setting("WSL")), CUDA_ERROR_UNKNOWN);
       for (const CUmemAccessDesc* each = all; each != all + count; ++each) {

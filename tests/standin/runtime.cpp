@@ -109,7 +109,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
   properties->maxThreadsPerBlock = properties->maxThreadsPerMultiProcessor = 1024;
   std::fill_n(properties->maxThreadsDim, 3, 1024);
   std::fill_n(properties->maxGridSize, 3, 65535);
-  properties->totalGlobalMem = kDeviceBytes;
+  properties->totalGlobalMem = device_bytes();
   return noted(cuDeviceGetName(properties->name, sizeof properties->name, device));
 }
 

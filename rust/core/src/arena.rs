@@ -1,6 +1,9 @@
-//! Free ranges of addresses: constant-time segregated fit, with splitting and coalescing.
+//! Free ranges of addresses: best fit, with splitting and coalescing.
 //!
-//! The arena knows only what is free. Adding memory and freeing a block are the same operation.
+//! The arena knows only what is free. Adding memory and freeing a block are the same operation. Its
+//! choices do not depend on the order of frees, so a program that repeats gets the same addresses.
+
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
@@ -17,8 +20,6 @@ pub(crate) const MAX_CAPACITY: usize = 1 << 62;
 /// Each power of two has `1 << STEP_BITS` bins.
 const STEP_BITS: u32 = 5;
 const BINS: usize = (usize::BITS as usize) << STEP_BITS;
-/// How many ranges a quick search tries in the one bin where some may be too small.
-const QUICK_TRIES: usize = 8;
 
 /// The size of the span that serves a request.
 #[inline]
@@ -48,6 +49,14 @@ impl<S: Copy> Span<S> {
         self.start + self.len
     }
 
+    /// Whether `next` starts where this ends, in the same segment.
+    pub fn precedes(&self, next: Self) -> bool
+    where
+        S: Eq,
+    {
+        (self.segment, self.end()) == (next.segment, next.start)
+    }
+
     /// The part that lies between two addresses, which may be empty.
     pub fn clip(&self, start: usize, end: usize) -> Self {
         let start = start.max(self.start);
@@ -66,22 +75,27 @@ impl<S: Copy> Span<S> {
     }
 }
 
-/// How hard [`Arena::take`] looks.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Search {
-    /// In constant time, which may miss a range that only just fits.
-    Quick,
-    /// Until there is surely no fit. Worth it when the alternative is to grow.
-    Thorough,
-}
-
 slotmap::new_key_type! { struct NodeId; }
+
+/// A range's room, and then its start. A request takes the least that fits.
+type Rank = (usize, usize);
 
 struct Node<S> {
     span: Span<S>,
-    bin: usize,
-    previous: Option<NodeId>,
-    next: Option<NodeId>,
+    room: usize,
+}
+
+impl<S> Node<S> {
+    fn rank(&self) -> Rank {
+        (self.room, self.span.start)
+    }
+}
+
+/// Most bins have one range or none, and need no search.
+#[derive(Clone, Copy, Default)]
+struct Bin {
+    least: Option<NodeId>,
+    others: u32,
 }
 
 /// Spans of `ALIGN` bytes and more are multiples of it, and aligned to it.
@@ -89,7 +103,9 @@ pub struct Arena<S, const ALIGN: usize = PAGE> {
     nodes: SlotMap<NodeId, Node<S>>,
     by_start: FxHashMap<usize, NodeId>,
     by_end: FxHashMap<usize, NodeId>,
-    bins: Vec<Option<NodeId>>,
+    bins: Vec<Bin>,
+    /// The ranges that are not the least of their bin.
+    others: BTreeMap<Rank, NodeId>,
     /// A bit for each bin that is not empty, and a bit for each word of those that is not zero.
     filled: [u64; BINS / 64],
     filled_words: u64,
@@ -107,7 +123,8 @@ impl<S, const ALIGN: usize> Default for Arena<S, ALIGN> {
             nodes: SlotMap::default(),
             by_start: FxHashMap::default(),
             by_end: FxHashMap::default(),
-            bins: vec![None; BINS],
+            bins: vec![Bin::default(); BINS],
+            others: BTreeMap::new(),
             filled: [0; BINS / 64],
             filled_words: 0,
         }
@@ -138,12 +155,12 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         self.resize(kept, span);
     }
 
-    /// Takes a span of `capacity`, which [`capacity_for`] gave, from a range that fits closely.
+    /// Takes a span of `capacity`, which [`capacity_for`] gave, from the range that fits best.
     ///
     /// Small spans come from the range's end, so that one which lives long is not left between the
     /// large ones.
-    pub fn take(&mut self, capacity: usize, search: Search) -> Option<Span<S>> {
-        let id = self.find(capacity, search)?;
+    pub fn take(&mut self, capacity: usize) -> Option<Span<S>> {
+        let id = self.find(capacity)?;
         let range = self.nodes[id].span;
         let align = if capacity < ALIGN { GRAIN } else { ALIGN };
         let start = match capacity {
@@ -164,9 +181,9 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         Some(range.clip(start, start + capacity))
     }
 
-    /// Whether a thorough [`take`](Self::take) would succeed.
+    /// Whether [`take`](Self::take) would succeed.
     pub fn fits(&self, capacity: usize) -> bool {
-        self.find(capacity, Search::Thorough).is_some()
+        self.find(capacity).is_some()
     }
 
     /// The free range that starts at `address`.
@@ -216,16 +233,19 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     }
 
     #[inline(always)]
-    fn find(&self, capacity: usize, search: Search) -> Option<NodeId> {
+    fn find(&self, capacity: usize) -> Option<NodeId> {
         let bin = bin_of(capacity);
-        let tries = match search {
-            Search::Quick => QUICK_TRIES,
-            Search::Thorough => usize::MAX,
-        };
-        std::iter::successors(self.bins[bin], |&id| self.nodes[id].next)
-            .take(tries)
-            .find(|&id| self.nodes[id].span.room(ALIGN) >= capacity)
+        let Bin { least, others } = self.bins[bin];
+        (least.filter(|&id| self.nodes[id].room >= capacity))
+            .or_else(|| (others > 0).then(|| self.other_in(bin, capacity))?)
             .or_else(|| self.first_above(bin))
+    }
+
+    /// The least of a bin's other ranges that has this much room.
+    #[inline(never)]
+    fn other_in(&self, bin: usize, room: usize) -> Option<NodeId> {
+        let (&(room, _), &id) = self.others.range((room, 0)..).next()?;
+        (bin_of(room) == bin).then_some(id)
     }
 
     fn first_above(&self, bin: usize) -> Option<NodeId> {
@@ -236,16 +256,11 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
             word = above(self.filled_words, word).trailing_zeros() as usize;
             bits = *self.filled.get(word)?;
         }
-        self.bins[word * 64 + bits.trailing_zeros() as usize]
+        self.bins[word * 64 + bits.trailing_zeros() as usize].least
     }
 
     fn link(&mut self, span: Span<S>) {
-        let id = self.nodes.insert(Node {
-            span,
-            bin: 0,
-            previous: None,
-            next: None,
-        });
+        let id = self.nodes.insert(Node { span, room: 0 });
         self.enter_bin(id);
         self.by_start.insert(span.start, id);
         self.by_end.insert(span.end(), id);
@@ -276,32 +291,47 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     #[inline(always)]
     fn enter_bin(&mut self, id: NodeId) {
         let node = &mut self.nodes[id];
-        let bin = bin_of(node.span.room(ALIGN));
-        let next = self.bins[bin].replace(id);
-        (node.bin, node.previous, node.next) = (bin, None, next);
-        if let Some(next) = next {
-            self.nodes[next].previous = Some(id);
+        node.room = node.span.room(ALIGN);
+        let bin = bin_of(node.room);
+        if let Some(least) = self.bins[bin].least {
+            return self.share_bin(bin, [least, id]);
         }
+        self.bins[bin].least = Some(id);
         self.filled[bin / 64] |= 1 << (bin % 64);
         self.filled_words |= 1 << (bin / 64);
     }
 
+    #[inline(never)]
+    fn share_bin(&mut self, bin: usize, [first, second]: [NodeId; 2]) {
+        let [first, second] = [first, second].map(|id| (self.nodes[id].rank(), id));
+        let (rank, other) = first.max(second);
+        self.others.insert(rank, other);
+        self.bins[bin].least = Some(first.min(second).1);
+        self.bins[bin].others += 1;
+    }
+
     #[inline(always)]
     fn leave_bin(&mut self, id: NodeId) {
-        let node = &self.nodes[id];
-        let (bin, previous, next) = (node.bin, node.previous, node.next);
-        match previous {
-            Some(previous) => self.nodes[previous].next = next,
-            None => self.bins[bin] = next,
+        let bin = bin_of(self.nodes[id].room);
+        if self.bins[bin].others > 0 {
+            return self.leave_shared_bin(bin, id);
         }
-        if let Some(next) = next {
-            self.nodes[next].previous = previous;
-        } else if previous.is_none() {
-            self.filled[bin / 64] &= !(1 << (bin % 64));
-            if self.filled[bin / 64] == 0 {
-                self.filled_words &= !(1 << (bin / 64));
-            }
+        self.bins[bin].least = None;
+        self.filled[bin / 64] &= !(1 << (bin % 64));
+        if self.filled[bin / 64] == 0 {
+            self.filled_words &= !(1 << (bin / 64));
         }
+    }
+
+    #[inline(never)]
+    fn leave_shared_bin(&mut self, bin: usize, mut id: NodeId) {
+        if self.bins[bin].least == Some(id) {
+            let next = self.other_in(bin, self.nodes[id].room);
+            id = next.expect("the bin has others");
+            self.bins[bin].least = next;
+        }
+        self.others.remove(&self.nodes[id].rank());
+        self.bins[bin].others -= 1;
     }
 }
 
@@ -346,7 +376,10 @@ mod tests {
                     let span = taken.swap_remove(pick.index(taken.len()));
                     free[span.start / GRAIN..span.end() / GRAIN].fill(true);
                     arena.give(span);
-                } else if let Some(span) = arena.take(capacity, Search::Thorough) {
+                } else if let Some(span) = arena.take(capacity) {
+                    let fitting = runs(&free).into_iter().filter(|run| run.room(PAGE) >= capacity);
+                    let best = fitting.min_by_key(|run| (run.room(PAGE), run.start)).unwrap();
+                    prop_assert_eq!(best.clip(span.start, span.end()), span);
                     let grains = &mut free[span.start / GRAIN..span.end() / GRAIN];
                     prop_assert!(grains.iter().all(|&free| free));
                     prop_assert_eq!((span.len, span.start % align), (capacity, 0));
@@ -388,10 +421,7 @@ mod tests {
             start: PAGE,
             len: 1 << 62,
         });
-        assert_eq!(arena.take((1 << 62) + PAGE, Search::Thorough), None);
-        assert_eq!(
-            arena.take(1 << 61, Search::Quick).unwrap().end(),
-            PAGE + (1 << 61)
-        );
+        assert_eq!(arena.take((1 << 62) + PAGE), None);
+        assert_eq!(arena.take(1 << 61).unwrap().end(), PAGE + (1 << 61));
     }
 }

@@ -88,7 +88,7 @@ pub use wait::Interrupt;
 #[doc(hidden)]
 pub mod parts {
     pub use crate::address_map::AddressMap;
-    pub use crate::arena::{Arena, GRAIN, PAGE, Search, Span, capacity_for};
+    pub use crate::arena::{Arena, GRAIN, PAGE, Span, capacity_for};
     pub use crate::budget::{Budget, Effort, MOST_ROUNDS, Reclaim};
     pub use crate::ended_pools::{Ended, ended_pools, note_ended};
     pub use crate::holds::{

@@ -3,14 +3,16 @@
 use std::cell::Cell;
 
 use pinhold_core::driver::{
-    CurrentContext, DeviceDriver, DriverError, DriverResult, Event, Memory, PageHandle, Stream,
+    CurrentContext, DeviceDriver, DriverError, DriverResult, Event, Memory, PageHandle, SeenNodes,
+    Stream,
 };
 use pinhold_os::{PageFile, Reservation};
 
+use crate::copies::Place;
 use crate::devices::{DeviceCall, Mapped, reservation_at};
-use crate::driver::{event_state, handle_of};
+use crate::driver::{captured_graph, event_state, handle_of};
 use crate::gpu::CpuDriver;
-use crate::machine::{CONTEXT, EventState, PRIMARY};
+use crate::machine::{CONTEXT, Call, EventState, PRIMARY, Work};
 
 impl DeviceDriver for CpuDriver {
     fn id(&self) -> usize {
@@ -109,6 +111,33 @@ impl DeviceDriver for CpuDriver {
         devices.mapped.remove(&address);
         devices.let_go(page);
         Ok(())
+    }
+
+    fn captured_addresses(&self, stream: Stream) -> DriverResult<Vec<usize>> {
+        let machine = &mut *self.machine();
+        machine.enter(Call::WatchGraph)?;
+        let places = (captured_graph(machine, stream)?.work.iter()).filter_map(|work| match work {
+            Work::Copy(copy) => Some([&copy.from, &copy.to]),
+            _ => None,
+        });
+        let addresses = places.flatten().filter_map(|place| match place {
+            Place::Host(address) => Some(*address),
+            Place::Device(_) => None,
+        });
+        Ok(addresses.collect())
+    }
+
+    /// It names all their ancestors too.
+    fn last_captured_nodes(&self, stream: Stream) -> DriverResult<Vec<usize>> {
+        let machine = &mut *self.machine();
+        machine.enter(Call::WatchGraph)?;
+        let nodes = captured_graph(machine, stream)?.ancestors_of(handle_of(stream));
+        Ok(nodes.iter().copied().collect())
+    }
+
+    fn add_captured_ancestors(&self, stream: Stream, seen: &mut SeenNodes) -> DriverResult<()> {
+        self.last_captured_nodes(stream)
+            .map(|nodes| seen.extend(nodes))
     }
 
     fn is_idle(&self, stream: Stream) -> DriverResult<bool> {

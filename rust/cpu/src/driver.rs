@@ -68,7 +68,10 @@ pub(crate) fn handle_of(stream: Stream) -> usize {
     }
 }
 
-fn captured_graph(machine: &mut Machine, stream: Stream) -> DriverResult<&mut GraphState> {
+pub(crate) fn captured_graph(
+    machine: &mut Machine,
+    stream: Stream,
+) -> DriverResult<&mut GraphState> {
     let state = machine.streams.get(&handle_of(stream));
     let graph = state.and_then(|state| machine.graphs.get_mut(&state.capture?));
     graph
@@ -215,12 +218,14 @@ impl Driver for CpuDriver {
         machine.enter(Call::RecordEvent)?;
         let stream = handle_of(stream);
         let state = machine.streams.get(&stream);
+        let copies = state.map_or(0, |state| state.done + state.queue.len());
         *event_state(&mut machine, event) = match state.and_then(|state| state.capture) {
-            Some(capture) => EventState::Captured(capture),
-            None => {
-                let copies = state.map_or(0, |state| state.done + state.queue.len());
-                EventState::After { stream, copies }
+            Some(capture) => {
+                let graph = machine.graphs.get_mut(&capture);
+                let nodes = graph.map(|graph| graph.ancestors_of(stream).clone());
+                EventState::Captured(capture, nodes.unwrap_or_default())
             }
+            None => EventState::After { stream, copies },
         };
         Ok(())
     }
@@ -233,7 +238,7 @@ impl Driver for CpuDriver {
             EventState::AfterAll(points) => Ok(points
                 .into_iter()
                 .all(|(stream, copies)| machine.has_done(stream, copies))),
-            EventState::Captured(capture) => {
+            EventState::Captured(capture, _) => {
                 machine.break_capture(capture);
                 Err(DriverError::new(
                     "an event recorded in a capture cannot be queried",
@@ -258,7 +263,14 @@ impl Driver for CpuDriver {
                 machine.submit(waiter, Work::After { stream, copies });
             }
             (EventState::After { stream, copies }, None) => _ = machine.advance(stream, copies),
-            (EventState::Captured(of), Some(capture)) if of == capture => {}
+            (EventState::Captured(of, nodes), Some(capture)) if of == capture => {
+                machine
+                    .graphs
+                    .entry(of)
+                    .or_default()
+                    .ancestors_of(waiter)
+                    .extend(nodes);
+            }
             _ => {
                 return Err(DriverError::new(
                     "a wait cannot cross the edge of a capture",

@@ -212,6 +212,7 @@ impl SimulatedStream {
         }
         let graph = machine.graphs.entry(capture).or_default();
         graph.branches.push(branch.handle);
+        graph.wait_stream(branch.handle, self.handle);
         Ok(())
     }
 
@@ -221,6 +222,7 @@ impl SimulatedStream {
         let capture = self.state(machine).capture;
         if let Some(graph) = capture.and_then(|id| machine.graphs.get_mut(&id)) {
             graph.branches.retain(|&open| open != branch.handle);
+            graph.wait_stream(self.handle, branch.handle);
         }
     }
 

@@ -1,7 +1,7 @@
 //! The state of the simulated GPU, and the rules that it enforces.
 
 use std::cell::Cell;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 use std::fmt;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -68,11 +68,9 @@ pub(crate) struct StreamState {
 #[derive(Clone)]
 pub(crate) enum EventState {
     /// Done once this many of the stream's copies are.
-    After {
-        stream: usize,
-        copies: usize,
-    },
-    Captured(u64),
+    After { stream: usize, copies: usize },
+    /// With the nodes that come before it.
+    Captured(u64, BTreeSet<usize>),
     /// Done once that much of each stream's work is.
     AfterAll(Vec<(usize, usize)>),
 }
@@ -100,8 +98,21 @@ pub(crate) struct GraphState {
     pub watchers: Arc<Watchers>,
     /// The streams that have forked from the capture and not joined it again.
     pub branches: Vec<usize>,
+    /// For each stream, the nodes that come before its next.
+    ancestors: HashMap<usize, BTreeSet<usize>>,
     pub capturing: bool,
     pub broken: bool,
+}
+
+impl GraphState {
+    pub fn ancestors_of(&mut self, stream: usize) -> &mut BTreeSet<usize> {
+        self.ancestors.entry(stream).or_default()
+    }
+
+    pub fn wait_stream(&mut self, waiter: usize, awaited: usize) {
+        let nodes = self.ancestors_of(awaited).clone();
+        self.ancestors_of(waiter).extend(nodes);
+    }
 }
 
 pub(crate) struct Pinned {
@@ -221,10 +232,14 @@ impl Machine {
     }
 
     /// Adds to the stream's queue, or to the graph that it is capturing.
-    pub fn submit(&mut self, stream: usize, work: Work) {
-        let stream = self.streams.entry(stream).or_default();
+    pub fn submit(&mut self, handle: usize, work: Work) {
+        let stream = self.streams.entry(handle).or_default();
         match stream.capture.and_then(|id| self.graphs.get_mut(&id)) {
-            Some(graph) => graph.work.push(work),
+            Some(graph) => {
+                let node = graph.work.len();
+                graph.ancestors_of(handle).insert(node);
+                graph.work.push(work);
+            }
             None => stream.queue.push_back((work, None)),
         }
     }

@@ -142,7 +142,7 @@ fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
 }
 
 /// The graph, and the id of its capture.
-fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
+pub(crate) fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
     let mut graph = ptr::null_mut();
     let capture = capture_info(stream, &mut graph)?.id();
     (Some(graph).zip(capture)).ok_or_else(|| DriverError::new("the stream is not capturing"))

@@ -8,6 +8,7 @@ mod driver;
 mod handles;
 mod library;
 mod memory;
+mod node_addresses;
 mod nodes;
 mod pages;
 mod sharing;

@@ -3,16 +3,17 @@
 use cudarc::driver::sys::{CUcontext, CUresult};
 use pinhold_core::driver::{
     CurrentContext, DeviceDriver, DriverError, DriverResult, Event, GRANULE, Memory, PageHandle,
-    Stream,
+    SeenNodes, Stream,
 };
 
 use crate::context::{Gpu, inside};
 use crate::device_sync::{keep_a_byte, wait_as_a_free_does};
-use crate::driver::{CudaDriver, with_stream};
+use crate::driver::{CudaDriver, captured_graph, with_stream};
 use crate::handles::PAGES;
 use crate::library::{call, check};
 use crate::pages::{self, PageKind};
 use crate::symbols::raw_call;
+use crate::{node_addresses, nodes};
 
 pub(crate) fn create_page(driver: &CudaDriver, gpu: &Gpu, len: usize) -> DriverResult<PageHandle> {
     inside(gpu.primary()?, || {
@@ -105,6 +106,25 @@ impl DeviceDriver for CudaDriver {
     fn unmap(&self, address: usize, len: usize) -> DriverResult<()> {
         // SAFETY: the driver checks that this is a mapping, and the host has no reference into it.
         unsafe { call!(cuMemUnmap(address as u64, len)) }
+    }
+
+    fn captured_addresses(&self, stream: Stream) -> DriverResult<Vec<usize>> {
+        let (graph, _) = captured_graph(stream)?;
+        // SAFETY: the graph lives until its capture ends, which the caller rules out.
+        inside(stream.context(), || unsafe { node_addresses::all(graph) })
+    }
+
+    fn last_captured_nodes(&self, stream: Stream) -> DriverResult<Vec<usize>> {
+        // SAFETY: the stream is live by `StreamRef`'s contract, and the caller is in its capture.
+        let nodes = with_stream(stream, |handle| unsafe { nodes::last_of(handle) })?;
+        Ok(nodes.into_iter().map(|node| node as usize).collect())
+    }
+
+    fn add_captured_ancestors(&self, stream: Stream, seen: &mut SeenNodes) -> DriverResult<()> {
+        // SAFETY: as above, so the nodes are live too.
+        with_stream(stream, |handle| unsafe {
+            nodes::add_ancestors(nodes::last_of(handle)?, seen)
+        })
     }
 
     fn is_idle(&self, stream: Stream) -> DriverResult<bool> {

@@ -4,8 +4,10 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
-use cudarc::driver::sys::{CUDA_MEMCPY3D, CUgraph, CUgraphNode, CUmemorytype};
-use pinhold_core::driver::{DriverResult, SeenNodes};
+use cudarc::driver::sys::{
+    CUDA_MEMCPY3D, CUgraph, CUgraphNode, CUmemorytype, CUstream, CUstreamCaptureStatus,
+};
+use pinhold_core::driver::{DriverError, DriverResult, SeenNodes};
 
 use crate::library::call;
 
@@ -29,16 +31,15 @@ pub(crate) unsafe fn reads(
     graph: CUgraph,
     seen: &mut SeenNodes,
 ) -> DriverResult<Vec<Range<usize>>> {
-    // SAFETY: by this function's contract.
-    let mut len = unsafe { count(graph) }?;
-    let (mut nodes, mut reads) = (vec![ptr::null_mut(); len], Vec::new());
-    if len > seen.len() {
-        // SAFETY: the graph is live, and there is room for `len` nodes.
-        unsafe { call!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut len)) }?;
-        for &node in nodes.iter().take(len) {
-            if seen.insert(node as usize) {
-                // SAFETY: no node is removed during a capture.
-                reads.extend(unsafe { copy_of(node) }?.iter().flat_map(rows));
+    let mut reads = Vec::new();
+    // SAFETY: the graph is live, and no node is removed during a capture.
+    unsafe {
+        if count(graph)? > seen.len() {
+            for node in all(graph)?
+                .into_iter()
+                .filter(|&node| seen.insert(node as usize))
+            {
+                reads.extend(copy_of(node)?.iter().flat_map(rows));
             }
         }
     }
@@ -46,14 +47,97 @@ pub(crate) unsafe fn reads(
 }
 
 /// # Safety
-/// `node` is live.
-unsafe fn copy_of(node: CUgraphNode) -> DriverResult<Option<CUDA_MEMCPY3D>> {
-    let (mut kind, mut copy) = (0u32, MaybeUninit::zeroed());
-    // SAFETY: the node is live, the pointers are to live locals of the right size, and the driver
-    // fills in the whole description.
+/// `graph` is live.
+pub(crate) unsafe fn all(graph: CUgraph) -> DriverResult<Vec<CUgraphNode>> {
+    // SAFETY: by this function's contract.
+    let mut len = unsafe { count(graph) }?;
+    let mut nodes = vec![ptr::null_mut(); len];
+    if len > 0 {
+        // SAFETY: the graph is live, and there is room for `len` nodes.
+        unsafe { call!(cuGraphGetNodes(graph, nodes.as_mut_ptr(), &mut len)) }?;
+    }
+    nodes.truncate(len);
+    Ok(nodes)
+}
+
+/// What the next node on a stream would depend on.
+///
+/// # Safety
+/// `stream` is live, and the calling thread is in its capture if it has one.
+pub(crate) unsafe fn last_of(stream: CUstream) -> DriverResult<Vec<CUgraphNode>> {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let (id, graph, mut nodes, mut len) = (ptr::null_mut(), ptr::null_mut(), ptr::null(), 0);
+    // SAFETY: the stream is live, and each pointer is null or live.
     unsafe {
-        call!(cuGraphNodeGetType(node, (&raw mut kind).cast()))?;
-        if kind != MEMCPY_NODE {
+        call!(cuStreamGetCaptureInfo_v2(
+            stream,
+            &mut status,
+            id,
+            graph,
+            &mut nodes,
+            &mut len
+        ))
+    }?;
+    if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
+        return Err(DriverError::new("the stream is not capturing"));
+    }
+    // SAFETY: the driver's list lasts until the next call on the stream.
+    Ok((0..len).map(|index| unsafe { *nodes.add(index) }).collect())
+}
+
+/// Adds `nodes` to `seen`, and all that those which are new depend on.
+///
+/// # Safety
+/// The nodes are live.
+pub(crate) unsafe fn add_ancestors(
+    mut nodes: Vec<CUgraphNode>,
+    seen: &mut SeenNodes,
+) -> DriverResult<()> {
+    while let Some(node) = nodes.pop() {
+        if !seen.insert(node as usize) {
+            continue;
+        }
+        let (mut len, first) = (0, nodes.len());
+        // SAFETY: the node is live, and both lists have room for `len`. The driver refuses to give
+        // an edge that has data without that data.
+        unsafe {
+            call!(cuGraphNodeGetDependencies_v2(
+                node,
+                ptr::null_mut(),
+                ptr::null_mut(),
+                &mut len
+            ))?;
+            if len > 0 {
+                nodes.resize(first + len, ptr::null_mut());
+                let (to, mut edges) = (nodes[first..].as_mut_ptr(), Vec::with_capacity(len));
+                call!(cuGraphNodeGetDependencies_v2(
+                    node,
+                    to,
+                    edges.as_mut_ptr(),
+                    &mut len
+                ))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `node` is live.
+pub(crate) unsafe fn kind(node: CUgraphNode) -> DriverResult<u32> {
+    let mut kind = 0u32;
+    // SAFETY: the node is live, and the pointer is to a live local of the right size.
+    unsafe { call!(cuGraphNodeGetType(node, (&raw mut kind).cast())) }?;
+    Ok(kind)
+}
+
+/// # Safety
+/// `node` is live.
+pub(crate) unsafe fn copy_of(node: CUgraphNode) -> DriverResult<Option<CUDA_MEMCPY3D>> {
+    let mut copy = MaybeUninit::zeroed();
+    // SAFETY: the node is live, and the driver fills in the whole description.
+    unsafe {
+        if kind(node)? != MEMCPY_NODE {
             return Ok(None);
         }
         call!(cuGraphMemcpyNodeGetParams(node, copy.as_mut_ptr()))?;

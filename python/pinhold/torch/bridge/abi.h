@@ -246,6 +246,7 @@ struct DeviceTable {
   Status (*empty_cache)(const DeviceAllocator *all, PoolId pool);
   Status (*grant_peer)(Device device, uint32_t peer);
   Status (*set_fraction)(Device device, double fraction);
+  Status (*set_reuse_in_capture)(Device device, bool is_on);
   Status (*fraction)(Device device, double *out);
   Status (*headroom)(Device device, size_t *out);
   Status (*stats)(Device device, DeviceStats *out);
@@ -313,4 +314,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x0618e777
+#define PINHOLD_ABI_VERSION 0x14eeda36

@@ -56,15 +56,14 @@ inline const char* advice_on(const std::string& option, const std::string& value
       {"garbage_collection_threshold",
        "it reuses idle pages before it grows, and releases them only on a shortage or "
        "empty_cache()"},
-      {"graph_capture_record_stream_reuse",
-       "a block that was recorded on a capturing stream is reused only after that capture"},
       {"pinned_max_cached_size_mb", "set its max_idle or limit instead"},
       {"pinned_reserve_segment_size_mb", "set its reserve instead"},
   };
   const bool is_so_already = option == "backend" ? value == "native"
       : option == "expandable_segments"          ? value == "True"
                                                  : value == "False";
-  const bool is_honoured = option == "per_process_memory_fraction";
+  const bool is_honoured =
+      option == "per_process_memory_fraction" || option == "graph_capture_record_stream_reuse";
   if (is_so_already || is_honoured || kWithoutMeaning.contains(option)) {
     return nullptr;
   }

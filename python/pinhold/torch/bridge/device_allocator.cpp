@@ -43,6 +43,9 @@ class DeviceBridge final : public ReportingAllocator {
     if (caching::CUDAAllocatorConfig::per_process_memory_fraction() < 1) {
       apply_configured_fraction();
     }
+    if (caching::CUDAAllocatorConfig::graph_capture_record_stream_reuse()) {
+      apply_configured_reuse();
+    }
     start_tracing();
   }
 
@@ -52,6 +55,9 @@ class DeviceBridge final : public ReportingAllocator {
     warn_of_options(text, Memory::Device);
     if (parse_options(text).contains("per_process_memory_fraction")) {
       apply_configured_fraction();
+    }
+    if (parse_options(text).contains("graph_capture_record_stream_reuse")) {
+      apply_configured_reuse();
     }
   }
 
@@ -235,6 +241,13 @@ class DeviceBridge final : public ReportingAllocator {
   void apply_configured_fraction() {
     for (DeviceIndex device = 0; device < device_count_; ++device) {
       setMemoryFraction(caching::CUDAAllocatorConfig::per_process_memory_fraction(), device);
+    }
+  }
+
+  void apply_configured_reuse() {
+    const bool is_on = caching::CUDAAllocatorConfig::graph_capture_record_stream_reuse();
+    for (DeviceIndex device = 0; device < device_count_; ++device) {
+      check(table.set_reuse_in_capture(on(device), is_on));
     }
   }
 

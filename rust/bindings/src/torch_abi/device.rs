@@ -227,6 +227,10 @@ table! {
         device.heap()?.set_fraction(fraction)?;
     }
 
+    fn set_reuse_in_capture(device: Device, is_on: bool) {
+        device.heap()?.set_reuse_in_capture(is_on);
+    }
+
     fn fraction(device: Device, out: &mut f64) {
         *out = device.heap()?.fraction()?;
     }

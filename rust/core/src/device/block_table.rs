@@ -1,20 +1,23 @@
 //! All that is behind a device's one lock: its blocks, and the caches and pools that they are in.
 
-use std::collections::BTreeSet;
 use std::collections::hash_map::Entry;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use slotmap::SlotMap;
 
-use super::cache::{BlockCache, CacheId, CacheKey, Extent, PendingUnmap, SizeClass, rounded};
+use super::addresses::Addresses;
+use super::cache::{
+    BlockCache, CacheId, CacheKey, Extent, PendingUnmap, SizeClass, is_aligned, rounded,
+};
 use super::client::{Client, ClientStream};
 use super::fences::DeviceFences;
+use super::graphs::{CaptureOrder, LiveGraphs};
 use super::growth_policy::GrowthPolicy;
 use super::pool::{DevicePool, Layout};
 use super::stats::{DeviceStats, ReservedByPool};
+use super::stitches::{Parts, Stitches};
 use super::trace::{Tracer, place};
-use crate::arena::Search;
 use crate::driver::{Capture, DriverResult, Stream};
 use crate::history::Action;
 use crate::holds::{Graph, HoldTracker, Holders, Holds, PendingEvent, streams_at_free};
@@ -38,6 +41,8 @@ pub struct Origin {
 pub(super) struct Block {
     pub cache: CacheId,
     pub extent: Extent,
+    /// Whether that is in a stitch.
+    pub is_stitched: bool,
     pub size: usize,
     /// The id of the capture that it was allocated in, or 0.
     pub capture: u64,
@@ -52,14 +57,17 @@ pub(super) struct BlockTable {
     pub blocks: FxHashMap<usize, Block>,
     pub caches: SlotMap<CacheId, BlockCache>,
     pub cache_ids: FxHashMap<CacheKey, CacheId>,
+    pub addresses: Addresses,
+    pub stitches: Stitches,
     pub pools: PoolTable<DevicePool>,
     pub policy: GrowthPolicy,
     /// While a request is short, no other is served.
     pub is_short: bool,
 
     pub holders: Holders<usize>,
-    /// The serial numbers of the announced graphs that have not ended.
-    pub announced: BTreeSet<u64>,
+    pub graphs: LiveGraphs,
+    /// `None` unless recorded blocks are reused within a capture.
+    pub capture_order: Option<CaptureOrder>,
     /// How many blocks are freed and held by a graph.
     pub kept_for_graphs: usize,
     /// Whether a graph has taken a hold, or a pool has been released, since a trim last waited for
@@ -82,11 +90,14 @@ impl BlockTable {
             blocks: FxHashMap::default(),
             caches: SlotMap::default(),
             cache_ids: FxHashMap::default(),
+            addresses: Addresses::default(),
+            stitches: Stitches::default(),
             pools: PoolTable::default(),
             policy: GrowthPolicy::default(),
             is_short: false,
             holders: Holders::new(gpu.driver.clone()),
-            announced: BTreeSet::new(),
+            graphs: LiveGraphs::default(),
+            capture_order: None,
             kept_for_graphs: 0,
             graph_may_end: false,
             fences: DeviceFences::new(gpu.clone(), client.clone()),
@@ -138,37 +149,69 @@ impl BlockTable {
 
     /// Takes an owned block from the cache's free ranges.
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        id: CacheId,
-        size: usize,
-        capacity: usize,
-        search: Search,
-    ) -> Option<usize> {
+    pub fn take(&mut self, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
         let cache = &mut self.caches[id];
         let layout = match cache.key.pool {
             PoolId::DEFAULT => Layout::Pages,
             pool => self.pools[pool].memory.layout,
         };
         let extent = match layout {
-            Layout::Pages | Layout::Segments => cache.take(capacity, search),
+            Layout::Pages | Layout::Segments => cache.take(capacity),
             Layout::WholeSegments => cache.take_whole(capacity),
             Layout::FreshSegments => None,
         };
-        Some(self.own(id, extent?, size))
+        Some(self.own(id, extent?, false, size))
     }
 
-    /// Takes the owned block that starts at `address`. False unless all of it is free in the cache.
-    pub fn take_at(&mut self, id: CacheId, address: usize, size: usize) -> bool {
+    /// Takes an owned block from a stitch that is mapped already.
+    pub fn take_stitched(&mut self, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
+        let extent = self
+            .stitches
+            .find(&mut self.caches[id], &self.graphs, capacity)?;
+        self.take_exactly(id, extent, size)
+    }
+
+    /// Takes the owned block that starts at `address`, if all of it is free in the cache.
+    pub fn take_at(&mut self, id: CacheId, address: usize, size: usize) -> Option<usize> {
         let cache = &mut self.caches[id];
+        if let Some(extent) = self.stitches.extent_at(cache.key, address, rounded(size)) {
+            return is_aligned(extent).then(|| self.take_exactly(id, extent, size))?;
+        }
         let may_split = self.pools[cache.key.pool].memory.layout != Layout::WholeSegments;
-        let taken = cache.take_at(address, rounded(size), may_split);
-        taken.map(|extent| self.own(id, extent, size)).is_some()
+        let extent = cache.take_at(address, rounded(size), may_split)?;
+        Some(self.own(id, extent, false, size))
+    }
+
+    /// Takes an owned block, stitched or not, if all of it is free in the cache.
+    pub fn take_exactly(&mut self, id: CacheId, extent: Extent, size: usize) -> Option<usize> {
+        let parts = self.stitches.parts(self.caches[id].key, extent)?;
+        let is_free = self.caches[id].free().cut(&parts);
+        is_free.then(|| self.own_parts(id, extent, &parts, size))
+    }
+
+    /// [`own`](Self::own), for a block that may be stitched.
+    pub fn own_parts(
+        &mut self,
+        id: CacheId,
+        extent: Extent,
+        parts: &[Extent],
+        size: usize,
+    ) -> usize {
+        let is_stitched = parts != [extent];
+        if is_stitched {
+            self.stitches.count_block(self.caches[id].key, extent, 1);
+            // To those who listen, the bytes have moved.
+            parts
+                .iter()
+                .for_each(|&part| self.trace_page(id, part, false));
+            self.trace_page(id, extent, true);
+        }
+        self.own(id, extent, is_stitched, size)
     }
 
     /// Enters an owned block, which is in no free range, and returns its address.
     #[inline(always)]
-    pub fn own(&mut self, cache: CacheId, extent: Extent, size: usize) -> usize {
+    pub fn own(&mut self, cache: CacheId, extent: Extent, is_stitched: bool, size: usize) -> usize {
         let key = self.caches[cache].key;
         match key.pool {
             PoolId::DEFAULT => self.policy.note_taken(rounded(size)),
@@ -185,6 +228,7 @@ impl BlockTable {
         let block = Block {
             cache,
             extent,
+            is_stitched,
             size,
             capture: 0,
             holds: Holds::OWNER,
@@ -208,12 +252,15 @@ impl BlockTable {
             gauges.allocated_bytes.remove(rounded(size));
             gauges.requested_bytes.remove(size);
         });
-        if block.holds != Holds::OWNER || !block.stream_uses.is_empty() {
+        if block.holds != Holds::OWNER || !block.stream_uses.is_empty() || block.is_stitched {
             return Some(self.free_held(address));
         }
         let block = entry.remove();
         self.trace(Action::Free, block.cache, address, size);
-        self.recycle(&block);
+        let cache = &mut self.caches[block.cache];
+        cache.note_use(block.extent);
+        cache.give(block.extent);
+        self.count_reuse(&block);
         Some(Vec::new())
     }
 
@@ -223,6 +270,7 @@ impl BlockTable {
         let (cache, size) = (block.cache, block.size);
         let uses = std::mem::take(&mut block.stream_uses);
         self.trace(Action::Free, cache, address, size);
+        self.note_use(address);
         let streams = (uses.into_iter()).flat_map(|used| streams_at_free(&*self.gpu.driver, used));
         let streams = Vec::from_iter(streams).into_iter();
         let pending = streams.map(|stream| self.hold_for_stream([address].into(), stream));
@@ -231,12 +279,39 @@ impl BlockTable {
         pending
     }
 
-    /// Frees the range of a block that nothing holds.
-    #[inline(always)]
+    /// Notes that work on a block may have been queued until now.
+    pub fn note_use(&mut self, address: usize) {
+        let block = &self.blocks[&address];
+        for part in self.parts(block) {
+            self.caches[block.cache].note_use(part);
+        }
+    }
+
+    pub fn parts(&self, block: &Block) -> Parts {
+        if !block.is_stitched {
+            return [block.extent].into();
+        }
+        let parts = (self.stitches).parts(self.caches[block.cache].key, block.extent);
+        parts.expect("a block keeps its pages")
+    }
+
+    /// Frees the bytes of a block that nothing holds.
     fn recycle(&mut self, block: &Block) {
-        let (cache, size) = (&mut self.caches[block.cache], rounded(block.size));
-        cache.give(block.extent);
-        let key = cache.key;
+        let (id, parts) = (block.cache, self.parts(block));
+        parts.iter().for_each(|&part| self.caches[id].give(part));
+        self.count_reuse(block);
+        if block.is_stitched {
+            (self.stitches).count_block(self.caches[id].key, block.extent, -1);
+            self.trace_page(id, block.extent, false);
+            parts
+                .iter()
+                .for_each(|&part| self.trace_page(id, part, true));
+        }
+    }
+
+    #[inline(always)]
+    fn count_reuse(&mut self, block: &Block) {
+        let (key, size) = (self.caches[block.cache].key, rounded(block.size));
         match key.pool {
             PoolId::DEFAULT => self.policy.note_freed(size),
             pool => self.pools[pool].active.remove(size),
@@ -277,6 +352,27 @@ impl BlockTable {
         }
     }
 
+    /// Notes which of the blocks that a graph holds none of the `addresses` lies in.
+    pub fn find_needless_holds(&mut self, graph: Graph, mut addresses: Vec<usize>) {
+        addresses.sort_unstable();
+        let is_needless = |block: &usize| {
+            let extent = self.blocks[block].extent;
+            let next = addresses.get(addresses.partition_point(|&at| at < extent.start));
+            next.is_none_or(|&at| at >= extent.end())
+        };
+        let needless = self.holders.graphs.blocks_of(graph).filter(is_needless);
+        self.graphs.set_needless_holds(graph, needless);
+    }
+
+    /// Ends the holds on freed blocks that their graphs do not refer to. False if there are none.
+    pub fn end_needless_graph_holds(&mut self) -> bool {
+        let needless = self
+            .graphs
+            .take_needless_holds(|at| !self.blocks[&at].holds.is_owned());
+        (needless.iter()).for_each(|&(graph, address)| self.end_graph_hold(address, graph));
+        !needless.is_empty()
+    }
+
     /// Whether nothing but a graph keeps some memory from being released.
     pub fn waits_for_a_graph(&mut self) -> bool {
         self.kept_for_graphs > 0
@@ -307,6 +403,17 @@ impl BlockTable {
 
     pub fn block(&mut self, address: usize) -> &mut Block {
         self.blocks.get_mut(&address).expect("a held block")
+    }
+
+    pub fn trace_page(&self, cache: CacheId, page: Extent, is_added: bool) {
+        let pool = &self.pools[self.caches[cache].key.pool];
+        let action = match (pool.memory.layout, is_added) {
+            (Layout::Pages, true) => Action::MapPage,
+            (Layout::Pages, false) => Action::UnmapPage,
+            (_, true) => Action::AddSegment,
+            (_, false) => Action::RemoveSegment,
+        };
+        self.trace(action, cache, page.start, page.len);
     }
 
     #[inline(always)]
@@ -353,9 +460,7 @@ impl HoldTracker for BlockTable {
     }
 
     fn graph_ended(&mut self, graph: Graph, pools: &[PoolId]) {
-        if let Graph::Announced(serial) = graph {
-            self.announced.remove(&serial);
-        }
+        self.graphs.end(graph);
         self.end_pool_holds(pools);
     }
 }
@@ -367,11 +472,11 @@ impl PoolTracker for BlockTable {
         &mut self.pools
     }
 
-    /// Its pages go with a trim or a remap, so this only closes the caches that have none.
+    /// Its pages go with a trim or a transfer, so this only closes the caches that have none.
     fn shrink_pool(&mut self, id: PoolId) -> bool {
         let pool = &mut self.pools[id];
         pool.memory.caches.retain(|&id| {
-            let is_empty = self.caches[id].is_empty();
+            let is_empty = self.caches[id].pages.is_empty();
             if is_empty {
                 self.cache_ids.remove(&self.caches[id].key);
                 self.caches.remove(id);
@@ -381,22 +486,30 @@ impl PoolTracker for BlockTable {
         pool.memory.caches.is_empty() && pool.reserved.current == 0
     }
 
-    /// The graph's kernels may use any live block of the default pool, so those pages do not move
-    /// while it lasts.
+    /// The graph's kernels may use any live block outside the pools of graphs. So its page stays in
+    /// its cache while the graph lasts, and its stitch stays mapped.
     fn capture_begins(&mut self, _: PoolId, graph: Graph) {
         let Graph::Announced(serial) = graph else {
             return;
         };
-        self.announced.insert(serial);
-        for &id in &self.pools[PoolId::DEFAULT].memory.caches {
+        self.graphs.begin(serial);
+        let pools = self
+            .pools
+            .iter()
+            .filter(|pool| pool.graphs == 0 || !pool.is_private());
+        for &id in pools.flat_map(|pool| &pool.memory.caches) {
             let cache = &mut self.caches[id];
             let mut idle: Vec<_> = cache.idle_pages().map(|page| page.extent.start).collect();
             idle.sort_unstable();
             for (start, page) in &mut cache.pages {
                 if idle.binary_search(start).is_err() {
-                    let first = page.captures.as_ref().map_or(serial, |c| *c.start());
-                    page.captures = Some(first.min(serial)..=serial);
+                    page.captures.add(serial);
                 }
+            }
+            self.stitches.note_capture(cache.key, serial);
+            // No fence passes during the capture, so this one is for a request that is short in it.
+            if cache.key.pool == PoolId::DEFAULT && idle.len() + self.kept_for_graphs > 0 {
+                cache.note_fence(*self.graphs.fence.insert(self.fences.all.request()));
             }
         }
     }

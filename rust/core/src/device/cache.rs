@@ -3,16 +3,20 @@
 //! the two uses.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
-use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
-use crate::arena::{Arena, GRAIN, MAX_CAPACITY, Search, Span};
+use crate::arena::{Arena, GRAIN, MAX_CAPACITY, Span};
 use crate::driver::{GRANULE, Stream};
 use crate::holds::Fence;
 use crate::types::PoolId;
-use crate::vmm::{AddressRange, PageMapping};
+use crate::vmm::PageMapping;
+
+use super::graphs::{CapturesSeen, LiveGraphs};
+
+/// torch packs large requests below this size together.
+pub(super) const MEDIUM_REQUEST: usize = 10 << 20;
+
+/// A cache that has this many frees before anyone asks for its pages forgets their fences.
+const MOST_UNREAD_FREES: usize = 4096;
 
 /// Blocks are multiples of this, as torch's are, and so aligned to it within their address range.
 const UNIT: usize = 512;
@@ -23,8 +27,7 @@ pub(super) fn rounded(size: usize) -> usize {
     size.clamp(1, MAX_CAPACITY).next_multiple_of(UNIT)
 }
 
-/// Small requests have caches of their own, so that one which lives long keeps no large page from
-/// moving or from being released.
+/// Small requests have caches of their own, so that one which lives long keeps no large page.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum SizeClass {
     Small,
@@ -45,12 +48,16 @@ impl SizeClass {
 /// Addresses in an address range or a segment, which is named by its first address.
 pub(super) type Extent = Span<usize>;
 
+pub(super) fn is_aligned(block: Extent) -> bool {
+    (block.start - block.segment).is_multiple_of(UNIT)
+}
+
 pub(super) fn whole(start: usize, len: usize) -> Extent {
     Extent::new(start, start, len)
 }
 
 /// Aligned more finely than blocks are, since another allocator's segment may be.
-type Ranges = Arena<usize, GRAIN>;
+pub(super) type Ranges = Arena<usize, GRAIN>;
 
 slotmap::new_key_type! { pub(super) struct CacheId; }
 
@@ -61,41 +68,33 @@ pub(super) struct CacheKey {
     pub size_class: SizeClass,
 }
 
+/// What is known to come after the work on the blocks that were freed in a page.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum LastUse {
+    Unknown,
+    Before(Fence),
+    /// A barrier that is being queued.
+    BeforeNextBarrier,
+    BeforeBarrier,
+}
+
 pub(super) struct Page {
     pub extent: Extent,
     /// `None` for another allocator's segment.
     pub mapping: Option<PageMapping>,
     /// Rises in the order of creation.
     pub serial: u64,
-    /// The serial numbers of the first and last capture that began while it had a block.
-    pub captures: Option<RangeInclusive<u64>>,
+    pub captures: CapturesSeen,
+    /// As of [`BlockCache::read_frees`].
+    pub last_use: LastUse,
 }
 
-/// Addresses that serve no new block, and that queued work may still use.
+/// A page that serves no new block, and that queued work may still use.
 pub(super) struct PendingUnmap {
     pub key: CacheKey,
     pub extent: Extent,
     /// `None` for another allocator's segment.
     pub mapping: Option<PageMapping>,
-    /// Whether the page lives on at another address.
-    pub is_remapped: bool,
-}
-
-/// Where a cache can grow to fit a request.
-#[derive(Clone, Copy)]
-pub(super) struct Gap {
-    pub unmapped: Extent,
-    /// The free bytes that end where it starts.
-    pub lead: usize,
-    /// How much of it must be mapped.
-    pub need: usize,
-}
-
-impl Gap {
-    /// How much must be mapped for `capacity`, in a new address range if there is no gap.
-    pub fn need(gap: Option<Self>, capacity: usize) -> usize {
-        gap.map_or(capacity.next_multiple_of(GRANULE), |gap| gap.need)
-    }
 }
 
 pub(super) struct BlockCache {
@@ -103,15 +102,14 @@ pub(super) struct BlockCache {
     pub stream: Stream,
     /// Whether the stream is never destroyed, so that it can take an event at any time.
     pub lasting: bool,
-    /// A fence that is behind every free so far.
-    pub fence: Option<Fence>,
     pub pages: BTreeMap<usize, Page>,
     free: Ranges,
-    /// Free, and not merged yet, since the next request often has its size.
-    last_freed: Option<Extent>,
-    /// The parts of its address ranges that have no mapping.
-    unmapped: Ranges,
-    pub address_ranges: FxHashMap<usize, Arc<AddressRange>>,
+    /// The last block that was taken, if nothing else has changed since. If it is freed, the same
+    /// request would get it again, so it is not merged until another comes.
+    last_taken: Option<Extent>,
+    is_last_taken_free: bool,
+    /// While some page's last use is known, the frees that have made that untrue.
+    unread_frees: Option<Vec<Extent>>,
 }
 
 impl BlockCache {
@@ -120,28 +118,27 @@ impl BlockCache {
             key,
             stream,
             lasting: false,
-            fence: None,
             pages: BTreeMap::new(),
             free: Arena::default(),
-            last_freed: None,
-            unmapped: Arena::default(),
-            address_ranges: FxHashMap::default(),
+            last_taken: None,
+            is_last_taken_free: false,
+            unread_frees: None,
         }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.pages.is_empty() && self.address_ranges.is_empty()
-    }
-
-    #[inline]
-    pub fn take(&mut self, capacity: usize, search: Search) -> Option<Extent> {
-        let again = self.last_freed.take_if(|last| last.len == capacity);
-        again.or_else(|| self.free().take(capacity, search))
+    #[inline(always)]
+    pub fn take(&mut self, capacity: usize) -> Option<Extent> {
+        if self.is_last_taken_free && self.last_taken.is_some_and(|last| last.len == capacity) {
+            self.is_last_taken_free = false;
+        } else {
+            self.last_taken = self.free().take(capacity);
+        }
+        self.last_taken
     }
 
     /// Takes all of a free segment that fits.
     pub fn take_whole(&mut self, capacity: usize) -> Option<Extent> {
-        let part = self.free().take(capacity, Search::Thorough)?;
+        let part = self.free().take(capacity)?;
         self.free.give(part);
         let whole = self.free.starting_at(part.segment)?;
         self.free.remove(whole);
@@ -158,25 +155,59 @@ impl BlockCache {
         } else {
             range
         };
-        let is_aligned = part.start == address && (address - range.segment).is_multiple_of(UNIT);
-        (is_aligned && self.free.cut(&[part])).then_some(part)
+        (part.start == address && is_aligned(part) && self.free.cut(&[part])).then_some(part)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn give(&mut self, extent: Extent) {
-        self.fence = None;
-        if let Some(earlier) = self.last_freed.replace(extent) {
-            self.free.give(earlier);
+        if (self.last_taken).is_some_and(|last| last.start == extent.start) {
+            self.is_last_taken_free = true;
+        } else {
+            self.free().give(extent);
         }
     }
 
     /// All that is free, merged.
     #[inline]
     pub fn free(&mut self) -> &mut Ranges {
-        if let Some(last) = self.last_freed.take() {
+        if let Some(last) = self.last_taken.take()
+            && std::mem::take(&mut self.is_last_taken_free)
+        {
             self.free.give(last);
         }
         &mut self.free
+    }
+
+    /// The free ranges in order, less the pages that a graph may use.
+    pub fn stitchable(&mut self, graphs: &LiveGraphs) -> Vec<Extent> {
+        self.free();
+        let mut all = Vec::new();
+        for mut rest in self.free.ranges() {
+            let pages = graphs
+                .are_any()
+                .then(|| self.pages_under(rest))
+                .into_iter()
+                .flatten();
+            for page in pages.filter(|page| graphs.may_use(&page.captures)) {
+                all.push(rest.clip(0, page.extent.start));
+                rest = rest.clip(page.extent.end(), usize::MAX);
+            }
+            all.push(rest);
+        }
+        all.retain(|range| range.len > 0);
+        all.sort_unstable_by_key(|range| range.start);
+        all
+    }
+
+    /// The page that has a mapped address.
+    pub fn page_at(&self, address: usize) -> Extent {
+        let (_, page) = (self.pages.range(..=address).next_back()).expect("a mapped address");
+        page.extent
+    }
+
+    pub fn pages_under(&self, extent: Extent) -> impl Iterator<Item = &Page> + use<'_> {
+        let first = self.page_at(extent.start).start;
+        self.pages.range(first..extent.end()).map(|(_, page)| page)
     }
 
     /// Each free range, with the pages that lie wholly in it.
@@ -199,78 +230,70 @@ impl BlockCache {
         let mut runs: Vec<(Extent, u64)> = Vec::new();
         for page in self.pages.values() {
             match runs.last_mut() {
-                Some((run, _))
-                    if (run.segment, run.end()) == (page.extent.segment, page.extent.start) =>
-                {
-                    run.len += page.extent.len;
-                }
+                Some((run, _)) if run.precedes(page.extent) => run.len += page.extent.len,
                 _ => runs.push((page.extent, page.serial)),
             }
         }
         runs
     }
 
-    /// Adds a page that is mapped, and that only this cache's stream may still be using.
-    pub fn add_page(&mut self, page: Page) {
-        if let Some(gap) = self.unmapped.starting_at(page.extent.start) {
-            self.unmapped.remove(gap);
-            self.unmapped.give(gap.clip(page.extent.end(), usize::MAX));
-        }
-        self.fence = None;
-        self.free.give(page.extent);
+    /// Adds a page that is mapped, and that any stream may use at once.
+    pub fn add_page(&mut self, mut page: Page) {
+        page.last_use = LastUse::Unknown;
+        self.free().give(page.extent);
         self.pages.insert(page.extent.start, page);
     }
 
-    /// Takes idle pages away. Their addresses are neither free nor unmapped until they are vacated.
+    /// Takes idle pages away.
     pub fn remove_pages(&mut self, extents: &[Extent]) -> Vec<Page> {
         assert!(self.free().cut(extents), "the pages are idle");
         let remove = |extent: &Extent| self.pages.remove(&extent.start).expect("a cache's page");
         extents.iter().map(remove).collect()
     }
 
-    pub fn add_address_range(&mut self, range: Arc<AddressRange>) -> Extent {
-        let all = whole(range.start, range.len);
-        self.address_ranges.insert(range.start, range);
-        self.unmapped.give(all);
-        all
-    }
-
-    /// Notes that addresses are unmapped, and frees their range if nothing else is in it.
-    pub fn vacate(&mut self, extent: Extent) {
-        self.unmapped.give(extent);
-        let all = whole(extent.segment, self.address_ranges[&extent.segment].len);
-        if self.unmapped.starting_at(all.start) == Some(all) {
-            self.unmapped.remove(all);
-            self.address_ranges.remove(&all.start);
+    /// Notes that work on some bytes may have been queued until now.
+    #[inline(always)]
+    pub fn note_use(&mut self, extent: Extent) {
+        match &mut self.unread_frees {
+            None => {}
+            Some(frees) if frees.len() < MOST_UNREAD_FREES => frees.push(extent),
+            Some(_) => self.forget_last_uses(),
         }
     }
 
-    /// The gap that needs least. With a `margin`, it has that much more than it needs. With none,
-    /// filling a gap may instead join the free ranges at its ends.
-    pub fn gap(&mut self, capacity: usize, margin: usize) -> Option<Gap> {
-        self.free();
-        let gap = |unmapped: Extent| {
-            let len_here = |range: Option<Extent>| {
-                let range = range.filter(|range| range.segment == unmapped.segment);
-                range.map_or(0, |range| range.len)
-            };
-            let lead = len_here(self.free.ending_at(unmapped.start));
-            let need = capacity.saturating_sub(lead).next_multiple_of(GRANULE);
-            let fits = match margin {
-                0 => {
-                    lead + unmapped.len + len_here(self.free.starting_at(unmapped.end()))
-                        >= capacity
-                }
-                _ => unmapped.len >= need + margin,
-            };
-            let need = need.min(unmapped.len);
-            fits.then_some(Gap {
-                unmapped,
-                lead,
-                need,
-            })
-        };
-        let gaps = self.unmapped.ranges().filter_map(gap);
-        gaps.min_by_key(|gap| (gap.need, gap.unmapped.start))
+    #[cold]
+    fn forget_last_uses(&mut self) {
+        self.unread_frees = None;
+        (self.pages.values_mut()).for_each(|page| page.last_use = LastUse::Unknown);
+    }
+
+    /// Brings each page's last use up to date.
+    pub fn read_frees(&mut self) {
+        for freed in self.unread_frees.iter_mut().flat_map(|all| all.drain(..)) {
+            let before_end = self.pages.range_mut(..freed.end()).rev();
+            let under = before_end.take_while(|(_, page)| page.extent.end() > freed.start);
+            under.for_each(|(_, page)| page.last_use = LastUse::Unknown);
+        }
+    }
+
+    /// Notes a fence that is behind every free so far.
+    pub fn note_fence(&mut self, fence: Fence) {
+        self.update_last_uses(|old| (old == LastUse::Unknown).then_some(LastUse::Before(fence)));
+    }
+
+    pub fn begin_barrier(&mut self) {
+        self.update_last_uses(|_| Some(LastUse::BeforeNextBarrier));
+    }
+
+    pub fn end_barrier(&mut self, outcome: LastUse) {
+        self.update_last_uses(|old| (old == LastUse::BeforeNextBarrier).then_some(outcome));
+    }
+
+    fn update_last_uses(&mut self, new: impl Fn(LastUse) -> Option<LastUse>) {
+        self.read_frees();
+        self.unread_frees.get_or_insert_default();
+        for page in self.pages.values_mut() {
+            page.last_use = new(page.last_use).unwrap_or(page.last_use);
+        }
     }
 }

@@ -8,14 +8,21 @@ use rustc_hash::FxHashMap;
 use super::block_table::{Block, BlockTable};
 use super::cache::{CacheId, Extent};
 use super::locks::Locks;
+use super::stitches::Parts;
 use crate::holds::Holds;
 use crate::{Error, PoolId, Result};
 
 /// A pool's owned blocks at one moment.
 pub struct Checkpoint {
     pool: PoolId,
-    /// With their sizes.
-    blocks: Vec<(CacheId, Extent, usize)>,
+    blocks: Vec<Saved>,
+}
+
+struct Saved {
+    cache: CacheId,
+    extent: Extent,
+    parts: Parts,
+    size: usize,
 }
 
 /// What a restore changed. An address may be in both lists.
@@ -29,14 +36,20 @@ pub struct Restored {
 impl Checkpoint {
     pub(super) fn new(table: &BlockTable, pool: PoolId) -> Self {
         let owned = blocks_of(table, pool).filter(|block| block.holds.is_owned());
-        let mut blocks: Vec<_> = owned.map(|b| (b.cache, b.extent, b.size)).collect();
-        blocks.sort_unstable_by_key(|(_, extent, _)| extent.start);
+        let save = |block: &Block| Saved {
+            cache: block.cache,
+            extent: block.extent,
+            parts: table.parts(block),
+            size: block.size,
+        };
+        let mut blocks: Vec<_> = owned.map(save).collect();
+        blocks.sort_unstable_by_key(|block| block.extent.start);
         Self { pool, blocks }
     }
 
     /// The blocks' addresses, in order.
     pub fn addresses(&self) -> impl Iterator<Item = usize> {
-        self.blocks.iter().map(|(_, extent, _)| extent.start)
+        self.blocks.iter().map(|block| block.extent.start)
     }
 
     pub(super) fn restore(&self, locks: &Locks) -> Result<Restored> {
@@ -59,11 +72,14 @@ impl Checkpoint {
     /// Swaps the pool's owned blocks for these, if that can be done. Their recorded work is over.
     fn swap_in(&self, table: &mut BlockTable) -> Option<Restored> {
         let mut by_cache = FxHashMap::<CacheId, Vec<Extent>>::default();
-        for &(cache, extent, _) in &self.blocks {
-            by_cache.entry(cache).or_default().push(extent);
+        for block in &self.blocks {
+            let key = table.caches.get(block.cache)?.key;
+            let parts = table.stitches.parts(key, block.extent);
+            let parts = parts.filter(|parts| *parts == block.parts)?;
+            by_cache.entry(block.cache).or_default().extend(parts);
         }
         let is_mapped = |(&id, extents): (&CacheId, &Vec<Extent>)| {
-            let runs = (table.caches.get(id)).map_or(Vec::new(), |cache| cache.runs());
+            let runs = table.caches[id].runs();
             let within = |e: &Extent| runs.iter().any(|(run, _)| run.clip(e.start, e.end()) == *e);
             extents.iter().all(within)
         };
@@ -80,8 +96,8 @@ impl Checkpoint {
         for (cache, extents) in by_cache {
             assert!(table.caches[cache].free().cut(&extents), "the pool is idle");
         }
-        for &(cache, extent, size) in &self.blocks {
-            table.own(cache, extent, size);
+        for block in &self.blocks {
+            table.own_parts(block.cache, block.extent, &block.parts, block.size);
         }
         let allocated = self.addresses().collect();
         Some(Restored { freed, allocated })

@@ -3,17 +3,17 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::cache::PendingUnmap;
+use super::cache::LastUse;
 use super::client::{Client, ClientStream};
-use crate::driver::{Capture, CurrentContext, DriverResult, Stream, StreamRef};
+use crate::driver::{Capture, CurrentContext, DriverResult, Event, Stream, StreamRef};
 use crate::holds::{Fence, Fences, PendingEvent};
-use crate::vmm::Gpu;
+use crate::vmm::{Gpu, PageMapping};
 
 /// With external streams, a fence is an event for the whole context. That would break a capture
 /// which nobody announced, so it is recorded only once for this many old addresses. They cost no
 /// memory but their page tables.
 const UNMAPS_FOR_A_CONTEXT_EVENT: usize = 16 << 10;
-/// While this many wait, behind a stream that is stuck, no page moves.
+/// While this many wait, behind a stream that is stuck, no stitch is evicted.
 const MOST_PENDING_UNMAPS: usize = 2 * UNMAPS_FOR_A_CONTEXT_EVENT;
 /// So that no one request pays for all that have piled up.
 const MOST_UNMAPS_AT_ONCE: usize = 1 << 10;
@@ -24,8 +24,10 @@ pub(super) struct DeviceFences {
     pub all: Fences,
     /// This device and its peers, until the client's list of their streams is final.
     unlisted_devices: Vec<u32>,
-    /// Of the pages that were remapped, oldest first.
-    old_addresses: VecDeque<(Fence, PendingUnmap)>,
+    /// Of the stitches that were evicted, oldest first.
+    old_addresses: VecDeque<(Fence, PageMapping)>,
+    /// What the streams wait for in the last barrier.
+    pub barrier: Option<Event>,
 }
 
 impl DeviceFences {
@@ -36,6 +38,7 @@ impl DeviceFences {
             client,
             all: Fences::default(),
             old_addresses: VecDeque::new(),
+            barrier: None,
         }
     }
 
@@ -107,20 +110,49 @@ impl DeviceFences {
     /// room.
     pub fn open_for_context(&mut self, stream: Stream) -> bool {
         self.include_client_streams();
-        let is_eager = |&s: &Stream| matches!(self.gpu.driver.capture(s), Ok(Capture::None));
-        self.all.streams().iter().chain([&stream]).all(is_eager) && self.all.open_for_context()
+        let streams = self.all.streams().iter().chain([&stream]);
+        self.are_eager(streams) && self.all.open_for_context()
+    }
+
+    /// In a fixed order. `None` if there may be others, now or later, or if one is capturing.
+    pub fn every_stream_if_eager(&mut self) -> Option<Vec<Stream>> {
+        self.include_client_streams();
+        let are_all = self.unlisted_devices.is_empty() && !self.all.has_external_streams();
+        let streams = self.all.streams().iter();
+        (are_all && self.are_eager(streams.clone())).then(|| streams.copied().collect())
+    }
+
+    fn are_eager<'a>(&self, mut streams: impl Iterator<Item = &'a Stream>) -> bool {
+        streams.all(|&stream| matches!(self.gpu.driver.capture(stream), Ok(Capture::None)))
+    }
+
+    /// Whether work that any stream is given from now on comes after that use.
+    pub fn is_over(&self, last_use: LastUse) -> bool {
+        match last_use {
+            LastUse::Unknown | LastUse::BeforeNextBarrier => false,
+            LastUse::Before(fence) => self.all.has_passed(fence),
+            LastUse::BeforeBarrier => !self.all.has_external_streams(),
+        }
+    }
+
+    /// Destroys the events that are not needed.
+    pub fn trim(&mut self) {
+        let (driver, _relaxed) = (&*self.gpu.driver, self.gpu.relaxed());
+        self.all.events.trim(driver);
+        let is_done = |event: &mut Event| matches!(driver.event_done(event), Ok(true));
+        (self.barrier.take_if(is_done).into_iter()).for_each(|event| driver.destroy_event(event));
     }
 
     pub fn has_room_for_old_addresses(&self) -> bool {
         self.old_addresses.len() < MOST_PENDING_UNMAPS
     }
 
-    pub fn add_old_address(&mut self, old: PendingUnmap) {
+    pub fn add_old_address(&mut self, old: PageMapping) {
         self.old_addresses.push_back((self.all.request(), old));
     }
 
     /// The old addresses whose fence has passed.
-    pub fn poll(&mut self) -> Vec<PendingUnmap> {
+    pub fn poll(&mut self) -> Vec<PageMapping> {
         self.all.poll(&*self.gpu.driver);
         let oldest = self.old_addresses.iter().take(MOST_UNMAPS_AT_ONCE);
         let passed = oldest.take_while(|&&(fence, _)| self.all.has_passed(fence));
@@ -129,7 +161,7 @@ impl DeviceFences {
     }
 
     /// All of them, for a caller that will synchronize the device.
-    pub fn take_old_addresses(&mut self) -> impl Iterator<Item = PendingUnmap> {
+    pub fn take_old_addresses(&mut self) -> impl Iterator<Item = PageMapping> {
         self.old_addresses.drain(..).map(|(_, old)| old)
     }
 }

@@ -1,28 +1,110 @@
-//! When the default pool remaps pages instead of growing, and how it keeps that rare.
+//! How far a pool grows before it stitches, and the sizes of its pages.
 
-use rustc_hash::FxHashMap;
-
+use super::cache::{MEDIUM_REQUEST, SizeClass};
 use crate::driver::GRANULE;
+use crate::stats::Gauge;
 
-/// The pool may exceed its live peak by this share of it, or by [`LEAST_SLACK`], before it remaps.
-const SLACK_SHARE: usize = 64;
+/// A pool may exceed its live peak by this share of it, or by [`LEAST_SLACK`], before it looks for
+/// idle pages.
+const SLACK_SHARE: usize = 128;
 const LEAST_SLACK: usize = 2 * GRANULE;
+/// A stitch maps all of a block's pages, so it must save this share of the block.
+const SAVING_SHARE: usize = 32;
 
-/// A page costs the same to map whatever its size, and only whole pages move. So pages are this
-/// share of the live peak.
-const PAGE_SHARE: usize = 128;
+/// A page costs the same to map whatever its size, and only whole pages can be stitched or released.
+/// So a page is this share of the live peak, or the next of its request.
+const PAGE_SHARE: usize = 256;
+const REQUEST_SHARE: usize = 32;
 const LARGEST_PAGE: usize = 32 * GRANULE;
+
+/// A pool that grows with no free in between is loading something, and leaves no holes. It gets a
+/// page for each request, up to this size, or one for this share of what it has loaded.
+const LOADING_PAGE: usize = 16 * GRANULE;
+const LOADING_SHARE: usize = 64;
+/// A pool that keeps growing back after trims pays for its pages each time, so they are this share
+/// of the peak that it comes back to, up to the same size.
+const REGROWTH_SHARE: usize = 48;
+/// While sizes rise, each is stitched anew and growth is soon needed. So the pool grows by pages of
+/// this share of its peak.
+const RISING_SHARE: usize = 96;
 
 /// Sizes count as rising once those that are freed have risen this often, each time by up to this share.
 const LEAST_RISES: u8 = 3;
 const RISE_SHARE: usize = 32;
 
-/// How often the same request may remap pages at the same live bytes. After that the program is in
-/// a loop, and growing ends the driver calls for good.
-const MOST_REPEATS: u8 = 2;
-/// Live bytes are compared in these units, so that a loop may keep a scalar from each step.
-const LIVE_UNIT: usize = 256 << 10;
-const MOST_REMEMBERED: usize = 4096;
+/// How short memory is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Need {
+    Ordinary,
+    /// A first try has failed, so nothing is padded and every idle page is used.
+    Urgent,
+    /// The request is about to fail, so a graph's input that was dropped keeps no page.
+    Last,
+}
+
+pub(super) fn is_worth_a_stitch(saved: usize, capacity: usize, need: Need) -> bool {
+    saved
+        > if need == Need::Ordinary {
+            capacity / SAVING_SHARE
+        } else {
+            0
+        }
+}
+
+fn allowance(peak: usize) -> usize {
+    peak + (peak / SLACK_SHARE).max(LEAST_SLACK)
+}
+
+/// How a pool should grow for one request.
+pub(super) struct Demand {
+    /// How much it may grow before it looks for idle pages.
+    pub slack: usize,
+    page: usize,
+    /// The least that it grows by.
+    least: usize,
+}
+
+impl Demand {
+    /// For a pool that will then have needed `peak`, with pages of at least `page`.
+    fn new(peak: usize, reserved: usize, size: usize, page: usize, need: Need) -> Self {
+        let slack = usize::from(need == Need::Ordinary) * allowance(peak).saturating_sub(reserved);
+        let page = match SizeClass::of(size) {
+            SizeClass::Small => GRANULE,
+            SizeClass::Large => page.max(peak / PAGE_SHARE).max(size / REQUEST_SHARE),
+        };
+        let page = page.next_multiple_of(GRANULE).min(LARGEST_PAGE);
+        let least = page.min(slack);
+        Self { slack, page, least }
+    }
+
+    /// A graph's pool grows only in captures, which pay for every page that they stitch.
+    pub fn of_private_pool(
+        active: Gauge,
+        reserved: Gauge,
+        device: Gauge,
+        size: usize,
+        need: Need,
+    ) -> Self {
+        let peak = (active.peak as usize).max(active.current as usize + size);
+        let page = (device.current as usize / PAGE_SHARE).max(size.min(LOADING_PAGE));
+        Self::new(peak, reserved.current as usize, size, page, need)
+    }
+
+    /// How much to grow by, where `need` would do. Padding lets unlike blocks share a page, so it must
+    /// at least save a page.
+    pub fn padded(&self, need: usize) -> usize {
+        let least = self.least / GRANULE * GRANULE;
+        if 2 * need <= least { least } else { need }
+    }
+
+    /// The size of the pages of `len` new bytes, such that the last is not much smaller.
+    pub fn page_size(&self, len: usize) -> usize {
+        let pages = ((len + self.page / 2) / self.page)
+            .max(len.div_ceil(LARGEST_PAGE))
+            .max(1);
+        len.div_ceil(pages).next_multiple_of(GRANULE)
+    }
+}
 
 /// The last size that was freed, and how many small rises led to it.
 #[derive(Clone, Copy, Default)]
@@ -31,15 +113,20 @@ struct Trend {
     rises: u8,
 }
 
+/// The default pool's.
 pub(super) struct GrowthPolicy {
     /// Without padding, so that padding comes out of the slack.
     live: usize,
     peak: usize,
     /// Before the last trim.
     earlier_peak: usize,
+    /// Before each of the last two trims that came after some growth.
+    recent_peaks: [usize; 2],
+    has_grown: bool,
+    /// The growth since the last free of a large block.
+    loaded: usize,
     /// For each power of two.
     trends: [Trend; usize::BITS as usize],
-    remaps: FxHashMap<(usize, usize), u8>,
 }
 
 impl Default for GrowthPolicy {
@@ -49,14 +136,11 @@ impl Default for GrowthPolicy {
             peak: 0,
             earlier_peak: 0,
             trends: [Trend::default(); usize::BITS as usize],
-            remaps: FxHashMap::default(),
+            recent_peaks: [0; 2],
+            has_grown: false,
+            loaded: 0,
         }
     }
-}
-
-/// The size of the pages of a pool that needs `peak` bytes.
-pub(super) fn page_size(peak: usize) -> usize {
-    (peak / PAGE_SHARE / GRANULE * GRANULE).clamp(GRANULE, LARGEST_PAGE)
 }
 
 impl GrowthPolicy {
@@ -69,6 +153,9 @@ impl GrowthPolicy {
     #[inline]
     pub fn note_freed(&mut self, size: usize) {
         self.live -= size;
+        if SizeClass::of(size) == SizeClass::Large {
+            self.loaded = 0;
+        }
         let power = size.ilog2() as usize;
         if size != self.trends[power].size {
             let rises = self.rises_to(size);
@@ -100,37 +187,42 @@ impl GrowthPolicy {
         size
     }
 
-    /// The live peak, once a request of `size` is served.
-    pub fn peak_with(&self, size: usize) -> usize {
-        self.peak.max(self.live + size)
+    pub fn note_growth(&mut self, len: usize) {
+        self.loaded += len;
+        self.has_grown = true;
     }
 
-    /// How far the pool may grow for that request.
-    pub fn allowance(&self, size: usize) -> usize {
-        let peak = self.peak_with(size);
-        peak + (peak / SLACK_SHARE).max(LEAST_SLACK)
-    }
-
-    /// Counts a remap for a request of `size`. False if it has remapped pages too often.
-    pub fn permits_remap(&mut self, size: usize) -> bool {
-        // Shapes that keep rising are not fixed, however often they come round.
-        if self.is_rising(size) || self.remaps.len() == MOST_REMEMBERED {
-            self.remaps.clear();
+    /// For a request of `size`, when the pool has `reserved` and the `device` has that much active.
+    pub fn demand(&self, reserved: usize, device: Gauge, size: usize, need: Need) -> Demand {
+        let expected = self.recent_peaks[0].min(self.recent_peaks[1]);
+        // Stitching on the way back up would not lower the peak that the stats show.
+        let peak = (self.peak.max(self.live + size)).max(expected.min(device.peak as usize));
+        let regrowth = (expected / REGROWTH_SHARE).min(expected.saturating_sub(reserved));
+        let rising = usize::from(self.is_rising(size)) * peak / RISING_SHARE;
+        let loading = self.loaded / LOADING_SHARE;
+        // torch pads for medium requests too.
+        let padding = (regrowth.max(rising)).max(usize::from(size < MEDIUM_REQUEST) * loading);
+        let page = padding.max(loading).max(size.min(self.loaded / 2));
+        let mut demand = Demand::new(peak, reserved, size, page.min(LOADING_PAGE), need);
+        if need == Need::Ordinary {
+            demand.least = demand.least.max(padding.min(demand.page));
+            // Padding that is about to be used is no reason to stitch.
+            let padded = regrowth.max(loading).min(LOADING_PAGE);
+            demand.slack = allowance(peak + padded).saturating_sub(reserved);
         }
-        let request = (size, self.live / LIVE_UNIT);
-        let remaps = self.remaps.entry(request).or_default();
-        *remaps = remaps.saturating_add(1);
-        *remaps <= MOST_REPEATS
+        demand
     }
 
     pub fn highest_peak(&self) -> usize {
         self.peak.max(self.earlier_peak)
     }
 
-    /// After a trim, the past says nothing of what is needed.
+    /// After a trim, the pool may have only what it needs from then on.
     pub fn start_over(&mut self) {
+        if std::mem::take(&mut self.has_grown) {
+            self.recent_peaks = [self.peak, self.recent_peaks[0]];
+        }
         self.earlier_peak = self.highest_peak();
-        self.peak = self.live;
-        self.remaps.clear();
+        (self.peak, self.loaded) = (self.live, 0);
     }
 }

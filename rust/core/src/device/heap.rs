@@ -9,11 +9,11 @@ use super::cache::rounded;
 use super::checkpoint::{Checkpoint, Restored};
 use super::client::{Client, ClientStream, SegmentHooks};
 use super::locks::{Locks, Table};
+use super::pages::Release;
 use super::pool::{DevicePool, Layout, Registration};
 use super::slow_path::{self, Served};
 use super::stats::DeviceStats;
-use super::{pages, release, report, routing};
-use crate::arena::Search;
+use super::{barrier, pages, release, report, routing};
 use crate::budget::{Budget, Effort, Reclaim};
 use crate::driver::{Capture, CurrentContext, DriverError, Memory, Stream, StreamRef};
 use crate::history;
@@ -94,7 +94,7 @@ impl Heap {
         let capacity = table.capacity(pool, size);
         if !table.is_short
             && let Some(cache) = table.find_cache(pool, size, on)
-            && let Some(address) = table.take(cache, size, capacity, Search::Quick)
+            && let Some(address) = table.take(cache, size, capacity)
         {
             return Ok((address, table.caches[cache].stream));
         }
@@ -108,7 +108,7 @@ impl Heap {
         let take = |pool| {
             let mut table = self.locks.processed();
             let cache = table.find_cache(pool, size, on);
-            let cache = cache.filter(|&cache| table.take_at(cache, address, size));
+            let cache = cache.filter(|&cache| table.take_at(cache, address, size).is_some());
             let cache = cache.ok_or_else(|| not_free(address, size))?;
             Ok((address, table.caches[cache].stream))
         };
@@ -138,9 +138,10 @@ impl Heap {
     }
 
     /// Makes fences wait for a stream of this device, though it has no block, and for the calling
-    /// thread's context.
+    /// thread's context. If a shortage has left a barrier on the other streams, it waits for that.
     pub fn include_stream(&self, stream: ClientStream) -> Result<()> {
-        Ok(self.table().fences.include(stream)?)
+        self.table().fences.include(stream)?;
+        barrier::wait_for_last(&self.locks)
     }
 
     /// Does what a miss does first: records the events that are due, and unmaps old addresses.
@@ -156,7 +157,7 @@ impl Heap {
 
     /// [`trim`](Self::trim), for the `wanted` pools alone.
     pub fn trim_where(&self, wanted: impl Fn(PoolId) -> bool) -> Result<usize> {
-        release::release(&self.locks, wanted, || ())
+        release::release(&self.locks, Release::Pools(&wanted), || ())
     }
 
     /// As [`HostAllocator::begin_pool`](crate::HostAllocator::begin_pool), except that a graph holds
@@ -164,7 +165,10 @@ impl Heap {
     pub fn begin_pool(&self, id: PoolId, filter: Box<dyn Filter>) -> Result<()> {
         let _no_release =
             (filter.announces_capture()).then(|| self.locks.budget.exclude_releases());
-        lock(&self.locks.captures).begin(&self.locks.table, id, filter)
+        lock(&self.locks.captures).begin(&self.locks.table, id, filter)?;
+        let _relaxed = self.locks.gpu.relaxed();
+        drop(self.locks.record_fence(self.table()));
+        Ok(())
     }
 
     /// Stops routing to the pool. False if it was not recording.
@@ -206,6 +210,12 @@ impl Heap {
         if let Some(pool) = self.table().pools.get(id) {
             pool.memory.use_on_oom = use_on_oom;
         }
+    }
+
+    /// Says whether a block that is freed in a capture, and that was recorded on another of its
+    /// streams, is reused once its own stream has waited for that one.
+    pub fn set_reuse_in_capture(&self, is_on: bool) {
+        self.table().capture_order = is_on.then(Default::default);
     }
 
     /// Makes a pool from [`open_pool`](Self::open_pool), which is still empty, give each block a
@@ -386,8 +396,8 @@ fn not_free(address: usize, size: usize) -> DriverError {
     DriverError::new(format!(
         "cannot allocate {} at the exact address {address:#x}: that is not an aligned, free and \
          mapped range of the current pool, stream and size class. A block that was freed in a \
-         capture is held for the graph. Idle pages of the default pool can move, and those of a \
-         MemPool or a graph's pool stay where they are",
+         capture is held for the graph. Idle pages of the default pool can pass to another stream, and \
+         those of a MemPool or a graph's pool stay where they are",
         Bytes(size)
     ))
 }
@@ -437,7 +447,10 @@ impl Allocator for Heap {
         Ok(true)
     }
 
-    fn before_capture_ends(&self, _: StreamRef) -> Vec<Hazard> {
+    fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
+        if stream.can_capture() {
+            let _ = routing::find_needless_holds(&self.locks, stream);
+        }
         lock(&self.locks.captures).watch_graphs_that_hold(&self.locks.table);
         Vec::new()
     }
@@ -471,6 +484,7 @@ impl Allocator for Heap {
         let is_its_own =
             |stream: Stream| stream == cache.stream && stream.handle() != Stream::PER_THREAD;
         let waiter = waiter.filter(|&stream| capture.id().is_some() || !is_its_own(stream));
+        table.note_use(address);
         let pending = table.end_collective(address, waiter.map(|stream| (stream, capture)));
         self.locks.table.record(table, pending);
         Ok(())

@@ -45,7 +45,7 @@ impl Locks {
         let mut table = self.record_fence(self.table.record_deferred(self.table.lock()));
         let _ = table.poll();
         for old in table.fences.poll() {
-            pages::unmap(&mut table, old);
+            pages::unmap_old_address(&mut table, old);
         }
         table
     }

@@ -1,16 +1,21 @@
 //! The device allocator. It serves the bindings, and is not part of the crate's stable API.
 //!
 //! Each device has a [`Heap`], whose [`block_table`] keeps a block [`cache`] for each pool, stream and
-//! size class. A request that misses takes the [`slow_path`]: its cache gets new pages by [`growth`]
-//! or, where the [`growth_policy`] says so, idle ones by a [`remap`]. [`reuse`] says which pages may
-//! move or go, and when.
+//! size class. A request that misses takes the [`slow_path`]. Where the [`growth_policy`] says that the
+//! pool has enough, its free ranges are joined in one of the [`stitches`], and other caches' idle pages
+//! come by a [`transfer`]. Otherwise it gets new pages by [`growth`]. [`reuse`] says which pages may
+//! leave a cache, and when.
 
+mod addresses;
 mod allocator;
+mod barrier;
 mod block_table;
 mod cache;
+mod capture_order;
 mod checkpoint;
 mod client;
 mod fences;
+mod graphs;
 mod growth;
 mod growth_policy;
 mod heap;
@@ -18,13 +23,16 @@ mod locks;
 mod pages;
 mod pool;
 mod release;
-mod remap;
 mod report;
 mod reuse;
 mod routing;
+mod segments;
 mod slow_path;
 mod stats;
+mod stitch_plan;
+mod stitches;
 mod trace;
+mod transfer;
 
 pub use self::allocator::DeviceAllocator;
 pub use self::block_table::Origin;

@@ -1,31 +1,21 @@
 //! Pages entering and leaving a device's caches, and their stats. The thread must be relaxed.
 
-use std::sync::Arc;
+use rustc_hash::FxHashSet;
 
 use super::block_table::BlockTable;
-use super::cache::{CacheId, CacheKey, Extent, Page, PendingUnmap};
-use super::pool::Layout;
-use super::reuse::{Reuse, reusable_caches};
+use super::cache::{CacheId, CacheKey, Extent, LastUse, Page, PendingUnmap};
+use super::graphs::{CapturesSeen, LiveGraphs};
+use super::reuse::{Reuse, caches_of_last_resort, reusable_caches};
 use crate::driver::DriverResult;
-use crate::history::Action;
 use crate::pools::PoolTracker;
-use crate::vmm::{PageMapping, PhysicalPage};
+use crate::vmm::PageMapping;
 use crate::{Gauge, PoolId};
-
-/// Maps a page at unmapped addresses of a cache, for this device and its peers.
-pub(super) fn map(
-    table: &BlockTable,
-    cache: CacheId,
-    page: Arc<PhysicalPage>,
-    at: Extent,
-) -> DriverResult<PageMapping> {
-    let range = &table.caches[cache].address_ranges[&at.segment];
-    PageMapping::new(page, range, at.start, &table.peers)
-}
 
 /// Fills the start of a gap with a new page.
 pub(super) fn create(table: &mut BlockTable, cache: CacheId, at: Extent) -> DriverResult<()> {
-    let mapping = map(table, cache, table.gpu.create_page(at.len)?, at)?;
+    let (page, range) = (table.gpu.create_page(at.len)?, table.addresses.range_of(at));
+    let mapping = PageMapping::new(page, range, at.start, &table.peers)?;
+    table.addresses.fill(at);
     add(table, cache, at, Some(mapping));
     Ok(())
 }
@@ -42,14 +32,15 @@ pub(super) fn add(
         extent,
         mapping,
         serial: table.last_page,
-        captures: None,
+        captures: CapturesSeen::default(),
+        last_use: LastUse::Unknown,
     });
     let key = table.caches[cache].key;
     table.stats.all.count_page(extent.len, Gauge::add);
     table.stats.maps += 1;
     table.pools[key.pool].driver_allocations += 1;
     count(table, key, extent.len, Gauge::add);
-    trace(table, cache, extent, true);
+    table.trace_page(cache, extent, true);
 }
 
 /// Counts a page in or out of a size class and a pool.
@@ -64,17 +55,6 @@ pub(super) fn count(
     (table.reserved_by_pool).count(key.pool, key.size_class, |gauge| change(gauge, len));
 }
 
-pub(super) fn trace(table: &BlockTable, cache: CacheId, page: Extent, is_added: bool) {
-    let pool = &table.pools[table.caches[cache].key.pool];
-    let action = match (pool.memory.layout, is_added) {
-        (Layout::Pages, true) => Action::MapPage,
-        (Layout::Pages, false) => Action::UnmapPage,
-        (_, true) => Action::AddSegment,
-        (_, false) => Action::RemoveSegment,
-    };
-    table.trace(action, cache, page.start, page.len);
-}
-
 /// Lets `peer` use every page, now and later.
 pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<()> {
     let peers = &mut table.peers;
@@ -83,60 +63,111 @@ pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<()> 
         return Ok(());
     }
     let pages = table.caches.values().flat_map(|cache| cache.pages.values());
-    (pages.flat_map(|page| &page.mapping)).try_for_each(|mapping| mapping.grant(peer))?;
+    let mut mappings = (pages.flat_map(|page| &page.mapping)).chain(table.stitches.mappings());
+    mappings.try_for_each(|mapping| mapping.grant(peer))?;
     peers.required.push(peer);
     table.fences.include_peer(peer);
     Ok(())
 }
 
-/// Takes away all that can go after a device sync: the idle pages of the `wanted` pools that give
-/// theirs up, and then every old address, since a page that is still mapped is not released.
+/// Takes away the stitch that a cache needs least, which is unmapped after a fence. False if none
+/// can go.
+pub(super) fn evict_stitch(table: &mut BlockTable, key: CacheKey) -> bool {
+    let may_evict = table
+        .pools
+        .get(key.pool)
+        .is_none_or(|pool| pool.is_freeable());
+    let evicted = may_evict.then(|| table.stitches.evict(key, &table.graphs));
+    let evicted = evicted.flatten().map(|mappings| {
+        mappings.for_each(|mapping| table.fences.add_old_address(mapping));
+    });
+    evicted.is_some()
+}
+
+/// Which idle pages go back to the driver.
+#[derive(Clone, Copy)]
+pub(super) enum Release<'a> {
+    /// Those of the wanted pools that give theirs up.
+    Pools(&'a dyn Fn(PoolId) -> bool),
+    /// Those of the pools in use that can do without them.
+    LastResort,
+}
+
+/// Takes away all that can go after a device sync: the pages, and their mappings in stitches. Every
+/// old address goes with those, since a page that is still mapped is not released.
 pub(super) fn take_releasable(
     table: &mut BlockTable,
-    wanted: impl Fn(PoolId) -> bool,
-) -> Vec<PendingUnmap> {
+    release: Release<'_>,
+) -> (Vec<PendingUnmap>, Vec<PageMapping>) {
     let mut pending = std::mem::take(&mut table.unmap_after_sync);
-    for (cache, reuse) in reusable_caches(table, None, &wanted) {
-        if reuse == Reuse::AfterDeviceSync {
-            pending.extend(take_idle(table, cache, |_| true));
+    let mut ends_old_addresses = false;
+    match release {
+        Release::Pools(wanted) => {
+            ends_old_addresses = wanted(PoolId::DEFAULT);
+            for (cache, reuse) in reusable_caches(table, wanted) {
+                if reuse != Reuse::Never {
+                    pending.extend(take_idle(table, cache, |_, _| true));
+                }
+            }
+        }
+        Release::LastResort => {
+            for cache in caches_of_last_resort(table) {
+                pending.extend(take_idle(table, cache, |graphs, page| {
+                    !graphs.may_use(&page.captures)
+                }));
+            }
         }
     }
-    if !pending.is_empty() || wanted(PoolId::DEFAULT) {
-        pending.extend(table.fences.take_old_addresses());
+    let mut stitched = Vec::new();
+    if !pending.is_empty() {
+        let starts: FxHashSet<_> = pending.iter().map(|page| page.extent.start).collect();
+        let may_evict = |key: CacheKey| table.pools.get(key.pool).is_none_or(|p| p.is_freeable());
+        stitched = (table.stitches).remove_pages(&starts, &table.graphs, may_evict);
     }
-    pending
+    if !pending.is_empty() || ends_old_addresses {
+        stitched.extend(table.fences.take_old_addresses());
+    }
+    (pending, stitched)
 }
 
 /// Takes the `wanted` idle pages out of a cache.
 pub(super) fn take_idle(
     table: &mut BlockTable,
     id: CacheId,
-    wanted: impl Fn(&Extent) -> bool,
+    wanted: impl Fn(&LiveGraphs, &Page) -> bool,
 ) -> Vec<PendingUnmap> {
     let cache = &mut table.caches[id];
-    let idle = Vec::from_iter(cache.idle_pages().map(|page| page.extent).filter(wanted));
+    let idle = cache
+        .idle_pages()
+        .filter(|page| wanted(&table.graphs, page));
+    let idle = Vec::from_iter(idle.map(|page| page.extent));
     let (key, pages) = (cache.key, cache.remove_pages(&idle));
-    (idle.iter()).for_each(|&extent| trace(table, id, extent, false));
-    let pending = |page: Page| PendingUnmap {
+    (idle.iter()).for_each(|&extent| table.trace_page(id, extent, false));
+    let pending = |Page {
+                       extent, mapping, ..
+                   }| PendingUnmap {
         key,
-        extent: page.extent,
-        mapping: page.mapping,
-        is_remapped: false,
+        extent,
+        mapping,
     };
     pages.into_iter().map(pending).collect()
 }
 
-/// Unmaps what no work can use any more. A page goes back to the driver with its last mapping. What
-/// the driver refuses is lost.
+/// Unmaps a page that no work can use any more. It goes back to the driver with its last mapping.
+/// What the driver refuses is lost.
 pub(super) fn unmap(table: &mut BlockTable, pending: PendingUnmap) {
     let PendingUnmap { key, extent, .. } = pending;
     table.stats.unmaps += 1;
     if let Some(Ok(())) = pending.mapping.map(PageMapping::unmap) {
-        table.caches[table.cache_ids[&key]].vacate(extent);
+        table.addresses.vacate(extent);
     }
-    if !pending.is_remapped {
-        table.stats.all.count_page(extent.len, Gauge::remove);
-        count(table, key, extent.len, Gauge::remove);
-    }
+    table.stats.all.count_page(extent.len, Gauge::remove);
+    count(table, key, extent.len, Gauge::remove);
     table.release_if_unused(key.pool);
+}
+
+/// The same for what was a page's mapping in a stitch.
+pub(super) fn unmap_old_address(table: &mut BlockTable, old: PageMapping) {
+    table.stats.unmaps += 1;
+    let _ = old.unmap();
 }

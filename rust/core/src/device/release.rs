@@ -6,9 +6,9 @@ use pinhold_os::sync::sleep;
 
 use super::cache::PendingUnmap;
 use super::locks::Locks;
-use super::pages;
+use super::pages::{self, Release};
+use crate::Result;
 use crate::collective::poll_deferred_collectives;
-use crate::{PoolId, Result};
 
 /// The driver says that a graph is gone some time after it is destroyed and idle.
 const GRAPH_LAG: Duration = Duration::from_millis(20);
@@ -17,22 +17,22 @@ const POLL: Duration = Duration::from_micros(100);
 /// [`release`] for every pool, after which the device starts as if new.
 pub(super) fn trim(locks: &Locks, before_external_frees: impl FnOnce()) -> Result<usize> {
     poll_deferred_collectives();
-    let released = release(locks, |_| true, before_external_frees)?;
+    let released = release(locks, Release::Pools(&|_| true), before_external_frees)?;
     let mut table = locks.table.lock();
     table.policy.start_over();
     table.holders.streams.trim(locks.table.driver());
-    table.fences.all.events.trim(locks.table.driver());
+    table.fences.trim();
     Ok(released)
 }
 
-/// Releases the idle pages that the `wanted` pools give up, and returns their bytes. In a capture it
+/// Releases some idle pages, and returns their bytes. In a capture it
 /// does nothing.
 ///
 /// A `MemPool`'s own allocator may need the GIL or come back here, so the caller lets its locks go
 /// in `before_external_frees`.
 pub(super) fn release(
     locks: &Locks,
-    wanted: impl Fn(PoolId) -> bool,
+    which: Release<'_>,
     before_external_frees: impl FnOnce(),
 ) -> Result<usize> {
     let (_relaxed, capture_lock) = (locks.gpu.relaxed(), locks.budget.lock_captures());
@@ -40,16 +40,20 @@ pub(super) fn release(
         return Ok(0);
     }
     wait_for_holds(locks)?;
-    let pending = pages::take_releasable(&mut locks.processed(), wanted);
-    if pending.is_empty() {
+    let (pending, old_addresses) = pages::take_releasable(&mut locks.processed(), which);
+    if pending.is_empty() && old_addresses.is_empty() {
         return Ok(0);
     }
     if let Err(error) = locks.device_sync() {
-        locks.table.lock().unmap_after_sync.extend(pending);
+        let mut table = locks.table.lock();
+        table.unmap_after_sync.extend(pending);
+        (old_addresses.into_iter()).for_each(|old| table.fences.add_old_address(old));
         return Err(error);
     }
-    let pages = pending.iter().filter(|each| !each.is_remapped);
-    let released = pages.map(|page| page.extent.len).sum();
+    for old in old_addresses {
+        pages::unmap_old_address(&mut locks.table.lock(), old);
+    }
+    let released = pending.iter().map(|page| page.extent.len).sum();
     let (own, external): (Vec<_>, _) = (pending.into_iter()).partition(|p| p.mapping.is_some());
     own.into_iter().for_each(|each| unmap(locks, each));
     let _no_capture = locks.budget.for_external_frees(capture_lock);
@@ -79,7 +83,7 @@ fn wait_for_holds(locks: &Locks) -> Result<()> {
 fn unmap(locks: &Locks, pending: PendingUnmap) {
     let PendingUnmap { key, extent, .. } = pending;
     let hooks = locks.table.lock().pools[key.pool].memory.hooks.clone();
-    if let Some(hooks) = hooks.as_ref().filter(|_| !pending.is_remapped) {
+    if let Some(hooks) = &hooks {
         hooks.removing(extent.start, extent.len, key.stream);
     }
     // The pool may end here. Its hooks are dropped after the lock, since that may need the GIL.

@@ -1,9 +1,11 @@
 //! Reading a device's block table for torch and the registry, and checking it.
 
+use std::collections::BTreeMap;
+
 use rustc_hash::FxHashMap;
 
 use super::block_table::{Block, BlockTable, is_kept_for_a_graph};
-use super::cache::{Extent, SizeClass, rounded};
+use super::cache::{BlockCache, Extent, SizeClass, rounded};
 use super::pool::Layout;
 use super::stats::DeviceStats;
 use crate::holds::Holds;
@@ -33,15 +35,16 @@ pub(super) fn fresh_stats(table: &mut BlockTable) -> &mut DeviceStats {
     stats
 }
 
-/// The segments of one pool or of all, in the order of their addresses.
+/// The segments of one pool or of all, in the order of their addresses. A stitched block is a
+/// segment, and its parts are in none, so that each byte is there once.
 pub(super) fn segments(table: &BlockTable, pool: Option<PoolId>) -> Vec<SegmentInfo> {
     let mut blocks: Vec<_> = table.blocks.values().collect();
     blocks.sort_unstable_by_key(|block| block.extent.start);
     let from = |address| blocks.partition_point(|block| block.extent.start < address);
     let mut segments = Vec::new();
-    for cache in table.caches.values() {
-        if pool.is_none_or(|pool| pool == cache.key.pool) {
-            segments.extend(cache.runs().into_iter().map(|(run, serial)| SegmentInfo {
+    let mut add = |cache: &BlockCache, run: Extent, serial| {
+        if run.len > 0 && pool.is_none_or(|pool| pool == cache.key.pool) {
+            segments.push(SegmentInfo {
                 pool: cache.key.pool,
                 stream: cache.stream.handle(),
                 address: run.start,
@@ -50,7 +53,26 @@ pub(super) fn segments(table: &BlockTable, pool: Option<PoolId>) -> Vec<SegmentI
                 small: cache.key.size_class == SizeClass::Small,
                 paged: table.pools[cache.key.pool].memory.layout == Layout::Pages,
                 blocks: block_infos(run, &blocks[from(run.start)..from(run.end())]),
-            }));
+            });
+        }
+    };
+    let mut stitched = BTreeMap::new();
+    for block in blocks.iter().filter(|block| block.is_stitched) {
+        let (cache, parts) = (&table.caches[block.cache], table.parts(block));
+        add(
+            cache,
+            block.extent,
+            cache.pages[&cache.page_at(parts[0].start).start].serial,
+        );
+        stitched.extend(parts.iter().map(|part| (part.start, part.end())));
+    }
+    for cache in table.caches.values() {
+        for (mut run, serial) in cache.runs() {
+            for (&start, &end) in stitched.range(run.start..run.end()) {
+                add(cache, run.clip(0, start), serial);
+                run = run.clip(end, usize::MAX);
+            }
+            add(cache, run, serial);
         }
     }
     segments.sort_unstable_by_key(|segment| segment.address);
@@ -106,9 +128,11 @@ pub(super) fn usage(table: &mut BlockTable, detail: Detail) -> UsageByPool {
 /// Panics unless every mapped byte is in one block or one free range, and the counters agree.
 pub(super) fn check(table: &mut BlockTable) {
     let mut reserved = FxHashMap::<PoolId, usize>::default();
-    for (id, cache) in &mut table.caches {
+    for id in Vec::from_iter(table.caches.keys()) {
         let blocks = table.blocks.values().filter(|block| block.cache == id);
-        let mut parts = Vec::from_iter(blocks.map(|b| b.extent).chain(cache.free().ranges()));
+        let mut parts = Vec::from_iter(blocks.flat_map(|block| table.parts(block)));
+        let cache = &mut table.caches[id];
+        parts.extend(cache.free().ranges());
         parts.sort_unstable_by_key(|part| part.start);
         let mut parts = parts.into_iter();
         for (run, _) in cache.runs() {
@@ -123,7 +147,7 @@ pub(super) fn check(table: &mut BlockTable) {
         }
         assert_eq!(parts.next(), None);
     }
-    for pending in table.unmap_after_sync.iter().filter(|p| !p.is_remapped) {
+    for pending in &table.unmap_after_sync {
         *reserved.entry(pending.key.pool).or_default() += pending.extent.len;
     }
     for pool in table.pools.iter() {

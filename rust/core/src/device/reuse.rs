@@ -6,17 +6,16 @@
 //! streams.
 
 use super::block_table::BlockTable;
-use super::cache::{BlockCache, CacheId, CacheKey};
+use super::cache::{BlockCache, CacheId};
 use super::pool::{DevicePool, Layout};
-use crate::pools::PoolState;
+use crate::pools::{PoolMemory, PoolState};
 use crate::types::PoolId;
 
-/// When a cache's idle pages may leave it, or move within it.
+/// When a cache's idle pages may leave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reuse {
-    /// At once, since stock torch would reuse them for this request too.
-    Now,
-    /// Once a fence has passed that came after the cache's last free.
+    /// To another cache, once a fence or a barrier has come after the last free in the page. Or else
+    /// as the next.
     AfterFence,
     /// Only by going back to the driver, after a wait for the whole device.
     AfterDeviceSync,
@@ -24,31 +23,35 @@ pub(super) enum Reuse {
     Never,
 }
 
-/// The rule. `to` is the cache that wants the pages, or `None` for the driver.
-///
-/// A page's old address is unmapped only after a fence or a device sync, whatever the answer. A
-/// block that a cache takes from its own free ranges, or from a `use_on_oom` pool's as torch does,
-/// moves no page and is not asked about.
-fn when_reusable(pool: &PoolState<DevicePool>, from: &BlockCache, to: Option<CacheKey>) -> Reuse {
-    let can_move = from.lasting && pool.memory.layout == Layout::Pages;
-    match to {
-        _ if !pool.is_freeable() => Reuse::Never,
-        Some(to) if can_move && to == from.key => Reuse::Now,
-        Some(_) if can_move => Reuse::AfterFence,
-        _ => Reuse::AfterDeviceSync,
+/// The rule. A block that a cache takes from its own free ranges, stitched or not, or from a
+/// `use_on_oom` pool's as torch does, is not asked about. Any mapping is unmapped only after a fence
+/// or a device sync, whatever the answer.
+fn when_reusable(pool: &PoolState<DevicePool>, cache: &BlockCache) -> Reuse {
+    match pool.is_freeable() {
+        false => Reuse::Never,
+        true if cache.lasting && pool.memory.layout == Layout::Pages => Reuse::AfterFence,
+        true => Reuse::AfterDeviceSync,
     }
 }
 
 /// The answer for each cache of the `wanted` pools, less most of those for which it is never.
 pub(super) fn reusable_caches(
     table: &mut BlockTable,
-    to: Option<CacheKey>,
     wanted: impl Fn(PoolId) -> bool,
 ) -> Vec<(CacheId, Reuse)> {
     let mut answers = Vec::new();
     for pool in table.pools.candidates().filter(|pool| wanted(pool.info.id)) {
-        let answer = |&id: &CacheId| (id, when_reusable(pool, &table.caches[id], to));
+        let answer = |&id: &CacheId| (id, when_reusable(pool, &table.caches[id]));
         answers.extend(pool.memory.caches.iter().map(answer));
     }
     answers
+}
+
+/// The caches of pools in use whose idle pages can go to the driver rather than a request fail. No
+/// graph, communicator or other allocator counts on them.
+pub(super) fn caches_of_last_resort(table: &BlockTable) -> Vec<CacheId> {
+    let pools = (table.pools.iter())
+        .filter(|pool| pool.graphs + pool.registrations == 0 && !pool.memory.is_external());
+    let pools = pools.filter(|pool| pool.is_private());
+    pools.flat_map(|pool| pool.memory.caches.clone()).collect()
 }

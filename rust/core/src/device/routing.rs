@@ -2,12 +2,14 @@
 
 use pinhold_os::sync::lock;
 
+use super::block_table::BlockTable;
+use super::capture_order;
 use super::client::ClientStream;
 use super::locks::Locks;
 use super::slow_path::Served;
-use crate::driver::Capture;
+use crate::driver::{Capture, DriverResult, Stream, StreamRef};
 use crate::history;
-use crate::holds::HoldTracker;
+use crate::holds::{Graph, HoldTracker};
 use crate::pools::{Fit, PoolTracker, Recording};
 use crate::{PoolId, Result};
 
@@ -30,6 +32,9 @@ pub(super) fn route(
     }
     drop(captures);
     let pool = pool.unwrap_or(PoolId::DEFAULT);
+    if pool != PoolId::DEFAULT && on.stream.can_capture() {
+        end_holds_within_capture(locks, on);
+    }
     let served = serve(pool)?;
     if let Some(graph) = graph {
         locks.table.lock().hold_pool(pool, graph);
@@ -42,8 +47,8 @@ pub(super) fn route(
     Ok(served.0)
 }
 
-/// Notes the capture that a new block's stream is in. One that nobody has announced has no pool, so
-/// its graph holds each of its blocks.
+/// Notes the capture that a new block's stream is in. The graph of one that nobody has announced holds
+/// the block's pool if that is private, and otherwise the block.
 #[inline(always)]
 pub(super) fn note_capture(
     locks: &Locks,
@@ -57,9 +62,43 @@ pub(super) fn note_capture(
         let mut table = locks.table.lock();
         table.block(address).capture = capture;
         if !is_announced {
-            table.hold_for_capture(address, stream, capture);
+            hold_unannounced(&mut table, address, stream, capture);
         }
     }
+}
+
+#[cold]
+fn hold_unannounced(table: &mut BlockTable, address: usize, stream: Stream, capture: u64) {
+    let pool = table.pool_of(address).expect("a new block");
+    if table.pools[pool].is_private() && table.pools[pool].is_in_use() {
+        let graph = (table.holders.graphs).open_capture(&*table.gpu.driver, stream, capture);
+        table.hold_pool(pool, graph);
+    } else {
+        table.hold_for_capture(address, stream, capture);
+    }
+}
+
+/// After a failure, the holds last until the capture is over.
+fn end_holds_within_capture(locks: &Locks, on: ClientStream) {
+    let mut table = locks.table.lock();
+    if table.capture_order.is_some() && table.holders.streams.has_deferred() {
+        let (_relaxed, stream) = (locks.gpu.relaxed(), table.fences.resolve(on.stream));
+        let _ = stream.and_then(|stream| capture_order::end_holds(&mut table, stream));
+    }
+}
+
+/// Finds the blocks that the graph of `stream` holds and does not refer to. After a failure there are
+/// none.
+pub(super) fn find_needless_holds(locks: &Locks, stream: StreamRef) -> DriverResult<()> {
+    let (driver, _relaxed) = (&locks.gpu.driver, locks.gpu.relaxed());
+    let stream = driver.resolve(stream)?;
+    if let Some(graph) = driver.capture(stream)?.id().map(Graph::Capture)
+        && locks.table.lock().holders.graphs.holds_blocks(graph)
+    {
+        let addresses = driver.captured_addresses(stream)?;
+        locks.table.lock().find_needless_holds(graph, addresses);
+    }
+    Ok(())
 }
 
 /// A thread that drops an older block in its capture has most likely just used it there.

@@ -5,14 +5,16 @@ use pinhold_os::sync::{MutexGuard, lock};
 use super::block_table::BlockTable;
 use super::cache::rounded;
 use super::client::{ClientStream, SegmentHooks};
-use super::growth::{self, Failure, Growth, Need};
+use super::growth::{self, Failure, Growth};
+use super::growth_policy::Need;
 use super::locks::{Locks, Table};
+use super::pages::Release;
 use super::pool::Layout;
 use super::trace::place;
-use super::{pages, release};
-use crate::arena::{GRAIN, Search};
+use super::{barrier, pages, release, segments};
+use crate::arena::GRAIN;
 use crate::budget::Effort;
-use crate::driver::{Capture, DriverError, DriverResult, Stream};
+use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream};
 use crate::history::Action;
 use crate::holds::HoldTracker;
 use crate::pools::PoolTracker;
@@ -87,17 +89,21 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
         on,
         shortage: None,
     };
-    // Grow, or remap as the growth policy says.
+    // Grow, or use idle pages as the growth policy says.
     let mut result = request.attempt(Need::Ordinary);
     if matches!(result, Err(Failure::MustWait)) {
         result = request.lock_shortage().attempt(Need::Ordinary);
     }
-    // Remap every idle page that can move.
-    if is_short(&result) && pool == PoolId::DEFAULT {
+    // Use every idle page that needs no wait.
+    if is_short(&result) && request.is_paged() {
         result = request.lock_shortage().attempt(Need::Urgent);
     }
     // Take what the GPU's other allocators can release at once.
     request.ask_others(&mut result, Effort::NoWait)?;
+    // Have the streams wait for each other, and use the rest.
+    if is_short(&result) && request.is_paged() && request.order_streams() {
+        result = request.attempt(Need::Urgent);
+    }
     // Synchronize, release all idle memory, and have the others do the same.
     if is_short(&result) && request.may_sync() {
         locks.table.lock().stats.retries += 1;
@@ -110,6 +116,10 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
         && let Some(served) = request.take_from_use_on_oom_pools()
     {
         return Ok(served);
+    }
+    // Take what was kept only in case: by pools in use, and for graphs that do not refer to it.
+    if is_short(&result) {
+        result = request.take_last_resorts(result)?;
     }
     result.map_err(|failure| request.error(failure))
 }
@@ -138,23 +148,21 @@ impl<'a> Request<'a> {
             let stream = table.caches[cache].stream;
             let capacity = match need {
                 Need::Ordinary => table.capacity(pool, size),
-                Need::Urgent => rounded(size),
+                Need::Urgent | Need::Last => rounded(size),
             };
-            if let Some(address) = table.take(cache, size, capacity, Search::Thorough) {
+            let taken = table.take(cache, size, capacity);
+            if let Some(address) = taken.or_else(|| table.take_stitched(cache, size, capacity)) {
                 return Ok((address, stream));
             }
             if layout != Layout::Pages {
                 return Ok((self.add_segment(table)?, stream));
             }
             let may_fence = std::mem::take(&mut may_fence);
-            let grown = growth::grow(&mut table, cache, size, capacity, need, may_fence);
-            if matches!(grown, Ok(Growth::RequestedFence)) {
-                continue;
-            }
-            let address = grown.map(|_| {
-                let taken = table.take(cache, size, capacity, Search::Thorough);
-                taken.expect("the cache has grown to fit")
-            });
+            let address = match growth::grow(&mut table, cache, size, capacity, need, may_fence) {
+                Ok(Growth::RequestedFence) => continue,
+                Ok(Growth::Served(address)) => Ok(address),
+                Err(failure) => Err(failure),
+            };
             let is_due = locks.record_fence(table).fences.is_context_event_due();
             if is_due {
                 locks.record_fence_for_context(stream);
@@ -167,7 +175,7 @@ impl<'a> Request<'a> {
     fn add_segment(&mut self, mut table: Table<'a>) -> std::result::Result<usize, Failure> {
         let (locks, pool, size, on) = (self.locks, self.pool, self.size, self.on);
 
-        let len = growth::plan_segment(&table, pool, size)?;
+        let len = segments::plan(&table, pool, size)?;
         let hooks = table.pools[pool].memory.hooks.clone();
         let supplier = hooks.as_ref().filter(|hooks| hooks.supplies());
         let (mut supplied, stream) = (None, on.stream.handle());
@@ -198,7 +206,7 @@ impl<'a> Request<'a> {
         };
         // The client must hear of the segment, through the hook, before it hears of the block.
         let was_tracing = std::mem::take(&mut table.tracer.is_tracing);
-        let address = growth::add_segment(&mut table, cache, len, supplied, size);
+        let address = segments::add(&mut table, cache, len, supplied, size);
         table.tracer.is_tracing = was_tracing;
         drop((table, self.shortage.take()));
         let address = address?;
@@ -209,7 +217,8 @@ impl<'a> Request<'a> {
         if let Some(Err(error)) = added {
             // The segment goes with the next trim, though its pool is in use.
             table.free(address);
-            let segment = pages::take_idle(&mut table, cache, |extent| extent.start == address);
+            let segment =
+                pages::take_idle(&mut table, cache, |_, page| page.extent.start == address);
             table.unmap_after_sync.extend(segment);
             return Err(error.into());
         }
@@ -259,6 +268,36 @@ impl<'a> Request<'a> {
         }
     }
 
+    fn is_paged(&self) -> bool {
+        let mut table = self.locks.table.lock();
+        (table.pools.get(self.pool)).is_some_and(|pool| pool.memory.layout == Layout::Pages)
+    }
+
+    /// Queues a barrier, and keeps what that frees for this request.
+    fn order_streams(&mut self) -> bool {
+        self.block_other_requests();
+        let _relaxed = self.locks.gpu.relaxed();
+        let stream = self.locks.table.lock().fences.resolve(self.on.stream);
+        stream.is_ok_and(|stream| barrier::order_streams(self.locks, stream))
+    }
+
+    fn take_last_resorts(&mut self, mut result: Attempt) -> Result<Attempt> {
+        let locks = self.locks;
+        self.block_other_requests();
+        let has_freed = locks.table.lock().end_needless_graph_holds();
+        if locks.budget.is_capturing() || !self.may_sync() {
+            if self.is_paged() {
+                self.wait_for_fence_before_capture()?;
+                result = self.attempt(Need::Last);
+            }
+        } else if release::release(locks, Release::LastResort, || self.shortage = None)? > 0
+            || has_freed
+        {
+            result = self.release_and_retry()?;
+        }
+        Ok(result)
+    }
+
     /// Returns the progress so far.
     fn block_other_requests(&mut self) -> i64 {
         let mut table = self.lock_shortage().locks.table.lock();
@@ -268,15 +307,27 @@ impl<'a> Request<'a> {
 
     /// Another thread's capture rules out a device sync, but not a wait for events.
     fn wait_for_recorded_streams(&self) -> Result<()> {
-        let mut never = || false;
-        let mut backoff = Backoff::new(&mut never);
-        while backoff.waited() < LONGEST_WAIT {
-            let mut table = self.locks.table.lock();
+        self.wait_while(|table, driver| {
             table.poll_streams()?;
-            if !(table.holders.streams).will_wait_for(self.locks.table.driver(), |_| true) {
-                break;
-            }
-            drop(table);
+            Ok(table.holders.streams.will_wait_for(driver, |_| true))
+        })
+    }
+
+    fn wait_for_fence_before_capture(&self) -> Result<()> {
+        self.wait_while(|table, driver| {
+            table.fences.all.poll(driver);
+            let is_it = |fence| Some(fence) == table.graphs.fence;
+            Ok(table.fences.all.events.will_wait_for(driver, is_it))
+        })
+    }
+
+    fn wait_while(
+        &self,
+        is_pending: impl Fn(&mut BlockTable, &dyn Driver) -> DriverResult<bool>,
+    ) -> Result<()> {
+        let (mut never, table) = (|| false, &self.locks.table);
+        let mut backoff = Backoff::new(&mut never);
+        while backoff.waited() < LONGEST_WAIT && is_pending(&mut table.lock(), table.driver())? {
             backoff.pause()?;
         }
         Ok(())
@@ -293,7 +344,7 @@ impl<'a> Request<'a> {
         let pools = table.pools.iter().filter(|pool| pool.memory.use_on_oom);
         let caches = pools.filter_map(|pool| table.find_cache(pool.info.id, self.size, self.on));
         Vec::from_iter(caches).into_iter().find_map(|cache| {
-            let address = table.take(cache, self.size, rounded(self.size), Search::Thorough)?;
+            let address = table.take(cache, self.size, rounded(self.size))?;
             Some((address, table.caches[cache].stream))
         })
     }

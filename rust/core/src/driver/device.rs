@@ -1,7 +1,7 @@
 //! What the policy needs from a GPU's virtual memory.
 
 use super::error::{DriverError, DriverResult};
-use super::handles::{Event, Stream};
+use super::handles::{Event, SeenNodes, Stream};
 use super::host::Driver;
 
 /// Pages and addresses come in multiples of this.
@@ -73,6 +73,19 @@ pub trait DeviceDriver: Driver {
     fn grant(&self, device: u32, address: usize, len: usize) -> DriverResult<()>;
     /// Undoes one [`map`](Self::map), at once. Work that still uses the addresses faults.
     fn unmap(&self, address: usize, len: usize) -> DriverResult<()>;
+
+    /// Every number that a node of the graph which `stream` is capturing may take for an address.
+    fn captured_addresses(&self, _stream: Stream) -> DriverResult<Vec<usize>> {
+        Err(DriverError::new("the driver cannot look into a graph"))
+    }
+    /// The nodes that the next one on a capturing stream would depend on.
+    fn last_captured_nodes(&self, _stream: Stream) -> DriverResult<Vec<usize>> {
+        Err(DriverError::new("the driver cannot look into a graph"))
+    }
+    /// Adds those to `seen`, with the nodes that come before them and before none that it has.
+    fn add_captured_ancestors(&self, _stream: Stream, _seen: &mut SeenNodes) -> DriverResult<()> {
+        Err(DriverError::new("the driver cannot look into a graph"))
+    }
 
     /// Whether all of the stream's work is done. Asking breaks a capture on it.
     fn is_idle(&self, stream: Stream) -> DriverResult<bool>;

@@ -95,7 +95,11 @@ impl<K: Copy + Eq + Hash> GraphHolds<K> {
     }
 
     pub(crate) fn holds_blocks(&self, graph: Graph) -> bool {
-        (self.held.get(&graph)).is_some_and(|held| !held.blocks.is_empty())
+        self.blocks_of(graph).next().is_some()
+    }
+
+    pub(crate) fn blocks_of(&self, graph: Graph) -> impl Iterator<Item = K> {
+        (self.held.get(&graph).into_iter()).flat_map(|held| held.blocks.iter().copied())
     }
 
     /// A graph that has ended, and what it held. Never waits.

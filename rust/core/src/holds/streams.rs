@@ -194,10 +194,45 @@ impl<K: Copy + Eq> StreamHolds<K> {
         firsts.map(|(event, _)| driver.will_wait_for(event)).count() > 0
     }
 
-    /// A stream that holds the block with no event to wait for.
+    /// Takes away the holds that have an event on the `wanted` streams. The caller ends each, or
+    /// adds it again.
+    pub(crate) fn take_recorded(
+        &mut self,
+        wanted: impl Fn(Stream) -> bool,
+    ) -> Vec<(Stream, Keys<K>)> {
+        let mut taken = Vec::new();
+        for EventQueue { stream, events } in self.queues.extract_if(.., |q| wanted(q.stream)) {
+            for (event, keys) in events {
+                (self.spare_events.entry(stream.context()).or_default()).push(event);
+                taken.push((stream, keys));
+            }
+        }
+        taken
+    }
+
+    /// Each hold that has no event to wait for.
+    pub(crate) fn deferred(&self) -> impl Iterator<Item = (Stream, K)> {
+        (self.deferred.iter())
+            .flat_map(|(&stream, keys)| keys.iter().map(move |&key| (stream, key)))
+    }
+
+    /// A stream that holds the block in that way.
     pub(crate) fn deferred_on(&self, key: K) -> Option<Stream> {
-        let (&stream, _) = (self.deferred.iter()).find(|(_, keys)| keys.contains(&key))?;
-        Some(stream)
+        self.deferred()
+            .find_map(|(stream, held)| (held == key).then_some(stream))
+    }
+
+    /// Forgets one such hold, which the caller ends.
+    pub(crate) fn remove_deferred(&mut self, key: K, stream: Stream) {
+        let keys = self.deferred.get_mut(&stream).expect("a deferred hold");
+        keys.remove(
+            keys.iter()
+                .position(|&held| held == key)
+                .expect("a deferred hold"),
+        );
+        if keys.is_empty() {
+            self.deferred.remove(&stream);
+        }
     }
 
     /// Destroys the pooled events.

@@ -15,7 +15,7 @@ use super::registered::RegisteredRanges;
 use super::segments::{SegmentId, SegmentSpan, Segments};
 use super::usage::{PinCalls, Usage};
 use crate::address_map::AddressMap;
-use crate::arena::{Search, capacity_for};
+use crate::arena::capacity_for;
 use crate::driver::{Driver, Stream};
 use crate::hazards::Hazards;
 use crate::history::{self, Action};
@@ -128,15 +128,15 @@ impl BlockTable {
 
     /// Takes an owned block out of the arena.
     #[inline(always)]
-    pub fn take(&mut self, size: usize, search: Search, narrow_only: bool) -> Option<Taken> {
-        let span = (self.segments).take(capacity_for(size), search, narrow_only)?;
+    pub fn take(&mut self, size: usize, narrow_only: bool) -> Option<Taken> {
+        let span = (self.segments).take(capacity_for(size), narrow_only)?;
         Some(self.add_owned(span, size))
     }
 
     /// Takes an owned block out of a pool's idle ranges.
     pub fn take_idle(&mut self, id: PoolId, size: usize) -> Option<Taken> {
         let pool = &mut self.pools[id];
-        let span = (pool.memory.idle.as_mut()?).take(capacity_for(size), Search::Thorough)?;
+        let span = (pool.memory.idle.as_mut()?).take(capacity_for(size))?;
         self.private_idle -= usize::from(pool.is_private()) * span.len;
         Some(self.add_owned(span, size))
     }

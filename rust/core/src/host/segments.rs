@@ -13,7 +13,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use slotmap::SlotMap;
 
 use super::plan::{Edges, Plan};
-use crate::arena::{Arena, PAGE, Search, Span};
+use crate::arena::{Arena, PAGE, Span};
 
 slotmap::new_key_type! { pub(super) struct SegmentId; }
 
@@ -121,14 +121,9 @@ pub(super) struct Segments {
 
 impl Segments {
     #[inline(always)]
-    pub fn take(
-        &mut self,
-        capacity: usize,
-        search: Search,
-        narrow_only: bool,
-    ) -> Option<SegmentSpan> {
+    pub fn take(&mut self, capacity: usize, narrow_only: bool) -> Option<SegmentSpan> {
         let usable = &mut self.arenas[..if narrow_only { 1 } else { 2 }];
-        let span = usable.iter_mut().find_map(|it| it.take(capacity, search))?;
+        let span = usable.iter_mut().find_map(|it| it.take(capacity))?;
         let segment = &mut self.all[span.segment];
         segment.taken += span.len;
         segment.peak = segment.peak.max(segment.taken);

@@ -10,7 +10,7 @@ use super::block_table::BlockTable;
 use super::growth::{self, Goal};
 use super::heap::{Block, Heap};
 use super::{background, lifetime, release};
-use crate::arena::{SMALL, Search, capacity_for};
+use crate::arena::{SMALL, capacity_for};
 use crate::error::{Result, Shortage};
 use crate::wait::{Backoff, Interrupt, LONGEST_WAIT};
 
@@ -37,7 +37,7 @@ fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
     let (capacity, mut table) = (capacity_for(size), heap.processed());
     let narrow_only = growth::needs_narrow_segment(heap, &table, capacity);
     if heap.is_within_limit(&table, capacity)
-        && let Some(taken) = table.take(size, Search::Quick, narrow_only)
+        && let Some(taken) = table.take(size, narrow_only)
     {
         return Ok(heap.new_block(taken, size));
     }
@@ -57,7 +57,7 @@ fn allocate_by_growing(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
             return Err(Shortage::Limit);
         }
         let narrow_only = matches!(goal, Goal::NarrowSegment(_));
-        let take = |table: &mut BlockTable| table.take(size, Search::Thorough, narrow_only);
+        let take = |table: &mut BlockTable| table.take(size, narrow_only);
         growth::grow(heap, goal, take).map(|taken| heap.new_block(taken, size))
     };
     let is_narrow = growth::needs_narrow_segment(heap, &heap.processed(), capacity);

@@ -70,7 +70,7 @@ fn workload(rig: &Rig, [main, side]: &[CpuCopier; 2]) {
     side.upload_to(0, sent, KIB);
     assert!(heap.record_stream(sent, on_side).unwrap());
     rig.free([first, second, sent]);
-    // This moves pages.
+    // This is stitched.
     let joined = new(20 * MIB, 0xEE);
     rig.free([new(8 * MIB, 0xEE)]);
     assert!(all_are(&side.slot(0, KIB), 1));

@@ -11,6 +11,8 @@ use crate::{Rig, touch};
 
 const CARD: usize = 1 << 30;
 const LARGE: usize = 32 * MIB;
+/// The mappings that one cache keeps in stitches.
+const CACHED: usize = 8192;
 
 /// Whether 16 small blocks take the pages of a large one that `user` has queued work on.
 fn small_blocks_take_pages(rig: &Rig, user: impl FnOnce(usize)) -> bool {
@@ -110,23 +112,48 @@ fn alone_with_many_mappings() -> MutexGuard<'static, ()> {
     ONE_TEST.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Makes requests that keep moving pages, and returns how many mappings there were after each.
-///
-/// How many pages a request moves depends on where the system puts address ranges. So this goes on
-/// until `moves` pages have moved in all, and then for `more` requests.
-fn keep_moving(rig: &Rig, moves: usize, more: usize) -> Vec<usize> {
-    let (mut rng, mut live) = (fastrand::Rng::with_seed(1), [None; 6]);
-    let until_moved = (0..10 * moves).take_while(|_| rig.moves() < moves);
+/// Makes requests that keep needing new stitches, and returns how many mappings there were after
+/// each. It goes on until `pages` have been stitched in all, and then for `more` requests.
+fn keep_stitching(rig: &Rig, pages: usize, more: usize) -> Vec<usize> {
+    let mut rng = fastrand::Rng::with_seed(1);
+    let mut live = Vec::from_iter((0..100).map(|_| rig.take(2 * MIB)));
+    let until_stitched = (0..pages).take_while(|_| rig.stitched() < pages);
     let request = |_| {
-        let slot = &mut live[rng.usize(..6)];
-        rig.free(slot.take());
-        *slot = Some(rig.take(rng.usize(2 * MIB..50 * MIB)));
+        rng.shuffle(&mut live);
+        rig.free(live.drain(..20));
+        rig.free([rig.take(40 * MIB)]);
+        live.extend((0..20).map(|_| rig.take(2 * MIB)));
         rig.gpu.live_device_objects()[2]
     };
-    let mappings = until_moved.chain(0..more).map(request).collect();
-    rig.free(live.into_iter().flatten());
-    assert!(rig.moves() >= moves);
+    let mappings = until_stitched.chain(0..more).map(request).collect();
+    rig.free(live);
+    assert!(rig.stitched() >= pages);
     mappings
+}
+
+#[test]
+fn stitches_are_bounded() {
+    let _alone = alone_with_many_mappings();
+    let rig = Rig::new(CARD);
+    let most = keep_stitching(&rig, 2 * CACHED, 0)
+        .into_iter()
+        .max()
+        .unwrap();
+    assert!((CACHED..CACHED + 200).contains(&most), "{most}");
+    rig.ends_empty();
+}
+
+#[test]
+fn a_stitch_that_a_block_or_a_graph_has_is_not_evicted() {
+    let _alone = alone_with_many_mappings();
+    let rig = Rig::new(CARD);
+    let [live, input] = [(); 2].map(|()| rig.stitched_block());
+    let copier = CpuCopier::on(&rig.gpu);
+    let _graph = PooledGraph::capture(rig.heap(), &copier, PoolId(1, 0), || ());
+    rig.free([input]);
+    keep_stitching(&rig, CACHED + 500, 0);
+    assert!(rig.gpu.can_access(0, live) && rig.gpu.can_access(0, input));
+    assert!(rig.gpu.device_calls(DeviceCall::Unmap) > 0);
 }
 
 #[test]
@@ -135,7 +162,11 @@ fn a_stream_that_is_stuck_bounds_events_and_old_addresses() {
     let rig = Rig::new(CARD);
     let (stuck, block) = (rig.pooled_stream(), rig.take(8));
     touch(&stuck, block);
-    let most = keep_moving(&rig, 32_000, 15_000).into_iter().max().unwrap();
+    let most = keep_stitching(&rig, CACHED + 32_000, 500)
+        .into_iter()
+        .max()
+        .unwrap()
+        - CACHED;
     assert!((32_000..34_000).contains(&most), "{most}");
     assert!(rig.gpu.live_objects().1 < 100);
     stuck.synchronize().unwrap();
@@ -147,15 +178,16 @@ fn a_stream_that_is_stuck_bounds_events_and_old_addresses() {
 fn an_event_for_the_context_ends_old_addresses_that_an_external_stream_may_use() {
     let _alone = alone_with_many_mappings();
     let rig = Rig::new(CARD);
-    let ((external, _), block) = (rig.external_stream(), rig.take(LARGE));
+    let ((external, _), (block, between)) = (rig.external_stream(), rig.stitched_between());
     touch(&external, block);
     rig.free([block]);
-    keep_moving(&rig, 19_000, 0);
+    keep_stitching(&rig, CACHED + 19_000, 0);
     assert!(rig.gpu.can_access(0, block));
     external.synchronize().unwrap();
-    let fewest = keep_moving(&rig, 0, 2000).into_iter().min().unwrap();
+    let fewest = keep_stitching(&rig, 0, 100).into_iter().min().unwrap() - CACHED;
     assert!(fewest < 16_000, "{fewest}");
     assert_eq!(rig.gpu.device_calls(DeviceCall::DeviceSync), 0);
+    rig.free(between);
     rig.ends_empty();
 }
 

@@ -1,5 +1,6 @@
 //! The device allocator's policy, on the `cpu` driver.
 
+mod barrier;
 mod faults;
 mod fences;
 mod hooks;
@@ -8,24 +9,48 @@ mod packing;
 mod pools;
 mod shadow;
 mod shortage;
+mod stitches;
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 
-use pinhold_core::device::{Client, ClientStream, DeviceAllocator, Heap, StreamList};
-use pinhold_core::driver::StreamRef;
+use pinhold_core::device::{Client, ClientStream, DeviceAllocator, Heap, SegmentHooks, StreamList};
+use pinhold_core::driver::{DriverResult, StreamRef};
 use pinhold_cpu::{CpuDriver, DeviceCall, Place, SimulatedStream};
 
 /// Stands for torch's pool of streams.
 #[derive(Default)]
-struct StreamPool(Mutex<Vec<StreamRef>>);
+struct StreamPool {
+    streams: Mutex<Vec<StreamRef>>,
+    is_final: AtomicBool,
+}
 
 impl Client for StreamPool {
     fn streams(&self, _: u32) -> StreamList {
         StreamList {
-            streams: self.0.lock().unwrap().clone(),
-            is_final: false,
+            streams: self.streams.lock().unwrap().clone(),
+            is_final: self.is_final.load(SeqCst),
         }
     }
+}
+
+struct NoHooks;
+
+impl SegmentHooks for NoHooks {
+    fn supplies(&self) -> bool {
+        false
+    }
+
+    fn supply(&self, _: usize) -> DriverResult<Option<usize>> {
+        unreachable!("it supplies nothing")
+    }
+
+    fn added(&self, _: usize, _: usize, _: usize) -> DriverResult<()> {
+        Ok(())
+    }
+
+    fn removing(&self, _: usize, _: usize, _: usize) {}
 }
 
 /// Two devices, and a stream that is never destroyed.
@@ -64,8 +89,17 @@ impl Rig {
     /// A stream that the heap hears of only if it asks its client.
     fn pooled_stream(&self) -> SimulatedStream {
         let stream = self.gpu.stream();
-        self.stream_pool.0.lock().unwrap().push(stream.as_ref());
+        self.stream_pool
+            .streams
+            .lock()
+            .unwrap()
+            .push(stream.as_ref());
         stream
+    }
+
+    /// Says that the client will have no more streams, which a barrier needs to know.
+    fn finish_stream_pool(&self) {
+        self.stream_pool.is_final.store(true, SeqCst);
     }
 
     /// A stream that the heap knows of, and may not touch.
@@ -91,6 +125,20 @@ impl Rig {
         self.try_take(size).unwrap()
     }
 
+    /// A block of 32 MiB in a new stitch, and the live blocks that keep its parts apart.
+    fn stitched_between(&self) -> (usize, [usize; 2]) {
+        let [first, middle, second, last] = [16 << 20; 4].map(|size| self.take(size));
+        let stitched = self.stitched();
+        self.free([first, second]);
+        let block = self.take(32 << 20);
+        assert!(self.stitched() > stitched);
+        (block, [middle, last])
+    }
+
+    fn stitched_block(&self) -> usize {
+        self.stitched_between().0
+    }
+
     fn free(&self, blocks: impl IntoIterator<Item = usize>) {
         for block in blocks {
             assert!(self.all.free(block).is_some());
@@ -102,8 +150,8 @@ impl Rig {
         self.heap().stats().all.reserved_bytes.current as usize
     }
 
-    /// How many pages have been mapped at a new address.
-    fn moves(&self) -> usize {
+    /// How many pages have been mapped in a stitch.
+    fn stitched(&self) -> usize {
         let calls = |call| self.gpu.device_calls(call);
         calls(DeviceCall::Map).saturating_sub(calls(DeviceCall::CreatePage))
     }

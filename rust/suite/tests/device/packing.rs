@@ -51,8 +51,8 @@ fn ragged_steps_waste_little() {
 }
 
 #[test]
-fn a_growing_cache_wastes_little_and_seldom_moves_however_often_it_is_made() {
-    // A block cache reserves twice the device, and valgrind has few addresses.
+fn a_growing_cache_wastes_little_and_seldom_maps_however_often_it_is_made() {
+    // A block cache reserves more than the device, and valgrind has few addresses.
     let (rig, tokens) = (Rig::new(8 << 30), 1000);
     let weights = rig.take(300 * MIB);
     for pass in 1..=4 {
@@ -74,25 +74,65 @@ fn a_growing_cache_wastes_little_and_seldom_moves_however_often_it_is_made() {
     rig.ends_empty();
 }
 
+/// A step of a random loop. Returns the addresses that it got.
+fn step(rig: &Rig, seed: u64) -> Vec<usize> {
+    let (mut live, mut rng) = ([None; 30], fastrand::Rng::with_seed(seed));
+    let request = |_| {
+        let (slot, bits) = (&mut live[rng.usize(..30)], rng.usize(16..28));
+        rig.free(slot.take());
+        *slot.insert(rig.take(1 + rng.usize(..1 << bits)))
+    };
+    let addresses = (0..200).map(request).collect();
+    rig.free(live.into_iter().flatten());
+    addresses
+}
+
 #[test]
-fn driver_calls_die_out_in_any_loop() {
+fn any_loop_comes_to_repeat_its_addresses_near_its_live_peak_with_no_driver_call() {
     for seed in 0..40 {
         let rig = Rig::new(CARD);
-        let step = || {
-            let (mut live, mut rng) = ([None; 30], fastrand::Rng::with_seed(seed));
-            for _ in 0..200 {
-                let (slot, bits) = (&mut live[rng.usize(..30)], rng.usize(16..28));
-                rig.free(slot.take());
-                *slot = Some(rig.take(1 + rng.usize(..1 << bits)));
-            }
-            rig.free(live.into_iter().flatten());
-            // As a list of losses would.
-            rig.take(4);
-            rig.gpu.device_calls(DeviceCall::Map)
-        };
-        let maps: Vec<_> = (0..100).map(|_| step()).collect();
-        assert_eq!(maps[20], maps[99], "{seed}: {maps:?}");
+        let step = |_| (step(&rig, seed), rig.gpu.device_calls(DeviceCall::Map));
+        let steps: Vec<_> = (0..20).map(step).collect();
+        assert!(steps[5..].iter().all(|step| *step == steps[5]), "{seed}");
+        assert!(share_in_use(&rig) >= 0.85, "{seed}: {}", share_in_use(&rig));
     }
+}
+
+#[test]
+fn driver_calls_die_out_in_a_loop_that_keeps_a_scalar_from_each_step() {
+    for seed in 0..40 {
+        let rig = Rig::new(CARD);
+        let step = |_| {
+            step(&rig, seed);
+            rig.take(4);
+            let small_pages = rig.heap().stats().small.reserved_pages.current;
+            (small_pages, rig.gpu.device_calls(DeviceCall::Map))
+        };
+        let mut steps: Vec<_> = (0..100).map(step).skip(20).collect();
+        steps.dedup();
+        // The scalars may come to need one more page, to which the next step adapts.
+        let needs_a_page = steps.len() <= 3 && steps[steps.len() - 1].0 == steps[0].0 + 1;
+        assert!(steps.len() == 1 || needs_a_page, "{seed}: {steps:?}");
+    }
+}
+
+#[test]
+fn a_pool_that_loads_or_grows_back_gets_large_pages() {
+    let rig = Rig::new(CARD);
+    let pages_for = |size, with_frees| {
+        let before = rig.gpu.device_calls(DeviceCall::CreatePage);
+        let take = |_| {
+            rig.free((with_frees as bool).then(|| rig.take(size)));
+            rig.take(size)
+        };
+        rig.free(Vec::from_iter((0..3000 * MIB / size).map(take)));
+        rig.ends_empty();
+        rig.gpu.device_calls(DeviceCall::CreatePage) - before
+    };
+    // torch's expandable segments would make 150.
+    assert!(pages_for(30 * MIB, false) < 150);
+    let pages = [(); 2].map(|()| pages_for(3 * MIB, true));
+    assert!(pages[1] < 150, "{pages:?}");
 }
 
 #[test]
@@ -109,14 +149,17 @@ fn a_small_block_keeps_no_large_page() {
 }
 
 #[test]
-fn no_page_moves_from_a_stream_that_may_be_destroyed() {
+fn a_stream_that_may_be_destroyed_stitches_its_pages_and_gives_none_away() {
     let rig = Rig::new(CARD);
     let mut queue = crate::queue(&rig.stream);
     queue.lasting = false;
     let take = |size| rig.heap().allocate(size, queue).unwrap();
     let [first, _, second, _] = [8 * MIB; 4].map(take);
     rig.free([first, second]);
-    take(16 * MIB);
+    rig.free([take(16 * MIB)]);
+    assert_eq!(rig.reserved(), 32 * MIB);
+    let other = rig.gpu.stream();
+    rig.heap().allocate(16 * MIB, crate::queue(&other)).unwrap();
     assert_eq!(rig.reserved(), 48 * MIB);
 }
 
@@ -140,18 +183,42 @@ fn each_threads_own_stream_has_its_own_blocks() {
 
 #[test]
 fn a_fence_says_nothing_of_a_block_that_is_freed_after_it() {
+    for is_recorded in [false, true] {
+        let rig = Rig::new(CARD);
+        let other = rig.gpu.stream();
+        let take_on_other = |size| rig.heap().allocate(size, crate::queue(&other)).unwrap();
+        let use_and_free = || {
+            let block = rig.take(32 * MIB);
+            touch(&rig.stream, block);
+            if is_recorded {
+                rig.heap()
+                    .record_stream(block, crate::queue(&other))
+                    .unwrap();
+            }
+            rig.free([block]);
+        };
+        use_and_free();
+        take_on_other(8 * MIB);
+        rig.stream.synchronize().unwrap();
+        use_and_free();
+        take_on_other(32 * MIB);
+        assert_eq!(rig.reserved(), 72 * MIB);
+    }
+}
+
+#[test]
+fn a_page_that_stays_idle_passes_on_though_its_cache_is_busy() {
     let rig = Rig::new(CARD);
     let other = rig.gpu.stream();
     let take_on_other = |size| rig.heap().allocate(size, crate::queue(&other)).unwrap();
-    let use_and_free = || {
-        let block = rig.take(32 * MIB);
-        touch(&rig.stream, block);
-        rig.free([block]);
-    };
-    use_and_free();
+    let [busy, idle] = [32 * MIB; 2].map(|size| rig.take(size));
+    touch(&rig.stream, idle);
+    rig.free([idle]);
     take_on_other(8 * MIB);
     rig.stream.synchronize().unwrap();
-    use_and_free();
-    take_on_other(32 * MIB);
-    assert_eq!(rig.reserved(), 72 * MIB);
+    touch(&rig.stream, busy);
+    rig.free([busy]);
+    let maps = rig.gpu.device_calls(DeviceCall::Map);
+    assert_eq!(take_on_other(32 * MIB), idle);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::Map), maps);
 }

@@ -1,11 +1,13 @@
 //! Pools of segments, registrations and checkpoints.
 
+use std::sync::Arc;
+
 use pinhold_core::device::Registration;
 use pinhold_core::{Detail, Error, Hold, PoolId};
 use pinhold_cpu::DeviceCall;
 use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
-use crate::{ClientStream, Rig, queue, touch};
+use crate::{ClientStream, NoHooks, Rig, queue, touch};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -142,4 +144,59 @@ fn trims_wait_only_once_for_a_graph_that_stays() {
         assert_eq!(heap.trim().unwrap(), 0);
     }
     assert_eq!(rig.gpu.device_calls(DeviceCall::DeviceSync), 1);
+}
+
+#[test]
+fn a_checkpoint_brings_a_stitched_block_back() {
+    let rig = Rig::new(1 << 30);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let (stream, lasting) = (copier.stream(), true);
+    let take = |size| {
+        heap.allocate(size, ClientStream { stream, lasting })
+            .unwrap()
+    };
+    let mut blocks = Vec::new();
+    let graph = PooledGraph::capture(heap, &copier, ID, || {
+        let [first, kept, second, last] = [16 * MIB; 4].map(take);
+        rig.free([first, second]);
+        blocks = vec![kept, last, take(32 * MIB)];
+    });
+    assert_eq!(rig.reserved(), 64 * MIB);
+    let checkpoint = heap.checkpoint(ID);
+    rig.free(blocks.iter().copied());
+    blocks.sort_unstable();
+    assert_eq!(heap.restore(&checkpoint).unwrap().allocated, blocks);
+    assert_eq!(
+        heap.stats().all.active_bytes.current as usize,
+        rig.reserved()
+    );
+    rig.free(blocks);
+    drop(graph);
+    rig.ends_empty();
+}
+
+#[test]
+fn a_pool_in_use_gives_up_idle_memory_rather_than_a_request_fail() {
+    let rig = Rig::new(100 * MIB);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    heap.open_pool(ID, Arc::new(NoHooks));
+    let take = || heap.allocate_in(ID, 60 * MIB, queue(&rig.stream)).unwrap();
+    let fits = || {
+        rig.try_take(60 * MIB)
+            .map(|block| rig.free([block]))
+            .is_ok()
+    };
+    rig.free([take()]);
+    assert_eq!(heap.trim().unwrap(), 0);
+    assert!(fits());
+
+    let input = take();
+    let graph = PooledGraph::capture(heap, &copier, PoolId(1, 0), || ());
+    rig.free([input]);
+    assert!(!fits());
+    drop(graph);
+    heap.register(ID, Registration::Local);
+    assert!(!fits());
+    heap.deregister(ID, Registration::Local);
+    assert!(fits());
 }

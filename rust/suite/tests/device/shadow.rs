@@ -92,7 +92,7 @@ fn play(rig: &Rig, sources: &[Allocation], seed: u64) -> usize {
 }
 
 fn explore(threads: u64, seeds: u64) {
-    let mut moves = 0;
+    let mut stitched = 0;
     for seed in 0..seeds {
         let rig = Rig::new(96 * MIB * threads as usize);
         let host = HostAllocator::new(Arc::new(rig.gpu.clone()));
@@ -104,12 +104,12 @@ fn explore(threads: u64, seeds: u64) {
                 scope.spawn(move || assert!(play(rig, sources, seed * threads + thread) > 50));
             }
         });
-        moves += rig.heap().stats().maps - rig.gpu.device_calls(DeviceCall::CreatePage) as i64;
+        stitched += rig.heap().stats().maps - rig.gpu.device_calls(DeviceCall::CreatePage) as i64;
         rig.gpu.fail_device(DeviceCall::DeviceSync, 0, 0);
         rig.gpu.fail(Call::RecordEvent, 0, 0);
         rig.ends_empty();
     }
-    assert!(moves > 100, "the programs hardly move pages: {moves}");
+    assert!(stitched > 100, "the programs hardly stitch: {stitched}");
 }
 
 #[test]

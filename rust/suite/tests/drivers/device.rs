@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{ClientStream, DeviceAllocator, Heap};
+use pinhold_core::device::{Client, ClientStream, DeviceAllocator, Heap, StreamList};
 use pinhold_core::driver::Relaxed;
-use pinhold_core::driver::{DeviceDriver, GRANULE};
+use pinhold_core::driver::{DeviceDriver, GRANULE, StreamRef};
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
 use pinhold_suite::{Copier, KIB, MIB, PooledGraph, all_are};
 
@@ -170,9 +170,8 @@ pub fn a_recorded_block_is_reused_only_after_the_other_stream<C: Copier>() {
     own.finish(1);
 }
 
-pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<C: Copier>() {
+pub fn a_stitched_block_has_the_bytes_of_its_parts_whose_addresses_stay<C: Copier>() {
     let (rig, [own, other]) = open::<C, 2>();
-    rig.heap().include_stream(queue(&other)).unwrap();
     let (idle, reserved) = (rig.fragmented(&own), rig.reserved());
     // No record, as when the block's own stream is made to wait only before it next writes.
     other.stall();
@@ -182,9 +181,43 @@ pub fn a_page_moves_at_once_and_its_old_address_outlasts_every_stream<C: Copier>
     own.finish(1);
     assert_eq!((rig.reserved(), rig.unmaps()), (reserved, 0));
     assert!(rig.delivers(&other, 3));
-    assert_eq!(rig.unmaps(), 2 * SIZE / GRANULE);
-    rig.read(&own, rig.fill(&own, joined + 2 * SIZE - SAMPLE, 5));
-    assert!(rig.delivers(&own, 5));
+    for (offset, part, value) in [(0, idle[0], 5), (SIZE, idle[1], 6)] {
+        rig.fill(&own, joined + offset, value);
+        rig.read(&own, part);
+        assert!(rig.delivers(&own, value));
+    }
+}
+
+pub fn a_barrier_orders_a_page_and_a_recorded_block_behind_a_stalled_stream<C: Copier>() {
+    struct Streams(Vec<StreamRef>);
+
+    impl Client for Streams {
+        fn streams(&self, _: u32) -> StreamList {
+            let (streams, is_final) = (self.0.clone(), true);
+            StreamList { streams, is_final }
+        }
+    }
+
+    for is_recorded in [false, true] {
+        let (mut rig, copiers) = open::<C, 3>();
+        let streams = Streams(copiers.iter().map(C::stream).collect());
+        rig.all = DeviceAllocator::new(rig.driver.clone()).serving(Arc::new(streams));
+        let [reader, taker, writer] = &copiers;
+        let total = rig.driver.total_memory(0).unwrap();
+        (rig.heap().set_fraction(1.5 * SIZE as f64 / total as f64)).unwrap();
+        let block = rig.filled(if is_recorded { taker } else { reader }, SIZE, 7);
+        copiers.iter().for_each(|each| _ = each.finish(1));
+        rig.heap().record_stream(block, queue(reader)).unwrap();
+        reader.stall();
+        rig.read(reader, block);
+        rig.free(block);
+        assert_eq!(rig.heap().allocate(SIZE, queue(taker)).unwrap(), block);
+        rig.fill(writer, block, 9);
+        assert_eq!(rig.heap().stats().syncs, 0);
+        assert!(rig.delivers(reader, 7));
+        rig.read(writer, block);
+        assert!(rig.delivers(writer, 9));
+    }
 }
 
 pub fn a_page_goes_to_another_stream_only_after_a_fence<C: Copier>() {
@@ -238,7 +271,7 @@ pub fn a_graph_holds_its_pool_until_its_last_replay<C: Copier>() {
     assert_eq!(rig.heap().use_count(POOL), 0);
 }
 
-pub fn a_page_that_a_graph_may_use_does_not_move<C: Copier>() {
+pub fn a_page_that_a_graph_may_use_is_not_stitched<C: Copier>() {
     let (rig, [copier]) = open::<C, 1>();
     let idle = rig.fragmented(&copier);
     let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || rig.read(&copier, idle[0]));
@@ -275,6 +308,52 @@ pub fn a_block_that_is_freed_or_recorded_in_a_capture_is_held<C: Copier>() {
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
 }
 
+pub fn a_short_request_gets_a_dropped_block_only_if_no_node_refers_to_it<C: Copier>() {
+    for is_in_a_capture in [false, true] {
+        let (rig, [copier]) = open::<C, 1>();
+        let [used, unused] = [7, 7].map(|value| rig.filled(&copier, SIZE, value));
+        let total = rig.driver.total_memory(0).unwrap();
+        (rig.heap().set_fraction(2.5 * SIZE as f64 / total as f64)).unwrap();
+        copier.finish(1);
+        let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+            rig.read(&copier, used);
+            rig.free_all([used, unused]);
+        });
+        assert_eq!(rig.heap().trim().unwrap(), 0);
+        let take_both = || {
+            rig.filled(&copier, SIZE, 9);
+            assert!(rig.heap().allocate(SIZE, queue(&copier)).is_err());
+        };
+        if is_in_a_capture {
+            let later = PooledGraph::capture(rig.heap(), &copier, PoolId(2, 0), take_both);
+            copier.replay(&later.as_ref().unwrap().graph);
+        } else {
+            take_both();
+        }
+        copier.replay(&graph.as_ref().unwrap().graph);
+        assert!(rig.delivers(&copier, 7));
+    }
+}
+
+pub fn a_capture_reuses_a_recorded_block_once_it_has_joined_the_branch<C: Copier>() {
+    for is_on in [false, true] {
+        let (rig, [copier, branch]) = open::<C, 2>();
+        rig.heap().set_reuse_in_capture(is_on);
+        let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+            let block = rig.filled(&copier, SIZE, 7);
+            copier.fork(&branch, || {
+                rig.read(&branch, block);
+                rig.heap().record_stream(block, queue(&branch)).unwrap();
+                rig.free(block);
+                assert_ne!(rig.filled(&copier, SIZE, 8), block);
+            });
+            assert_eq!(rig.filled(&copier, SIZE, 9) == block, is_on);
+        });
+        copier.replay(&graph.as_ref().unwrap().graph);
+        assert!(rig.delivers(&copier, 7));
+    }
+}
+
 pub fn a_capture_that_nobody_announced_holds_its_blocks<C: Copier>() {
     let (rig, [copier]) = open::<C, 1>();
     let graph = copier.capture(|| rig.free(rig.filled(&copier, SIZE, 7)));
@@ -287,7 +366,7 @@ pub fn a_capture_that_nobody_announced_holds_its_blocks<C: Copier>() {
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
 }
 
-pub fn another_thread_may_grow_move_and_trim_during_a_capture<C: Copier + Sync>() {
+pub fn another_thread_may_grow_stitch_and_trim_during_a_capture<C: Copier + Sync>() {
     let (rig, [copier, other]) = open::<C, 2>();
     let source = rig.filled(&copier, SAMPLE, 7);
     copier.finish(1);
@@ -307,7 +386,7 @@ pub fn another_thread_may_grow_move_and_trim_during_a_capture<C: Copier + Sync>(
     });
     copier.replay(&graph.as_ref().unwrap().graph);
     assert!(rig.delivers(&copier, 7));
-    eventually(|| rig.unmaps() > 0);
+    assert_eq!(rig.heap().trim().unwrap(), 2 * SIZE);
 }
 
 pub fn a_failed_capture_gives_its_pool_back<C: Copier>() {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pinhold_core::Stats;
-use pinhold_core::parts::{Arena, Search};
+use pinhold_core::parts::Arena;
 use pinhold_ipc::leases::Lease;
 use slotmap::SlotMap;
 
@@ -40,8 +40,7 @@ impl Segments {
     }
 
     pub fn take(&mut self, capacity: usize) -> Option<Span> {
-        let span = (self.arena.take(capacity, Search::Quick))
-            .or_else(|| self.arena.take(capacity, Search::Thorough))?;
+        let span = self.arena.take(capacity)?;
         self.stats.active_bytes.add(span.len);
         Some(span)
     }

@@ -10,7 +10,7 @@ use crate::{Rig, queue};
 
 /// The seeds that read wrong bytes.
 fn failing_seeds(is_correct: bool) -> Vec<u64> {
-    let mut moves = 0;
+    let mut stitched = 0;
     let fails = |&seed: &u64| {
         // Every third device is so small that requests run short.
         let rig = Rig::new(if seed % 3 == 0 { 96 } else { 1024 } * MIB);
@@ -22,14 +22,17 @@ fn failing_seeds(is_correct: bool) -> Vec<u64> {
             let queue = queue(&stream);
             (stream, queue)
         });
+        if seed % 5 != 0 {
+            rig.finish_stream_pool();
+        }
         let (wrong, reads) = Program::new(&rig, &streams, seed, is_correct).run(600);
         assert!(reads > 1000);
         rig.heap().check_invariants();
-        moves += rig.moves();
+        stitched += rig.stitched();
         wrong > 0
     };
     let failing = (0..60).filter(fails).collect();
-    assert!(moves > 1000, "the programs hardly move pages: {moves}");
+    assert!(stitched > 1000, "the programs hardly stitch: {stitched}");
     failing
 }
 

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{ClientStream, Heap, SegmentHooks};
-use pinhold_core::driver::{DriverResult, Event};
+use pinhold_core::device::{ClientStream, Heap};
+use pinhold_core::driver::Event;
 use pinhold_core::{Allocation, Driver, HostAllocator, PoolId};
 use pinhold_cpu::{DeviceBuffer, Graph, Place, SimulatedStream};
 use pinhold_suite::{CurrentStream, KIB, MIB, with_current_stream};
 
 use super::stock::{Cache, Stock};
-use crate::Rig;
+use crate::{NoHooks, Rig};
 
 /// A block has its stamp at its start and at each multiple of this, so that blocks which share
 /// bytes overwrite each other's.
@@ -28,24 +28,6 @@ struct Tensor {
     stamp: usize,
     cache: Cache,
     written: Event,
-}
-
-struct NoHooks;
-
-impl SegmentHooks for NoHooks {
-    fn supplies(&self) -> bool {
-        false
-    }
-
-    fn supply(&self, _: usize) -> DriverResult<Option<usize>> {
-        unreachable!("it supplies nothing")
-    }
-
-    fn added(&self, _: usize, _: usize, _: usize) -> DriverResult<()> {
-        Ok(())
-    }
-
-    fn removing(&self, _: usize, _: usize, _: usize) {}
 }
 
 pub struct Program<'a> {

@@ -1,0 +1,100 @@
+//! A barrier: every stream waits, on the GPU, for the work that the others have been given.
+//!
+//! Idle pages and recorded blocks can then be reused as if a fence had passed, and the CPU goes on
+//! queueing work. A stream may be waiting for work that has yet to be queued on another, so a barrier
+//! can hang whatever a device sync can. It is used only where stock torch would synchronize.
+
+use super::cache::LastUse;
+use super::locks::Locks;
+use super::reuse::{Reuse, reusable_caches};
+use crate::Result;
+use crate::driver::{Driver, DriverResult, Event, Stream};
+use crate::holds::{HoldTracker, StreamEvent};
+use crate::wait::Backoff;
+
+/// Queues one, with the calling thread's `stream` as the first to wait. False if some stream cannot
+/// take part. The thread must be relaxed.
+pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
+    let _capture_lock = locks.budget.lock_captures();
+    if locks.budget.is_capturing() {
+        return false;
+    }
+    let mut table = locks.table.lock();
+    let Some(streams) = table.fences.every_stream_if_eager() else {
+        return false;
+    };
+    let held = (table.holders.streams).take_recorded(|stream| streams.contains(&stream));
+    let mut caches = reusable_caches(&mut table, |_| true);
+    caches.retain(|&(_, reuse)| reuse == Reuse::AfterFence);
+    (caches.iter()).for_each(|&(id, _)| table.caches[id].begin_barrier());
+    drop(table);
+
+    let driver = locks.table.driver();
+    let queued = driver
+        .create_event(stream.context())
+        .ok()
+        .and_then(|event| {
+            if queue(driver, stream, &streams, &event).is_ok() {
+                return Some(event);
+            }
+            driver.destroy_event(event);
+            None
+        });
+
+    let mut table = locks.table.lock();
+    // A stream that has come to be known meanwhile has not waited.
+    let is_ordered = queued.is_some() && table.fences.every_stream_if_eager() == Some(streams);
+    if let Some(earlier) = queued.and_then(|event| table.fences.barrier.replace(event)) {
+        driver.destroy_event(earlier);
+    }
+    let last_use = if is_ordered {
+        LastUse::BeforeBarrier
+    } else {
+        LastUse::Unknown
+    };
+    for (id, _) in caches {
+        (table.caches.get_mut(id).into_iter()).for_each(|cache| cache.end_barrier(last_use));
+    }
+    for (stream, blocks) in held {
+        match is_ordered {
+            true => (blocks.iter()).for_each(|&at| table.update(at, |holds| holds.streams -= 1)),
+            false => (table.holders.streams).add(
+                blocks,
+                StreamEvent {
+                    stream,
+                    event: None,
+                },
+            ),
+        }
+    }
+    is_ordered
+}
+
+/// `first` waits for each stream that is busy, and then each waits for `done`, an event on it.
+fn queue(driver: &dyn Driver, first: Stream, all: &[Stream], done: &Event) -> DriverResult<()> {
+    let others = all.iter().filter(|&&other| other != first);
+    for &other in others.clone() {
+        let event = driver.create_event(other.context())?;
+        let joined =
+            (driver.record_event(&event, other)).and_then(|()| driver.wait_event(first, &event));
+        driver.destroy_event(event);
+        joined?;
+    }
+    driver.record_event(done, first)?;
+    others
+        .copied()
+        .try_for_each(|other| driver.wait_event(other, done))
+}
+
+/// Waits until the last barrier has passed, for a stream or a device that took no part in it.
+pub(super) fn wait_for_last(locks: &Locks) -> Result<()> {
+    let (driver, mut never) = (locks.table.driver(), || false);
+    let (_relaxed, mut backoff) = (locks.gpu.relaxed(), Backoff::new(&mut never));
+    loop {
+        match &locks.table.lock().fences.barrier {
+            Some(event) if !driver.event_done(event)? => driver.will_wait_for(event),
+            _ => return Ok(()),
+        }
+        backoff.pause()?;
+    }
+}

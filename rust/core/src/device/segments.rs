@@ -1,0 +1,55 @@
+//! Making room in a block cache of separate segments. The thread must be relaxed.
+
+use super::block_table::BlockTable;
+use super::cache::{CacheId, MEDIUM_REQUEST, SizeClass, rounded, whole};
+use super::growth::{Failure, check_room};
+use super::pages;
+use super::pool::Layout;
+use crate::driver::{DriverResult, GRANULE};
+use crate::pools::PoolMemory;
+use crate::types::PoolId;
+use crate::vmm::PageMapping;
+
+/// torch's size, so that a pool which was filled for a registration holds what it would there, and
+/// ranks whose segments would agree there agree here.
+const MEDIUM_SEGMENT: usize = 20 << 20;
+
+/// The size of the segment for a request to a pool of segments, if the pool may have it.
+pub(super) fn plan(table: &BlockTable, pool: PoolId, size: usize) -> Result<usize, Failure> {
+    let (memory, capacity) = (&table.pools[pool].memory, rounded(size));
+    let is_torchs_size = memory.layout == Layout::Segments || memory.is_external();
+    let is_medium = SizeClass::of(capacity) == SizeClass::Large && capacity < MEDIUM_REQUEST;
+    let len = match is_torchs_size && is_medium {
+        true => MEDIUM_SEGMENT,
+        false => capacity.next_multiple_of(GRANULE),
+    };
+    check_room(table, pool, len).map(|()| len)
+}
+
+/// Gives the cache a segment, and returns an owned block in it. The segment is at `supplied`, or
+/// else is made here.
+pub(super) fn add(
+    table: &mut BlockTable,
+    cache: CacheId,
+    len: usize,
+    supplied: Option<usize>,
+    size: usize,
+) -> DriverResult<usize> {
+    let segment;
+    if let Some(start) = supplied {
+        segment = whole(start, len);
+        pages::add(table, cache, segment, None);
+    } else {
+        let mapping = PageMapping::alone(table.gpu.create_page(len)?, &table.peers)?;
+        segment = whole(mapping.address, len);
+        pages::add(table, cache, segment, Some(mapping));
+    }
+    let block = match table.pools[table.caches[cache].key.pool].memory.layout {
+        Layout::Segments => segment.clip(0, segment.start + rounded(size)),
+        _ => segment,
+    };
+    let free = table.caches[cache].free();
+    free.remove(segment);
+    free.give(segment.clip(block.end(), usize::MAX));
+    Ok(table.own(cache, block, false, size))
+}

@@ -1,0 +1,244 @@
+//! Stitches: a cache's pages, mapped once more and end to end, so that a block can lie in several
+//! free ranges.
+//!
+//! A stitch owns no memory. A block in one takes its *parts* out of the cache's free ranges like any
+//! other block, and only its address is the stitch's. So a stitch can stay mapped, and serves again
+//! with no driver call whenever enough of its bytes are free.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::{SmallVec, smallvec};
+
+use super::cache::{BlockCache, CacheKey, Extent, Page, whole};
+use super::graphs::{CapturesSeen, LiveGraphs};
+use crate::driver::DriverResult;
+use crate::vmm::{Gpu, PageMapping, Peers};
+
+/// For each cache. A miss reads its stitches, and a trim unmaps their pages one by one.
+const MOST_STITCHES: usize = 1 << 10;
+const MOST_MAPPINGS: usize = 8 << 10;
+
+/// A block's bytes, at the addresses of its cache's pages.
+pub(super) type Parts = SmallVec<[Extent; 1]>;
+
+/// Pages that lie end to end in the cache, and their address in a stitch.
+struct Run {
+    pages: Extent,
+    at: usize,
+}
+
+pub(super) struct Stitch {
+    addresses: Extent,
+    /// In the stitch's order. No page is there twice.
+    mappings: Vec<(Extent, PageMapping)>,
+    runs: Vec<Run>,
+    blocks: usize,
+    last_used: u64,
+    captures: CapturesSeen,
+}
+
+impl Stitch {
+    /// Maps the pages of `parts`, which meet at the ends of pages. Returns where the parts now lie.
+    pub fn new(
+        gpu: &Gpu,
+        peers: &Peers,
+        cache: &BlockCache,
+        parts: &[Extent],
+    ) -> DriverResult<(Self, Extent)> {
+        let pages: Vec<&Page> = parts.iter().flat_map(|&p| cache.pages_under(p)).collect();
+        let range = gpu.reserve(pages.iter().map(|page| page.extent.len).sum())?;
+        let (mut mappings, mut at) = (Vec::<(_, PageMapping)>::new(), range.start);
+        for page in &pages {
+            let physical = &page.mapping.as_ref().expect("a page of our own").page;
+            match PageMapping::new(Arc::clone(physical), &range, at, peers) {
+                Ok(mapping) => mappings.push((page.extent, mapping)),
+                Err(error) => {
+                    (mappings.into_iter()).for_each(|(_, unused)| _ = unused.unmap());
+                    return Err(error);
+                }
+            }
+            at += page.extent.len;
+        }
+        let start = range.start + (parts[0].start - pages[0].extent.start);
+        let block = Extent::new(range.start, start, parts.iter().map(|part| part.len).sum());
+        let stitch = Self {
+            addresses: whole(range.start, range.len),
+            runs: runs_of(&mappings),
+            mappings,
+            blocks: 0,
+            last_used: 0,
+            captures: CapturesSeen::default(),
+        };
+        Ok((stitch, block))
+    }
+
+    pub fn pages(&self) -> usize {
+        self.mappings.len()
+    }
+
+    /// The first place where `capacity` lies wholly in the `free` ranges, which are in order.
+    fn find(&self, free: &[Extent], capacity: usize) -> Option<Extent> {
+        let mut found = self.addresses.clip(0, 0);
+        for &Run { pages, at } in &self.runs {
+            let first = free.partition_point(|range| range.end() <= pages.start);
+            for range in free[first..].iter().take_while(|r| r.start < pages.end()) {
+                let part = pages.clip(range.start, range.end());
+                let start = at + (part.start - pages.start);
+                if start != found.end() {
+                    (found.start, found.len) = (start, 0);
+                }
+                found.len += part.len;
+                if found.len >= capacity {
+                    return Some(found.clip(0, found.start + capacity));
+                }
+            }
+        }
+        None
+    }
+
+    /// `None` unless all of the block is mapped.
+    fn parts(&self, block: Extent) -> Option<Parts> {
+        let part = |&Run { pages, at }: &Run| {
+            let here = block.clip(at, at + pages.len);
+            (here.len > 0)
+                .then(|| Extent::new(pages.segment, pages.start + (here.start - at), here.len))
+        };
+        let parts: Parts = self.runs.iter().filter_map(part).collect();
+        (parts.iter().map(|part| part.len).sum::<usize>() == block.len).then_some(parts)
+    }
+
+    /// Whether no block or graph can use its addresses, once queued work is done.
+    fn is_unused(&self, graphs: &LiveGraphs) -> bool {
+        self.blocks == 0 && !graphs.may_use(&self.captures)
+    }
+
+    fn into_mappings(self) -> impl Iterator<Item = PageMapping> {
+        self.mappings.into_iter().map(|(_, mapping)| mapping)
+    }
+}
+
+fn runs_of(mappings: &[(Extent, PageMapping)]) -> Vec<Run> {
+    let mut runs: Vec<Run> = Vec::new();
+    for &(pages, PageMapping { address: at, .. }) in mappings {
+        match runs.last_mut() {
+            Some(run) if run.pages.precedes(pages) && run.at + run.pages.len == at => {
+                run.pages.len += pages.len;
+            }
+            _ => runs.push(Run { pages, at }),
+        }
+    }
+    runs
+}
+
+/// A device's stitches. Each cache's are in the order of their making.
+#[derive(Default)]
+pub(super) struct Stitches {
+    by_cache: FxHashMap<CacheKey, Vec<Stitch>>,
+    uses: u64,
+}
+
+impl Stitches {
+    fn of(&self, key: CacheKey) -> &[Stitch] {
+        self.by_cache.get(&key).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn add(&mut self, key: CacheKey, stitch: Stitch) {
+        self.by_cache.entry(key).or_default().push(stitch);
+    }
+
+    /// A free place for a block. The oldest stitch is tried first, so a new one changes no choice
+    /// that was made before it, and a loop's steps come to be alike.
+    pub fn find(
+        &self,
+        cache: &mut BlockCache,
+        graphs: &LiveGraphs,
+        capacity: usize,
+    ) -> Option<Extent> {
+        let fitting = self.of(cache.key).iter();
+        let mut fitting = fitting.filter(|s| s.addresses.len >= capacity).peekable();
+        fitting.peek()?;
+        let free = cache.stitchable(graphs);
+        fitting.find_map(|stitch| stitch.find(&free, capacity))
+    }
+
+    /// The `len` bytes at `address`, if a stitch has that address.
+    pub fn extent_at(&self, key: CacheKey, address: usize, len: usize) -> Option<Extent> {
+        let mut all = self.of(key).iter().map(|stitch| stitch.addresses);
+        let around = all.find(|each| (each.start..each.end()).contains(&address))?;
+        Some(Extent::new(around.segment, address, len))
+    }
+
+    /// A block's parts. One in no stitch is its own.
+    pub fn parts(&self, key: CacheKey, block: Extent) -> Option<Parts> {
+        let stitch = (self.of(key).iter()).find(|each| each.addresses.start == block.segment);
+        stitch.map_or(Some(smallvec![block]), |stitch| stitch.parts(block))
+    }
+
+    /// Counts a block in or out of its stitch.
+    pub fn count_block(&mut self, key: CacheKey, block: Extent, change: isize) {
+        let mut all = self.by_cache.get_mut(&key).into_iter().flatten();
+        let stitch = all.find(|each| each.addresses.start == block.segment);
+        let stitch = stitch.expect("a block keeps its stitch");
+        self.uses += 1;
+        stitch.blocks = stitch.blocks.wrapping_add_signed(change);
+        stitch.last_used = self.uses;
+    }
+
+    pub fn note_capture(&mut self, key: CacheKey, serial: u64) {
+        let all = self.by_cache.get_mut(&key).into_iter().flatten();
+        (all.filter(|stitch| stitch.blocks > 0)).for_each(|stitch| stitch.captures.add(serial));
+    }
+
+    pub fn is_full(&self, key: CacheKey) -> bool {
+        let all = self.of(key);
+        let mappings = all.iter().map(Stitch::pages);
+        all.len() >= MOST_STITCHES || mappings.sum::<usize>() >= MOST_MAPPINGS
+    }
+
+    /// Takes away the unused stitch that served longest ago. Queued work may still use it.
+    pub fn evict(
+        &mut self,
+        key: CacheKey,
+        graphs: &LiveGraphs,
+    ) -> Option<impl Iterator<Item = PageMapping> + use<>> {
+        let all = self.by_cache.get_mut(&key)?;
+        let unused = (0..all.len()).filter(|&index| all[index].is_unused(graphs));
+        let oldest = all.remove(unused.min_by_key(|&index| all[index].last_used)?);
+        if all.is_empty() {
+            self.by_cache.remove(&key);
+        }
+        Some(oldest.into_mappings())
+    }
+
+    /// Takes away every mapping of the pages that start at `released`. An unused stitch goes whole
+    /// with them, if its cache `may_evict`.
+    pub fn remove_pages(
+        &mut self,
+        released: &FxHashSet<usize>,
+        graphs: &LiveGraphs,
+        mut may_evict: impl FnMut(CacheKey) -> bool,
+    ) -> Vec<PageMapping> {
+        let mut removed = Vec::new();
+        let is_released = |page: &Extent| released.contains(&page.start);
+        self.by_cache.retain(|&key, all| {
+            all.retain_mut(|stitch| {
+                if stitch.mappings.iter().any(|(page, _)| is_released(page)) {
+                    let goes_whole = stitch.is_unused(graphs) && may_evict(key);
+                    let gone =
+                        (stitch.mappings).extract_if(.., |m| goes_whole || is_released(&m.0));
+                    removed.extend(gone.map(|(_, mapping)| mapping));
+                    stitch.runs = runs_of(&stitch.mappings);
+                }
+                !stitch.mappings.is_empty()
+            });
+            !all.is_empty()
+        });
+        removed
+    }
+
+    pub fn mappings(&self) -> impl Iterator<Item = &PageMapping> {
+        let all = self.by_cache.values().flatten();
+        all.flat_map(|stitch| stitch.mappings.iter().map(|(_, mapping)| mapping))
+    }
+}

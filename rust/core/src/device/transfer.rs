@@ -1,0 +1,128 @@
+//! Idle pages passing from one block cache to another. They keep their addresses, so the driver is
+//! not called.
+
+use std::cmp::Reverse;
+
+use super::block_table::BlockTable;
+use super::cache::{CacheId, CacheKey, Extent, LastUse, SizeClass};
+use super::growth_policy::Need;
+use super::pages;
+use super::reuse::{Reuse, reusable_caches};
+use crate::driver::GRANULE;
+use crate::pools::PoolTracker;
+use crate::stats::Gauge;
+use crate::types::PoolId;
+
+/// A cache of small blocks would want its last idle pages back at once.
+const SMALL_PAGES_KEPT: usize = 2;
+
+struct IdlePage {
+    cache: CacheId,
+    extent: Extent,
+    last_use: LastUse,
+}
+
+/// The idle pages of other caches that would be of use to `to`, each cache's in order.
+fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> {
+    let (key, is_ordinary) = (table.caches[to].key, need == Need::Ordinary);
+    // One small block may keep a page for ever, so it gets none that is larger than its cache.
+    let largest = match key.size_class {
+        SizeClass::Small if is_ordinary => GRANULE.max(GRANULE * table.caches[to].pages.len()),
+        _ => usize::MAX,
+    };
+    let mut all = Vec::new();
+    for (id, reuse) in reusable_caches(table, |_| true) {
+        if id == to || reuse != Reuse::AfterFence {
+            continue;
+        }
+        let cache = &mut table.caches[id];
+        let is_small = cache.key.size_class == SizeClass::Small;
+        let keeps_some = is_small && is_ordinary && cache.key.pool == PoolId::DEFAULT;
+        cache.read_frees();
+        let pages = (cache.idle_pages()).filter(|page| {
+            page.extent.len <= largest
+                && (need == Need::Last || !table.graphs.may_use(&page.captures))
+        });
+        let mut idle = Vec::from_iter(pages.map(|page| IdlePage {
+            cache: id,
+            extent: page.extent,
+            last_use: page.last_use,
+        }));
+        idle.sort_unstable_by_key(|page| page.extent.start);
+        all.extend(
+            idle.into_iter()
+                .skip(usize::from(keeps_some) * SMALL_PAGES_KEPT),
+        );
+    }
+    all
+}
+
+/// Requests a fence behind the idle pages that `to` could then take. False if all have one.
+pub(super) fn request_fence(table: &mut BlockTable, to: CacheId, need: Need) -> bool {
+    let mut unfenced = idle_pages(table, to, need);
+    unfenced.retain(|page| page.last_use == LastUse::Unknown);
+    unfenced.dedup_by_key(|page| page.cache);
+    for page in &unfenced {
+        table.caches[page.cache].note_fence(table.fences.all.request());
+    }
+    !unfenced.is_empty()
+}
+
+/// Gives `to` the pages that it may use at once, until it has `missing` more bytes. Returns how many
+/// are still missing.
+pub(super) fn take_pages(
+    table: &mut BlockTable,
+    to: CacheId,
+    mut missing: usize,
+    need: Need,
+) -> usize {
+    let mut idle = idle_pages(table, to, need);
+    idle.retain(|page| table.fences.is_over(page.last_use));
+    let key = table.caches[to].key;
+    let runs = idle.chunk_by(|a, b| a.cache == b.cache && a.extent.precedes(b.extent));
+    let mut runs: Vec<_> = runs.collect();
+    // First those that rejoin its own ranges, then the least that is enough, then the largest.
+    runs.sort_by_cached_key(|run| {
+        let len: usize = run.iter().map(|page| page.extent.len).sum();
+        let is_anothers = table.addresses.grown_by(run[0].extent) != key;
+        (
+            is_anothers,
+            len.wrapping_sub(missing).min(usize::MAX / 2),
+            Reverse(len),
+        )
+    });
+    let mut sources = Vec::new();
+    for run in runs {
+        let mut extents = Vec::new();
+        for page in run.iter().rev() {
+            if missing > 0 {
+                missing = missing.saturating_sub(page.extent.len);
+                extents.push(page.extent);
+            }
+        }
+        if !extents.is_empty() {
+            sources.push(hand_over(table, run[0].cache, to, &extents));
+        }
+    }
+    for source in sources
+        .into_iter()
+        .filter(|key| key.pool != PoolId::DEFAULT)
+    {
+        while pages::evict_stitch(table, source) {}
+        table.release_if_unused(source.pool);
+    }
+    missing
+}
+
+/// Returns the key of `from`.
+fn hand_over(table: &mut BlockTable, from: CacheId, to: CacheId, extents: &[Extent]) -> CacheKey {
+    for page in table.caches[from].remove_pages(extents) {
+        let extent = page.extent;
+        table.trace_page(from, extent, false);
+        table.trace_page(to, extent, true);
+        pages::count(table, table.caches[from].key, extent.len, Gauge::remove);
+        pages::count(table, table.caches[to].key, extent.len, Gauge::add);
+        table.caches[to].add_page(page);
+    }
+    table.caches[from].key
+}

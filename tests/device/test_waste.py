@@ -1,0 +1,149 @@
+"""How much is reserved for what is alive."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from gpu_support import capturing, filled, on_gpu, sampled
+from pinhold.torch._compat import pool_segments
+from support import MIB
+
+
+@contextmanager
+def allowed(more):
+    limit = torch.cuda.memory_reserved() + more
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+def test_a_stream_takes_few_addresses():
+    def addresses():
+        with open("/proc/self/statm") as sizes:
+            return int(sizes.read().split()[0]) * 4096
+
+    streams, tensors = [torch.cuda.Stream() for _ in range(32)], []
+    before = addresses()
+    for stream in streams:
+        with torch.cuda.stream(stream):
+            tensors.append(on_gpu(2 * MIB))
+    assert addresses() - before < 4 * torch.cuda.mem_get_info()[1]
+
+
+@pytest.mark.bridge
+def test_a_loop_that_widens_its_state_stays_at_its_live_peak():
+    state, steps = on_gpu(160 * MIB), []
+    for _ in range(20):
+        first, spare, value = (on_gpu(200 * MIB) for _ in range(3))
+        del spare
+        for size in (400, 800, 800, 160, 160):
+            value = on_gpu(size * MIB)
+        state = value
+        steps.append(
+            (first.data_ptr(), state.data_ptr(), torch.cuda.memory_stats()["num_device_alloc"])
+        )
+        del first, value
+    assert torch.cuda.max_memory_reserved() <= 1.03 * torch.cuda.max_memory_allocated()
+    # The state that is carried over takes two places in turn.
+    assert len(set(steps[8:])) <= 2, steps
+
+
+def test_small_survivors_keep_no_large_pages():
+    for _ in range(3):
+        before = torch.cuda.memory_reserved()
+        tensors = [on_gpu(size) for _ in range(100) for size in (32 * MIB, 5 * MIB // 4)]
+        del tensors[::2]
+        torch.cuda.empty_cache()
+        assert torch.cuda.memory_reserved() - before <= 160 * MIB
+        del tensors
+        torch.cuda.empty_cache()
+
+
+@pytest.mark.bridge
+@pytest.mark.parametrize("is_asked_inside", [False, True])
+def test_a_pool_in_use_gives_up_its_idle_memory_before_an_error(is_asked_inside):
+    pool = torch.cuda.MemPool()
+    with allowed(200 * MIB):
+        with torch.cuda.use_mem_pool(pool):
+            on_gpu(120 * MIB)
+            tensor = on_gpu(150 * MIB) if is_asked_inside else None
+        assert len(tensor if is_asked_inside else on_gpu(150 * MIB)) == 150 * MIB
+    assert sum(each["total_size"] for each in pool_segments(pool)) == is_asked_inside * 150 * MIB
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_that_comes_back_to_its_pool_reuses_blocks():
+    pool, other, graphs = torch.cuda.graph_pool_handle(), torch.cuda.MemPool(), []
+    before = torch.cuda.memory_reserved()
+    for _ in range(4):
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1], pool=pool):
+            torch._C._cuda_endAllocateToPool(0, pool)
+            with torch.cuda.use_mem_pool(other):
+                on_gpu(32 * MIB)
+            torch._C._cuda_beginAllocateCurrentThreadToPool(0, pool)
+            for _ in range(5):
+                on_gpu(32 * MIB)
+    assert torch.cuda.memory_reserved() - before <= 68 * MIB
+    for _ in graphs:
+        torch._C._cuda_releasePool(0, pool)
+
+
+@pytest.mark.kernels
+def test_torchs_option_reuses_recorded_blocks_within_a_capture():
+    total, side, graph = filled(0), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    before = torch.cuda.memory_reserved()
+    torch._C._accelerator_setAllocatorSettings("graph_capture_record_stream_reuse:True")
+    try:
+        with torch.cuda.graph(graph):
+            origin = torch.cuda.current_stream()
+            for value in range(10):
+                addend = filled(value)
+                side.wait_stream(origin)
+                with torch.cuda.stream(side):
+                    total += addend
+                addend.record_stream(side)
+                del addend
+                origin.wait_stream(side)
+                total += 1
+    finally:
+        torch._C._accelerator_setAllocatorSettings("graph_capture_record_stream_reuse:False")
+    graph.replay()
+    assert torch.cuda.memory_reserved() - before <= 2 * len(total) + 4 * MIB
+    assert sampled(total) == {55}
+
+
+@pytest.mark.kernels
+def test_the_outputs_of_warm_ups_make_way_for_those_of_graphs():
+    one, pool, kept = filled(1, 1), torch.cuda.graph_pool_handle(), []
+    with allowed(13 * 64 * MIB):
+        for _ in range(10):
+            output, graph = one.expand(64 * MIB) * 2, torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, pool=pool):
+                output = one.expand(64 * MIB) * 2
+            kept.append((graph, output))
+    for graph, output in kept:
+        graph.replay()
+        assert sampled(output) == {2}
+
+
+@pytest.mark.bridge
+@pytest.mark.kernels
+def test_a_dropped_tensor_that_a_kernel_reads_is_not_given_up():
+    ones, unused, graph = filled(1).view(1024, -1).half(), filled(0), torch.cuda.CUDAGraph()
+    side = torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        ones[:64] @ ones[:64].T
+    with capturing(graph, side):
+        product = (ones[512:576, :1024] @ ones[576:640, :1024].T + 1).to(torch.int32)
+        del ones, unused
+    torch.cuda.empty_cache()
+    with allowed(0):
+        others = [filled(0xEE, 48 * MIB)]
+        with pytest.raises(torch.OutOfMemoryError):
+            others.append(filled(0xEE))
+    graph.replay()
+    assert product.unique().tolist() == [1025]
