@@ -41,11 +41,12 @@ def _peaks() -> Figures:
 
 def workload(name: str, seed: int, cap: int | None) -> Figures:
     """The time is that of building the model and of every step."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
+    chosen = device_workloads.WORKLOADS[name]
+    torch.use_deterministic_algorithms(chosen.is_exact)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     _start(cap)
     start = time.perf_counter()
-    results = [result.item() for result in device_workloads.WORKLOADS[name].start(seed)]
+    results = [result.item() for result in chosen.start(seed)]
     return {"seconds": time.perf_counter() - start, "results": results} | _peaks()
 
 

@@ -41,7 +41,7 @@ class Peer:
             raise SystemExit(f"the process for {name} has another allocator")
 
     def ask(self, *command: object) -> Any:
-        """Runs a function of device_measures.py in a new process. None if that ran out of memory."""
+        """Runs a function of device_measures.py in a new process. None if it ran out of memory."""
         assert self.process.stdin
         assert self.process.stdout
         print(json.dumps(command), file=self.process.stdin, flush=True)

@@ -1,6 +1,7 @@
 """Replays traces on each device allocator: on a GPU, or with none on the tests' stand-in."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 
 import traces
@@ -19,7 +20,7 @@ def rows_of(
     if cap:
         figures = replay(int(cap * live))
     name = path.stem if scale == 1 else f"{path.stem} times {scale}"
-    measures = [
+    measures: list[tuple[str, str, Callable[[float], float]]] = [
         (f"{name}: live peak over peak reserved (%)", "reserved", lambda bytes: 100 * live / bytes),
         (f"{name}: driver calls, simulated (ms)", "simulated", lambda seconds: 1e3 * seconds),
         (f"{name}: 99th percentile of an allocation (µs)", "percentile", float),

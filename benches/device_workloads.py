@@ -207,7 +207,7 @@ def side_streams(steps: int, rng: random.Random) -> Steps:
 
 @torch.no_grad()
 def graphs(steps: int, _: random.Random) -> Steps:
-    """The Llama's forward pass is captured in one pool, for 2, 4, 6 and more texts of 512 tokens."""
+    """The Llama's forward pass is captured in one pool, for 2, 4, 6 and more texts of 512."""
     model, pool, kept = _llama().eval(), torch.cuda.graph_pool_handle(), []
     texts, best = _texts(model, (2 * steps, 512)), torch.zeros((), device="cuda")
     causal = torch.ones(1, 1, 512, 512, dtype=torch.bool, device="cuda").tril()

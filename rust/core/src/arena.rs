@@ -232,6 +232,19 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         self.nodes.values().map(|node| node.span)
     }
 
+    /// The free ranges that fit `capacity`, in no order. The others cost no time.
+    pub fn ranges_for(&self, capacity: usize) -> impl Iterator<Item = Span<S>> {
+        let first = bin_of(capacity);
+        let filled = |&bin: &usize| self.first_above(bin).map(|id| bin_of(self.nodes[id].room));
+        let bins = std::iter::successors(Some(first), filled);
+        let others = self.others.range((capacity, 0)..).map(|(_, &id)| id);
+        let nodes =
+            (bins.filter_map(|bin| self.bins[bin].least).chain(others)).map(|id| &self.nodes[id]);
+        nodes
+            .filter(move |node| node.room >= capacity)
+            .map(|node| node.span)
+    }
+
     #[inline(always)]
     fn find(&self, capacity: usize) -> Option<NodeId> {
         let bin = bin_of(capacity);
@@ -391,7 +404,11 @@ mod tests {
                 }
                 let mut ranges: Vec<_> = arena.ranges().collect();
                 ranges.sort_by_key(|range| range.start);
-                prop_assert_eq!(ranges, runs(&free));
+                prop_assert_eq!(&ranges, &runs(&free));
+                let mut fitting: Vec<_> = arena.ranges_for(capacity).collect();
+                fitting.sort_by_key(|range| range.start);
+                ranges.retain(|range| range.room(PAGE) >= capacity);
+                prop_assert_eq!(fitting, ranges);
             }
         }
     }

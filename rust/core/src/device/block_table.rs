@@ -163,12 +163,12 @@ impl BlockTable {
         Some(self.own(id, extent?, false, size))
     }
 
-    /// Takes an owned block from a stitch that is mapped already.
-    pub fn take_stitched(&mut self, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
-        let extent = self
-            .stitches
-            .find(&mut self.caches[id], &self.graphs, capacity)?;
-        self.take_exactly(id, extent, size)
+    /// The same, or else from a stitch that is mapped already.
+    pub fn take_anywhere(&mut self, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
+        self.take(id, size, capacity).or_else(|| {
+            let extent = self.stitches.find(&mut self.caches[id], capacity)?;
+            self.take_exactly(id, extent, size)
+        })
     }
 
     /// Takes the owned block that starts at `address`, if all of it is free in the cache.
@@ -352,27 +352,6 @@ impl BlockTable {
         }
     }
 
-    /// Notes which of the blocks that a graph holds none of the `addresses` lies in.
-    pub fn find_needless_holds(&mut self, graph: Graph, mut addresses: Vec<usize>) {
-        addresses.sort_unstable();
-        let is_needless = |block: &usize| {
-            let extent = self.blocks[block].extent;
-            let next = addresses.get(addresses.partition_point(|&at| at < extent.start));
-            next.is_none_or(|&at| at >= extent.end())
-        };
-        let needless = self.holders.graphs.blocks_of(graph).filter(is_needless);
-        self.graphs.set_needless_holds(graph, needless);
-    }
-
-    /// Ends the holds on freed blocks that their graphs do not refer to. False if there are none.
-    pub fn end_needless_graph_holds(&mut self) -> bool {
-        let needless = self
-            .graphs
-            .take_needless_holds(|at| !self.blocks[&at].holds.is_owned());
-        (needless.iter()).for_each(|&(graph, address)| self.end_graph_hold(address, graph));
-        !needless.is_empty()
-    }
-
     /// Whether nothing but a graph keeps some memory from being released.
     pub fn waits_for_a_graph(&mut self) -> bool {
         self.kept_for_graphs > 0
@@ -486,30 +465,28 @@ impl PoolTracker for BlockTable {
         pool.memory.caches.is_empty() && pool.reserved.current == 0
     }
 
-    /// The graph's kernels may use any live block outside the pools of graphs. So its page stays in
+    /// The graph's kernels may use any live block. So its page stays in
     /// its cache while the graph lasts, and its stitch stays mapped.
     fn capture_begins(&mut self, _: PoolId, graph: Graph) {
         let Graph::Announced(serial) = graph else {
             return;
         };
         self.graphs.begin(serial);
-        let pools = self
-            .pools
-            .iter()
-            .filter(|pool| pool.graphs == 0 || !pool.is_private());
-        for &id in pools.flat_map(|pool| &pool.memory.caches) {
-            let cache = &mut self.caches[id];
-            let mut idle: Vec<_> = cache.idle_pages().map(|page| page.extent.start).collect();
-            idle.sort_unstable();
-            for (start, page) in &mut cache.pages {
-                if idle.binary_search(start).is_err() {
-                    page.captures.add(serial);
-                }
+        for pool in self.pools.iter_mut() {
+            // There may be thousands of these, and none gives a page away while it has a graph.
+            if pool.graphs > 0 && pool.is_private() {
+                pool.memory.captures.add(serial);
+                continue;
             }
-            self.stitches.note_capture(cache.key, serial);
-            // No fence passes during the capture, so this one is for a request that is short in it.
-            if cache.key.pool == PoolId::DEFAULT && idle.len() + self.kept_for_graphs > 0 {
-                cache.note_fence(*self.graphs.fence.insert(self.fences.all.request()));
+            for &id in &pool.memory.caches {
+                let cache = &mut self.caches[id];
+                let has_idle_pages = cache.note_capture(serial);
+                self.stitches.note_capture(cache.key, serial);
+                // No fence passes during the capture, so this is for a request that is short in it.
+                if cache.key.pool == PoolId::DEFAULT && (has_idle_pages || self.kept_for_graphs > 0)
+                {
+                    cache.note_fence(*self.graphs.fence.insert(self.fences.all.request()));
+                }
             }
         }
     }

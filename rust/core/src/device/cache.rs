@@ -10,7 +10,7 @@ use crate::holds::Fence;
 use crate::types::PoolId;
 use crate::vmm::PageMapping;
 
-use super::graphs::{CapturesSeen, LiveGraphs};
+use super::graphs::CapturesSeen;
 
 /// torch packs large requests below this size together.
 pub(super) const MEDIUM_REQUEST: usize = 10 << 20;
@@ -178,23 +178,10 @@ impl BlockCache {
         &mut self.free
     }
 
-    /// The free ranges in order, less the pages that a graph may use.
-    pub fn stitchable(&mut self, graphs: &LiveGraphs) -> Vec<Extent> {
-        self.free();
-        let mut all = Vec::new();
-        for mut rest in self.free.ranges() {
-            let pages = graphs
-                .are_any()
-                .then(|| self.pages_under(rest))
-                .into_iter()
-                .flatten();
-            for page in pages.filter(|page| graphs.may_use(&page.captures)) {
-                all.push(rest.clip(0, page.extent.start));
-                rest = rest.clip(page.extent.end(), usize::MAX);
-            }
-            all.push(rest);
-        }
-        all.retain(|range| range.len > 0);
+    /// The free ranges that could be in a stitch, in order. A page ends at a multiple of the granule.
+    pub fn ranges_at_page_ends(&mut self) -> Vec<Extent> {
+        let may_reach = |range: &Extent| range.start.next_multiple_of(GRANULE) <= range.end();
+        let mut all: Vec<_> = self.free().ranges().filter(may_reach).collect();
         all.sort_unstable_by_key(|range| range.start);
         all
     }
@@ -210,19 +197,17 @@ impl BlockCache {
         self.pages.range(first..extent.end()).map(|(_, page)| page)
     }
 
-    /// Each free range, with the pages that lie wholly in it.
-    pub fn free_ranges(&mut self) -> impl Iterator<Item = (Extent, impl Iterator<Item = &Page>)> {
-        self.free();
-        let pages = &self.pages;
-        self.free.ranges().map(move |range| {
-            let starting = (range.len >= GRANULE).then(|| pages.range(range.start..range.end()));
-            let inside = starting.into_iter().flatten().map(|(_, page)| page);
-            (range, inside.filter(move |p| p.extent.end() <= range.end()))
-        })
+    /// The pages that lie wholly in a free range.
+    pub fn pages_in(&self, range: Extent) -> impl Iterator<Item = &Page> + use<'_> {
+        let starting = (range.len >= GRANULE).then(|| self.pages.range(range.start..range.end()));
+        let inside = starting.into_iter().flatten().map(|(_, page)| page);
+        inside.filter(move |page| page.extent.end() <= range.end())
     }
 
     pub fn idle_pages(&mut self) -> impl Iterator<Item = &Page> {
-        self.free_ranges().flat_map(|(_, pages)| pages)
+        self.free();
+        let cache = &*self;
+        (cache.free.ranges_for(GRANULE)).flat_map(|range| cache.pages_in(range))
     }
 
     /// Each run of pages, with the serial number of its first.
@@ -249,6 +234,18 @@ impl BlockCache {
         assert!(self.free().cut(extents), "the pages are idle");
         let remove = |extent: &Extent| self.pages.remove(&extent.start).expect("a cache's page");
         extents.iter().map(remove).collect()
+    }
+
+    /// Notes a capture on each page that has a block. False if all have.
+    pub fn note_capture(&mut self, serial: u64) -> bool {
+        let mut idle: Vec<_> = self.idle_pages().map(|page| page.extent.start).collect();
+        idle.sort_unstable();
+        for (start, page) in &mut self.pages {
+            if idle.binary_search(start).is_err() {
+                page.captures.add(serial);
+            }
+        }
+        !idle.is_empty()
     }
 
     /// Notes that work on some bytes may have been queued until now.

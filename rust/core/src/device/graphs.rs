@@ -25,9 +25,8 @@ pub(super) struct LiveGraphs {
     announced: BTreeSet<u64>,
     /// The fence that was recorded just before the last capture that needed one.
     pub fence: Option<Fence>,
-    /// The blocks that a graph holds though none of its nodes refers to them. It may still reach one
-    /// through a pointer in device memory.
-    needless_holds: Vec<(Graph, usize)>,
+    /// The blocks that a graph holds though none of its nodes refers to them.
+    pub needless_holds: Vec<(Graph, usize)>,
 }
 
 impl LiveGraphs {
@@ -42,24 +41,9 @@ impl LiveGraphs {
         self.needless_holds.retain(|&(other, _)| other != graph);
     }
 
-    pub fn are_any(&self) -> bool {
-        !self.announced.is_empty()
-    }
-
     /// Whether one of those captures made a graph that has not ended.
     pub fn may_use(&self, captures: &CapturesSeen) -> bool {
         (captures.0.clone()).is_some_and(|seen| self.announced.range(seen).next().is_some())
-    }
-
-    /// Says anew which blocks `graph` holds and does not refer to.
-    pub fn set_needless_holds(&mut self, graph: Graph, blocks: impl Iterator<Item = usize>) {
-        self.needless_holds.retain(|&(other, _)| other != graph);
-        self.needless_holds
-            .extend(blocks.map(|block| (graph, block)));
-    }
-
-    pub fn take_needless_holds(&mut self, wanted: impl Fn(usize) -> bool) -> Vec<(Graph, usize)> {
-        Vec::from_iter((self.needless_holds).extract_if(.., |&mut (_, block)| wanted(block)))
     }
 }
 

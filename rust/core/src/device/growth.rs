@@ -59,46 +59,73 @@ pub(super) fn grow(
     may_fence: bool,
 ) -> Result<Growth, Failure> {
     let key = table.caches[cache].key;
-    let (region, demand) = (
-        Region::of(key, size),
-        demand(table, key.pool, rounded(size), need),
-    );
+    let demand = demand(table, key.pool, rounded(size), need);
+    let region = Region::of(key, size);
     let gap = |table: &mut BlockTable| {
         (table.addresses).gap(region, capacity, Some(table.caches[cache].free()))
     };
     if gap(table).need > demand.slack {
         let can_stitch = key.size_class == SizeClass::Large && has_room_for_a_stitch(table, cache);
-        let own =
-            can_stitch.then(|| StitchPlan::new(&mut table.caches[cache], &table.graphs).most());
-        let mut missing = capacity.saturating_sub(own.unwrap_or(0));
-        // A private pool would never give the pages back.
-        if missing > 0 && (key.pool == PoolId::DEFAULT || need != Need::Ordinary) {
+        let missing = |table: &mut BlockTable| {
+            let plan = can_stitch.then(|| StitchPlan::new(&mut table.caches[cache], &table.graphs));
+            capacity.saturating_sub(plan.map_or(0, |plan| plan.most()))
+        };
+        // A private pool never gives pages back, so it takes them only rather than fail.
+        let may_take = key.pool == PoolId::DEFAULT || need != Need::Ordinary;
+        let mut lacks = missing(table);
+        if lacks > 0 && may_take && (can_stitch || key.size_class == SizeClass::Small) {
             if may_fence && transfer::request_fence(table, cache, need) {
                 return Ok(Growth::RequestedFence);
             }
-            missing = transfer::take_pages(table, cache, missing, need);
-            let taken = table.take(cache, size, capacity);
-            if let Some(address) = taken.or_else(|| table.take_stitched(cache, size, capacity)) {
-                return Ok(Growth::Served(address));
+            if take_idle_pages(table, cache, lacks, need)? {
+                if let Some(address) = table.take_anywhere(cache, size, capacity) {
+                    return Ok(Growth::Served(address));
+                }
+                lacks = missing(table);
             }
         }
-        let saved = (gap(table).need).saturating_sub(missing.next_multiple_of(GRANULE));
-        if can_stitch && is_worth_a_stitch(saved, capacity, need) {
-            if missing > 0 {
-                let anywhere = table.addresses.gap(region, missing, None);
-                add_pages(table, cache, region, anywhere, &demand)?;
-            }
-            // With no addresses left for a stitch, the pool can still grow.
-            let taken = table.take(cache, size, capacity);
-            if let Some(address) = taken.or_else(|| stitch(table, cache, size, capacity)) {
+        // A new page may join the two ends of a stitch, which then lacks more.
+        while can_stitch && is_worth_a_stitch(gap(table).need, lacks, capacity, need) {
+            if lacks == 0 {
+                // With no addresses left for a stitch, the pool can still grow.
+                let Some(address) = stitch(table, cache, size, capacity) else {
+                    break;
+                };
                 return Ok(Growth::Served(address));
             }
+            let anywhere = table.addresses.gap(region, lacks, None);
+            add_pages(table, cache, region, anywhere, &demand)?;
+            if let Some(address) = table.take(cache, size, capacity) {
+                return Ok(Growth::Served(address));
+            }
+            lacks = missing(table);
         }
     }
     let gap = gap(table);
     add_pages(table, cache, region, gap, &demand)?;
     let address = table.take(cache, size, capacity);
     Ok(Growth::Served(address.expect("the cache has grown to fit")))
+}
+
+/// Takes other caches' pages for the bytes that a request lacks, unless it would fail even so. False
+/// if there are none.
+fn take_idle_pages(
+    table: &mut BlockTable,
+    cache: CacheId,
+    lacks: usize,
+    need: Need,
+) -> Result<bool, Failure> {
+    let chosen = transfer::choose(table, cache, lacks, need);
+    let found: usize = chosen.iter().map(|page| page.extent.len).sum();
+    if found > 0 && need != Need::Ordinary {
+        let rest = lacks.saturating_sub(found).next_multiple_of(GRANULE);
+        check_room(table, table.caches[cache].key.pool, rest)?;
+        if rest > most_available(table)? {
+            return Err(Failure::DeviceFull);
+        }
+    }
+    transfer::hand_over(table, chosen, cache);
+    Ok(found > 0)
 }
 
 /// What the growth policy needs to know of a pool, for a request of `size`.

@@ -15,14 +15,19 @@ const SAVING_SHARE: usize = 32;
 /// So a page is this share of the live peak, or the next of its request.
 const PAGE_SHARE: usize = 256;
 const REQUEST_SHARE: usize = 32;
-const LARGEST_PAGE: usize = 32 * GRANULE;
+/// A block that lives long keeps all of its pages. So one request makes none larger than those of
+/// torch's expandable segments, and nothing makes them much larger.
+const TORCHS_PAGE: usize = 10 * GRANULE;
+const LARGEST_PAGE: usize = 16 * GRANULE;
+/// A graph's pool is released whole, so its pages can be larger.
+const PRIVATE_REQUEST_SHARE: usize = 8;
+const LARGEST_PRIVATE_PAGE: usize = 32 * GRANULE;
 
 /// A pool that grows with no free in between is loading something, and leaves no holes. It gets a
-/// page for each request, up to this size, or one for this share of what it has loaded.
-const LOADING_PAGE: usize = 16 * GRANULE;
+/// page for each request, or one for this share of what it has loaded.
 const LOADING_SHARE: usize = 64;
 /// A pool that keeps growing back after trims pays for its pages each time, so they are this share
-/// of the peak that it comes back to, up to the same size.
+/// of the peak that it comes back to.
 const REGROWTH_SHARE: usize = 48;
 /// While sizes rise, each is stitched anew and growth is soon needed. So the pool grows by pages of
 /// this share of its peak.
@@ -42,13 +47,10 @@ pub(super) enum Need {
     Last,
 }
 
-pub(super) fn is_worth_a_stitch(saved: usize, capacity: usize, need: Need) -> bool {
-    saved
-        > if need == Need::Ordinary {
-            capacity / SAVING_SHARE
-        } else {
-            0
-        }
+/// For a block of `capacity` that needs `growth` in one range, and `lacks` less in a stitch.
+pub(super) fn is_worth_a_stitch(growth: usize, lacks: usize, capacity: usize, need: Need) -> bool {
+    let least_saving = usize::from(need == Need::Ordinary) * capacity / SAVING_SHARE;
+    growth > lacks.next_multiple_of(GRANULE) + least_saving
 }
 
 fn allowance(peak: usize) -> usize {
@@ -70,9 +72,9 @@ impl Demand {
         let slack = usize::from(need == Need::Ordinary) * allowance(peak).saturating_sub(reserved);
         let page = match SizeClass::of(size) {
             SizeClass::Small => GRANULE,
-            SizeClass::Large => page.max(peak / PAGE_SHARE).max(size / REQUEST_SHARE),
+            SizeClass::Large => page.max((peak / PAGE_SHARE).min(LARGEST_PAGE)),
         };
-        let page = page.next_multiple_of(GRANULE).min(LARGEST_PAGE);
+        let page = page.next_multiple_of(GRANULE);
         let least = page.min(slack);
         Self { slack, page, least }
     }
@@ -86,7 +88,12 @@ impl Demand {
         need: Need,
     ) -> Self {
         let peak = (active.peak as usize).max(active.current as usize + size);
-        let page = (device.current as usize / PAGE_SHARE).max(size.min(LOADING_PAGE));
+        let page = (device.current as usize / PAGE_SHARE)
+            .max(size)
+            .min(LARGEST_PAGE);
+        let page = page
+            .max(size / PRIVATE_REQUEST_SHARE)
+            .min(LARGEST_PRIVATE_PAGE);
         Self::new(peak, reserved.current as usize, size, page, need)
     }
 
@@ -100,7 +107,7 @@ impl Demand {
     /// The size of the pages of `len` new bytes, such that the last is not much smaller.
     pub fn page_size(&self, len: usize) -> usize {
         let pages = ((len + self.page / 2) / self.page)
-            .max(len.div_ceil(LARGEST_PAGE))
+            .max(len.div_ceil(self.page.max(LARGEST_PAGE)))
             .max(1);
         len.div_ceil(pages).next_multiple_of(GRANULE)
     }
@@ -203,11 +210,12 @@ impl GrowthPolicy {
         // torch pads for medium requests too.
         let padding = (regrowth.max(rising)).max(usize::from(size < MEDIUM_REQUEST) * loading);
         let page = padding.max(loading).max(size.min(self.loaded / 2));
-        let mut demand = Demand::new(peak, reserved, size, page.min(LOADING_PAGE), need);
+        let page = page.max((size / REQUEST_SHARE).min(TORCHS_PAGE));
+        let mut demand = Demand::new(peak, reserved, size, page.min(LARGEST_PAGE), need);
         if need == Need::Ordinary {
             demand.least = demand.least.max(padding.min(demand.page));
             // Padding that is about to be used is no reason to stitch.
-            let padded = regrowth.max(loading).min(LOADING_PAGE);
+            let padded = regrowth.max(loading).min(LARGEST_PAGE);
             demand.slack = allowance(peak + padded).saturating_sub(reserved);
         }
         demand

@@ -13,7 +13,7 @@ use super::pages::Release;
 use super::pool::{DevicePool, Layout, Registration};
 use super::slow_path::{self, Served};
 use super::stats::DeviceStats;
-use super::{barrier, pages, release, report, routing};
+use super::{barrier, needless_holds, pages, release, report, routing};
 use crate::budget::{Budget, Effort, Reclaim};
 use crate::driver::{Capture, CurrentContext, DriverError, Memory, Stream, StreamRef};
 use crate::history;
@@ -261,7 +261,10 @@ impl Heap {
     /// Lets another device read and write all of this one's blocks, now and later.
     pub fn grant_peer(&self, peer: u32) -> Result<()> {
         let _relaxed = self.locks.gpu.relaxed();
-        Ok(pages::grant_peer(&mut self.table(), peer)?)
+        if pages::grant_peer(&mut self.table(), peer)? {
+            barrier::wait_for_last(&self.locks)?;
+        }
+        Ok(())
     }
 
     /// Offers each later page to every device that can be a peer. Where they may be too many, only
@@ -449,7 +452,7 @@ impl Allocator for Heap {
 
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
         if stream.can_capture() {
-            let _ = routing::find_needless_holds(&self.locks, stream);
+            let _ = needless_holds::find(&self.locks, stream);
         }
         lock(&self.locks.captures).watch_graphs_that_hold(&self.locks.table);
         Vec::new()

@@ -20,6 +20,7 @@ mod growth;
 mod growth_policy;
 mod heap;
 mod locks;
+mod needless_holds;
 mod pages;
 mod pool;
 mod release;

@@ -55,19 +55,19 @@ pub(super) fn count(
     (table.reserved_by_pool).count(key.pool, key.size_class, |gauge| change(gauge, len));
 }
 
-/// Lets `peer` use every page, now and later.
-pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<()> {
+/// Lets `peer` use every page, now and later. False if it could already.
+pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<bool> {
     let peers = &mut table.peers;
     if peer == table.gpu.device || peers.required.contains(&peer) || peers.optional.contains(&peer)
     {
-        return Ok(());
+        return Ok(false);
     }
     let pages = table.caches.values().flat_map(|cache| cache.pages.values());
     let mut mappings = (pages.flat_map(|page| &page.mapping)).chain(table.stitches.mappings());
     mappings.try_for_each(|mapping| mapping.grant(peer))?;
     peers.required.push(peer);
     table.fences.include_peer(peer);
-    Ok(())
+    Ok(true)
 }
 
 /// Takes away the stitch that a cache needs least, which is unmapped after a fence. False if none

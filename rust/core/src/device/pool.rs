@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::cache::CacheId;
 use super::client::SegmentHooks;
+use super::graphs::CapturesSeen;
 use crate::info::PoolInfo;
 use crate::pools::PoolMemory;
 use crate::types::PoolId;
@@ -39,6 +40,8 @@ pub(super) struct DevicePool {
     pub use_on_oom: bool,
     pub symmetric_registrations: usize,
     pub caches: Vec<CacheId>,
+    /// The captures that began while it had a graph, which its pages were not told of.
+    pub captures: CapturesSeen,
 }
 
 impl DevicePool {

@@ -17,7 +17,8 @@ pub(super) fn fresh_stats(table: &mut BlockTable) -> &mut DeviceStats {
     let mut split = [(0, 0); 2];
     for cache in table.caches.values_mut() {
         let (blocks, bytes) = &mut split[cache.key.size_class as usize];
-        for (range, pages) in cache.free_ranges() {
+        for range in Vec::from_iter(cache.free().ranges()) {
+            let pages = cache.pages_in(range);
             let rest = range.len - pages.map(|page| page.extent.len).sum::<usize>();
             *blocks += usize::from(rest > 0);
             *bytes += rest;

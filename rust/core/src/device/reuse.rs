@@ -52,6 +52,7 @@ pub(super) fn reusable_caches(
 pub(super) fn caches_of_last_resort(table: &BlockTable) -> Vec<CacheId> {
     let pools = (table.pools.iter())
         .filter(|pool| pool.graphs + pool.registrations == 0 && !pool.memory.is_external());
-    let pools = pools.filter(|pool| pool.is_private());
+    let pools =
+        pools.filter(|pool| pool.is_private() && !table.graphs.may_use(&pool.memory.captures));
     pools.flat_map(|pool| pool.memory.caches.clone()).collect()
 }

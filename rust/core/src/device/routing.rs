@@ -7,9 +7,9 @@ use super::capture_order;
 use super::client::ClientStream;
 use super::locks::Locks;
 use super::slow_path::Served;
-use crate::driver::{Capture, DriverResult, Stream, StreamRef};
+use crate::driver::{Capture, Stream};
 use crate::history;
-use crate::holds::{Graph, HoldTracker};
+use crate::holds::HoldTracker;
 use crate::pools::{Fit, PoolTracker, Recording};
 use crate::{PoolId, Result};
 
@@ -85,20 +85,6 @@ fn end_holds_within_capture(locks: &Locks, on: ClientStream) {
         let (_relaxed, stream) = (locks.gpu.relaxed(), table.fences.resolve(on.stream));
         let _ = stream.and_then(|stream| capture_order::end_holds(&mut table, stream));
     }
-}
-
-/// Finds the blocks that the graph of `stream` holds and does not refer to. After a failure there are
-/// none.
-pub(super) fn find_needless_holds(locks: &Locks, stream: StreamRef) -> DriverResult<()> {
-    let (driver, _relaxed) = (&locks.gpu.driver, locks.gpu.relaxed());
-    let stream = driver.resolve(stream)?;
-    if let Some(graph) = driver.capture(stream)?.id().map(Graph::Capture)
-        && locks.table.lock().holders.graphs.holds_blocks(graph)
-    {
-        let addresses = driver.captured_addresses(stream)?;
-        locks.table.lock().find_needless_holds(graph, addresses);
-    }
-    Ok(())
 }
 
 /// A thread that drops an older block in its capture has most likely just used it there.

@@ -11,7 +11,7 @@ use super::locks::{Locks, Table};
 use super::pages::Release;
 use super::pool::Layout;
 use super::trace::place;
-use super::{barrier, pages, release, segments};
+use super::{barrier, needless_holds, pages, release, segments};
 use crate::arena::GRAIN;
 use crate::budget::Effort;
 use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream};
@@ -118,7 +118,7 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
         return Ok(served);
     }
     // Take what was kept only in case: by pools in use, and for graphs that do not refer to it.
-    if is_short(&result) {
+    if is_short(&result) && !matches!(result, Err(Failure::PoolLimit)) && request.could_fit() {
         result = request.take_last_resorts(result)?;
     }
     result.map_err(|failure| request.error(failure))
@@ -150,8 +150,7 @@ impl<'a> Request<'a> {
                 Need::Ordinary => table.capacity(pool, size),
                 Need::Urgent | Need::Last => rounded(size),
             };
-            let taken = table.take(cache, size, capacity);
-            if let Some(address) = taken.or_else(|| table.take_stitched(cache, size, capacity)) {
+            if let Some(address) = table.take_anywhere(cache, size, capacity) {
                 return Ok((address, stream));
             }
             if layout != Layout::Pages {
@@ -281,10 +280,18 @@ impl<'a> Request<'a> {
         stream.is_ok_and(|stream| barrier::order_streams(self.locks, stream))
     }
 
+    /// Whether the device and the limit have room for it beside the blocks that have an owner.
+    fn could_fit(&self) -> bool {
+        let (_relaxed, table) = (self.locks.gpu.relaxed(), self.locks.table.lock());
+        let most = growth::most_available(&table).map_or(0, |free| free + table.reserved());
+        let owned = table.stats.all.allocated_bytes.current as usize;
+        owned + rounded(self.size) <= most.min(self.locks.default.limit())
+    }
+
     fn take_last_resorts(&mut self, mut result: Attempt) -> Result<Attempt> {
         let locks = self.locks;
         self.block_other_requests();
-        let has_freed = locks.table.lock().end_needless_graph_holds();
+        let has_freed = needless_holds::end(&mut locks.table.lock());
         if locks.budget.is_capturing() || !self.may_sync() {
             if self.is_paged() {
                 self.wait_for_fence_before_capture()?;

@@ -35,7 +35,7 @@ pub(super) struct StitchPlan {
 
 impl StitchPlan {
     pub fn new(cache: &mut BlockCache, graphs: &LiveGraphs) -> Self {
-        let free = cache.stitchable(graphs);
+        let free = stitchable(cache, graphs);
         let piece = |range: Extent| {
             let (first, last) = (cache.page_at(range.start), cache.page_at(range.end() - 1));
             let start = if first.start == range.start {
@@ -69,7 +69,7 @@ impl StitchPlan {
         }
     }
 
-    /// The largest block that it can make. Each page that the cache gets adds to that.
+    /// The largest block that it can make.
     pub fn most(&self) -> usize {
         let ends = [
             self.first.map(Piece::as_first),
@@ -98,6 +98,20 @@ impl StitchPlan {
             parts.push(whole_pages);
         }
     }
+}
+
+/// The free ranges, less the pages in which a graph may use a tensor that has been dropped.
+fn stitchable(cache: &mut BlockCache, graphs: &LiveGraphs) -> Vec<Extent> {
+    let mut all = Vec::new();
+    for mut rest in cache.ranges_at_page_ends() {
+        for page in (cache.pages_under(rest)).filter(|page| graphs.may_use(&page.captures)) {
+            all.push(rest.clip(0, page.extent.start));
+            rest = rest.clip(page.extent.end(), usize::MAX);
+        }
+        all.push(rest);
+    }
+    all.retain(|range| range.len > 0);
+    all
 }
 
 /// Takes the first piece that gives most beyond its whole pages, when used `like` that.

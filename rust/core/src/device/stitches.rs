@@ -149,16 +149,11 @@ impl Stitches {
 
     /// A free place for a block. The oldest stitch is tried first, so a new one changes no choice
     /// that was made before it, and a loop's steps come to be alike.
-    pub fn find(
-        &self,
-        cache: &mut BlockCache,
-        graphs: &LiveGraphs,
-        capacity: usize,
-    ) -> Option<Extent> {
+    pub fn find(&self, cache: &mut BlockCache, capacity: usize) -> Option<Extent> {
         let fitting = self.of(cache.key).iter();
         let mut fitting = fitting.filter(|s| s.addresses.len >= capacity).peekable();
         fitting.peek()?;
-        let free = cache.stitchable(graphs);
+        let free = cache.ranges_at_page_ends();
         fitting.find_map(|stitch| stitch.find(&free, capacity))
     }
 

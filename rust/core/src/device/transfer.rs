@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use super::block_table::BlockTable;
-use super::cache::{CacheId, CacheKey, Extent, LastUse, SizeClass};
+use super::cache::{CacheId, Extent, LastUse, SizeClass};
 use super::growth_policy::Need;
 use super::pages;
 use super::reuse::{Reuse, reusable_caches};
@@ -16,9 +16,10 @@ use crate::types::PoolId;
 /// A cache of small blocks would want its last idle pages back at once.
 const SMALL_PAGES_KEPT: usize = 2;
 
-struct IdlePage {
+#[derive(Clone, Copy)]
+pub(super) struct IdlePage {
     cache: CacheId,
-    extent: Extent,
+    pub extent: Extent,
     last_use: LastUse,
 }
 
@@ -68,61 +69,52 @@ pub(super) fn request_fence(table: &mut BlockTable, to: CacheId, need: Need) -> 
     !unfenced.is_empty()
 }
 
-/// Gives `to` the pages that it may use at once, until it has `missing` more bytes. Returns how many
-/// are still missing.
-pub(super) fn take_pages(
+/// Pages that `to` may use at once, until they make up `missing` bytes.
+pub(super) fn choose(
     table: &mut BlockTable,
     to: CacheId,
     mut missing: usize,
     need: Need,
-) -> usize {
+) -> Vec<IdlePage> {
     let mut idle = idle_pages(table, to, need);
     idle.retain(|page| table.fences.is_over(page.last_use));
-    let key = table.caches[to].key;
     let runs = idle.chunk_by(|a, b| a.cache == b.cache && a.extent.precedes(b.extent));
     let mut runs: Vec<_> = runs.collect();
     // First those that rejoin its own ranges, then the least that is enough, then the largest.
     runs.sort_by_cached_key(|run| {
         let len: usize = run.iter().map(|page| page.extent.len).sum();
-        let is_anothers = table.addresses.grown_by(run[0].extent) != key;
-        (
-            is_anothers,
-            len.wrapping_sub(missing).min(usize::MAX / 2),
-            Reverse(len),
-        )
+        let is_anothers = table.addresses.grown_by(run[0].extent) != table.caches[to].key;
+        let excess = len.checked_sub(missing).unwrap_or(usize::MAX);
+        (is_anothers, excess, Reverse(len))
     });
-    let mut sources = Vec::new();
-    for run in runs {
-        let mut extents = Vec::new();
-        for page in run.iter().rev() {
-            if missing > 0 {
-                missing = missing.saturating_sub(page.extent.len);
-                extents.push(page.extent);
-            }
-        }
-        if !extents.is_empty() {
-            sources.push(hand_over(table, run[0].cache, to, &extents));
-        }
-    }
-    for source in sources
-        .into_iter()
-        .filter(|key| key.pool != PoolId::DEFAULT)
-    {
-        while pages::evict_stitch(table, source) {}
-        table.release_if_unused(source.pool);
-    }
-    missing
+    let pages = runs.into_iter().flat_map(|run| run.iter().rev().copied());
+    let is_needed = |page: &IdlePage| {
+        let before = missing;
+        missing = missing.saturating_sub(page.extent.len);
+        before > 0
+    };
+    pages.take_while(is_needed).collect()
 }
 
-/// Returns the key of `from`.
-fn hand_over(table: &mut BlockTable, from: CacheId, to: CacheId, extents: &[Extent]) -> CacheKey {
-    for page in table.caches[from].remove_pages(extents) {
-        let extent = page.extent;
-        table.trace_page(from, extent, false);
-        table.trace_page(to, extent, true);
-        pages::count(table, table.caches[from].key, extent.len, Gauge::remove);
-        pages::count(table, table.caches[to].key, extent.len, Gauge::add);
-        table.caches[to].add_page(page);
+pub(super) fn hand_over(table: &mut BlockTable, mut chosen: Vec<IdlePage>, to: CacheId) {
+    // One cut for each cache, since a cut reads all of its free ranges.
+    chosen.sort_by_key(|page| page.cache);
+    for group in chosen.chunk_by(|a, b| a.cache == b.cache) {
+        let (from, extents) = (
+            group[0].cache,
+            Vec::from_iter(group.iter().map(|page| page.extent)),
+        );
+        let source = table.caches[from].key;
+        for page in table.caches[from].remove_pages(&extents) {
+            table.trace_page(from, page.extent, false);
+            table.trace_page(to, page.extent, true);
+            pages::count(table, source, page.extent.len, Gauge::remove);
+            pages::count(table, table.caches[to].key, page.extent.len, Gauge::add);
+            table.caches[to].add_page(page);
+        }
+        if source.pool != PoolId::DEFAULT {
+            while pages::evict_stitch(table, source) {}
+            table.release_if_unused(source.pool);
+        }
     }
-    table.caches[from].key
 }

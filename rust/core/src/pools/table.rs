@@ -120,6 +120,10 @@ impl<M: PoolMemory> PoolTable<M> {
         self.all.values()
     }
 
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut PoolState<M>> {
+        self.all.values_mut()
+    }
+
     /// The pools that are freeable, or will be with no further call of their user's.
     pub fn candidates(&mut self) -> impl Iterator<Item = &PoolState<M>> {
         let all = &self.all;

@@ -81,12 +81,17 @@ fn the_device_is_synchronized_if_some_stream_cannot_wait() {
 }
 
 #[test]
-fn a_stream_that_is_heard_of_later_finds_the_barrier_passed() {
-    let scene = Scene::new(100 * MIB, false);
-    scene.rig.finish_stream_pool();
-    assert!(!scene.take());
-    let _external = scene.rig.external_stream();
-    assert!(scene.has_work_run());
+fn a_stream_or_a_peer_that_is_heard_of_later_finds_the_barrier_passed() {
+    for is_peer in [false, true] {
+        let scene = Scene::new(100 * MIB, false);
+        scene.rig.finish_stream_pool();
+        assert!(!scene.take());
+        match is_peer {
+            true => scene.rig.heap().grant_peer(1).unwrap(),
+            false => _ = scene.rig.external_stream(),
+        }
+        assert!(scene.has_work_run());
+    }
 }
 
 #[test]

@@ -119,10 +119,10 @@ fn driver_calls_die_out_in_a_loop_that_keeps_a_scalar_from_each_step() {
 #[test]
 fn a_pool_that_loads_or_grows_back_gets_large_pages() {
     let rig = Rig::new(CARD);
-    let pages_for = |size, with_frees| {
+    let pages_for = |size, with_frees: bool| {
         let before = rig.gpu.device_calls(DeviceCall::CreatePage);
         let take = |_| {
-            rig.free((with_frees as bool).then(|| rig.take(size)));
+            rig.free(with_frees.then(|| rig.take(size)));
             rig.take(size)
         };
         rig.free(Vec::from_iter((0..3000 * MIB / size).map(take)));
@@ -133,6 +133,16 @@ fn a_pool_that_loads_or_grows_back_gets_large_pages() {
     assert!(pages_for(30 * MIB, false) < 150);
     let pages = [(); 2].map(|()| pages_for(3 * MIB, true));
     assert!(pages[1] < 150, "{pages:?}");
+}
+
+#[test]
+fn survivors_in_the_pages_of_a_large_block_keep_no_more_than_in_expandable_segments() {
+    let rig = Rig::new(CARD);
+    rig.free([rig.take(2 << 30)]);
+    let blocks = [[52 * MIB, 12 * MIB]; 32].map(|pair| pair.map(|size| rig.take(size)));
+    rig.free(blocks.map(|[dropped, _]| dropped));
+    rig.heap().trim().unwrap();
+    assert!(rig.reserved() <= 920 * MIB, "{}", rig.reserved() / MIB);
 }
 
 #[test]

@@ -200,3 +200,33 @@ fn a_pool_in_use_gives_up_idle_memory_rather_than_a_request_fail() {
     heap.deregister(ID, Registration::Local);
     assert!(fits());
 }
+
+#[test]
+fn a_pool_whose_own_graph_is_gone_keeps_the_input_of_another() {
+    let rig = Rig::new(100 * MIB);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    heap.open_pool(ID, Arc::new(NoHooks));
+    let own = PooledGraph::capture(heap, &copier, ID, || ());
+    let input = heap.allocate_in(ID, 60 * MIB, queue(&rig.stream)).unwrap();
+    let _other = PooledGraph::capture(heap, &copier, PoolId(1, 0), || ());
+    rig.free([input]);
+    drop(own);
+    assert!(rig.try_take(60 * MIB).is_err() && rig.gpu.can_access(0, input));
+}
+
+#[test]
+fn a_capture_takes_idle_pages_only_for_a_request_that_then_fits() {
+    for (size, fits) in [(150 * MIB, true), (190 * MIB, false), (1 << 40, false)] {
+        let rig = Rig::new(200 * MIB);
+        let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+        let (stream, lasting) = (copier.stream(), true);
+        let [idle, _] = [120 * MIB, 20 * MIB].map(|size| rig.take(size));
+        touch(&rig.stream, idle);
+        rig.free([idle]);
+        let _graph = PooledGraph::capture(heap, &copier, ID, || {
+            let taken = heap.allocate(size, ClientStream { stream, lasting });
+            assert_eq!(taken.is_ok(), fits);
+        });
+        assert_eq!(heap.trim().unwrap(), usize::from(!fits) * 120 * MIB);
+    }
+}

@@ -28,10 +28,8 @@ fn no_two_blocks_share_a_byte_and_the_segments_have_each_once() {
             let slot = &mut live[rng.usize(..12)];
             if let Some((address, size, stamp)) = slot.take() {
                 // SAFETY: the host can read and write simulated device memory.
-                assert!(
-                    words(address, size).all(|word| unsafe { *word } == stamp),
-                    "{seed}"
-                );
+                let is_intact = words(address, size).all(|word| unsafe { *word } == stamp);
+                assert!(is_intact, "{seed}");
                 rig.free([address]);
             }
             let size = 512 * rng.usize(1..40_000);
@@ -121,4 +119,17 @@ fn with_no_addresses_for_a_stitch_the_pool_grows() {
         .fail_device(DeviceCall::ReserveAddresses, 0, usize::MAX);
     rig.take(32 * MIB);
     assert_eq!(rig.reserved(), 96 * MIB);
+}
+
+#[test]
+fn a_new_page_that_joins_the_two_ends_of_a_stitch_does_not_spoil_it() {
+    let rig = Rig::new(CARD);
+    rig.free([rig.take(64 * MIB)]);
+    let sizes = [2560 * KIB, 5 * MIB, 2560 * KIB, 50 * MIB, 4 * MIB];
+    let [_, hole, _, idle, _] = sizes.map(|size| rig.take(size));
+    rig.free([hole]);
+    assert_eq!(rig.heap().trim().unwrap(), 2 * MIB);
+    rig.free([idle]);
+    rig.take(55 * MIB);
+    assert!(rig.reserved() <= 66 * MIB);
 }
