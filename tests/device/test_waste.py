@@ -1,5 +1,6 @@
 """How much is reserved for what is alive."""
 
+import random
 from contextlib import contextmanager
 
 import pytest
@@ -89,6 +90,36 @@ def test_a_capture_that_comes_back_to_its_pool_reuses_blocks():
     assert torch.cuda.memory_reserved() - before <= 68 * MIB
     for _ in graphs:
         torch._C._cuda_releasePool(0, pool)
+
+
+@pytest.mark.bridge
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("seed", range(8))
+def test_a_program_that_captures_for_each_new_set_of_addresses_soon_stops(seed):
+    rng, pool, graphs = random.Random(seed), torch.cuda.graph_pool_handle(), {}
+    size = rng.randrange(MIB, 16 * MIB)
+    for _ in range(20):
+        inputs = []
+        for _layer in range(4):
+            temporaries = [on_gpu(times * size) for times in (2, 1, 1)]
+            inputs += [on_gpu(size + size // 16) for _ in range(2)]
+            temporaries = [on_gpu(3 * size) for _ in range(3)]
+        del temporaries
+        if (addresses := tuple(each.data_ptr() for each in inputs)) not in graphs:
+            with torch.cuda.graph(graphs.setdefault(addresses, torch.cuda.CUDAGraph()), pool=pool):
+                on_gpu(8)
+    assert len(graphs) <= 5
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_after_a_warm_up_does_not_add_to_its_memory():
+    before, graphs = torch.cuda.memory_reserved(), []
+    for _ in range(4):
+        on_gpu(200 * MIB)
+        graphs.append(torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graphs[-1]):
+            on_gpu(200 * MIB)
+    assert torch.cuda.max_memory_reserved() - before <= 4 * 200 * MIB + 24 * MIB
 
 
 @pytest.mark.kernels

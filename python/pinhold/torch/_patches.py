@@ -55,6 +55,25 @@ def patch_graphs() -> None:
 
 
 @functools.cache
+def patch_graph_entry(device_bridge: ctypes.CDLL) -> None:
+    """Nothing else tells the `empty_cache` that makes room for a capture from the program's own."""
+    import torch
+
+    set_entering, enter = device_bridge.pinhold_set_entering_graph, torch.cuda.graph.__enter__
+    set_entering.argtypes, set_entering.restype = [ctypes.c_bool], None
+
+    @functools.wraps(enter)
+    def enter_graph(self: Any) -> None:
+        set_entering(True)
+        try:
+            return enter(self)
+        finally:
+            set_entering(False)
+
+    torch.cuda.graph.__enter__ = enter_graph  # type: ignore[method-assign]
+
+
+@functools.cache
 def patch_streams(device_bridge: ctypes.CDLL) -> None:
     """A fence must cover streams that torch has not made, and that may never allocate.
 

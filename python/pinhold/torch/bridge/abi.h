@@ -243,7 +243,7 @@ struct DeviceTable {
   Status (*start_tracing)(Device device);
   Status (*usage)(const DeviceAllocator *all, Address address, Usage *out);
   Status (*origin)(const DeviceAllocator *all, Address address, uint32_t *device, Origin *out);
-  Status (*empty_cache)(const DeviceAllocator *all, PoolId pool);
+  Status (*empty_cache)(const DeviceAllocator *all, PoolId pool, bool is_for_a_capture);
   Status (*grant_peer)(Device device, uint32_t peer);
   Status (*set_fraction)(Device device, double fraction);
   Status (*set_reuse_in_capture)(Device device, bool is_on);
@@ -314,4 +314,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x14eeda36
+#define PINHOLD_ABI_VERSION 0x8f026e14

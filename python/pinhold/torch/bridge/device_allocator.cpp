@@ -28,6 +28,9 @@ size_t list_streams(int device, StreamHandles* handles) noexcept {
   return streams.size() + 1;
 }
 
+// Whether this thread is in `torch.cuda.graph.__enter__`.
+thread_local bool is_entering_graph = false;
+
 class DeviceBridge final : public ReportingAllocator {
  public:
   explicit DeviceBridge(CUDAAllocator* previous) : previous_(previous) {}
@@ -150,7 +153,7 @@ class DeviceBridge final : public ReportingAllocator {
 
   // A MemPool's destructor names its pool, and an exception there would end the process.
   void emptyCache(MempoolId_t pool) override {
-    const Status status = table.empty_cache(table.all, id_of(pool));
+    const Status status = table.empty_cache(table.all, id_of(pool), is_entering_graph);
     check(pool == MempoolId_t{0, 0} ? status : Status::Ok);
   }
 
@@ -276,6 +279,10 @@ PINHOLD_EXPORT void pinhold_include_stream(c10::StreamId id, int device) noexcep
     const TorchStream ours = core_cuda_stream(stream);
     table.include_stream(on(stream.device_index()), &ours);
   });
+}
+
+PINHOLD_EXPORT void pinhold_set_entering_graph(bool value) noexcept {
+  pinhold::is_entering_graph = value;
 }
 
 // Returns null, or why torch was left as it was.

@@ -208,9 +208,10 @@ table! {
     }
 
     /// The default pool's id stands for every pool.
-    fn empty_cache(all: &DeviceAllocator, pool: PoolId) {
+    fn empty_cache(all: &DeviceAllocator, pool: PoolId, is_for_a_capture: bool) {
         for heap in all.heaps() {
             match pool {
+                PoolId::DEFAULT if is_for_a_capture => heap.trim_for_capture()?,
                 PoolId::DEFAULT => heap.trim()?,
                 _ => heap.trim_where(|other| other == pool)?,
             };

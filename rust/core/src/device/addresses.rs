@@ -56,8 +56,9 @@ impl Addresses {
         self.ranges[&page.segment].1.key
     }
 
-    /// The gap that needs least for `capacity`, with the help of the `free` ranges at its ends.
-    pub fn gap(&self, region: Region, capacity: usize, free: Option<&Ranges>) -> Gap {
+    /// The gap that needs least for `capacity`, with the help of the `free` ranges at its ends, or else
+    /// the `lowest` that will do.
+    pub fn gap(&self, region: Region, capacity: usize, free: Option<&Ranges>, lowest: bool) -> Gap {
         let gap = |unmapped: Extent| {
             let len_here = |range: Option<Extent>| {
                 let range = range.filter(|range| range.segment == unmapped.segment);
@@ -70,7 +71,8 @@ impl Addresses {
         };
         let gaps = self.unmapped.get(&region).into_iter();
         let gaps = gaps.flat_map(Ranges::ranges).filter_map(gap);
-        let best = gaps.min_by_key(|&(need, unmapped)| (need, unmapped.start));
+        let best =
+            gaps.min_by_key(|&(need, unmapped)| (usize::from(!lowest) * need, unmapped.start));
         Gap {
             unmapped: best.map(|(_, unmapped)| unmapped),
             need: best.map_or(capacity.next_multiple_of(GRANULE), |(need, _)| need),

@@ -25,6 +25,8 @@ pub(super) struct LiveGraphs {
     announced: BTreeSet<u64>,
     /// The fence that was recorded just before the last capture that needed one.
     pub fence: Option<Fence>,
+    /// Whether the default pool has kept its idle pages for a capture, in place of the last trim.
+    pub may_take_idle_pages: bool,
     /// The blocks that a graph holds though none of its nodes refers to them.
     pub needless_holds: Vec<(Graph, usize)>,
 }
@@ -39,6 +41,10 @@ impl LiveGraphs {
             self.announced.remove(&serial);
         }
         self.needless_holds.retain(|&(other, _)| other != graph);
+    }
+
+    pub fn are_any(&self) -> bool {
+        !self.announced.is_empty()
     }
 
     /// Whether one of those captures made a graph that has not ended.

@@ -62,16 +62,22 @@ pub(super) fn grow(
     let demand = demand(table, key.pool, rounded(size), need);
     let region = Region::of(key, size);
     let gap = |table: &mut BlockTable| {
-        (table.addresses).gap(region, capacity, Some(table.caches[cache].free()))
+        (table.addresses).gap(
+            region,
+            capacity,
+            Some(table.caches[cache].free()),
+            demand.is_on_a_grid,
+        )
     };
-    if gap(table).need > demand.slack {
+    let has_an_offer = key.pool != PoolId::DEFAULT && table.graphs.may_take_idle_pages;
+    if gap(table).need > demand.slack || has_an_offer {
         let can_stitch = key.size_class == SizeClass::Large && has_room_for_a_stitch(table, cache);
         let missing = |table: &mut BlockTable| {
             let plan = can_stitch.then(|| StitchPlan::new(&mut table.caches[cache], &table.graphs));
             capacity.saturating_sub(plan.map_or(0, |plan| plan.most()))
         };
-        // A private pool never gives pages back, so it takes them only rather than fail.
-        let may_take = key.pool == PoolId::DEFAULT || need != Need::Ordinary;
+        // A private pool never gives pages back, so it takes no others unless it would fail.
+        let may_take = key.pool == PoolId::DEFAULT || has_an_offer || need != Need::Ordinary;
         let mut lacks = missing(table);
         if lacks > 0 && may_take && (can_stitch || key.size_class == SizeClass::Small) {
             if may_fence && transfer::request_fence(table, cache, need) {
@@ -93,7 +99,7 @@ pub(super) fn grow(
                 };
                 return Ok(Growth::Served(address));
             }
-            let anywhere = table.addresses.gap(region, lacks, None);
+            let anywhere = table.addresses.gap(region, lacks, None, true);
             add_pages(table, cache, region, anywhere, &demand)?;
             if let Some(address) = table.take(cache, size, capacity) {
                 return Ok(Growth::Served(address));
@@ -115,11 +121,12 @@ fn take_idle_pages(
     lacks: usize,
     need: Need,
 ) -> Result<bool, Failure> {
+    let pool = table.caches[cache].key.pool;
     let chosen = transfer::choose(table, cache, lacks, need);
     let found: usize = chosen.iter().map(|page| page.extent.len).sum();
-    if found > 0 && need != Need::Ordinary {
+    if found > 0 && (need != Need::Ordinary || pool != PoolId::DEFAULT) {
         let rest = lacks.saturating_sub(found).next_multiple_of(GRANULE);
-        check_room(table, table.caches[cache].key.pool, rest)?;
+        check_room(table, pool, rest)?;
         if rest > most_available(table)? {
             return Err(Failure::DeviceFull);
         }
@@ -139,7 +146,9 @@ fn demand(table: &mut BlockTable, pool: PoolId, size: usize, need: Need) -> Dema
     let pools = table.pools.candidates();
     let giving = pools.filter(|pool| pool.memory.layout == Layout::Pages && pool.is_freeable());
     let reserved = giving.map(|pool| pool.reserved.current as usize).sum();
-    table.policy.demand(reserved, device, size, need)
+    table
+        .policy
+        .demand(reserved, device, size, need, table.graphs.are_any())
 }
 
 /// Maps new pages for what a gap needs, and for the padding that the policy wants.

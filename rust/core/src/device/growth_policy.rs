@@ -29,6 +29,8 @@ const LOADING_SHARE: usize = 64;
 /// A pool that keeps growing back after trims pays for its pages each time, so they are this share
 /// of the peak that it comes back to.
 const REGROWTH_SHARE: usize = 48;
+/// Two peaks count as the same if they differ by no more than this share.
+const SAME_PEAK_SHARE: usize = 8;
 /// While sizes rise, each is stitched anew and growth is soon needed. So the pool grows by pages of
 /// this share of its peak.
 const RISING_SHARE: usize = 96;
@@ -64,6 +66,8 @@ pub(super) struct Demand {
     page: usize,
     /// The least that it grows by.
     least: usize,
+    /// Whether it grows by whole pages of one size, at the lowest address that will do.
+    pub is_on_a_grid: bool,
 }
 
 impl Demand {
@@ -76,7 +80,12 @@ impl Demand {
         };
         let page = page.next_multiple_of(GRANULE);
         let least = page.min(slack);
-        Self { slack, page, least }
+        Self {
+            slack,
+            page,
+            least,
+            is_on_a_grid: false,
+        }
     }
 
     /// A graph's pool grows only in captures, which pay for every page that they stitch.
@@ -100,12 +109,18 @@ impl Demand {
     /// How much to grow by, where `need` would do. Padding lets unlike blocks share a page, so it must
     /// at least save a page.
     pub fn padded(&self, need: usize) -> usize {
+        if self.is_on_a_grid {
+            return need.next_multiple_of(self.page);
+        }
         let least = self.least / GRANULE * GRANULE;
         if 2 * need <= least { least } else { need }
     }
 
     /// The size of the pages of `len` new bytes, such that the last is not much smaller.
     pub fn page_size(&self, len: usize) -> usize {
+        if self.is_on_a_grid {
+            return self.page;
+        }
         let pages = ((len + self.page / 2) / self.page)
             .max(len.div_ceil(self.page.max(LARGEST_PAGE)))
             .max(1);
@@ -200,7 +215,14 @@ impl GrowthPolicy {
     }
 
     /// For a request of `size`, when the pool has `reserved` and the `device` has that much active.
-    pub fn demand(&self, reserved: usize, device: Gauge, size: usize, need: Need) -> Demand {
+    pub fn demand(
+        &self,
+        reserved: usize,
+        device: Gauge,
+        size: usize,
+        need: Need,
+        has_graphs: bool,
+    ) -> Demand {
         let expected = self.recent_peaks[0].min(self.recent_peaks[1]);
         // Stitching on the way back up would not lower the peak that the stats show.
         let peak = (self.peak.max(self.live + size)).max(expected.min(device.peak as usize));
@@ -217,8 +239,20 @@ impl GrowthPolicy {
             // Padding that is about to be used is no reason to stitch.
             let padded = regrowth.max(loading).min(LARGEST_PAGE);
             demand.slack = allowance(peak + padded).saturating_sub(reserved);
+            // A graph can be replayed only for tensors at its own addresses. Those come round sooner
+            // where a trim leaves one of only a few sets of pages.
+            let is_large = SizeClass::of(size) == SizeClass::Large;
+            if has_graphs && is_large && reserved < self.recent_peaks[0] {
+                (demand.page, demand.is_on_a_grid) = (TORCHS_PAGE, true);
+            }
         }
         demand
+    }
+
+    /// Whether the pool has only grown back since the last trim, to about the peak before it.
+    pub fn has_grown_back(&self) -> bool {
+        let before = self.recent_peaks[0];
+        self.has_grown && self.peak.abs_diff(before) <= before / SAME_PEAK_SHARE
     }
 
     pub fn highest_peak(&self) -> usize {

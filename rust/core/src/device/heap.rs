@@ -155,6 +155,11 @@ impl Heap {
         release::trim(&self.locks, || ())
     }
 
+    /// [`trim`](Self::trim) just before a capture, which may leave the default pool as it is.
+    pub fn trim_for_capture(&self) -> Result<usize> {
+        release::trim_for_capture(&self.locks)
+    }
+
     /// [`trim`](Self::trim), for the `wanted` pools alone.
     pub fn trim_where(&self, wanted: impl Fn(PoolId) -> bool) -> Result<usize> {
         release::release(&self.locks, Release::Pools(&wanted), || ())

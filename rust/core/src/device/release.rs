@@ -5,13 +5,16 @@ use std::time::{Duration, Instant};
 use pinhold_os::sync::sleep;
 
 use super::cache::PendingUnmap;
+use super::growth;
 use super::locks::Locks;
 use super::pages::{self, Release};
-use crate::Result;
 use crate::collective::poll_deferred_collectives;
+use crate::{PoolId, Result};
 
 /// The driver says that a graph is gone some time after it is destroyed and idle.
 const GRAPH_LAG: Duration = Duration::from_millis(20);
+/// Idle memory of up to this share of what is free can crowd out nobody.
+const FREE_SHARE: usize = 8;
 const POLL: Duration = Duration::from_micros(100);
 
 /// [`release`] for every pool, after which the device starts as if new.
@@ -20,9 +23,31 @@ pub(super) fn trim(locks: &Locks, before_external_frees: impl FnOnce()) -> Resul
     let released = release(locks, Release::Pools(&|_| true), before_external_frees)?;
     let mut table = locks.table.lock();
     table.policy.start_over();
+    table.graphs.may_take_idle_pages = false;
     table.holders.streams.trim(locks.table.driver());
     table.fences.trim();
     Ok(released)
+}
+
+/// The trim with which torch makes room for a capture. Each trim moves the program's later tensors,
+/// for which `torch.compile` then captures again. So a default pool that would only grow back keeps
+/// its pages while the device has plenty, and the graph's pool takes those that it needs.
+pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
+    let (relaxed, mut table) = (locks.gpu.relaxed(), locks.polled());
+    if table.graphs.are_any() && table.policy.has_grown_back() {
+        let idle = table.reserved() - table.stats.all.active_bytes.current as usize;
+        if idle <= growth::most_available(&table)? / FREE_SHARE {
+            table.graphs.may_take_idle_pages = true;
+            drop((table, relaxed));
+            return release(
+                locks,
+                Release::Pools(&|pool| pool != PoolId::DEFAULT),
+                || (),
+            );
+        }
+    }
+    drop((table, relaxed));
+    trim(locks, || ())
 }
 
 /// Releases some idle pages, and returns their bytes. In a capture it

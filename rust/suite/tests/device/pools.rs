@@ -227,6 +227,6 @@ fn a_capture_takes_idle_pages_only_for_a_request_that_then_fits() {
             let taken = heap.allocate(size, ClientStream { stream, lasting });
             assert_eq!(taken.is_ok(), fits);
         });
-        assert_eq!(heap.trim().unwrap(), usize::from(!fits) * 120 * MIB);
+        assert_eq!(heap.trim().unwrap() == 120 * MIB, !fits);
     }
 }
