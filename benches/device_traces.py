@@ -28,7 +28,7 @@ def rows_of(
     return [
         [title, *(form(each[key]) if each else "fails" for each in figures)]
         for title, key, form in measures
-        if any(each and each.get(key) for each in figures)
+        if key == "reserved" or any(each and each.get(key) for each in figures)
     ]
 
 

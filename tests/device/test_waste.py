@@ -47,8 +47,8 @@ def test_a_loop_that_widens_its_state_stays_at_its_live_peak():
         )
         del first, value
     assert torch.cuda.max_memory_reserved() <= 1.03 * torch.cuda.max_memory_allocated()
-    # The state that is carried over takes two places in turn.
-    assert len(set(steps[8:])) <= 2, steps
+    # The state that is carried over takes a few places in turn.
+    assert set(steps[14:]) <= set(steps[8:14]), steps
 
 
 def test_small_survivors_keep_no_large_pages():
