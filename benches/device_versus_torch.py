@@ -40,26 +40,33 @@ class Figures:
         return [[title, *(cell(title, name) for name in names)] for title in self._all]
 
 
-def run_workload(peers: list[Peer], figures: Figures, name: str, seed: int) -> None:
-    runs = [peer.ask("workload", name, seed, None) for peer in peers]
+def run_workload(
+    peers: list[Peer], figures: Figures, name: str, seed: int, is_capped: bool
+) -> None:
+    workload = WORKLOADS[name]
+    runs = {peer: peer.ask("workload", name, seed, None) for peer in peers}
+    # The stats of cudaMallocAsync leave out the memory of graphs.
+    counted = [peer for peer in peers if workload.is_eager or peer.name != "cudaMallocAsync"]
     # torch's native allocator counts a block's unsplit remainder as allocated.
-    live = min(run["live"] for run in runs)
-    for peer, run in zip(peers, runs, strict=True):
-        figures.note(peer, f"{name}: peak reserved (MiB)", run["reserved"] / 2**20)
-        figures.note(peer, f"{name}: live peak over that (%)", 100 * live / run["reserved"])
+    live = min(runs[peer]["live"] for peer in counted)
+    for peer in counted:
+        figures.note(peer, f"{name}: peak reserved (MiB)", runs[peer]["reserved"] / 2**20)
+        figures.note(peer, f"{name}: live peak over that (%)", 100 * live / runs[peer]["reserved"])
+    for peer, run in runs.items():
         figures.note(peer, f"{name}: time (ms)", 1e3 * run["seconds"])
-    for peer in peers if WORKLOADS[name].is_eager else []:
+    results = [run["results"] for run in runs.values()]
+    for peer in peers if is_capped and workload.is_eager else []:
         if peer.name in CAPPED_PEERS:
-            runs.append(run := peer.ask("workload", name, seed, int(CAP * live)))
+            run = peer.ask("workload", name, seed, int(CAP * live))
             figures.note(peer, f"{name}: time under the cap (ms)", run and 1e3 * run["seconds"])
-    results = [run["results"] for run in runs if run]
-    if WORKLOADS[name].is_exact and any(other != results[0] for other in results):
+            results += [run["results"]] if run else []
+    if workload.is_exact and any(other != results[0] for other in results):
         raise SystemExit(f"the allocators' results differ on {name}: {results}")
 
 
-def run_once(peers: list[Peer], figures: Figures, name: str, seed: int) -> None:
+def run_once(peers: list[Peer], figures: Figures, name: str, options: argparse.Namespace) -> None:
     if name in WORKLOADS:
-        run_workload(peers, figures, name, seed)
+        run_workload(peers, figures, name, options.seed, not options.uncapped)
     for peer in peers if name == "hot_paths" else []:
         for key, value in peer.ask("hot_paths").items():
             figures.note(peer, HOT_ROWS[key], value)
@@ -73,6 +80,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=names)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--uncapped", action="store_true", help="leave out the runs under a cap")
     parser.add_argument("--seed", type=int, default=2, help="the policy was tuned on 0 and 1")
     options = parser.parse_args()
 
@@ -82,7 +90,7 @@ def main() -> None:
             for name in options.only:
                 for run in range(options.runs):
                     # In both orders, so that drift in the machine's speed falls on all.
-                    run_once(peers[:: (-1) ** run], figures, name, options.seed)
+                    run_once(peers[:: (-1) ** run], figures, name, options)
         finally:
             print_table(["Measure", *options.peers], figures.rows(options.peers))
 

@@ -112,14 +112,19 @@ def test_a_program_that_captures_for_each_new_set_of_addresses_soon_stops(seed):
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_capture_after_a_warm_up_does_not_add_to_its_memory():
+@pytest.mark.parametrize("kind", ["plain", "into a MemPool", "live in the capture before"])
+def test_a_capture_after_a_warm_up_does_not_add_to_its_memory(kind):
     before, graphs = torch.cuda.memory_reserved(), []
-    for _ in range(4):
-        on_gpu(200 * MIB)
+    pool = torch.cuda.MemPool() if kind == "into a MemPool" else None
+    for size in (8, 8, 8, 200 * MIB):
+        warm_up = on_gpu(200 * MIB)
+        if kind != "live in the capture before" or size > 8:
+            del warm_up
         graphs.append(torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graphs[-1]):
-            on_gpu(200 * MIB)
-    assert torch.cuda.max_memory_reserved() - before <= 4 * 200 * MIB + 24 * MIB
+        with torch.cuda.graph(graphs[-1], pool=pool and pool.id):
+            on_gpu(size)
+        warm_up = None
+    assert torch.cuda.max_memory_reserved() - before <= 232 * MIB
 
 
 @pytest.mark.kernels

@@ -83,6 +83,7 @@ type Rank = (usize, usize);
 struct Node<S> {
     span: Span<S>,
     room: usize,
+    bin: usize,
 }
 
 impl<S> Node<S> {
@@ -235,7 +236,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// The free ranges that fit `capacity`, in no order. The others cost no time.
     pub fn ranges_for(&self, capacity: usize) -> impl Iterator<Item = Span<S>> {
         let first = bin_of(capacity);
-        let filled = |&bin: &usize| self.first_above(bin).map(|id| bin_of(self.nodes[id].room));
+        let filled = |&bin: &usize| self.first_above(bin).map(|id| self.nodes[id].bin);
         let bins = std::iter::successors(Some(first), filled);
         let others = self.others.range((capacity, 0)..).map(|(_, &id)| id);
         let nodes =
@@ -273,7 +274,11 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     }
 
     fn link(&mut self, span: Span<S>) {
-        let id = self.nodes.insert(Node { span, room: 0 });
+        let id = self.nodes.insert(Node {
+            span,
+            room: 0,
+            bin: 0,
+        });
         self.enter_bin(id);
         self.by_start.insert(span.start, id);
         self.by_end.insert(span.end(), id);
@@ -290,9 +295,15 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// Moves one end of a range, which is half the work of replacing it.
     #[inline(always)]
     fn resize(&mut self, id: NodeId, span: Span<S>) {
-        self.leave_bin(id);
-        let old = std::mem::replace(&mut self.nodes[id].span, span);
-        self.enter_bin(id);
+        let (node, room) = (&mut self.nodes[id], span.room(ALIGN));
+        let old = node.span;
+        if node.bin == bin_of(room) && self.bins[node.bin].others == 0 {
+            (node.span, node.room) = (span, room);
+        } else {
+            self.leave_bin(id);
+            self.nodes[id].span = span;
+            self.enter_bin(id);
+        }
         let (index, from, to) = match old.start == span.start {
             true => (&mut self.by_end, old.end(), span.end()),
             false => (&mut self.by_start, old.start, span.start),
@@ -306,6 +317,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         let node = &mut self.nodes[id];
         node.room = node.span.room(ALIGN);
         let bin = bin_of(node.room);
+        node.bin = bin;
         if let Some(least) = self.bins[bin].least {
             return self.share_bin(bin, [least, id]);
         }
@@ -325,7 +337,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
 
     #[inline(always)]
     fn leave_bin(&mut self, id: NodeId) {
-        let bin = bin_of(self.nodes[id].room);
+        let bin = self.nodes[id].bin;
         if self.bins[bin].others > 0 {
             return self.leave_shared_bin(bin, id);
         }

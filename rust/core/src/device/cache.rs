@@ -248,6 +248,13 @@ impl BlockCache {
         !idle.is_empty()
     }
 
+    /// For when stock torch would release those pages, after which no graph could use them.
+    pub fn forget_captures_of_idle_pages(&mut self) {
+        for start in Vec::from_iter(self.idle_pages().map(|page| page.extent.start)) {
+            (self.pages.entry(start)).and_modify(|page| page.captures = CapturesSeen::default());
+        }
+    }
+
     /// Notes that work on some bytes may have been queued until now.
     #[inline(always)]
     pub fn note_use(&mut self, extent: Extent) {

@@ -76,14 +76,17 @@ pub(super) fn grow(
             let plan = can_stitch.then(|| StitchPlan::new(&mut table.caches[cache], &table.graphs));
             capacity.saturating_sub(plan.map_or(0, |plan| plan.most()))
         };
-        // A private pool never gives pages back, so it takes no others unless it would fail.
-        let may_take = key.pool == PoolId::DEFAULT || has_an_offer || need != Need::Ordinary;
+        // A private pool never gives pages back, so it takes only those that it can use, and no others
+        // than were kept for it unless it would fail.
+        let can_use = can_stitch || key.size_class == SizeClass::Small;
+        let may_take =
+            key.pool == PoolId::DEFAULT || can_use && (has_an_offer || need != Need::Ordinary);
         let mut lacks = missing(table);
-        if lacks > 0 && may_take && (can_stitch || key.size_class == SizeClass::Small) {
+        if lacks > 0 && may_take {
             if may_fence && transfer::request_fence(table, cache, need) {
                 return Ok(Growth::RequestedFence);
             }
-            if take_idle_pages(table, cache, lacks, need)? {
+            if take_idle_pages(table, cache, lacks, need) {
                 if let Some(address) = table.take_anywhere(cache, size, capacity) {
                     return Ok(Growth::Served(address));
                 }
@@ -114,25 +117,22 @@ pub(super) fn grow(
 }
 
 /// Takes other caches' pages for the bytes that a request lacks, unless it would fail even so. False
-/// if there are none.
-fn take_idle_pages(
-    table: &mut BlockTable,
-    cache: CacheId,
-    lacks: usize,
-    need: Need,
-) -> Result<bool, Failure> {
+/// if it takes none.
+fn take_idle_pages(table: &mut BlockTable, cache: CacheId, lacks: usize, need: Need) -> bool {
     let pool = table.caches[cache].key.pool;
     let chosen = transfer::choose(table, cache, lacks, need);
     let found: usize = chosen.iter().map(|page| page.extent.len).sum();
-    if found > 0 && (need != Need::Ordinary || pool != PoolId::DEFAULT) {
-        let rest = lacks.saturating_sub(found).next_multiple_of(GRANULE);
-        check_room(table, pool, rest)?;
-        if rest > most_available(table)? {
-            return Err(Failure::DeviceFull);
-        }
+    let rest = lacks.saturating_sub(found).next_multiple_of(GRANULE);
+    let has_room = || {
+        check_room(table, pool, rest).is_ok()
+            && most_available(table).is_ok_and(|free| rest <= free)
+    };
+    let is_harmless = pool == PoolId::DEFAULT && need != Need::Last;
+    let takes = found > 0 && (rest == 0 || is_harmless || has_room());
+    if takes {
+        transfer::hand_over(table, chosen, cache);
     }
-    transfer::hand_over(table, chosen, cache);
-    Ok(found > 0)
+    takes
 }
 
 /// What the growth policy needs to know of a pool, for a request of `size`.

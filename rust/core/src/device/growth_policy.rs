@@ -20,8 +20,8 @@ const REQUEST_SHARE: usize = 32;
 const TORCHS_PAGE: usize = 10 * GRANULE;
 const LARGEST_PAGE: usize = 16 * GRANULE;
 /// A graph's pool is released whole, so its pages can be larger.
-const PRIVATE_REQUEST_SHARE: usize = 8;
-const LARGEST_PRIVATE_PAGE: usize = 32 * GRANULE;
+const PRIVATE_REQUEST_SHARE: usize = 4;
+const LARGEST_PRIVATE_PAGE: usize = 128 * GRANULE;
 
 /// A pool that grows with no free in between is loading something, and leaves no holes. It gets a
 /// page for each request, or one for this share of what it has loaded.
@@ -142,9 +142,10 @@ pub(super) struct GrowthPolicy {
     peak: usize,
     /// Before the last trim.
     earlier_peak: usize,
-    /// Before each of the last two trims that came after some growth.
+    /// Before each of the last two trims that came after some use.
     recent_peaks: [usize; 2],
-    has_grown: bool,
+    /// What was live at the last trim.
+    live_at_trim: usize,
     /// The growth since the last free of a large block.
     loaded: usize,
     /// For each power of two.
@@ -159,7 +160,7 @@ impl Default for GrowthPolicy {
             earlier_peak: 0,
             trends: [Trend::default(); usize::BITS as usize],
             recent_peaks: [0; 2],
-            has_grown: false,
+            live_at_trim: 0,
             loaded: 0,
         }
     }
@@ -211,7 +212,6 @@ impl GrowthPolicy {
 
     pub fn note_growth(&mut self, len: usize) {
         self.loaded += len;
-        self.has_grown = true;
     }
 
     /// For a request of `size`, when the pool has `reserved` and the `device` has that much active.
@@ -249,10 +249,14 @@ impl GrowthPolicy {
         demand
     }
 
-    /// Whether the pool has only grown back since the last trim, to about the peak before it.
-    pub fn has_grown_back(&self) -> bool {
+    /// Whether the pool has needed about as much since the last trim as before it.
+    pub fn has_repeated_its_peak(&self) -> bool {
         let before = self.recent_peaks[0];
-        self.has_grown && self.peak.abs_diff(before) <= before / SAME_PEAK_SHARE
+        self.peak.abs_diff(before) <= before / SAME_PEAK_SHARE
+    }
+
+    pub fn live(&self) -> usize {
+        self.live
     }
 
     pub fn highest_peak(&self) -> usize {
@@ -261,10 +265,10 @@ impl GrowthPolicy {
 
     /// After a trim, the pool may have only what it needs from then on.
     pub fn start_over(&mut self) {
-        if std::mem::take(&mut self.has_grown) {
+        if self.peak > self.live_at_trim {
             self.recent_peaks = [self.peak, self.recent_peaks[0]];
         }
         self.earlier_peak = self.highest_peak();
-        (self.peak, self.loaded) = (self.live, 0);
+        (self.peak, self.live_at_trim, self.loaded) = (self.live, self.live, 0);
     }
 }

@@ -5,9 +5,10 @@ use rustc_hash::FxHashSet;
 use super::block_table::BlockTable;
 use super::cache::{CacheId, CacheKey, Extent, LastUse, Page, PendingUnmap};
 use super::graphs::{CapturesSeen, LiveGraphs};
+use super::pool::DevicePool;
 use super::reuse::{Reuse, caches_of_last_resort, reusable_caches};
 use crate::driver::DriverResult;
-use crate::pools::PoolTracker;
+use crate::pools::{PoolState, PoolTracker};
 use crate::vmm::PageMapping;
 use crate::{Gauge, PoolId};
 
@@ -70,13 +71,14 @@ pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<bool
     Ok(true)
 }
 
+fn may_evict_from(pool: Option<&mut PoolState<DevicePool>>, graphs: &LiveGraphs) -> bool {
+    pool.is_none_or(|pool| pool.is_freeable() && !graphs.may_use(&pool.memory.captures))
+}
+
 /// Takes away the stitch that a cache needs least, which is unmapped after a fence. False if none
 /// can go.
 pub(super) fn evict_stitch(table: &mut BlockTable, key: CacheKey) -> bool {
-    let may_evict = table
-        .pools
-        .get(key.pool)
-        .is_none_or(|pool| pool.is_freeable());
+    let may_evict = may_evict_from(table.pools.get(key.pool), &table.graphs);
     let evicted = may_evict.then(|| table.stitches.evict(key, &table.graphs));
     let evicted = evicted.flatten().map(|mappings| {
         mappings.for_each(|mapping| table.fences.add_old_address(mapping));
@@ -121,7 +123,7 @@ pub(super) fn take_releasable(
     let mut stitched = Vec::new();
     if !pending.is_empty() {
         let starts: FxHashSet<_> = pending.iter().map(|page| page.extent.start).collect();
-        let may_evict = |key: CacheKey| table.pools.get(key.pool).is_none_or(|p| p.is_freeable());
+        let may_evict = |key: CacheKey| may_evict_from(table.pools.get(key.pool), &table.graphs);
         stitched = (table.stitches).remove_pages(&starts, &table.graphs, may_evict);
     }
     if !pending.is_empty() || ends_old_addresses {

@@ -8,6 +8,7 @@ use super::cache::PendingUnmap;
 use super::growth;
 use super::locks::Locks;
 use super::pages::{self, Release};
+use super::pool::Layout;
 use crate::collective::poll_deferred_collectives;
 use crate::{PoolId, Result};
 
@@ -33,21 +34,43 @@ pub(super) fn trim(locks: &Locks, before_external_frees: impl FnOnce()) -> Resul
 /// for which `torch.compile` then captures again. So a default pool that would only grow back keeps
 /// its pages while the device has plenty, and the graph's pool takes those that it needs.
 pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
-    let (relaxed, mut table) = (locks.gpu.relaxed(), locks.polled());
-    if table.graphs.are_any() && table.policy.has_grown_back() {
-        let idle = table.reserved() - table.stats.all.active_bytes.current as usize;
-        if idle <= growth::most_available(&table)? / FREE_SHARE {
-            table.graphs.may_take_idle_pages = true;
-            drop((table, relaxed));
-            return release(
-                locks,
-                Release::Pools(&|pool| pool != PoolId::DEFAULT),
-                || (),
-            );
-        }
+    if !keep_idle_pages(locks)? {
+        return trim(locks, || ());
     }
-    drop((table, relaxed));
-    trim(locks, || ())
+    release(
+        locks,
+        Release::Pools(&|pool| pool != PoolId::DEFAULT),
+        || (),
+    )
+}
+
+/// False if the default pool should be trimmed.
+fn keep_idle_pages(locks: &Locks) -> Result<bool> {
+    let (_relaxed, table) = (locks.gpu.relaxed(), &mut *locks.polled());
+    // No page passes to a pool of segments, or at all beside an external stream.
+    let can_pass_on = !table.fences.all.has_external_streams()
+        && (table.pools.iter()).all(|pool| pool.memory.layout == Layout::Pages);
+    if !(table.graphs.are_any() && table.policy.has_repeated_its_peak() && can_pass_on) {
+        return Ok(false);
+    }
+    let (default, limit) = (&table.pools[PoolId::DEFAULT], locks.default.limit());
+    let room = growth::most_available(table)?.min(limit.saturating_sub(table.reserved()));
+    let idle = (default.reserved.current as usize).saturating_sub(table.policy.live());
+    if idle > room / FREE_SHARE
+        || !default
+            .memory
+            .caches
+            .iter()
+            .all(|&id| table.caches[id].lasting)
+    {
+        return Ok(false);
+    }
+    for &id in &default.memory.caches {
+        table.caches[id].forget_captures_of_idle_pages();
+    }
+    table.policy.start_over();
+    table.graphs.may_take_idle_pages = true;
+    Ok(true)
 }
 
 /// Releases some idle pages, and returns their bytes. In a capture it

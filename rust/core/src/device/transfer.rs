@@ -15,6 +15,9 @@ use crate::types::PoolId;
 
 /// A cache of small blocks would want its last idle pages back at once.
 const SMALL_PAGES_KEPT: usize = 2;
+/// A fence is an event on each of over 100 streams. So while memory is not short, one is requested only
+/// for this share of what is reserved, and once the last has passed.
+const FENCE_SHARE: usize = 512;
 
 #[derive(Clone, Copy)]
 pub(super) struct IdlePage {
@@ -37,13 +40,15 @@ fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> 
             continue;
         }
         let cache = &mut table.caches[id];
+        let is_spare = |captures| need == Need::Last || !table.graphs.may_use(captures);
+        if !is_spare(&table.pools[cache.key.pool].memory.captures) {
+            continue;
+        }
         let is_small = cache.key.size_class == SizeClass::Small;
         let keeps_some = is_small && is_ordinary && cache.key.pool == PoolId::DEFAULT;
         cache.read_frees();
-        let pages = (cache.idle_pages()).filter(|page| {
-            page.extent.len <= largest
-                && (need == Need::Last || !table.graphs.may_use(&page.captures))
-        });
+        let pages = (cache.idle_pages())
+            .filter(|page| page.extent.len <= largest && is_spare(&page.captures));
         let mut idle = Vec::from_iter(pages.map(|page| IdlePage {
             cache: id,
             extent: page.extent,
@@ -58,10 +63,17 @@ fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> 
     all
 }
 
-/// Requests a fence behind the idle pages that `to` could then take. False if all have one.
+/// Requests a fence behind the idle pages that `to` could then take. False if it does not.
 pub(super) fn request_fence(table: &mut BlockTable, to: CacheId, need: Need) -> bool {
+    if need == Need::Ordinary && table.fences.all.is_open() {
+        return false;
+    }
     let mut unfenced = idle_pages(table, to, need);
     unfenced.retain(|page| page.last_use == LastUse::Unknown);
+    let bytes: usize = unfenced.iter().map(|page| page.extent.len).sum();
+    if need == Need::Ordinary && bytes < table.reserved() / FENCE_SHARE {
+        return false;
+    }
     unfenced.dedup_by_key(|page| page.cache);
     for page in &unfenced {
         table.caches[page.cache].note_fence(table.fences.all.request());

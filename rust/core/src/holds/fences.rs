@@ -51,6 +51,11 @@ impl Fences {
         self.has_external_streams
     }
 
+    /// Whether some fence has yet to pass.
+    pub(crate) fn is_open(&self) -> bool {
+        !self.open.is_empty()
+    }
+
     pub fn is_full(&self) -> bool {
         self.open.len() >= MOST_OPEN
     }

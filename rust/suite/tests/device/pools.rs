@@ -230,3 +230,21 @@ fn a_capture_takes_idle_pages_only_for_a_request_that_then_fits() {
         assert_eq!(heap.trim().unwrap() == 120 * MIB, !fits);
     }
 }
+
+#[test]
+fn the_pages_of_a_graph_that_is_gone_stay_for_another_that_may_use_them() {
+    let rig = Rig::new(1 << 30);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let (stream, lasting, mut output) = (copier.stream(), true, 0);
+    let first = PooledGraph::capture(heap, &copier, ID, || {
+        output = heap
+            .allocate(64 * MIB, ClientStream { stream, lasting })
+            .unwrap();
+    });
+    let second = PooledGraph::capture(heap, &copier, PoolId(1, 0), || ());
+    drop(first);
+    rig.free([output]);
+    assert_ne!(rig.take(64 * MIB), output);
+    drop(second);
+    assert_eq!(rig.take(64 * MIB), output);
+}
