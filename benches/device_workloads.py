@@ -207,16 +207,17 @@ def side_streams(steps: int, rng: random.Random) -> Steps:
 
 @torch.no_grad()
 def graphs(steps: int, _: random.Random) -> Steps:
-    """The Llama's forward pass is captured in one pool, for 2, 4, 6 and more texts of 512."""
+    """The Llama is captured in one pool for 2, 4, 6 and more texts of 512. The outputs are kept."""
     model, pool, kept = _llama().eval(), torch.cuda.graph_pool_handle(), []
-    texts, best = _texts(model, (2 * steps, 512)), torch.zeros((), device="cuda")
+    texts = _texts(model, (2 * steps, 512))
     causal = torch.ones(1, 1, 512, 512, dtype=torch.bool, device="cuda").tril()
     for count in range(2, 2 * steps + 1, 2):
         model(texts[:1], attention_mask=causal)
-        kept.append(graph := torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graph, pool=pool):
-            best.copy_(model(texts[:count], attention_mask=causal).logits.float().max())
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool):
+            hidden = model.model(texts[:count], attention_mask=causal).last_hidden_state
+            best = model.lm_head(hidden).float().max()
         graph.replay()
+        kept.append((graph, hidden))
         yield best
 
 

@@ -94,6 +94,21 @@ def test_a_capture_that_comes_back_to_its_pool_reuses_blocks():
 
 @pytest.mark.bridge
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_graphs_of_rising_size_that_keep_their_outputs_waste_little():
+    pool, kept = torch.cuda.graph_pool_handle(), []
+    for size in range(3 * MIB, 49 * MIB, 3 * MIB):
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool):
+            for _ in range(4):
+                tensors = [on_gpu(times * size) for times in (3, 3, 1)]
+            kept.append((graph, tensors.pop()))
+            del tensors
+            tensors = [on_gpu(times * size) for times in (20, 40)]
+            del tensors
+    assert torch.cuda.max_memory_allocated() >= 0.95 * torch.cuda.max_memory_reserved()
+
+
+@pytest.mark.bridge
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 @pytest.mark.parametrize("seed", range(8))
 def test_a_program_that_captures_for_each_new_set_of_addresses_soon_stops(seed):
     rng, pool, graphs = random.Random(seed), torch.cuda.graph_pool_handle(), {}

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -65,7 +66,7 @@ def test_a_late_wait_for_an_external_stream_is_safe(kind):
     del tensors[::2]
     with third:
         others = [filled(0xEE), filled(0xEE, MIB)]
-    # These move pages, whose old addresses must last.
+    # The first is stitched from pages whose own addresses must last.
     others += [on_gpu(2 * SIZE), on_gpu(3 * SIZE)]
     assert [sampled(tensor) for tensor in (*outs, others[0])] == [{0}, {2}, {0xEE}]
 
@@ -73,11 +74,13 @@ def test_a_late_wait_for_an_external_stream_is_safe(kind):
 @under("device")
 def test_old_addresses_end_although_there_is_an_external_stream():
     _stream, _owner = external_stream("ExternalStream")
-    live = [None] * 6
-    for step in range(40_000):
-        live[step * step % 7 % 6] = None
-        live[step * step % 7 % 6] = on_gpu(2 * MIB + step * 7_654_321 % (48 * MIB))
-        if step % 500 == 0 and (stats := torch.cuda.memory_stats())["num_device_free"]:
+    rng, live = random.Random(0), [on_gpu(2 * MIB) for _ in range(200)]
+    for step in range(5000):
+        rng.shuffle(live)
+        del live[:40]
+        on_gpu(80 * MIB)
+        live += [on_gpu(2 * MIB) for _ in range(40)]
+        if step % 50 == 0 and (stats := torch.cuda.memory_stats())["num_device_free"]:
             break
     assert stats["num_device_free"] > 0 == stats["num_sync_all_streams"]
     assert stats["reserved_bytes.all.peak"] < 1.2 * stats["allocated_bytes.all.peak"]

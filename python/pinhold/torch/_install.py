@@ -129,7 +129,7 @@ def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
         _patches.patch_graphs()
     if device:
         has_device = True
-        # NCCL would register the pages of a captured collective's buffers, which can move. Some of
+        # NCCL would register the pages of a captured collective's buffers, which can go. Some of
         # its releases also map only the first page of a buffer for a peer.
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         _patches.patch_streams(device)

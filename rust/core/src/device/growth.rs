@@ -2,7 +2,7 @@
 
 use super::addresses::{Gap, Region};
 use super::block_table::BlockTable;
-use super::cache::{CacheId, SizeClass, rounded};
+use super::cache::{CacheId, CacheKey, SizeClass, rounded};
 use super::growth_policy::{Demand, Need, is_worth_a_stitch};
 use super::pool::Layout;
 use super::stitch_plan::StitchPlan;
@@ -59,80 +59,152 @@ pub(super) fn grow(
     may_fence: bool,
 ) -> Result<Growth, Failure> {
     let key = table.caches[cache].key;
-    let demand = demand(table, key.pool, rounded(size), need);
-    let region = Region::of(key, size);
-    let gap = |table: &mut BlockTable| {
-        (table.addresses).gap(
-            region,
-            capacity,
-            Some(table.caches[cache].free()),
-            demand.is_on_a_grid,
-        )
+    let mut miss = Miss {
+        demand: demand(table, key.pool, rounded(size), need),
+        region: Region::of(key, size),
+        is_offered_pages: key.pool != PoolId::DEFAULT && table.graphs.may_take_idle_pages,
+        table,
+        cache,
+        size,
+        capacity,
+        need,
     };
-    let has_an_offer = key.pool != PoolId::DEFAULT && table.graphs.may_take_idle_pages;
-    if gap(table).need > demand.slack || has_an_offer {
-        let can_stitch = key.size_class == SizeClass::Large && has_room_for_a_stitch(table, cache);
-        let missing = |table: &mut BlockTable| {
-            let plan = can_stitch.then(|| StitchPlan::new(&mut table.caches[cache], &table.graphs));
-            capacity.saturating_sub(plan.map_or(0, |plan| plan.most()))
-        };
-        // A private pool never gives pages back, so it takes only those that it can use, and no others
-        // than were kept for it unless it would fail.
-        let can_use = can_stitch || key.size_class == SizeClass::Small;
-        let may_take =
-            key.pool == PoolId::DEFAULT || can_use && (has_an_offer || need != Need::Ordinary);
-        let mut lacks = missing(table);
-        if lacks > 0 && may_take {
-            if may_fence && transfer::request_fence(table, cache, need) {
-                return Ok(Growth::RequestedFence);
-            }
-            if take_idle_pages(table, cache, lacks, need) {
-                if let Some(address) = table.take_anywhere(cache, size, capacity) {
-                    return Ok(Growth::Served(address));
-                }
-                lacks = missing(table);
-            }
-        }
-        // A new page may join the two ends of a stitch, which then lacks more.
-        while can_stitch && is_worth_a_stitch(gap(table).need, lacks, capacity, need) {
-            if lacks == 0 {
-                // With no addresses left for a stitch, the pool can still grow.
-                let Some(address) = stitch(table, cache, size, capacity) else {
-                    break;
-                };
-                return Ok(Growth::Served(address));
-            }
-            let anywhere = table.addresses.gap(region, lacks, None, true);
-            add_pages(table, cache, region, anywhere, &demand)?;
-            if let Some(address) = table.take(cache, size, capacity) {
-                return Ok(Growth::Served(address));
-            }
-            lacks = missing(table);
-        }
+    if (miss.gap().need > miss.demand.slack || miss.is_offered_pages)
+        && let Some(growth) = miss.use_idle_pages(may_fence)?
+    {
+        return Ok(growth);
     }
-    let gap = gap(table);
-    add_pages(table, cache, region, gap, &demand)?;
+    let gap = miss.gap();
+    miss.add_pages(gap)?;
     let address = table.take(cache, size, capacity);
     Ok(Growth::Served(address.expect("the cache has grown to fit")))
 }
 
-/// Takes other caches' pages for the bytes that a request lacks, unless it would fail even so. False
-/// if it takes none.
-fn take_idle_pages(table: &mut BlockTable, cache: CacheId, lacks: usize, need: Need) -> bool {
-    let pool = table.caches[cache].key.pool;
-    let chosen = transfer::choose(table, cache, lacks, need);
-    let found: usize = chosen.iter().map(|page| page.extent.len).sum();
-    let rest = lacks.saturating_sub(found).next_multiple_of(GRANULE);
-    let has_room = || {
-        check_room(table, pool, rest).is_ok()
-            && most_available(table).is_ok_and(|free| rest <= free)
-    };
-    let is_harmless = pool == PoolId::DEFAULT && need != Need::Last;
-    let takes = found > 0 && (rest == 0 || is_harmless || has_room());
-    if takes {
-        transfer::hand_over(table, chosen, cache);
+struct Miss<'a> {
+    table: &'a mut BlockTable,
+    cache: CacheId,
+    region: Region,
+    size: usize,
+    capacity: usize,
+    need: Need,
+    demand: Demand,
+    /// Whether the default pool has kept idle pages for this one's capture.
+    is_offered_pages: bool,
+}
+
+impl Miss<'_> {
+    /// Where the block would lie if it were not stitched.
+    fn gap(&mut self) -> Gap {
+        let free = Some(&*self.table.caches[self.cache].free());
+        (self.table.addresses).gap(self.region, self.capacity, free, self.demand.is_on_a_grid)
     }
-    takes
+
+    /// Serves it from other caches' pages or a new stitch, with as few new pages as will do. `None`
+    /// if it should just grow.
+    fn use_idle_pages(&mut self, may_fence: bool) -> Result<Option<Growth>, Failure> {
+        let CacheKey {
+            pool, size_class, ..
+        } = self.region.key;
+        let can_stitch =
+            size_class == SizeClass::Large && has_room_for_a_stitch(self.table, self.cache);
+        // A private pool never gives pages back. So it takes only those that it can use, and only if
+        // they were kept for it or it would fail.
+        let can_use = can_stitch || size_class == SizeClass::Small;
+        let may_take = pool == PoolId::DEFAULT
+            || can_use && (self.is_offered_pages || self.need != Need::Ordinary);
+        let mut lacks = self.lacks(can_stitch);
+        if lacks > 0 && may_take {
+            if may_fence && transfer::request_fence(self.table, self.cache, self.need) {
+                return Ok(Some(Growth::RequestedFence));
+            }
+            if self.take_others_pages(lacks) {
+                if let Some(address) =
+                    self.table
+                        .take_anywhere(self.cache, self.size, self.capacity)
+                {
+                    return Ok(Some(Growth::Served(address)));
+                }
+                lacks = self.lacks(can_stitch);
+            }
+        }
+        // A new page may join the two ends of a stitch, which then lacks more.
+        while can_stitch && is_worth_a_stitch(self.gap().need, lacks, self.capacity, self.need) {
+            if lacks == 0 {
+                return Ok(self.stitch().map(Growth::Served));
+            }
+            self.add_pages(self.table.addresses.gap(self.region, lacks, None, true))?;
+            if let Some(address) = self.table.take(self.cache, self.size, self.capacity) {
+                return Ok(Some(Growth::Served(address)));
+            }
+            lacks = self.lacks(can_stitch);
+        }
+        Ok(None)
+    }
+
+    /// The bytes of the block that the cache cannot supply.
+    fn lacks(&mut self, can_stitch: bool) -> usize {
+        let plan = can_stitch
+            .then(|| StitchPlan::new(&mut self.table.caches[self.cache], &self.table.graphs));
+        self.capacity
+            .saturating_sub(plan.map_or(0, |plan| plan.most()))
+    }
+
+    /// False if it takes none. Pages that could not come back stay where they are if the request
+    /// would fail even with them.
+    fn take_others_pages(&mut self, lacks: usize) -> bool {
+        let (table, pool) = (&mut *self.table, self.region.key.pool);
+        let chosen = transfer::choose(table, self.cache, lacks, self.need);
+        let found: usize = chosen.iter().map(|page| page.extent.len).sum();
+        let rest = lacks.saturating_sub(found).next_multiple_of(GRANULE);
+        let has_room = || {
+            check_room(table, pool, rest).is_ok()
+                && most_available(table).is_ok_and(|free| rest <= free)
+        };
+        let can_come_back = pool == PoolId::DEFAULT && self.need != Need::Last;
+        let takes = found > 0 && (rest == 0 || can_come_back || has_room());
+        if takes {
+            transfer::hand_over(table, chosen, self.cache);
+        }
+        takes
+    }
+
+    /// `None` if the driver refuses, as when addresses have run out. The pool may still grow.
+    fn stitch(&mut self) -> Option<usize> {
+        let table = &mut *self.table;
+        let cache = &mut table.caches[self.cache];
+        let parts = StitchPlan::new(cache, &table.graphs).parts(self.capacity)?;
+        let (stitch, block) = Stitch::new(&table.gpu, &table.peers, cache, &parts).ok()?;
+        table.stats.maps += stitch.pages() as i64;
+        table.stitches.add(cache.key, stitch);
+        table.take_exactly(self.cache, block, self.size)
+    }
+
+    /// Maps new pages for what a gap needs, and for the padding that the policy wants.
+    fn add_pages(&mut self, gap: Gap) -> Result<(), Failure> {
+        let (table, cache, region, demand) =
+            (&mut *self.table, self.cache, self.region, &self.demand);
+        let pool = region.key.pool;
+        check_room(table, pool, gap.need)?;
+        let unmapped = match gap.unmapped {
+            Some(unmapped) => unmapped,
+            None => table.addresses.reserve(&table.gpu, region, gap.need)?,
+        };
+        let mut len = demand.padded(gap.need).min(unmapped.len);
+        if len > gap.need && check_room(table, pool, len).is_err() {
+            len = gap.need;
+        }
+        let (new, page) = (
+            unmapped.clip(0, unmapped.start + len),
+            demand.page_size(len),
+        );
+        let mut starts = (new.start..new.end()).step_by(page);
+        let grown = starts.try_for_each(|at| pages::create(table, cache, new.clip(at, at + page)));
+        grown.inspect_err(|_| table.addresses.vacate(unmapped.clip(0, 0)))?;
+        if pool == PoolId::DEFAULT {
+            table.policy.note_growth(len);
+        }
+        Ok(())
+    }
 }
 
 /// What the growth policy needs to know of a pool, for a request of `size`.
@@ -151,37 +223,6 @@ fn demand(table: &mut BlockTable, pool: PoolId, size: usize, need: Need) -> Dema
         .demand(reserved, device, size, need, table.graphs.are_any())
 }
 
-/// Maps new pages for what a gap needs, and for the padding that the policy wants.
-fn add_pages(
-    table: &mut BlockTable,
-    cache: CacheId,
-    region: Region,
-    gap: Gap,
-    demand: &Demand,
-) -> Result<(), Failure> {
-    let pool = region.key.pool;
-    check_room(table, pool, gap.need)?;
-    let unmapped = match gap.unmapped {
-        Some(unmapped) => unmapped,
-        None => table.addresses.reserve(&table.gpu, region, gap.need)?,
-    };
-    let mut len = demand.padded(gap.need).min(unmapped.len);
-    if len > gap.need && check_room(table, pool, len).is_err() {
-        len = gap.need;
-    }
-    let (new, page) = (
-        unmapped.clip(0, unmapped.start + len),
-        demand.page_size(len),
-    );
-    let mut starts = (new.start..new.end()).step_by(page);
-    let grown = starts.try_for_each(|at| pages::create(table, cache, new.clip(at, at + page)));
-    grown.inspect_err(|_| table.addresses.vacate(unmapped.clip(0, 0)))?;
-    if pool == PoolId::DEFAULT {
-        table.policy.note_growth(len);
-    }
-    Ok(())
-}
-
 /// Evicts stitches if need be.
 fn has_room_for_a_stitch(table: &mut BlockTable, cache: CacheId) -> bool {
     let key = table.caches[cache].key;
@@ -191,16 +232,6 @@ fn has_room_for_a_stitch(table: &mut BlockTable, cache: CacheId) -> bool {
         }
     }
     true
-}
-
-/// Serves a request from a new stitch.
-fn stitch(table: &mut BlockTable, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
-    let cache = &mut table.caches[id];
-    let parts = StitchPlan::new(cache, &table.graphs).parts(capacity)?;
-    let (stitch, block) = Stitch::new(&table.gpu, &table.peers, cache, &parts).ok()?;
-    table.stats.maps += stitch.pages() as i64;
-    table.stitches.add(cache.key, stitch);
-    table.take_exactly(id, block, size)
 }
 
 /// Refuses `len` new bytes that a limit forbids, or that the device surely lacks.

@@ -19,9 +19,6 @@ const REQUEST_SHARE: usize = 32;
 /// torch's expandable segments, and nothing makes them much larger.
 const TORCHS_PAGE: usize = 10 * GRANULE;
 const LARGEST_PAGE: usize = 16 * GRANULE;
-/// A graph's pool is released whole, so its pages can be larger.
-const PRIVATE_REQUEST_SHARE: usize = 4;
-const LARGEST_PRIVATE_PAGE: usize = 128 * GRANULE;
 
 /// A pool that grows with no free in between is loading something, and leaves no holes. It gets a
 /// page for each request, or one for this share of what it has loaded.
@@ -74,9 +71,13 @@ impl Demand {
     /// For a pool that will then have needed `peak`, with pages of at least `page`.
     fn new(peak: usize, reserved: usize, size: usize, page: usize, need: Need) -> Self {
         let slack = usize::from(need == Need::Ordinary) * allowance(peak).saturating_sub(reserved);
+        let for_request = (size / REQUEST_SHARE).min(TORCHS_PAGE);
         let page = match SizeClass::of(size) {
             SizeClass::Small => GRANULE,
-            SizeClass::Large => page.max((peak / PAGE_SHARE).min(LARGEST_PAGE)),
+            SizeClass::Large => page
+                .max(for_request)
+                .max(peak / PAGE_SHARE)
+                .min(LARGEST_PAGE),
         };
         let page = page.next_multiple_of(GRANULE);
         let least = page.min(slack);
@@ -88,7 +89,7 @@ impl Demand {
         }
     }
 
-    /// A graph's pool grows only in captures, which pay for every page that they stitch.
+    /// Its slack is a share of its own peak, and its pages of what the `device` has active.
     pub fn of_private_pool(
         active: Gauge,
         reserved: Gauge,
@@ -97,12 +98,7 @@ impl Demand {
         need: Need,
     ) -> Self {
         let peak = (active.peak as usize).max(active.current as usize + size);
-        let page = (device.current as usize / PAGE_SHARE)
-            .max(size)
-            .min(LARGEST_PAGE);
-        let page = page
-            .max(size / PRIVATE_REQUEST_SHARE)
-            .min(LARGEST_PRIVATE_PAGE);
+        let page = device.current as usize / PAGE_SHARE;
         Self::new(peak, reserved.current as usize, size, page, need)
     }
 
@@ -122,7 +118,7 @@ impl Demand {
             return self.page;
         }
         let pages = ((len + self.page / 2) / self.page)
-            .max(len.div_ceil(self.page.max(LARGEST_PAGE)))
+            .max(len.div_ceil(LARGEST_PAGE))
             .max(1);
         len.div_ceil(pages).next_multiple_of(GRANULE)
     }
@@ -232,8 +228,7 @@ impl GrowthPolicy {
         // torch pads for medium requests too.
         let padding = (regrowth.max(rising)).max(usize::from(size < MEDIUM_REQUEST) * loading);
         let page = padding.max(loading).max(size.min(self.loaded / 2));
-        let page = page.max((size / REQUEST_SHARE).min(TORCHS_PAGE));
-        let mut demand = Demand::new(peak, reserved, size, page.min(LARGEST_PAGE), need);
+        let mut demand = Demand::new(peak, reserved, size, page, need);
         if need == Need::Ordinary {
             demand.least = demand.least.max(padding.min(demand.page));
             // Padding that is about to be used is no reason to stitch.

@@ -66,9 +66,9 @@ pub struct DeviceStats {
     pub ooms: i64,
     /// Waits for the whole device.
     pub syncs: i64,
-    /// Pages and segments that were created or remapped.
+    /// Pages and segments that were created, and pages that were mapped in a stitch.
     pub maps: i64,
-    /// Those that were released, and old addresses that were unmapped.
+    /// Those that were released, or unmapped from a stitch.
     pub unmaps: i64,
 }
 
