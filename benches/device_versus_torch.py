@@ -50,8 +50,8 @@ def run_workload(
     # torch's native allocator counts a block's unsplit remainder as allocated.
     live = min(runs[peer]["live"] for peer in counted)
     for peer in counted:
-        figures.note(peer, f"{name}: peak reserved (MiB)", runs[peer]["reserved"] / 2**20)
-        figures.note(peer, f"{name}: live peak over that (%)", 100 * live / runs[peer]["reserved"])
+        share = 100 * live / runs[peer]["reserved"]
+        figures.note(peer, f"{name}: live peak over peak reserved (%)", share)
     for peer, run in runs.items():
         figures.note(peer, f"{name}: time (ms)", 1e3 * run["seconds"])
     results = [run["results"] for run in runs.values()]
@@ -77,7 +77,7 @@ def run_once(peers: list[Peer], figures: Figures, name: str, options: argparse.N
 def main() -> None:
     names = [*WORKLOADS, "hot_paths", "regrow"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=names, default=names)
+    parser.add_argument("--only", nargs="+", choices=names, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--uncapped", action="store_true", help="leave out the runs under a cap")

@@ -3,6 +3,7 @@
 from pages import PAGE, ROOT, cells, replace
 from tables import markdown
 
+EFFICIENCY = "live peak over peak reserved (%)"
 # By table and pinhold's column, the rows' titles. Those before it are torch's, default first.
 HEADLINES = {
     ("pinned", 2): {
@@ -17,8 +18,8 @@ HEADLINES = {
         "`offload_activations`: peak pinned (MiB)": "Peak pinned, offloading activations (MiB)",
     },
     ("device", 3): {
-        "ragged: peak reserved (MiB)": "Device: peak reserved, GPT-2 on ragged batches (MiB)",
-        "generation: peak reserved (MiB)": "The same for generation with a growing cache (MiB)",
+        f"ragged: {EFFICIENCY}": "Device: peak reserved over peak live, GPT-2 on ragged batches",
+        f"experts: {EFFICIENCY}": "The same for a mixture of experts",
     },
     ("device-paths", 3): {"Allocate and free 4 KiB (ns)": "Device: allocate and free 4 KiB (ns)"},
     ("symmetric", 1): {
@@ -43,11 +44,15 @@ def number(text: str) -> float:
 
 
 def rows() -> list[list[str]]:
-    def figures(found: list[str], column: int) -> list[str]:
+    def figures(table: str, row: str, column: int) -> list[str]:
+        found = cells(table, row)
+        if row.endswith(EFFICIENCY):
+            # So that less is better in every row.
+            found = [f"{100 / number(each):.2f}" for each in found]
         return [found[0], min(found[:column], key=number), found[column]]
 
     return [
-        [title, *figures(cells(table, row), column)]
+        [title, *figures(table, row, column)]
         for (table, column), titles in HEADLINES.items()
         for row, title in titles.items()
     ]

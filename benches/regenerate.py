@@ -1,6 +1,6 @@
 """Runs the benchmarks, and rewrites the tables of docs/benchmarks.md, its plot and the README's.
 
-It belongs in the GPU bundle, which has the Rust binaries. All of it takes about 25 minutes.
+It belongs in the GPU bundle, which has the Rust binaries. All of it takes about 30 minutes.
 """
 
 import argparse
@@ -61,7 +61,7 @@ TABLES = {
     "programs": script("real_programs.py"),
     "deployments": script("deployments.py"),
     "graphs": script("versus_torch.py", "--only capture --repeats 5"),
-    "device": script("device_versus_torch.py", "--only ragged generation resnet"),
+    "device": script("device_versus_torch.py"),
     "device-paths": script("device_versus_torch.py", "--only hot_paths regrow"),
     "symmetric": script("symm_versus_torch.py"),
     "estimator": script("estimates.py"),

@@ -24,11 +24,11 @@ def rows(benches, table):
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[1:]]
 
 
-def titles_of(script):
-    """A pattern for the script's strings. An f-string takes a number or another in each gap."""
+def titles_of(script, names):
+    """A pattern for the script's strings. An f-string's gaps take those, `names` or numbers."""
     nodes = list(ast.walk(ast.parse(script.read_text())))
     texts = [n.value for n in nodes if isinstance(n, ast.Constant) and isinstance(n.value, str)]
-    text = f"(?:\\d+|{'|'.join(map(re.escape, texts))})"
+    text = f"(?:\\d+|{'|'.join(map(re.escape, [*texts, *names]))})"
     templates = [
         "".join(re.escape(p.value) if isinstance(p, ast.Constant) else text for p in node.values)
         for node in nodes
@@ -44,7 +44,8 @@ def test_every_table_is_one_that_is_regenerated(benches):
 @pytest.mark.parametrize("table", TABLES)
 def test_the_row_titles_are_the_scripts(benches, table):
     measure = benches("regenerate").TABLES[table]
-    titles = titles_of(ROOT / "benches/regenerate.py" if table == "rust" else measure.args[1])
+    script = ROOT / "benches/regenerate.py" if table == "rust" else measure.args[1]
+    titles = titles_of(script, benches("device_workloads").WORKLOADS if table == "device" else [])
     assert [title for title, *_ in rows(benches, table) if not titles.fullmatch(title)] == []
 
 

@@ -68,6 +68,10 @@ COMMANDS = {
     "pinhold replay snapshot.pickle.gz --json --device 0": r'"peak_live_bytes": 4194304',
 }
 PLOT = "pinhold replay snapshot.pickle --plot out.png"
+TRACES = (
+    "STANDIN_GIB=200 python tests/standin python benches/device_traces.py "
+    "--peers native expandable pinhold --scales 0.3 1 2"
+)
 PREBUILT = ["pinhold build-bridge --out bridges", "export PINHOLD_BRIDGE_DIR=$PWD/bridges"]
 # It copies from the cache, which saves a minute. test_bridge_build.py uses a real one.
 COMPILER = """
@@ -154,9 +158,10 @@ def shell(tmp_path, monkeypatch):
     snapshot = (tmp_path / "snapshot.pickle").read_bytes()
     (tmp_path / "snapshot.pickle.gz").write_bytes(gzip.compress(snapshot))
     # The GPU bundle unpacks the wheel, and so installs no command.
-    for name, module in [("pinhold", "pinhold"), ("torchrun", "torch.distributed.run")]:
+    commands = {"python": "", "pinhold": "-m pinhold", "torchrun": "-m torch.distributed.run"}
+    for name, words in commands.items():
         command = tmp_path / "bin" / name
-        command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} -m {module} "$@"\n')
+        command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {words} "$@"\n')
         command.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
@@ -185,7 +190,13 @@ def test_the_bridges_that_are_built_ahead_are_the_ones_in_use(shell, tmp_path):
     assert len(re.findall(r"^ok .*/bridges/\w+_allocator-", done.stdout, re.M)) == 3
 
 
-@pytest.mark.parametrize("line", sorted(shell_lines() - {*COMMANDS, PLOT, *PREBUILT}))
+def test_a_trace_replays_on_each_allocator(shell):
+    done = shell(f"cd {shlex.quote(str(ROOT))}", f"{TRACES} -- benches/traces/offload-0.xz")
+    rows = re.findall(r"^\| offload-0.*\(%\)(?: \| [\d.]+){3} \|$", done.stdout, re.M)
+    assert len(rows) == 3, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("line", sorted(shell_lines() - {*COMMANDS, PLOT, TRACES, *PREBUILT}))
 def test_a_line_that_builds_or_needs_a_gpu_host_names_what_exists(line):
     def text(path):
         return (ROOT / path).read_text()

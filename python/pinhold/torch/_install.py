@@ -169,8 +169,8 @@ def _load_device_bridge() -> ctypes.CDLL:
     for name in _REGISTER_EVERYTHING:
         if os.environ.get(name, "").strip().lower() not in ("", "0", "n", "no", "f", "false"):
             raise PinholdError(
-                f"{name} makes NCCL register all device memory, and pinhold moves idle pages: "
-                "unset it, and use pinhold.torch.register_pool"
+                f"{name} makes NCCL register all device memory, and pinhold maps pages at more "
+                "than one address: unset it, and use pinhold.torch.register_pool"
             )
     return load_bridge(DEVICE)
 

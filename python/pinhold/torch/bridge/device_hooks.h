@@ -11,8 +11,8 @@
 
 namespace pinhold {
 
-// Whether the code at `caller` takes a snapshot in order to register its segments with NCCL. Pages
-// move, so it must not hear of them.
+// Whether the code at `caller` takes a snapshot in order to register its segments with NCCL. A page
+// may serve at several addresses and in other pools, so it must not hear of pages.
 //
 // Telling it later that they are gone would deregister memory that a collective may be using. Nor
 // can it be told when it attaches its tracker: that calls the singleton which is being constructed.
