@@ -4,7 +4,8 @@
 //! queueing work. A stream may be waiting for work that has yet to be queued on another, so a barrier
 //! can hang whatever a device sync can. It is used only where stock torch would synchronize.
 
-use super::cache::LastUse;
+use super::block_table::BlockTable;
+use super::cache::{CacheId, LastUse};
 use super::locks::Locks;
 use super::reuse::{Reuse, reusable_caches};
 use crate::Result;
@@ -24,9 +25,7 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
         return false;
     };
     let held = (table.holders.streams).take_recorded(|stream| streams.contains(&stream));
-    let mut caches = reusable_caches(&mut table, |_| true);
-    caches.retain(|&(_, reuse)| reuse == Reuse::AfterFence);
-    (caches.iter()).for_each(|&(id, _)| table.caches[id].begin_barrier());
+    let caches = begin(&mut table);
     drop(table);
 
     let driver = locks.table.driver();
@@ -47,14 +46,7 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     if let Some(earlier) = queued.and_then(|event| table.fences.barrier.replace(event)) {
         driver.destroy_event(earlier);
     }
-    let last_use = if is_ordered {
-        LastUse::BeforeBarrier
-    } else {
-        LastUse::Unknown
-    };
-    for (id, _) in caches {
-        (table.caches.get_mut(id).into_iter()).for_each(|cache| cache.end_barrier(last_use));
-    }
+    end(&mut table, caches, is_ordered);
     for (stream, blocks) in held {
         match is_ordered {
             true => (blocks.iter()).for_each(|&at| table.update(at, |holds| holds.streams -= 1)),
@@ -68,6 +60,38 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
         }
     }
     is_ordered
+}
+
+/// Waits for the device, after which idle pages can be reused as after a barrier. In a capture it
+/// does nothing.
+pub(super) fn synchronize(locks: &Locks) -> Result<()> {
+    let (_relaxed, _capture_lock) = (locks.gpu.relaxed(), locks.budget.lock_captures());
+    if locks.budget.is_capturing() {
+        return Ok(());
+    }
+    let caches = begin(&mut locks.table.lock());
+    let synced = locks.device_sync();
+    end(&mut locks.table.lock(), caches, synced.is_ok());
+    synced
+}
+
+/// The caches whose pages it is for. The capture lock keeps two from overlapping.
+fn begin(table: &mut BlockTable) -> Vec<CacheId> {
+    let caches = reusable_caches(table, |_| true).into_iter();
+    let caches = caches.filter_map(|(id, reuse)| (reuse == Reuse::AfterFence).then_some(id));
+    let caches = Vec::from_iter(caches);
+    (caches.iter()).for_each(|&id| table.caches[id].begin_barrier());
+    caches
+}
+
+fn end(table: &mut BlockTable, caches: Vec<CacheId>, is_ordered: bool) {
+    let last_use = match is_ordered {
+        true => LastUse::BeforeBarrier,
+        false => LastUse::Unknown,
+    };
+    for id in caches {
+        (table.caches.get_mut(id).into_iter()).for_each(|cache| cache.end_barrier(last_use));
+    }
 }
 
 /// `first` waits for each stream that is busy, and then each waits for `done`, an event on it.

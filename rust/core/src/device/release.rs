@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use pinhold_os::sync::sleep;
 
 use super::cache::PendingUnmap;
-use super::growth;
 use super::locks::Locks;
 use super::pages::{self, Release};
 use super::pool::Layout;
+use super::{barrier, growth};
 use crate::collective::poll_deferred_collectives;
 use crate::{PoolId, Result};
 
@@ -37,6 +37,8 @@ pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
     if !keep_idle_pages(locks)? {
         return trim(locks, || ());
     }
+    // The trim would have waited too. A fence might not pass before the capture needs the pages.
+    barrier::synchronize(locks)?;
     release(
         locks,
         Release::Pools(&|pool| pool != PoolId::DEFAULT),

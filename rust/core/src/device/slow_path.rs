@@ -100,13 +100,17 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
     }
     // Take what the GPU's other allocators can release at once.
     request.ask_others(&mut result, Effort::NoWait)?;
+    // Here torch would synchronize, which it counts as a retry.
+    let is_a_retry = is_short(&result) && request.may_sync();
+    if is_a_retry {
+        locks.table.lock().stats.retries += 1;
+    }
     // Have the streams wait for each other, and use the rest.
     if is_short(&result) && request.is_paged() && request.order_streams() {
         result = request.attempt(Need::Urgent);
     }
     // Synchronize, release all idle memory, and have the others do the same.
-    if is_short(&result) && request.may_sync() {
-        locks.table.lock().stats.retries += 1;
+    if is_short(&result) && is_a_retry {
         result = request.release_and_retry()?;
         request.ask_others(&mut result, Effort::MaySync)?;
     }

@@ -55,6 +55,7 @@ fn every_stream_waits_and_the_host_does_not() {
         let bystander = scene.rig.pooled_stream();
         scene.rig.finish_stream_pool();
         assert!(!scene.take() && !scene.has_work_run());
+        assert_eq!(scene.rig.heap().stats().retries, 1);
         bystander.synchronize().unwrap();
         assert!(scene.has_work_run());
         scene.rig.gpu.destroy_event(Event(scene.after_work.0));
@@ -69,6 +70,7 @@ fn no_stream_waits_while_memory_is_not_short() {
     assert!(!scene.take());
     scene.taker.synchronize().unwrap();
     assert!(!scene.has_work_run());
+    assert_eq!(scene.rig.heap().stats().retries, 0);
 }
 
 #[test]

@@ -248,3 +248,26 @@ fn the_pages_of_a_graph_that_is_gone_stay_for_another_that_may_use_them() {
     drop(second);
     assert_eq!(rig.take(64 * MIB), output);
 }
+
+#[test]
+fn a_capture_takes_the_pages_that_were_kept_for_it_though_a_stream_is_busy() {
+    let rig = Rig::new(8 << 30);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let (stream, lasting) = (copier.stream(), true);
+    let (small, mut graphs) = (rig.take(8), Vec::new());
+    for size in [8, 8, 8, 200 * MIB] {
+        let warm_up = rig.take(200 * MIB);
+        touch(&rig.stream, warm_up);
+        rig.free([warm_up]);
+        let is_kept = heap.trim_for_capture().unwrap() == 0;
+        assert!(is_kept || size == 8);
+        touch(&rig.stream, small);
+        graphs.push(PooledGraph::capture(heap, &copier, ID, || {
+            rig.free([heap
+                .allocate(size, ClientStream { stream, lasting })
+                .unwrap()]);
+        }));
+    }
+    let peak = heap.stats().all.reserved_bytes.peak as usize;
+    assert!(peak <= 232 * MIB, "{peak}");
+}
