@@ -244,10 +244,10 @@ impl GrowthPolicy {
         demand
     }
 
-    /// Whether the pool has needed about as much since the last trim as before it.
+    /// Whether the pool has needed about as much since the last trim as before one of the last two.
     pub fn has_repeated_its_peak(&self) -> bool {
-        let before = self.recent_peaks[0];
-        self.peak.abs_diff(before) <= before / SAME_PEAK_SHARE
+        let is_same = |&before: &usize| self.peak.abs_diff(before) <= before / SAME_PEAK_SHARE;
+        self.recent_peaks.iter().any(is_same)
     }
 
     pub fn live(&self) -> usize {
