@@ -80,6 +80,13 @@ slotmap::new_key_type! { struct NodeId; }
 /// A range's room, and then its start. A request takes the least that fits.
 type Rank = (usize, usize);
 
+/// A free range that fits some request.
+#[derive(Clone, Copy)]
+pub(crate) struct Fit {
+    id: NodeId,
+    pub room: usize,
+}
+
 struct Node<S> {
     span: Span<S>,
     room: usize,
@@ -161,7 +168,20 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// Small spans come from the range's end, so that one which lives long is not left between the
     /// large ones.
     pub fn take(&mut self, capacity: usize) -> Option<Span<S>> {
+        Some(self.take_from(self.best_fit(capacity)?, capacity))
+    }
+
+    /// The range that [`take`](Self::take) would choose.
+    #[inline(always)]
+    pub(crate) fn best_fit(&self, capacity: usize) -> Option<Fit> {
         let id = self.find(capacity)?;
+        let room = self.nodes[id].room;
+        Some(Fit { id, room })
+    }
+
+    /// Takes `capacity` from its best fit, which has just been found.
+    #[inline(always)]
+    pub(crate) fn take_from(&mut self, Fit { id, .. }: Fit, capacity: usize) -> Span<S> {
         let range = self.nodes[id].span;
         let align = if capacity < ALIGN { GRAIN } else { ALIGN };
         let start = match capacity {
@@ -179,7 +199,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
                 self.link(tail);
             }
         }
-        Some(range.clip(start, start + capacity))
+        range.clip(start, start + capacity)
     }
 
     /// Whether [`take`](Self::take) would succeed.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::cache::{CacheKey, Extent, MEDIUM_REQUEST, Ranges, SizeClass, whole};
+use super::cache::{CacheKey, Extent, SizeClass, whole};
+use super::free_ranges::{FreeRanges, MEDIUM_REQUEST, Ranges};
 use crate::driver::{DriverResult, GRANULE};
 use crate::vmm::{AddressRange, Gpu};
 
@@ -56,9 +57,20 @@ impl Addresses {
         self.ranges[&page.segment].1.key
     }
 
+    /// False for a segment, which is in no region.
+    pub fn is_for_large(&self, page: Extent) -> bool {
+        (self.ranges.get(&page.segment)).is_some_and(|(_, region)| region.is_for_large)
+    }
+
     /// The gap that needs least for `capacity`, with the help of the `free` ranges at its ends, or else
     /// the `lowest` that will do.
-    pub fn gap(&self, region: Region, capacity: usize, free: Option<&Ranges>, lowest: bool) -> Gap {
+    pub fn gap(
+        &self,
+        region: Region,
+        capacity: usize,
+        free: Option<&FreeRanges>,
+        lowest: bool,
+    ) -> Gap {
         let gap = |unmapped: Extent| {
             let len_here = |range: Option<Extent>| {
                 let range = range.filter(|range| range.segment == unmapped.segment);

@@ -4,16 +4,15 @@
 
 use std::collections::BTreeMap;
 
-use crate::arena::{Arena, GRAIN, MAX_CAPACITY, Span};
+use crate::arena::MAX_CAPACITY;
 use crate::driver::{GRANULE, Stream};
 use crate::holds::Fence;
 use crate::types::PoolId;
 use crate::vmm::PageMapping;
 
+pub(super) use super::free_ranges::Extent;
+use super::free_ranges::FreeRanges;
 use super::graphs::CapturesSeen;
-
-/// torch packs large requests below this size together.
-pub(super) const MEDIUM_REQUEST: usize = 10 << 20;
 
 /// A cache that has this many frees before anyone asks for its pages forgets their fences.
 const MOST_UNREAD_FREES: usize = 4096;
@@ -45,9 +44,6 @@ impl SizeClass {
     }
 }
 
-/// Addresses in an address range or a segment, which is named by its first address.
-pub(super) type Extent = Span<usize>;
-
 pub(super) fn is_aligned(block: Extent) -> bool {
     (block.start - block.segment).is_multiple_of(UNIT)
 }
@@ -55,9 +51,6 @@ pub(super) fn is_aligned(block: Extent) -> bool {
 pub(super) fn whole(start: usize, len: usize) -> Extent {
     Extent::new(start, start, len)
 }
-
-/// Aligned more finely than blocks are, since another allocator's segment may be.
-pub(super) type Ranges = Arena<usize, GRAIN>;
 
 slotmap::new_key_type! { pub(super) struct CacheId; }
 
@@ -82,6 +75,8 @@ pub(super) struct Page {
     pub extent: Extent,
     /// `None` for another allocator's segment.
     pub mapping: Option<PageMapping>,
+    /// Whether its address range grew for large requests.
+    pub is_for_large: bool,
     /// Rises in the order of creation.
     pub serial: u64,
     pub captures: CapturesSeen,
@@ -103,7 +98,7 @@ pub(super) struct BlockCache {
     /// Whether the stream is never destroyed, so that it can take an event at any time.
     pub lasting: bool,
     pub pages: BTreeMap<usize, Page>,
-    free: Ranges,
+    free: FreeRanges,
     /// The last block that was taken, if nothing else has changed since. If it is freed, the same
     /// request would get it again, so it is not merged until another comes.
     last_taken: Option<Extent>,
@@ -119,7 +114,7 @@ impl BlockCache {
             stream,
             lasting: false,
             pages: BTreeMap::new(),
-            free: Arena::default(),
+            free: FreeRanges::default(),
             last_taken: None,
             is_last_taken_free: false,
             unread_frees: None,
@@ -169,7 +164,7 @@ impl BlockCache {
 
     /// All that is free, merged.
     #[inline]
-    pub fn free(&mut self) -> &mut Ranges {
+    pub fn free(&mut self) -> &mut FreeRanges {
         if let Some(last) = self.last_taken.take()
             && std::mem::take(&mut self.is_last_taken_free)
         {
@@ -225,6 +220,9 @@ impl BlockCache {
     /// Adds a page that is mapped, and that any stream may use at once.
     pub fn add_page(&mut self, mut page: Page) {
         page.last_use = LastUse::Unknown;
+        if page.is_for_large {
+            self.free.note_for_large(page.extent.segment);
+        }
         self.free().give(page.extent);
         self.pages.insert(page.extent.start, page);
     }
@@ -233,7 +231,11 @@ impl BlockCache {
     pub fn remove_pages(&mut self, extents: &[Extent]) -> Vec<Page> {
         assert!(self.free().cut(extents), "the pages are idle");
         let remove = |extent: &Extent| self.pages.remove(&extent.start).expect("a cache's page");
-        extents.iter().map(remove).collect()
+        let removed = extents.iter().map(remove).collect();
+        let first_page = |segment| self.pages.range(segment..).next();
+        let has_pages = |it| first_page(it).is_some_and(|(_, page)| page.extent.segment == it);
+        self.free.retain_for_large(has_pages);
+        removed
     }
 
     /// Notes a capture on each page that has a block. False if all have.

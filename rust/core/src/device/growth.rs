@@ -59,6 +59,9 @@ pub(super) fn grow(
     may_fence: bool,
 ) -> Result<Growth, Failure> {
     let key = table.caches[cache].key;
+    if key.pool == PoolId::DEFAULT {
+        table.policy.note_miss(key.size_class);
+    }
     let mut miss = Miss {
         demand: demand(table, key.pool, rounded(size), need),
         region: Region::of(key, size),

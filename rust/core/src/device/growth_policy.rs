@@ -1,6 +1,7 @@
 //! How far a pool grows before it stitches, and the sizes of its pages.
 
-use super::cache::{MEDIUM_REQUEST, SizeClass};
+use super::cache::SizeClass;
+use super::free_ranges::MEDIUM_REQUEST;
 use crate::driver::GRANULE;
 use crate::stats::Gauge;
 
@@ -8,6 +9,9 @@ use crate::stats::Gauge;
 /// idle pages.
 const SLACK_SHARE: usize = 128;
 const LEAST_SLACK: usize = 2 * GRANULE;
+/// A loop must stitch anew if its large blocks lose a page. So between two large requests that miss,
+/// this many small ones get new pages whatever the slack.
+const SMALL_PAGES_GRANTED: usize = 2;
 /// A stitch maps all of a block's pages, so it must save this share of the block.
 const SAVING_SHARE: usize = 32;
 
@@ -144,6 +148,8 @@ pub(super) struct GrowthPolicy {
     live_at_trim: usize,
     /// The growth since the last free of a large block.
     loaded: usize,
+    /// The small requests that have missed since the last large one did.
+    small_misses: usize,
     /// For each power of two.
     trends: [Trend; usize::BITS as usize],
 }
@@ -158,6 +164,7 @@ impl Default for GrowthPolicy {
             recent_peaks: [0; 2],
             live_at_trim: 0,
             loaded: 0,
+            small_misses: 0,
         }
     }
 }
@@ -210,6 +217,10 @@ impl GrowthPolicy {
         self.loaded += len;
     }
 
+    pub fn note_miss(&mut self, size_class: SizeClass) {
+        self.small_misses = usize::from(size_class == SizeClass::Small) * (self.small_misses + 1);
+    }
+
     /// For a request of `size`, when the pool has `reserved` and the `device` has that much active.
     pub fn demand(
         &self,
@@ -234,9 +245,12 @@ impl GrowthPolicy {
             // Padding that is about to be used is no reason to stitch.
             let padded = regrowth.max(loading).min(LARGEST_PAGE);
             demand.slack = allowance(peak + padded).saturating_sub(reserved);
+            let is_large = SizeClass::of(size) == SizeClass::Large;
+            if !is_large && self.small_misses <= SMALL_PAGES_GRANTED {
+                demand.slack = demand.slack.max(GRANULE);
+            }
             // A graph can be replayed only for tensors at its own addresses. Those come round sooner
             // where a trim leaves one of only a few sets of pages.
-            let is_large = SizeClass::of(size) == SizeClass::Large;
             if has_graphs && is_large && reserved < self.recent_peaks[0] {
                 (demand.page, demand.is_on_a_grid) = (TORCHS_PAGE, true);
             }

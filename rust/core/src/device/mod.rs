@@ -15,6 +15,7 @@ mod capture_order;
 mod checkpoint;
 mod client;
 mod fences;
+mod free_ranges;
 mod graphs;
 mod growth;
 mod growth_policy;

@@ -32,6 +32,7 @@ pub(super) fn add(
     table.caches[cache].add_page(Page {
         extent,
         mapping,
+        is_for_large: table.addresses.is_for_large(extent),
         serial: table.last_page,
         captures: CapturesSeen::default(),
         last_use: LastUse::Unknown,

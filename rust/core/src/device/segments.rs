@@ -1,7 +1,8 @@
 //! Making room in a block cache of separate segments. The thread must be relaxed.
 
 use super::block_table::BlockTable;
-use super::cache::{CacheId, MEDIUM_REQUEST, SizeClass, rounded, whole};
+use super::cache::{CacheId, SizeClass, rounded, whole};
+use super::free_ranges::MEDIUM_REQUEST;
 use super::growth::{Failure, check_room};
 use super::pages;
 use super::pool::Layout;

@@ -106,13 +106,12 @@ fn driver_calls_die_out_in_a_loop_that_keeps_a_scalar_from_each_step() {
             step(&rig, seed);
             rig.take(4);
             let small_pages = rig.heap().stats().small.reserved_pages.current;
-            (small_pages, rig.gpu.device_calls(DeviceCall::Map))
+            (small_pages as usize, rig.gpu.device_calls(DeviceCall::Map))
         };
-        let mut steps: Vec<_> = (0..100).map(step).skip(20).collect();
-        steps.dedup();
-        // The scalars may come to need one more page, to which the next step adapts.
-        let needs_a_page = steps.len() <= 3 && steps[steps.len() - 1].0 == steps[0].0 + 1;
-        assert!(steps.len() == 1 || needs_a_page, "{seed}: {steps:?}");
+        let steps: Vec<_> = (0..100).map(step).collect();
+        // The scalars may come to need one more page.
+        let (pages, maps) = (steps[99].0 - steps[20].0, steps[99].1 - steps[20].1);
+        assert!(pages <= 1 && maps == pages, "{seed}: {steps:?}");
     }
 }
 
@@ -232,4 +231,19 @@ fn a_page_that_stays_idle_passes_on_though_its_cache_is_busy() {
     let maps = rig.gpu.device_calls(DeviceCall::Map);
     assert_eq!(take_on_other(32 * MIB), idle);
     assert_eq!(rig.gpu.device_calls(DeviceCall::Map), maps);
+}
+
+#[test]
+fn a_medium_block_lies_in_the_same_place_whichever_large_ones_are_alive() {
+    let rig = Rig::new(1 << 30);
+    let mediums = [8 * MIB; 3].map(|size| rig.take(size));
+    rig.free([rig.take(36 * MIB)]);
+    rig.free(mediums);
+    let alone = rig.take(3 * MIB);
+    rig.free([alone]);
+    // It leaves a range that fits better.
+    let large = rig.take(32 * MIB);
+    assert_eq!(rig.take(3 * MIB), alone);
+    rig.free([large, alone]);
+    rig.ends_empty();
 }
