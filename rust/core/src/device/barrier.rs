@@ -62,13 +62,9 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     is_ordered
 }
 
-/// Waits for the device, after which idle pages can be reused as after a barrier. In a capture it
-/// does nothing.
+/// Waits for the device, after which idle pages can be reused as after a barrier. The capture lock must
+/// be held, with no capture under way.
 pub(super) fn synchronize(locks: &Locks) -> Result<()> {
-    let (_relaxed, _capture_lock) = (locks.gpu.relaxed(), locks.budget.lock_captures());
-    if locks.budget.is_capturing() {
-        return Ok(());
-    }
     let caches = begin(&mut locks.table.lock());
     let synced = locks.device_sync();
     end(&mut locks.table.lock(), caches, synced.is_ok());

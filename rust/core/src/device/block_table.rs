@@ -465,8 +465,8 @@ impl PoolTracker for BlockTable {
         pool.memory.caches.is_empty() && pool.reserved.current == 0
     }
 
-    /// The graph's kernels may use any live block. So its page stays in
-    /// its cache while the graph lasts, and its stitch stays mapped.
+    /// The graph's kernels may use any live block. So while the graph lasts its page stays in its
+    /// cache, and its stitch stays mapped, until a trim finds the page idle.
     fn capture_begins(&mut self, _: PoolId, graph: Graph) {
         let Graph::Announced(serial) = graph else {
             return;

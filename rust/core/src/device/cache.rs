@@ -68,6 +68,7 @@ pub(super) enum LastUse {
     Before(Fence),
     /// A barrier that is being queued.
     BeforeNextBarrier,
+    /// A barrier, or a device sync in its place.
     BeforeBarrier,
 }
 
@@ -250,7 +251,7 @@ impl BlockCache {
         !idle.is_empty()
     }
 
-    /// For when stock torch would release those pages, after which no graph could use them.
+    /// For when a trim would have released those pages, after which no graph could use them.
     pub fn forget_captures_of_idle_pages(&mut self) {
         for start in Vec::from_iter(self.idle_pages().map(|page| page.extent.start)) {
             (self.pages.entry(start)).and_modify(|page| page.captures = CapturesSeen::default());

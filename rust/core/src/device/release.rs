@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use pinhold_os::sync::sleep;
 
-use super::cache::PendingUnmap;
+use super::block_table::BlockTable;
+use super::cache::{CacheId, PendingUnmap};
 use super::locks::Locks;
 use super::pages::{self, Release};
 use super::pool::Layout;
@@ -34,11 +35,10 @@ pub(super) fn trim(locks: &Locks, before_external_frees: impl FnOnce()) -> Resul
 /// for which `torch.compile` then captures again. So a default pool that would only grow back keeps
 /// its pages while the device has plenty, and the graph's pool takes those that it needs.
 pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
-    if !keep_idle_pages(locks)? {
+    if !should_keep_idle_pages(locks)? {
         return trim(locks, || ());
     }
-    // The trim would have waited too. A fence might not pass before the capture needs the pages.
-    barrier::synchronize(locks)?;
+    keep_idle_pages(locks)?;
     release(
         locks,
         Release::Pools(&|pool| pool != PoolId::DEFAULT),
@@ -46,8 +46,7 @@ pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
     )
 }
 
-/// False if the default pool should be trimmed.
-fn keep_idle_pages(locks: &Locks) -> Result<bool> {
+fn should_keep_idle_pages(locks: &Locks) -> Result<bool> {
     let (_relaxed, table) = (locks.gpu.relaxed(), &mut *locks.polled());
     // No page passes to a pool of segments, or at all beside an external stream.
     let can_pass_on = !table.fences.all.has_external_streams()
@@ -58,21 +57,35 @@ fn keep_idle_pages(locks: &Locks) -> Result<bool> {
     let (default, limit) = (&table.pools[PoolId::DEFAULT], locks.default.limit());
     let room = growth::most_available(table)?.min(limit.saturating_sub(table.reserved()));
     let idle = (default.reserved.current as usize).saturating_sub(table.policy.live());
-    if idle > room / FREE_SHARE
-        || !default
-            .memory
-            .caches
-            .iter()
-            .all(|&id| table.caches[id].lasting)
-    {
-        return Ok(false);
+    let is_lasting = |&id: &CacheId| table.caches[id].lasting;
+    Ok(idle <= room / FREE_SHARE && default.memory.caches.iter().all(is_lasting))
+}
+
+/// Makes the default pool's idle pages as free to pass on as a trim would have. It waits only where
+/// that would, since a fence might not pass before the capture needs them.
+fn keep_idle_pages(locks: &Locks) -> Result<()> {
+    let (_relaxed, _capture_lock) = (locks.gpu.relaxed(), locks.budget.lock_captures());
+    if locks.budget.is_capturing() {
+        return Ok(());
     }
-    for &id in &default.memory.caches {
+    if may_use_idle_pages(&mut locks.table.lock()) {
+        barrier::synchronize(locks)?;
+    }
+    let table = &mut *locks.table.lock();
+    for &id in &table.pools[PoolId::DEFAULT].memory.caches {
         table.caches[id].forget_captures_of_idle_pages();
     }
     table.policy.start_over();
     table.graphs.may_take_idle_pages = true;
-    Ok(true)
+    Ok(())
+}
+
+/// Whether queued work may use some of the default pool's.
+fn may_use_idle_pages(table: &mut BlockTable) -> bool {
+    (table.pools[PoolId::DEFAULT].memory.caches.iter()).any(|&id| {
+        table.caches[id].read_frees();
+        (table.caches[id].idle_pages()).any(|page| !table.fences.is_over(page.last_use))
+    })
 }
 
 /// Releases some idle pages, and returns their bytes. In a capture it

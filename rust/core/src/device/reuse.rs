@@ -14,8 +14,8 @@ use crate::types::PoolId;
 /// When a cache's idle pages may leave it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Reuse {
-    /// To another cache, once a fence or a barrier has come after the last free in the page. Or else
-    /// as the next.
+    /// To another cache, once a fence, a barrier or a device sync has come after the last free in the
+    /// page. Or else as the next.
     AfterFence,
     /// Only by going back to the driver, after a wait for the whole device.
     AfterDeviceSync,

@@ -60,7 +60,7 @@ pub struct DeviceStats {
     pub small: Gauges,
     /// Of the others.
     pub large: Gauges,
-    /// Requests that were tried again after a trim.
+    /// Requests that were tried again after a barrier or a trim.
     pub retries: i64,
     /// Requests that failed for lack of memory.
     pub ooms: i64,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use pinhold_core::device::Registration;
 use pinhold_core::{Detail, Error, Hold, PoolId};
-use pinhold_cpu::DeviceCall;
+use pinhold_cpu::{DeviceBuffer, DeviceCall, Place};
 use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
 use crate::{ClientStream, NoHooks, Rig, queue, touch};
@@ -257,10 +257,15 @@ fn a_capture_takes_the_pages_that_were_kept_for_it_though_a_stream_is_busy() {
     let (small, mut graphs) = (rig.take(8), Vec::new());
     for size in [8, 8, 8, 200 * MIB] {
         let warm_up = rig.take(200 * MIB);
-        touch(&rig.stream, warm_up);
+        let read = DeviceBuffer::new(vec![1; 8]);
+        // SAFETY: the host can write simulated device memory.
+        unsafe { (warm_up as *mut u64).write(0) };
+        (rig.stream
+            .copy(Place::Device(read.clone()), Place::Host(warm_up), 8))
+        .unwrap();
         rig.free([warm_up]);
         let is_kept = heap.trim_for_capture().unwrap() == 0;
-        assert!(is_kept || size == 8);
+        assert!((is_kept || size == 8) && *read.bytes() == [0; 8]);
         touch(&rig.stream, small);
         graphs.push(PooledGraph::capture(heap, &copier, ID, || {
             rig.free([heap
@@ -270,4 +275,22 @@ fn a_capture_takes_the_pages_that_were_kept_for_it_though_a_stream_is_busy() {
     }
     let peak = heap.stats().all.reserved_bytes.peak as usize;
     assert!(peak <= 232 * MIB, "{peak}");
+}
+
+#[test]
+fn making_room_for_a_capture_waits_only_for_pages_that_have_come_free() {
+    let rig = Rig::new(8 << 30);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let [weights, spare] = [256 * MIB, 16 * MIB].map(|size| rig.take(size));
+    heap.trim_for_capture().unwrap();
+    let _graph = PooledGraph::capture(heap, &copier, ID, || ());
+    let syncs = || {
+        touch(&rig.stream, weights);
+        let before = rig.gpu.device_calls(DeviceCall::DeviceSync);
+        assert_eq!(heap.trim_for_capture().unwrap(), 0);
+        rig.gpu.device_calls(DeviceCall::DeviceSync) - before
+    };
+    assert_eq!(syncs(), 0);
+    rig.free([spare]);
+    assert_eq!([syncs(), syncs()], [1, 0]);
 }

@@ -209,6 +209,10 @@ impl<'a> Program<'a> {
     /// The graph's output outlives it, and is read and freed like any other tensor.
     fn replay_and_drop_a_graph(&mut self) {
         let (pool, origin, size) = (self.new_pool(), self.rng.usize(..ALLOCATING), self.size());
+        // As `torch.cuda.graph` does, and `capture_begin` does not.
+        if self.rng.bool() {
+            self.heap().trim_for_capture().unwrap();
+        }
         let (graph, output) = self.capture(pool, origin, size);
         if let Some((address, stamp)) = output {
             let replayer = self.rng.usize(..STREAMS);
