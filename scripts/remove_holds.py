@@ -37,6 +37,12 @@ REMOVALS = {
     "host, stream, in a cache": Removal(
         "drivers", "core/src/host/batch.rs", "it.is_complete(driver)", "true"
     ),
+    "host, stream, on a cached large block": Removal(
+        "allocator", "core/src/host/last_large.rs", "event.is_complete(table.driver())", "true"
+    ),
+    "host, stream, recorded with no lock": Removal(
+        "allocator", "core/src/host/streams.rs", "|stream| state.use_on(stream)", "|_| true"
+    ),
     "host, graph": Removal(
         "drivers", "core/src/host/streams.rs", "table.hold_for_capture(id, stream, capture);", ""
     ),
@@ -48,7 +54,7 @@ REMOVALS = {
     ),
     "host, peer": Removal("allocator", "core/src/host/exports.rs", "exporter.try_end(id)", "true"),
     "host, owner, in a cache": Removal(
-        "drivers", "core/src/host/thread_cache.rs", "block.state.set(OwnerState::Unused);", ""
+        "drivers", "core/src/host/thread_cache.rs", "block.state.set_unused();", ""
     ),
     "device, stream": Removal("drivers", DEVICE, " || !block.stream_uses.is_empty()", ""),
     "device, graph": ignoring("graphs", "drivers", DEVICE, "after.is_empty()"),
@@ -64,6 +70,9 @@ REMOVALS = {
     "device, a held free after a fence": Removal("device", DEVICE, "self.note_use(address);", ""),
     "device, barrier": Removal(
         "drivers", "core/src/device/barrier.rs", "driver.wait_event(other, done)", "Ok(())"
+    ),
+    "device, the sync before a capture": Removal(
+        "device", "core/src/device/barrier.rs", "locks.device_sync()", "Result::Ok(())"
     ),
     "device, a stitch's block": Removal("device", STITCHES, "self.blocks == 0 && ", ""),
     "device, a stitch's graph": Removal(

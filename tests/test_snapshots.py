@@ -88,6 +88,23 @@ def test_history_is_off_until_asked_for_and_keeps_the_latest(simulated, tmp_path
         pinhold.dump_snapshot(tmp_path / "no/file")
 
 
+def test_the_history_gives_each_host_block_its_pool(simulated, tmp_path):
+    pool = simulated.create_pool("kv")
+    pinhold.record_history()
+    try:
+        with pool.use():
+            kept = simulated.allocate(100)
+        simulated.allocate(200)
+        del kept
+        pinhold.dump_snapshot(tmp_path / "file")
+    finally:
+        pinhold.record_history(0)
+    traces = pickle.loads((tmp_path / "file").read_bytes())["device_traces"]
+    events = [(e["size"], e["pool_id"]) for trace in traces for e in trace]
+    assert sorted(events) == [(100, pool.id)] * 3 + [(200, (0, 0))] * 3
+    assert pool.id != (0, 0)
+
+
 @pytest.mark.parametrize(("text", "events"), [("", 0), ("on", 30), (" 1", 30), ("1_2", 12)])
 def test_the_variable_turns_the_history_on(text, events):
     code = """

@@ -107,21 +107,35 @@ pub fn note(allocator: &AllocatorInfo, action: Action, place: Place) {
     }
 }
 
-/// Notes a block that has no pool or stream of its own, if a history is kept.
+/// Notes a block that has no stream of its own, if a history is kept.
 #[inline]
-pub fn note_block(allocator: &AllocatorInfo, action: Action, address: usize, size: usize) {
+pub fn note_block(
+    allocator: &AllocatorInfo,
+    action: Action,
+    pool: PoolId,
+    address: usize,
+    size: usize,
+) {
     if is_on() {
-        let mut place = Place::default();
-        (place.address, place.size) = (address, size);
-        note(allocator, action, place);
+        let stream = 0;
+        note(
+            allocator,
+            action,
+            Place {
+                address,
+                size,
+                pool,
+                stream,
+            },
+        );
     }
 }
 
 /// Notes a block's allocation and the calling thread's stack. No lock may be held.
 #[inline]
-pub fn note_allocated(allocator: &AllocatorInfo, address: usize, size: usize) {
+pub fn note_allocated(allocator: &AllocatorInfo, pool: PoolId, address: usize, size: usize) {
     if is_on() {
-        note_block(allocator, Action::Allocate, address, size);
+        note_block(allocator, Action::Allocate, pool, address, size);
         add_stack(address);
     }
 }

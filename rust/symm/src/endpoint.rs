@@ -112,7 +112,7 @@ impl Endpoint {
         let span = allocate::take(heap, size)?;
         let id = heap.table().add_block(span, size, is_active);
         let address = span.start;
-        history::note_allocated(&heap.pool.allocator, address, size);
+        history::note_allocated(&heap.pool.allocator, heap.pool.id, address, size);
         Ok(Buffer {
             reference: Reference::new(self, id),
             place: Place { address, size },

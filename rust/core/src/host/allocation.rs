@@ -162,7 +162,13 @@ fn note_free(block: &Block) {
     if !record.is_in_place() {
         record.size_in_history = Some(block.size);
         let allocator = &block.heap.settings.pool.allocator;
-        history::note_block(allocator, Action::Free, block.address, block.size);
+        history::note_block(
+            allocator,
+            Action::Free,
+            record.pool(),
+            block.address,
+            block.size,
+        );
     }
 }
 

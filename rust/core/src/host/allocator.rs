@@ -89,8 +89,8 @@ impl HostAllocator {
         size: usize,
         interrupt: Interrupt<'_>,
     ) -> Result<Allocation> {
-        let block = routing::allocate(heap, size, interrupt)?;
-        history::note_allocated(&self.info, block.address, size);
+        let (block, pool) = routing::allocate(heap, size, interrupt)?;
+        history::note_allocated(&self.info, pool, block.address, size);
         Ok(Allocation::new(block))
     }
 

@@ -144,7 +144,7 @@ impl BlockTable {
     pub fn add_owned(&mut self, span: SegmentSpan, size: usize) -> Taken {
         let spare = self.spare_state.take_if(|it| Arc::strong_count(it) == 1);
         let state = spare.unwrap_or_default();
-        state.set(OwnerState::Unused);
+        state.set_unused();
         let id = self.records.insert(Record {
             span,
             state: state.clone(),
@@ -182,20 +182,19 @@ impl BlockTable {
         if !record.holds.is_owned() {
             return record;
         }
-        if let OwnerState::UsedOn(stream) = record.state.get() {
+        if let OwnerState::UsedOn(stream) = record.state.enter_table() {
             record.stream_uses.push(StreamUse {
                 stream,
                 lasting: true,
                 has_event: false,
             });
         }
-        record.state.set(OwnerState::InTable);
         record
     }
 
     /// Ends the hold of a block's last owner.
     pub fn free(&mut self, id: BlockId, size: usize) {
-        self.records[id].state.set(OwnerState::Unowned);
+        self.records[id].state.set_unowned();
         self.usage.requested -= size as i64;
         self.change_and_count(id, |holds| holds.owners = 0);
     }
@@ -234,7 +233,13 @@ impl BlockTable {
             false => self.by_address.remove(span.start),
         }
         if let Some(size) = record.size_in_history {
-            history::note_block(&self.allocator, Action::Reuse, span.start, size);
+            history::note_block(
+                &self.allocator,
+                Action::Reuse,
+                record.pool(),
+                span.start,
+                size,
+            );
         }
         self.spare_state = Some(record.state);
         Some(span.len)
@@ -291,7 +296,7 @@ impl BlockTable {
     /// The block that a user owns at `address`. It stays in the table while that is locked.
     pub fn owned_at(&self, address: usize) -> Option<BlockId> {
         let id = self.block_at(address)?;
-        // A record that races with a free to a cache overwrites the state, so that is not enough.
+        // A hold that races with a free to a cache overwrites the state, so that is not enough.
         let Record { holds, state, .. } = &self.records[id];
         (holds.is_owned() && state.get() != OwnerState::Unowned).then_some(id)
     }

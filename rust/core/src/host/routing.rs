@@ -17,14 +17,19 @@ use crate::{Detail, Error, Hold, PoolId, Result, Shortage};
 /// A block, with the table still locked so that the block can be given its origin.
 type Served<'a> = (Block, Table<'a>);
 
-pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
+/// A block, and the pool that it is in.
+pub(super) fn allocate(
+    heap: &Arc<Heap>,
+    size: usize,
+    interrupt: Interrupt<'_>,
+) -> Result<(Block, PoolId)> {
     let locate = heap.settings.locate.get();
     let site = locate.and_then(|(locate, _)| locate()).map(Arc::from);
     let (pool, capture) = route(heap, size);
     let (mut block, mut table) = match &pool {
         Some(pool) => allocate_in(heap, pool, size, interrupt)?,
         None => match slow_path::allocate(heap, size, interrupt)? {
-            block if locate.is_none() => return Ok(block),
+            block if locate.is_none() => return Ok((block, PoolId::DEFAULT)),
             block => (block, heap.table.lock()),
         },
     };
@@ -34,7 +39,7 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
         table.hold_for_graph(block.id, capture.graph);
         block.capture = Some(Box::new(capture));
     }
-    Ok(block)
+    Ok((block, pool))
 }
 
 /// The innermost pool. A capture's graph holds the block even where a named pool wins.

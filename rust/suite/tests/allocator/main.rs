@@ -14,6 +14,7 @@ mod release;
 mod reuse;
 mod sharing;
 mod shortage;
+mod thread_caches;
 
 use std::sync::Arc;
 

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use pinhold_core::PoolId;
 use pinhold_core::driver::{Capture, Stream};
 use pinhold_core::history::{self, Action};
 use pinhold_core::parts::{
@@ -231,7 +232,13 @@ impl BlockTable {
             }
             _ => match self.entries.remove(id).map(|entry| entry.kind) {
                 Some(Kind::Block(Block { span, size, .. })) => {
-                    history::note_block(&self.allocator, Action::Reuse, span.start, size);
+                    history::note_block(
+                        &self.allocator,
+                        Action::Reuse,
+                        PoolId::DEFAULT,
+                        span.start,
+                        size,
+                    );
                     self.segments.give(span);
                 }
                 Some(Kind::Membership(membership, registered)) => {
@@ -320,7 +327,13 @@ impl BlockTable {
         }
         match &entry.kind {
             Kind::Block(block) => {
-                history::note_block(&self.allocator, Action::Free, block.span.start, block.size);
+                history::note_block(
+                    &self.allocator,
+                    Action::Free,
+                    PoolId::DEFAULT,
+                    block.span.start,
+                    block.size,
+                );
                 self.dropped.1 += block.span.len;
                 self.active -= usize::from(block.is_active);
                 self.by_address.remove(block.span.start);
