@@ -37,12 +37,6 @@ REMOVALS = {
     "host, stream, in a cache": Removal(
         "drivers", "core/src/host/batch.rs", "it.is_complete(driver)", "true"
     ),
-    "host, stream, on a cached large block": Removal(
-        "allocator", "core/src/host/last_large.rs", "event.is_complete(table.driver())", "true"
-    ),
-    "host, stream, recorded with no lock": Removal(
-        "allocator", "core/src/host/streams.rs", "|stream| state.use_on(stream)", "|_| true"
-    ),
     "host, graph": Removal(
         "drivers", "core/src/host/streams.rs", "table.hold_for_capture(id, stream, capture);", ""
     ),
@@ -54,7 +48,7 @@ REMOVALS = {
     ),
     "host, peer": Removal("allocator", "core/src/host/exports.rs", "exporter.try_end(id)", "true"),
     "host, owner, in a cache": Removal(
-        "drivers", "core/src/host/thread_cache.rs", "block.state.set_unused();", ""
+        "drivers", "core/src/host/thread_cache.rs", "block.state.set(OwnerState::Unused);", ""
     ),
     "device, stream": Removal("drivers", DEVICE, " || !block.stream_uses.is_empty()", ""),
     "device, graph": ignoring("graphs", "drivers", DEVICE, "after.is_empty()"),

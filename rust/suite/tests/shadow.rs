@@ -32,9 +32,7 @@ fn step() -> impl Strategy<Value = Step> {
         Just(128 * KIB),
         Just(128 * KIB),
         0..200 * KIB,
-        0..3 * MIB,
-        Just(MIB),
-        Just(MIB)
+        0..3 * MIB
     ];
     let covers = prop_oneof![
         Just(Covers::Queued),

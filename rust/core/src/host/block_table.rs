@@ -144,7 +144,7 @@ impl BlockTable {
     pub fn add_owned(&mut self, span: SegmentSpan, size: usize) -> Taken {
         let spare = self.spare_state.take_if(|it| Arc::strong_count(it) == 1);
         let state = spare.unwrap_or_default();
-        state.set_unused();
+        state.set(OwnerState::Unused);
         let id = self.records.insert(Record {
             span,
             state: state.clone(),
@@ -182,19 +182,20 @@ impl BlockTable {
         if !record.holds.is_owned() {
             return record;
         }
-        if let OwnerState::UsedOn(stream) = record.state.enter_table() {
+        if let OwnerState::UsedOn(stream) = record.state.get() {
             record.stream_uses.push(StreamUse {
                 stream,
                 lasting: true,
                 has_event: false,
             });
         }
+        record.state.set(OwnerState::InTable);
         record
     }
 
     /// Ends the hold of a block's last owner.
     pub fn free(&mut self, id: BlockId, size: usize) {
-        self.records[id].state.set_unowned();
+        self.records[id].state.set(OwnerState::Unowned);
         self.usage.requested -= size as i64;
         self.change_and_count(id, |holds| holds.owners = 0);
     }
@@ -296,7 +297,7 @@ impl BlockTable {
     /// The block that a user owns at `address`. It stays in the table while that is locked.
     pub fn owned_at(&self, address: usize) -> Option<BlockId> {
         let id = self.block_at(address)?;
-        // A hold that races with a free to a cache overwrites the state, so that is not enough.
+        // A record that races with a free to a cache overwrites the state, so that is not enough.
         let Record { holds, state, .. } = &self.records[id];
         (holds.is_owned() && state.get() != OwnerState::Unowned).then_some(id)
     }

@@ -1,7 +1,6 @@
 //! One process's state of an allocator: its locks, and the fast path through this thread's cache.
 
 use std::cell::RefCell;
-use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -11,12 +10,12 @@ use pinhold_os::{Owner, PageFile, Process};
 use super::block;
 use super::block_table::{BlockTable, Taken};
 use super::exports::Exports;
-use super::owner_state::{OwnerState, SharedState};
+use super::owner_state::OwnerState;
 use super::report;
 use super::settings::Settings;
 use super::thread_cache::{ThreadCache, ThreadCaches};
 use crate::arena::{SMALL, capacity_for};
-use crate::driver::{Driver, DriverResult, Event, Stream};
+use crate::driver::{Driver, DriverResult};
 use crate::error::{Error, Shortage};
 use crate::holds::{HoldTracker, StreamEvent, TableLock};
 use crate::pools::Captures;
@@ -110,30 +109,23 @@ impl Heap {
         with_cache(self, |cache| cache.pop(size))?
     }
 
-    /// The same for a `size` that is not small.
-    #[inline]
-    pub fn pop_large(self: &Arc<Self>, size: usize) -> Option<Block> {
-        let popped = with_cache(&**self, |cache| cache.pop_large(size, &self.table));
-        if popped.is_none() {
-            self.start_cache();
-        }
-        popped?
-    }
-
     #[inline]
     fn is_cacheable(block: &Block) -> bool {
-        match block.state.get() {
-            OwnerState::InTable => false,
-            // Under a green context the handle means a second stream, which one event would miss.
-            OwnerState::UsedOn(stream) => block.heap.driver.in_current_context(stream) == stream,
-            _ => true,
-        }
+        block.capacity <= SMALL
+            && match block.state.get() {
+                OwnerState::InTable => false,
+                // Under a green context the handle means a second stream, which a batch would miss.
+                OwnerState::UsedOn(stream) => {
+                    block.heap.driver.in_current_context(stream) == stream
+                }
+                _ => true,
+            }
     }
 
-    /// Puts a freed small block in this thread's cache, or hands it back.
+    /// Puts a freed block in this thread's cache, or hands it back.
     #[inline]
     pub fn push_cached(block: Block) -> Result<(), Block> {
-        if block.capacity > SMALL || !Self::is_cacheable(&block) {
+        if !Self::is_cacheable(&block) {
             return Err(block);
         }
         let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
@@ -141,91 +133,36 @@ impl Heap {
         left.map_or(Ok(()), Err)
     }
 
-    /// The same for any block, after starting this thread's cache or emptying a full one. Emptying all
-    /// of it drops sizes that are no longer in use, and takes the table's lock once for many frees.
+    /// The same, after starting this thread's cache or emptying a full one. Emptying all of it drops
+    /// sizes that are no longer in use, and takes the table's lock once for many frees.
     pub fn push_cached_with_room(block: Block) -> Result<(), Block> {
         if !Self::is_cacheable(&block) {
             return Err(block);
         }
-        if block.capacity > SMALL {
-            return Self::push_large(block);
-        }
         let heap = &block.heap;
         if with_cache(&**heap, |cache| cache.flush(&mut heap.table.lock())).is_none() {
-            heap.start_cache();
+            let _ = LOCAL.try_with(|locals| {
+                let mut locals = locals.borrow_mut();
+                locals.retain(|local| local.heap.strong_count() > 0);
+                locals.push(Local {
+                    heap: Arc::downgrade(heap),
+                    process: heap.process,
+                    cache: heap.caches.add(),
+                });
+            });
         }
         Self::push_cached(block)
-    }
-
-    fn push_large(block: Block) -> Result<(), Block> {
-        let (heap, capacity) = (&*block.heap, block.capacity);
-        // Under an idle ceiling, a block that is reused for ever would keep a segment that is closed.
-        if heap.settings.max_idle() < usize::MAX
-            || with_cache(heap, |cache| cache.has_room_for_large(capacity)) != Some(true)
-        {
-            return Err(block);
-        }
-        let mut event = None;
-        if let OwnerState::UsedOn(stream) = block.state.get() {
-            let spare = with_cache(heap, |cache| cache.large.take_spare(stream)).flatten();
-            event = heap.record_event(stream, spare.and_then(|spare| spare.event));
-            if event.is_none() {
-                return Err(block);
-            }
-        }
-        let (heap, mut left) = (Arc::as_ptr(&block.heap), Some((block, event)));
-        with_cache(heap, |cache| cache.push_large(&mut left));
-        left.map_or(Ok(()), |(block, event)| {
-            block.heap.discard(event);
-            Err(block)
-        })
-    }
-
-    #[cold]
-    fn start_cache(self: &Arc<Self>) {
-        let _ = LOCAL.try_with(|locals| {
-            let mut locals = locals.borrow_mut();
-            locals.retain(|local| local.heap.strong_count() > 0);
-            locals.push(Local {
-                heap: Arc::downgrade(self),
-                process: self.process,
-                cache: self.caches.add(),
-            });
-        });
-    }
-
-    /// Runs `f` on the state of a block that this thread has recorded by `address` before.
-    #[inline]
-    pub fn with_recorded<T>(&self, address: usize, f: impl FnOnce(&SharedState) -> T) -> Option<T> {
-        with_cache(self, |cache| cache.recorded.get(address).map(f))?
-    }
-
-    /// Notes a block for [`with_recorded`](Self::with_recorded), if this thread's cache may serve it again.
-    pub fn note_recorded(&self, address: usize, bytes: Range<usize>, state: Arc<SharedState>) {
-        with_cache(self, |cache| {
-            if bytes.len() <= SMALL || cache.large.is_repeated(bytes.len()) {
-                cache.recorded.insert(address, (bytes, state));
-            }
-        });
-    }
-
-    /// An event for a cache's blocks. `None` if the stream cannot take one now. No lock may be held.
-    fn record_event(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
-        let spare = spare.or_else(|| self.table.lock().holders.streams.spare_event(stream));
-        Some(StreamEvent::record(&*self.driver, stream, spare)).filter(|it| it.event.is_some())
-    }
-
-    /// Pools an event that a cache did not take.
-    fn discard(&self, event: Option<StreamEvent>) {
-        (event.into_iter()).for_each(|unused| self.table.lock().holders.streams.discard(unused));
     }
 
     /// Records an event for a full batch of this thread's, and polls those that have one.
     pub fn process_batches(&self) {
         if let Some(stream) = with_cache(self, ThreadCache::wants_event).flatten() {
-            let mut event = self.record_event(stream, None);
+            let spare = self.table.lock().holders.streams.spare_event(stream);
+            let event = StreamEvent::record(&*self.driver, stream, spare);
+            let mut event = Some(event).filter(|recorded| recorded.event.is_some());
             with_cache(self, |cache| cache.set_event(&mut event));
-            self.discard(event);
+            (event.into_iter())
+                .for_each(|unused| self.table.lock().holders.streams.discard(unused));
         }
         with_cache(self, |cache| cache.poll_batches(&self.table));
     }

@@ -33,8 +33,6 @@ fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
         if let Some(block) = heap.pop_cached(size) {
             return Ok(block);
         }
-    } else if let Some(block) = heap.pop_large(size) {
-        return Ok(block);
     }
     let (capacity, mut table) = (capacity_for(size), heap.processed());
     let narrow_only = growth::needs_narrow_segment(heap, &table, capacity);

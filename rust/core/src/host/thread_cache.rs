@@ -1,4 +1,4 @@
-//! Each thread's cache of freed blocks: small ones, and the [`LastLarge`].
+//! Each thread's cache of small freed blocks.
 //!
 //! A cache is behind a lock that is biased to its thread. So a hit costs no atomic instruction,
 //! and limit, trim and stats still see every byte.
@@ -11,9 +11,7 @@ use pinhold_os::{Owner, Visitor};
 use super::batch::Batch;
 use super::block::Block;
 use super::block_table::BlockTable;
-use super::last_large::{Freed, LastLarge};
 use super::owner_state::OwnerState;
-use super::recorded_blocks::RecordedBlocks;
 use super::usage::Usage;
 use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
 use crate::driver::Stream;
@@ -41,9 +39,6 @@ pub(super) struct ThreadCache<H> {
     /// Blocks that nothing holds.
     lists: [Option<Box<Block<H>>>; CLASSES],
     batches: Vec<Batch<H>>,
-    /// It is not counted in `bytes`.
-    pub large: LastLarge<H>,
-    pub recorded: RecordedBlocks,
 }
 
 impl<H> ThreadCache<H> {
@@ -53,51 +48,11 @@ impl<H> ThreadCache<H> {
         let list = &mut self.lists[class_of(capacity_for(size))];
         let mut block = list.take()?;
         *list = block.next.take();
-        self.bytes -= block.capacity;
-        Some(self.reuse(block, size))
-    }
-
-    /// A block for a `size` that is not small. One that will not do goes back to the table.
-    pub fn pop_large(
-        &mut self,
-        size: usize,
-        table: &TableLock<BlockTable>,
-    ) -> Option<Box<Block<H>>> {
-        let Some((block, had_event)) = self.large.take(capacity_for(size), table) else {
-            if !self.large.is_empty() {
-                self.large.hand_over(&mut table.lock());
-            }
-            return None;
-        };
-        if had_event {
-            self.usage.reusable(block.capacity);
-        }
-        Some(self.reuse(block, size))
-    }
-
-    #[inline(always)]
-    fn reuse(&mut self, mut block: Box<Block<H>>, size: usize) -> Box<Block<H>> {
         block.size = size;
-        block.state.set_unused();
+        block.state.set(OwnerState::Unused);
+        self.bytes -= block.capacity;
         self.usage.allocated(size, block.capacity);
-        block
-    }
-
-    pub fn has_room_for_large(&self, capacity: usize) -> bool {
-        self.max_bytes > 0 && self.large.has_room_for(capacity)
-    }
-
-    /// Takes a freed large block, if there is room for it.
-    pub fn push_large(&mut self, freed: &mut Option<Freed<H>>) {
-        if let Some((block, event)) = freed.take_if(|(it, _)| self.has_room_for_large(it.capacity))
-        {
-            block.state.set_unowned();
-            self.usage.requested -= block.size as i64;
-            if event.is_none() {
-                self.usage.reusable(block.capacity);
-            }
-            self.large.keep((block, event));
-        }
+        Some(block)
     }
 
     /// Takes a freed block, if there is room for it.
@@ -105,7 +60,7 @@ impl<H> ThreadCache<H> {
     pub fn push(&mut self, block: &mut Option<Box<Block<H>>>) {
         if let Some(block) = block.take_if(|block| self.bytes + block.capacity <= self.max_bytes) {
             let state = block.state.get();
-            block.state.set_unowned();
+            block.state.set(OwnerState::Unowned);
             self.bytes += block.capacity;
             self.usage.requested -= block.size as i64;
             match state {
@@ -160,13 +115,6 @@ impl<H> ThreadCache<H> {
 
     /// Tells the table of everything but the blocks that nothing holds.
     pub fn report(&mut self, table: &mut BlockTable) {
-        self.report_small(table);
-        if self.large.waits_for_an_event() {
-            self.large.hand_over(table);
-        }
-    }
-
-    fn report_small(&mut self, table: &mut BlockTable) {
         table.usage.append(std::mem::take(&mut self.usage));
         for batch in self.batches.drain(..) {
             self.bytes -= batch.hand_over(table);
@@ -175,8 +123,7 @@ impl<H> ThreadCache<H> {
 
     /// Gives every block back.
     pub fn flush(&mut self, table: &mut BlockTable) {
-        self.report_small(table);
-        self.large.flush(table);
+        self.report(table);
         for list in &mut self.lists {
             while let Some(mut block) = list.take() {
                 *list = block.next.take();
@@ -216,8 +163,6 @@ impl<H: Send + Sync> ThreadCaches<H> {
             usage: Usage::default(),
             lists: [const { None }; CLASSES],
             batches: Vec::new(),
-            large: LastLarge::new(),
-            recorded: RecordedBlocks::default(),
         });
         list.all.push(cache.visitor());
         cache

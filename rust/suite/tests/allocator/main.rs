@@ -14,7 +14,6 @@ mod release;
 mod reuse;
 mod sharing;
 mod shortage;
-mod thread_caches;
 
 use std::sync::Arc;
 
