@@ -51,7 +51,9 @@ REMOVALS = {
         "drivers", "core/src/host/thread_cache.rs", "block.state.set(OwnerState::Unused);", ""
     ),
     "device, stream": Removal("drivers", DEVICE, " || !block.stream_uses.is_empty()", ""),
-    "device, graph": ignoring("graphs", "drivers", DEVICE, "after.is_empty()"),
+    "device, graph": Removal(
+        "drivers", DEVICE, "self.hold_for_capture(address, stream, capture);", ""
+    ),
     "device, graph, on its pool": Removal(
         "drivers", "core/src/pools/table.rs", "self.holders().graphs.add_pool(graph, pool)", "false"
     ),

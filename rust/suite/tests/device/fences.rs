@@ -150,9 +150,16 @@ fn a_stitch_that_a_block_or_a_graph_has_is_not_evicted() {
     let [live, input] = [(); 2].map(|()| rig.stitched_block());
     let copier = CpuCopier::on(&rig.gpu);
     let _graph = PooledGraph::capture(rig.heap(), &copier, PoolId(1, 0), || ());
+    for block in [live, input] {
+        // SAFETY: the host can write simulated device memory.
+        unsafe { (block as *mut u8).write(7) };
+    }
     rig.free([input]);
     keep_stitching(&rig, CACHED + 500, 0);
-    assert!(rig.gpu.can_access(0, live) && rig.gpu.can_access(0, input));
+    for block in [live, input] {
+        // SAFETY: it is mapped, though perhaps for a later stitch.
+        assert!(rig.gpu.can_access(0, block) && unsafe { (block as *const u8).read() } == 7);
+    }
     assert!(rig.gpu.device_calls(DeviceCall::Unmap) > 0);
 }
 

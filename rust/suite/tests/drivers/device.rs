@@ -214,6 +214,7 @@ pub fn a_barrier_orders_a_page_and_a_recorded_block_behind_a_stalled_stream<C: C
         assert_eq!(rig.heap().allocate(SIZE, queue(taker)).unwrap(), block);
         rig.fill(writer, block, 9);
         assert_eq!(rig.heap().stats().syncs, 0);
+        writer.finish(1);
         assert!(rig.delivers(reader, 7));
         rig.read(writer, block);
         assert!(rig.delivers(writer, 9));
