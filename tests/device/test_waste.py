@@ -112,7 +112,7 @@ def test_graphs_of_rising_size_that_keep_their_outputs_waste_little():
 @pytest.mark.parametrize("seed", range(8))
 def test_a_program_that_captures_for_each_new_set_of_addresses_soon_stops(seed):
     rng, pool, graphs = random.Random(seed), torch.cuda.graph_pool_handle(), {}
-    size = rng.randrange(MIB, 16 * MIB)
+    size, _unrelated = rng.randrange(MIB, 16 * MIB), torch.cuda.MemPool() if seed % 2 else None
     for _ in range(20):
         inputs = []
         for _layer in range(4):

@@ -60,15 +60,20 @@ def patch_graph_entry(device_bridge: ctypes.CDLL) -> None:
     import torch
 
     set_entering, enter = device_bridge.pinhold_set_entering_graph, torch.cuda.graph.__enter__
-    set_entering.argtypes, set_entering.restype = [ctypes.c_bool], None
+    set_entering.argtypes = [ctypes.c_bool, ctypes.c_uint64, ctypes.c_uint64]
+    set_entering.restype = None
 
     @functools.wraps(enter)
     def enter_graph(self: Any) -> None:
-        set_entering(True)
+        match [getattr(pool, "id", pool) for pool in self.pool]:
+            case [(int(first), int(second))]:
+                set_entering(True, first, second)
+            case _:
+                set_entering(True, 0, 0)
         try:
             return enter(self)
         finally:
-            set_entering(False)
+            set_entering(False, 0, 0)
 
     torch.cuda.graph.__enter__ = enter_graph  # type: ignore[method-assign]
 

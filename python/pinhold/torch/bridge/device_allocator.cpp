@@ -28,8 +28,8 @@ size_t list_streams(int device, StreamHandles* handles) noexcept {
   return streams.size() + 1;
 }
 
-// Whether this thread is in `torch.cuda.graph.__enter__`.
-thread_local bool is_entering_graph = false;
+// The graph's pool, while this thread is in `torch.cuda.graph.__enter__`. It is zero for a new one.
+thread_local std::optional<MempoolId_t> entering_graph;
 
 class DeviceBridge final : public ReportingAllocator {
  public:
@@ -153,7 +153,9 @@ class DeviceBridge final : public ReportingAllocator {
 
   // A MemPool's destructor names its pool, and an exception there would end the process.
   void emptyCache(MempoolId_t pool) override {
-    const Status status = table.empty_cache(table.all, id_of(pool), is_entering_graph);
+    const bool is_for_a_capture = entering_graph && pool == MempoolId_t{0, 0};
+    const Status status = table.empty_cache(
+        table.all, id_of(is_for_a_capture ? *entering_graph : pool), is_for_a_capture);
     check(pool == MempoolId_t{0, 0} ? status : Status::Ok);
   }
 
@@ -281,8 +283,8 @@ PINHOLD_EXPORT void pinhold_include_stream(c10::StreamId id, int device) noexcep
   });
 }
 
-PINHOLD_EXPORT void pinhold_set_entering_graph(bool value) noexcept {
-  pinhold::is_entering_graph = value;
+PINHOLD_EXPORT void pinhold_set_entering_graph(bool is_on, uint64_t first, uint64_t second) noexcept {
+  pinhold::entering_graph = is_on ? std::optional(c10::MempoolId_t{first, second}) : std::nullopt;
 }
 
 // Returns null, or why torch was left as it was.

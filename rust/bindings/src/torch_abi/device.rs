@@ -207,11 +207,11 @@ table! {
         found.map(|found| (*device, *out) = found).is_some()
     }
 
-    /// The default pool's id stands for every pool.
+    /// The default pool's id stands for every pool. For a capture, `pool` is the graph's.
     fn empty_cache(all: &DeviceAllocator, pool: PoolId, is_for_a_capture: bool) {
         for heap in all.heaps() {
             match pool {
-                PoolId::DEFAULT if is_for_a_capture => heap.trim_for_capture()?,
+                _ if is_for_a_capture => heap.trim_for_capture(pool)?,
                 PoolId::DEFAULT => heap.trim()?,
                 _ => heap.trim_where(|other| other == pool)?,
             };

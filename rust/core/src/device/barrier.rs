@@ -46,7 +46,11 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     if let Some(earlier) = queued.and_then(|event| table.fences.barrier.replace(event)) {
         driver.destroy_event(earlier);
     }
-    end(&mut table, caches, is_ordered);
+    end(
+        &mut table,
+        caches,
+        is_ordered.then_some(LastUse::BeforeBarrier),
+    );
     for (stream, blocks) in held {
         match is_ordered {
             true => (blocks.iter()).for_each(|&at| table.update(at, |holds| holds.streams -= 1)),
@@ -67,7 +71,8 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
 pub(super) fn synchronize(locks: &Locks) -> Result<()> {
     let caches = begin(&mut locks.table.lock());
     let synced = locks.device_sync();
-    end(&mut locks.table.lock(), caches, synced.is_ok());
+    let outcome = synced.is_ok().then_some(LastUse::BeforeDeviceSync);
+    end(&mut locks.table.lock(), caches, outcome);
     synced
 }
 
@@ -80,11 +85,9 @@ fn begin(table: &mut BlockTable) -> Vec<CacheId> {
     caches
 }
 
-fn end(table: &mut BlockTable, caches: Vec<CacheId>, is_ordered: bool) {
-    let last_use = match is_ordered {
-        true => LastUse::BeforeBarrier,
-        false => LastUse::Unknown,
-    };
+/// `None` if it has failed.
+fn end(table: &mut BlockTable, caches: Vec<CacheId>, outcome: Option<LastUse>) {
+    let last_use = outcome.unwrap_or(LastUse::Unknown);
     for id in caches {
         (table.caches.get_mut(id).into_iter()).for_each(|cache| cache.end_barrier(last_use));
     }

@@ -66,10 +66,11 @@ pub(super) struct CacheKey {
 pub(super) enum LastUse {
     Unknown,
     Before(Fence),
-    /// A barrier that is being queued.
+    /// A barrier or a device sync that is under way.
     BeforeNextBarrier,
-    /// A barrier, or a device sync in its place.
     BeforeBarrier,
+    /// Unlike a barrier, it covers external streams.
+    BeforeDeviceSync,
 }
 
 pub(super) struct Page {

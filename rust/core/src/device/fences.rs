@@ -132,6 +132,7 @@ impl DeviceFences {
             LastUse::Unknown | LastUse::BeforeNextBarrier => false,
             LastUse::Before(fence) => self.all.has_passed(fence),
             LastUse::BeforeBarrier => !self.all.has_external_streams(),
+            LastUse::BeforeDeviceSync => true,
         }
     }
 

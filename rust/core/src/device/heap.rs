@@ -155,9 +155,9 @@ impl Heap {
         release::trim(&self.locks, || ())
     }
 
-    /// [`trim`](Self::trim) just before a capture, which may leave the default pool as it is.
-    pub fn trim_for_capture(&self) -> Result<usize> {
-        release::trim_for_capture(&self.locks)
+    /// [`trim`](Self::trim) just before a capture to `pool`, which may leave the default pool as it is.
+    pub fn trim_for_capture(&self, pool: PoolId) -> Result<usize> {
+        release::trim_for_capture(&self.locks, pool)
     }
 
     /// [`trim`](Self::trim), for the `wanted` pools alone.

@@ -34,8 +34,8 @@ pub(super) fn trim(locks: &Locks, before_external_frees: impl FnOnce()) -> Resul
 /// The trim with which torch makes room for a capture. Each trim moves the program's later tensors,
 /// for which `torch.compile` then captures again. So a default pool that would only grow back keeps
 /// its pages while the device has plenty, and the graph's pool takes those that it needs.
-pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
-    if !should_keep_idle_pages(locks)? {
+pub(super) fn trim_for_capture(locks: &Locks, graph_pool: PoolId) -> Result<usize> {
+    if !should_keep_idle_pages(locks, graph_pool)? {
         return trim(locks, || ());
     }
     keep_idle_pages(locks)?;
@@ -46,11 +46,11 @@ pub(super) fn trim_for_capture(locks: &Locks) -> Result<usize> {
     )
 }
 
-fn should_keep_idle_pages(locks: &Locks) -> Result<bool> {
+fn should_keep_idle_pages(locks: &Locks, graph_pool: PoolId) -> Result<bool> {
     let (_relaxed, table) = (locks.gpu.relaxed(), &mut *locks.polled());
-    // No page passes to a pool of segments, or at all beside an external stream.
-    let can_pass_on = !table.fences.all.has_external_streams()
-        && (table.pools.iter()).all(|pool| pool.memory.layout == Layout::Pages);
+    // No page passes to a pool of segments.
+    let can_pass_on =
+        (table.pools.get(graph_pool)).is_none_or(|pool| pool.memory.layout == Layout::Pages);
     if !(table.graphs.are_any() && table.policy.has_repeated_its_peak() && can_pass_on) {
         return Ok(false);
     }

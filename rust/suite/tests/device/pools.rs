@@ -254,17 +254,17 @@ fn a_capture_takes_the_pages_that_were_kept_for_it_though_a_stream_is_busy() {
     let rig = Rig::new(8 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
     let (stream, lasting) = (copier.stream(), true);
+    // No fence or barrier covers it.
+    let (external, _) = rig.external_stream();
     let (small, mut graphs) = (rig.take(8), Vec::new());
     for size in [8, 8, 8, 200 * MIB] {
         let warm_up = rig.take(200 * MIB);
         let read = DeviceBuffer::new(vec![1; 8]);
         // SAFETY: the host can write simulated device memory.
         unsafe { (warm_up as *mut u64).write(0) };
-        (rig.stream
-            .copy(Place::Device(read.clone()), Place::Host(warm_up), 8))
-        .unwrap();
+        (external.copy(Place::Device(read.clone()), Place::Host(warm_up), 8)).unwrap();
         rig.free([warm_up]);
-        let is_kept = heap.trim_for_capture().unwrap() == 0;
+        let is_kept = heap.trim_for_capture(ID).unwrap() == 0;
         assert!((is_kept || size == 8) && *read.bytes() == [0; 8]);
         touch(&rig.stream, small);
         graphs.push(PooledGraph::capture(heap, &copier, ID, || {
@@ -282,12 +282,12 @@ fn making_room_for_a_capture_waits_only_for_pages_that_have_come_free() {
     let rig = Rig::new(8 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
     let [weights, spare] = [256 * MIB, 16 * MIB].map(|size| rig.take(size));
-    heap.trim_for_capture().unwrap();
+    heap.trim_for_capture(ID).unwrap();
     let _graph = PooledGraph::capture(heap, &copier, ID, || ());
     let syncs = || {
         touch(&rig.stream, weights);
         let before = rig.gpu.device_calls(DeviceCall::DeviceSync);
-        assert_eq!(heap.trim_for_capture().unwrap(), 0);
+        assert_eq!(heap.trim_for_capture(ID).unwrap(), 0);
         rig.gpu.device_calls(DeviceCall::DeviceSync) - before
     };
     assert_eq!(syncs(), 0);

@@ -211,7 +211,7 @@ impl<'a> Program<'a> {
         let (pool, origin, size) = (self.new_pool(), self.rng.usize(..ALLOCATING), self.size());
         // As `torch.cuda.graph` does, and `capture_begin` does not.
         if self.rng.bool() {
-            self.heap().trim_for_capture().unwrap();
+            self.heap().trim_for_capture(pool).unwrap();
         }
         let (graph, output) = self.capture(pool, origin, size);
         if let Some((address, stamp)) = output {
