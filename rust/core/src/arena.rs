@@ -225,8 +225,11 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// Takes `parts`, which do not overlap, in time that grows with the number of ranges. False,
     /// with nothing taken, unless all are free.
     #[must_use]
-    pub fn cut(&mut self, parts: &[Span<S>]) -> bool {
-        let mut parts = parts.to_vec();
+    pub fn cut(&mut self, parts: impl IntoIterator<Item = Span<S>>) -> bool {
+        let mut parts = Vec::from_iter(parts);
+        if parts.is_empty() {
+            return true;
+        }
         parts.sort_unstable_by_key(|part| part.start);
         let within = |range: Span<S>| {
             let from = parts.partition_point(|part| part.start < range.start);
@@ -455,8 +458,8 @@ mod tests {
         let mut arena = Arena::<_>::default();
         arena.give(pages(0, 8));
         arena.give(pages(10, 12));
-        assert!(!arena.cut(&[pages(0, 1), pages(7, 9)]));
-        assert!(arena.cut(&[pages(10, 12), pages(4, 5), pages(0, 1), pages(5, 6)]));
+        assert!(!arena.cut([pages(0, 1), pages(7, 9)]));
+        assert!(arena.cut([pages(10, 12), pages(4, 5), pages(0, 1), pages(5, 6)]));
         let mut ranges: Vec<_> = arena.ranges().collect();
         ranges.sort_by_key(|range| range.start);
         assert_eq!(ranges, [pages(1, 4), pages(6, 8)]);

@@ -10,8 +10,8 @@ mod soak;
 use std::sync::Arc;
 
 use pinhold_core::Allocation;
-use pinhold_core::driver::DeviceDriver;
-use pinhold_core::driver::StreamRef;
+use pinhold_core::device::ClientStream;
+use pinhold_core::driver::{DeviceDriver, StreamRef};
 
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};
 pub use crate::cpu::CpuCopier;
@@ -63,6 +63,14 @@ pub trait Copier: Sized {
     fn spoil(&self);
     /// Queues a replay.
     fn replay(&self, graph: &Self::Graph);
+
+    /// The stream, as torch names one of its own to a device allocator.
+    fn client_stream(&self) -> ClientStream {
+        ClientStream {
+            stream: self.stream(),
+            lasting: true,
+        }
+    }
 
     /// Queues a copy of a whole allocation, and records the stream on it.
     fn send(&self, block: &Allocation) {

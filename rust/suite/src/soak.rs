@@ -3,7 +3,7 @@
 use std::sync::{Mutex, RwLock};
 
 use fastrand::Rng;
-use pinhold_core::device::{ClientStream, DeviceAllocator};
+use pinhold_core::device::DeviceAllocator;
 use pinhold_core::{Allocation, Covers, Error, HostAllocator, Pool};
 
 use crate::{Copier, MIB, SLOT_BYTES, all_are, filled, holds};
@@ -221,10 +221,7 @@ impl<'a, C: Copier, const N: usize> Worker<'a, C, N> {
 
     fn store(&mut self, block: &Allocation, value: u8) {
         self.check_device();
-        let queue = ClientStream {
-            stream: self.copier.stream(),
-            lasting: true,
-        };
+        let queue = self.copier.client_stream();
         let heap = self.soak.device.device(0).unwrap();
         let no_capture = self.soak.no_capture.read();
         let address = heap.allocate(block.size(), queue).unwrap();

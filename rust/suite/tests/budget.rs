@@ -178,12 +178,8 @@ fn a_captured_request_gets_idle_symmetric_memory() {
     let (rig, mut block) = (Rig::new(), None);
     drop(rig.take(Kind::Symmetric, MOST));
     let copier = CpuCopier::on(&rig.gpu);
-    let (stream, lasting) = (copier.stream(), true);
     let graph = PooledGraph::capture(rig.heap(0), &copier, PoolId(1, 0), || {
-        block = rig
-            .heap(0)
-            .allocate(MOST, ClientStream { stream, lasting })
-            .ok();
+        block = rig.heap(0).allocate(MOST, copier.client_stream()).ok();
     });
     assert!(graph.is_some() && block.is_some());
 }

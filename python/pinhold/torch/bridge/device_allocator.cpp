@@ -56,10 +56,11 @@ class DeviceBridge final : public ReportingAllocator {
   void set_options(const std::string& text, const OptionsHook& torchs) {
     parse_options_with([&] { torchs ? torchs(text) : void(); });
     warn_of_options(text, Memory::Device);
-    if (parse_options(text).contains("per_process_memory_fraction")) {
+    const auto options = parse_options(text);
+    if (options.contains("per_process_memory_fraction")) {
       apply_configured_fraction();
     }
-    if (parse_options(text).contains("graph_capture_record_stream_reuse")) {
+    if (options.contains("graph_capture_record_stream_reuse")) {
       apply_configured_reuse();
     }
   }

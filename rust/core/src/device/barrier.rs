@@ -46,11 +46,11 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     if let Some(earlier) = queued.and_then(|event| table.fences.barrier.replace(event)) {
         driver.destroy_event(earlier);
     }
-    end(
-        &mut table,
-        caches,
-        is_ordered.then_some(LastUse::BeforeBarrier),
-    );
+    let last_use = match is_ordered {
+        true => LastUse::BeforeBarrier,
+        false => LastUse::Unknown,
+    };
+    end(&mut table, caches, last_use);
     for (stream, blocks) in held {
         match is_ordered {
             true => (blocks.iter()).for_each(|&at| table.update(at, |holds| holds.streams -= 1)),
@@ -71,8 +71,11 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
 pub(super) fn synchronize(locks: &Locks) -> Result<()> {
     let caches = begin(&mut locks.table.lock());
     let synced = locks.device_sync();
-    let outcome = synced.is_ok().then_some(LastUse::BeforeDeviceSync);
-    end(&mut locks.table.lock(), caches, outcome);
+    let last_use = match synced {
+        Ok(()) => LastUse::BeforeDeviceSync,
+        Err(_) => LastUse::Unknown,
+    };
+    end(&mut locks.table.lock(), caches, last_use);
     synced
 }
 
@@ -85,15 +88,13 @@ fn begin(table: &mut BlockTable) -> Vec<CacheId> {
     caches
 }
 
-/// `None` if it has failed.
-fn end(table: &mut BlockTable, caches: Vec<CacheId>, outcome: Option<LastUse>) {
-    let last_use = outcome.unwrap_or(LastUse::Unknown);
+fn end(table: &mut BlockTable, caches: Vec<CacheId>, last_use: LastUse) {
     for id in caches {
         (table.caches.get_mut(id).into_iter()).for_each(|cache| cache.end_barrier(last_use));
     }
 }
 
-/// `first` waits for each stream that is busy, and then each waits for `done`, an event on it.
+/// `first` waits for all the others, and then each waits for `done`, an event on it.
 fn queue(driver: &dyn Driver, first: Stream, all: &[Stream], done: &Event) -> DriverResult<()> {
     let others = all.iter().filter(|&&other| other != first);
     for &other in others.clone() {

@@ -73,18 +73,15 @@ impl FreeRanges {
     /// Takes `parts`, which do not overlap. False, with nothing taken, unless all are free.
     #[must_use]
     pub fn cut(&mut self, parts: &[Extent]) -> bool {
-        let is_large = |part: &Extent| self.for_large.contains(&part.segment);
-        let (large, others): (Vec<_>, Vec<_>) = parts.iter().copied().partition(is_large);
-        let mut cut =
-            |parts: &[Extent]| (parts.first()).is_none_or(|&it| self.arena_of(it).cut(parts));
-        if !cut(&large) {
-            return false;
+        let for_large = &self.for_large;
+        let parts_in = |arena: usize| {
+            (parts.iter().copied()).filter(move |&part| arena_index(for_large, part) == arena)
+        };
+        let refused = (0..self.arenas.len()).find(|&it| !self.arenas[it].cut(parts_in(it)));
+        for arena in 0..refused.unwrap_or(0) {
+            parts_in(arena).for_each(|part| self.arenas[arena].give(part));
         }
-        let are_free = cut(&others);
-        if !are_free {
-            large.into_iter().for_each(|part| self.give(part));
-        }
-        are_free
+        refused.is_none()
     }
 
     pub fn starting_at(&self, address: usize) -> Option<Extent> {
@@ -113,6 +110,11 @@ impl FreeRanges {
 
     #[inline(always)]
     fn arena_of(&mut self, extent: Extent) -> &mut Ranges {
-        &mut self.arenas[usize::from(self.for_large.contains(&extent.segment))]
+        &mut self.arenas[arena_index(&self.for_large, extent)]
     }
+}
+
+#[inline(always)]
+fn arena_index(for_large: &[usize], extent: Extent) -> usize {
+    usize::from(for_large.contains(&extent.segment))
 }

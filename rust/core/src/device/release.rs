@@ -38,6 +38,7 @@ pub(super) fn trim_for_capture(locks: &Locks, graph_pool: PoolId) -> Result<usiz
     if !should_keep_idle_pages(locks, graph_pool)? {
         return trim(locks, || ());
     }
+    poll_deferred_collectives();
     keep_idle_pages(locks)?;
     release(
         locks,

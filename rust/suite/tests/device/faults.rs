@@ -1,6 +1,5 @@
 //! One mixed workload, with each of its driver calls failing in turn.
 
-use pinhold_core::device::ClientStream;
 use pinhold_core::{Error, PoolId};
 use pinhold_cpu::{Call, DeviceCall};
 use pinhold_suite::{Copier, CpuCopier, KIB, MIB, PooledGraph, all_are};
@@ -50,10 +49,7 @@ fn expect_typed(error: Error) {
 /// A request may fail once. Checks the bytes of every copy, after what is free was overwritten.
 fn workload(rig: &Rig, [main, side]: &[CpuCopier; 2]) {
     let heap = rig.heap();
-    let [on_main, on_side] = [main, side].map(|copier| ClientStream {
-        stream: copier.stream(),
-        lasting: true,
-    });
+    let [on_main, on_side] = [main, side].map(Copier::client_stream);
     let new = |size, value: u8| {
         let take = || heap.allocate(size, on_main);
         let block = take().map_err(expect_typed).or_else(|()| take()).unwrap();

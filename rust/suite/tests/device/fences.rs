@@ -46,12 +46,7 @@ fn a_page_changes_size_class_only_once_every_stream_is_done() {
 fn a_page_leaves_a_dead_graphs_pool_only_once_every_stream_is_done() {
     let rig = Rig::new(CARD);
     let (copier, reader) = (CpuCopier::on(&rig.gpu), rig.pooled_stream());
-    let (stream, lasting) = (copier.stream(), true);
-    let take = || {
-        rig.heap()
-            .allocate(LARGE, ClientStream { stream, lasting })
-            .unwrap()
-    };
+    let take = || rig.heap().allocate(LARGE, copier.client_stream()).unwrap();
     let mut output = 0;
     let graph = PooledGraph::capture(rig.heap(), &copier, PoolId(1, 0), || output = take());
     touch(&reader, output);

@@ -9,7 +9,7 @@ use pinhold_core::driver::{DriverError, DriverResult, StreamRef};
 use pinhold_core::{Filter, PoolId, device::SegmentHooks};
 use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
-use crate::{ClientStream, Rig};
+use crate::Rig;
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -140,12 +140,11 @@ fn no_capture_starts_while_another_allocator_frees_and_calls_back() {
 fn a_graph_holds_a_pool_that_is_used_inside_its_capture() {
     let (rig, supplier) = (Rig::new(1 << 30), Arc::new(Supplier::default()));
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let (stream, lasting) = (copier.stream(), true);
     heap.open_pool(ID, supplier.clone());
     let graph = PooledGraph::capture(heap, &copier, PoolId(1, 0), || {
         heap.begin_pool(ID, Box::new(Always)).unwrap();
         for _ in 0..2 {
-            rig.free(heap.allocate(16 * MIB, ClientStream { stream, lasting }));
+            rig.free(heap.allocate(16 * MIB, copier.client_stream()));
         }
         assert!(heap.end_pool(ID) && heap.release_pool(ID));
     });

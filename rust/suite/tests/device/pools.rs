@@ -7,7 +7,7 @@ use pinhold_core::{Detail, Error, Hold, PoolId};
 use pinhold_cpu::{DeviceBuffer, DeviceCall, Place};
 use pinhold_suite::{Copier, CpuCopier, MIB, PooledGraph};
 
-use crate::{ClientStream, NoHooks, Rig, queue, touch};
+use crate::{NoHooks, Rig, queue, touch};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -59,11 +59,7 @@ fn a_segment_is_one_page_as_nccl_needs() {
 fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
     let rig = Rig::new(1 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let (stream, lasting) = (copier.stream(), true);
-    let take = |size| {
-        heap.allocate(size, ClientStream { stream, lasting })
-            .unwrap()
-    };
+    let take = |size| heap.allocate(size, copier.client_stream()).unwrap();
     let mut blocks = Vec::new();
     let first = PooledGraph::capture(heap, &copier, ID, || blocks = vec![take(8), take(9 * MIB)]);
     let checkpoint = heap.checkpoint(ID);
@@ -97,10 +93,9 @@ fn a_checkpoint_is_restored_over_later_blocks_once_their_streams_are_done() {
 fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
     let rig = Rig::new(1 << 30);
     let copier = CpuCopier::on(&rig.gpu);
-    let (stream, lasting) = (copier.stream(), true);
     let take = || {
         rig.heap()
-            .allocate(64 * MIB, ClientStream { stream, lasting })
+            .allocate(64 * MIB, copier.client_stream())
             .unwrap()
     };
     let graph = PooledGraph::capture(rig.heap(), &copier, ID, || rig.free([take()]));
@@ -116,12 +111,9 @@ fn the_default_pool_takes_the_pages_of_a_graph_that_is_gone() {
 fn a_restore_that_cannot_wait_frees_nothing() {
     let rig = Rig::new(1 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let (stream, lasting) = (copier.stream(), true);
     let (checkpoint, mut block) = (heap.checkpoint(ID), 0);
     let _graph = PooledGraph::capture(heap, &copier, ID, || {
-        block = heap
-            .allocate(MIB, ClientStream { stream, lasting })
-            .unwrap();
+        block = heap.allocate(MIB, copier.client_stream()).unwrap();
         heap.record_stream(block, queue(&rig.stream)).unwrap();
         assert!(matches!(
             heap.restore(&checkpoint),
@@ -150,11 +142,7 @@ fn trims_wait_only_once_for_a_graph_that_stays() {
 fn a_checkpoint_brings_a_stitched_block_back() {
     let rig = Rig::new(1 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let (stream, lasting) = (copier.stream(), true);
-    let take = |size| {
-        heap.allocate(size, ClientStream { stream, lasting })
-            .unwrap()
-    };
+    let take = |size| heap.allocate(size, copier.client_stream()).unwrap();
     let mut blocks = Vec::new();
     let graph = PooledGraph::capture(heap, &copier, ID, || {
         let [first, kept, second, last] = [16 * MIB; 4].map(take);
@@ -219,12 +207,11 @@ fn a_capture_takes_idle_pages_only_for_a_request_that_then_fits() {
     for (size, fits) in [(150 * MIB, true), (190 * MIB, false), (1 << 40, false)] {
         let rig = Rig::new(200 * MIB);
         let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-        let (stream, lasting) = (copier.stream(), true);
         let [idle, _] = [120 * MIB, 20 * MIB].map(|size| rig.take(size));
         touch(&rig.stream, idle);
         rig.free([idle]);
         let _graph = PooledGraph::capture(heap, &copier, ID, || {
-            let taken = heap.allocate(size, ClientStream { stream, lasting });
+            let taken = heap.allocate(size, copier.client_stream());
             assert_eq!(taken.is_ok(), fits);
         });
         assert_eq!(heap.trim().unwrap() == 120 * MIB, !fits);
@@ -235,11 +222,9 @@ fn a_capture_takes_idle_pages_only_for_a_request_that_then_fits() {
 fn the_pages_of_a_graph_that_is_gone_stay_for_another_that_may_use_them() {
     let rig = Rig::new(1 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let (stream, lasting, mut output) = (copier.stream(), true, 0);
+    let mut output = 0;
     let first = PooledGraph::capture(heap, &copier, ID, || {
-        output = heap
-            .allocate(64 * MIB, ClientStream { stream, lasting })
-            .unwrap();
+        output = heap.allocate(64 * MIB, copier.client_stream()).unwrap();
     });
     let second = PooledGraph::capture(heap, &copier, PoolId(1, 0), || ());
     drop(first);
@@ -253,7 +238,6 @@ fn the_pages_of_a_graph_that_is_gone_stay_for_another_that_may_use_them() {
 fn a_capture_takes_the_pages_that_were_kept_for_it_though_a_stream_is_busy() {
     let rig = Rig::new(8 << 30);
     let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let (stream, lasting) = (copier.stream(), true);
     // No fence or barrier covers it.
     let (external, _) = rig.external_stream();
     let (small, mut graphs) = (rig.take(8), Vec::new());
@@ -268,9 +252,7 @@ fn a_capture_takes_the_pages_that_were_kept_for_it_though_a_stream_is_busy() {
         assert!((is_kept || size == 8) && *read.bytes() == [0; 8]);
         touch(&rig.stream, small);
         graphs.push(PooledGraph::capture(heap, &copier, ID, || {
-            rig.free([heap
-                .allocate(size, ClientStream { stream, lasting })
-                .unwrap()]);
+            rig.free([heap.allocate(size, copier.client_stream()).unwrap()]);
         }));
     }
     let peak = heap.stats().all.reserved_bytes.peak as usize;

@@ -1,6 +1,6 @@
 //! The collective hold, checked by the bytes that a stalled side stream delivers.
 
-use pinhold_core::device::{ClientStream, DeviceAllocator};
+use pinhold_core::device::DeviceAllocator;
 use pinhold_core::{Collective, Detail, Error, HostAllocator};
 use pinhold_suite::{Copier, KIB, MIB, all_are};
 
@@ -60,10 +60,7 @@ pub fn a_device_block_is_reused_at_once_only_on_the_stream_that_waited<C: Copier
         [7, 0xEE, 0].map(|v| new(&host, SIZE, v)),
     );
     let filled = |copier: &C, from| {
-        let (stream, lasting) = (copier.stream(), true);
-        let block = heap
-            .allocate(8 * MIB, ClientStream { stream, lasting })
-            .unwrap();
+        let block = heap.allocate(8 * MIB, copier.client_stream()).unwrap();
         copier.copy(block, address(from), SIZE);
         block
     };
@@ -140,11 +137,8 @@ pub fn a_graph_holds_the_host_block_of_a_captured_collective<C: Copier>() {
 pub fn a_graph_holds_the_device_block_of_a_captured_collective<C: Copier>() {
     let (driver, [main, side]) = C::open();
     let all = DeviceAllocator::new(driver.clone());
-    let (heap, stream, lasting) = (all.device(0).unwrap(), main.stream(), true);
-    let take = || {
-        heap.allocate(SIZE, ClientStream { stream, lasting })
-            .unwrap()
-    };
+    let heap = all.device(0).unwrap();
+    let take = || heap.allocate(SIZE, main.client_stream()).unwrap();
     let held = || heap.pools(Detail::Totals)[0].stats.graph_held_bytes;
     // With no stream of its own, as for torch's work, only the wait shows the capture.
     for has_a_stream in [true, false] {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use pinhold_core::device::{Client, ClientStream, DeviceAllocator, Heap, StreamList};
+use pinhold_core::device::{Client, DeviceAllocator, Heap, StreamList};
 use pinhold_core::driver::Relaxed;
 use pinhold_core::driver::{DeviceDriver, GRANULE, StreamRef};
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
@@ -37,13 +37,6 @@ fn open<C: Copier, const N: usize>() -> (Rig, [C; N]) {
     )
 }
 
-fn queue(copier: &impl Copier) -> ClientStream {
-    ClientStream {
-        stream: copier.stream(),
-        lasting: true,
-    }
-}
-
 impl Rig {
     fn heap(&self) -> &Heap {
         self.all.device(0).unwrap()
@@ -57,7 +50,7 @@ impl Rig {
     fn filled(&self, copier: &impl Copier, size: usize, value: u8) -> usize {
         self.fill(
             copier,
-            self.heap().allocate(size, queue(copier)).unwrap(),
+            self.heap().allocate(size, copier.client_stream()).unwrap(),
             value,
         )
     }
@@ -158,7 +151,11 @@ pub fn a_recorded_block_is_reused_only_after_the_other_stream<C: Copier>() {
     let (rig, [own, other]) = open::<C, 2>();
     let block = rig.filled(&own, SIZE, 7);
     own.finish(1);
-    assert!(rig.heap().record_stream(block, queue(&other)).unwrap());
+    assert!(
+        rig.heap()
+            .record_stream(block, other.client_stream())
+            .unwrap()
+    );
     other.stall();
     rig.read(&other, block);
     rig.free(block);
@@ -177,7 +174,7 @@ pub fn a_stitched_block_has_the_bytes_of_its_parts_whose_addresses_stay<C: Copie
     other.stall();
     rig.read(&other, idle[1]);
     rig.free_all(idle);
-    let joined = rig.heap().allocate(2 * SIZE, queue(&own)).unwrap();
+    let joined = rig.heap().allocate(2 * SIZE, own.client_stream()).unwrap();
     own.finish(1);
     assert_eq!((rig.reserved(), rig.unmaps()), (reserved, 0));
     assert!(rig.delivers(&other, 3));
@@ -207,11 +204,16 @@ pub fn a_barrier_orders_a_page_and_a_recorded_block_behind_a_stalled_stream<C: C
         (rig.heap().set_fraction(1.5 * SIZE as f64 / total as f64)).unwrap();
         let block = rig.filled(if is_recorded { taker } else { reader }, SIZE, 7);
         copiers.iter().for_each(|each| _ = each.finish(1));
-        rig.heap().record_stream(block, queue(reader)).unwrap();
+        rig.heap()
+            .record_stream(block, reader.client_stream())
+            .unwrap();
         reader.stall();
         rig.read(reader, block);
         rig.free(block);
-        assert_eq!(rig.heap().allocate(SIZE, queue(taker)).unwrap(), block);
+        assert_eq!(
+            rig.heap().allocate(SIZE, taker.client_stream()).unwrap(),
+            block
+        );
         rig.fill(writer, block, 9);
         assert_eq!(rig.heap().stats().syncs, 0);
         writer.finish(1);
@@ -297,7 +299,9 @@ pub fn a_block_that_is_freed_or_recorded_in_a_capture_is_held<C: Copier>() {
     let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
         copier.copy(freed, recorded, SAMPLE / 2);
         rig.read(&copier, freed);
-        rig.heap().record_stream(recorded, queue(&copier)).unwrap();
+        rig.heap()
+            .record_stream(recorded, copier.client_stream())
+            .unwrap();
         rig.free(freed);
     });
     rig.free(recorded);
@@ -323,7 +327,7 @@ pub fn a_short_request_gets_a_dropped_block_only_if_no_node_refers_to_it<C: Copi
         assert_eq!(rig.heap().trim().unwrap(), 0);
         let take_both = || {
             rig.filled(&copier, SIZE, 9);
-            assert!(rig.heap().allocate(SIZE, queue(&copier)).is_err());
+            assert!(rig.heap().allocate(SIZE, copier.client_stream()).is_err());
         };
         if is_in_a_capture {
             let later = PooledGraph::capture(rig.heap(), &copier, PoolId(2, 0), take_both);
@@ -344,7 +348,9 @@ pub fn a_capture_reuses_a_recorded_block_once_it_has_joined_the_branch<C: Copier
             let block = rig.filled(&copier, SIZE, 7);
             copier.fork(&branch, || {
                 rig.read(&branch, block);
-                rig.heap().record_stream(block, queue(&branch)).unwrap();
+                rig.heap()
+                    .record_stream(block, branch.client_stream())
+                    .unwrap();
                 rig.free(block);
                 assert_ne!(rig.filled(&copier, SIZE, 8), block);
             });
@@ -373,12 +379,12 @@ pub fn another_thread_may_grow_stitch_and_trim_during_a_capture<C: Copier + Sync
     copier.finish(1);
     let busy = || {
         // A thread that has never had a context.
-        let take = |size| rig.heap().allocate(size, queue(&other)).unwrap();
+        let take = |size| rig.heap().allocate(size, other.client_stream()).unwrap();
         let [first, _, second, _] = [SIZE; 4].map(take);
         rig.free_all([first, second]);
         rig.free(take(2 * SIZE));
         assert_eq!(rig.heap().trim().unwrap(), 0);
-        assert!(rig.heap().allocate(1 << 50, queue(&other)).is_err());
+        assert!(rig.heap().allocate(1 << 50, other.client_stream()).is_err());
         assert_eq!((rig.reserved(), rig.unmaps()), (4 * SIZE + GRANULE, 0));
     };
     let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
