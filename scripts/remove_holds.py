@@ -70,6 +70,9 @@ REMOVALS = {
     "device, the sync before a capture": Removal(
         "device", "core/src/device/barrier.rs", "locks.device_sync()", "Result::Ok(())"
     ),
+    "device, a kept page that was used again": Removal(
+        "device", "core/src/device/pages.rs", "table.caches[cache].read_frees();", ""
+    ),
     "device, a stitch's block": Removal("device", STITCHES, "self.blocks == 0 && ", ""),
     "device, a stitch's graph": Removal(
         "device", STITCHES, "!graphs.may_use(&self.captures)", "true"

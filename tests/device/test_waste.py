@@ -142,6 +142,18 @@ def test_a_capture_after_a_warm_up_does_not_add_to_its_memory(kind):
     assert torch.cuda.max_memory_reserved() - before <= 232 * MIB
 
 
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_mem_pool_in_a_capture_has_the_memory_of_the_warm_up():
+    before, graphs, pool = torch.cuda.memory_reserved(), [], torch.cuda.MemPool()
+    with allowed(2000 * MIB):
+        for size in (8, 8, 8, 1900 * MIB):
+            on_gpu(200 * MIB)
+            graphs.append(torch.cuda.CUDAGraph())
+            with torch.cuda.graph(graphs[-1]), torch.cuda.use_mem_pool(pool):
+                on_gpu(size)
+    assert torch.cuda.max_memory_reserved() - before <= 1932 * MIB
+
+
 @pytest.mark.kernels
 def test_torchs_option_reuses_recorded_blocks_within_a_capture():
     total, side, graph = filled(0), torch.cuda.Stream(), torch.cuda.CUDAGraph()

@@ -167,6 +167,7 @@ impl Miss<'_> {
         let takes = found > 0 && (rest == 0 || can_come_back || has_room());
         if takes {
             transfer::hand_over(table, chosen, self.cache);
+            self.demand = demand(table, pool, rounded(self.size), self.need);
         }
         takes
     }

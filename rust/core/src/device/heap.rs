@@ -411,9 +411,11 @@ fn not_free(address: usize, size: usize) -> DriverError {
 }
 
 impl Reclaim for Heap {
-    /// A page is unmapped only after a device sync.
     fn release_idle(&self, effort: Effort) -> bool {
-        effort == Effort::MaySync && self.trim().is_ok_and(|released| released > 0)
+        match effort {
+            Effort::NoWait => pages::release_kept(&mut self.table()),
+            Effort::MaySync => self.trim().is_ok_and(|released| released > 0),
+        }
     }
 
     fn is_capturing(&self) -> bool {

@@ -121,16 +121,44 @@ pub(super) fn take_releasable(
             }
         }
     }
-    let mut stitched = Vec::new();
-    if !pending.is_empty() {
-        let starts: FxHashSet<_> = pending.iter().map(|page| page.extent.start).collect();
-        let may_evict = |key: CacheKey| may_evict_from(table.pools.get(key.pool), &table.graphs);
-        stitched = (table.stitches).remove_pages(&starts, &table.graphs, may_evict);
-    }
+    let mut stitched = take_from_stitches(table, &pending, may_evict_from);
     if !pending.is_empty() || ends_old_addresses {
         stitched.extend(table.fences.take_old_addresses());
     }
     (pending, stitched)
+}
+
+/// Takes away the pages' mappings in stitches, and the rest of an unused stitch if its pool `may_evict`.
+fn take_from_stitches(
+    table: &mut BlockTable,
+    pages: &[PendingUnmap],
+    may_evict: fn(Option<&mut PoolState<DevicePool>>, &LiveGraphs) -> bool,
+) -> Vec<PageMapping> {
+    if pages.is_empty() {
+        return Vec::new();
+    }
+    let starts: FxHashSet<_> = pages.iter().map(|page| page.extent.start).collect();
+    let may_evict = |key: CacheKey| may_evict(table.pools.get(key.pool), &table.graphs);
+    (table.stitches).remove_pages(&starts, &table.graphs, may_evict)
+}
+
+/// Releases the pages that were kept for a capture and have been idle since. A device sync has come
+/// after their last use, so this needs none, and works in the capture. False if there are none.
+pub(super) fn release_kept(table: &mut BlockTable) -> bool {
+    let mut pending = Vec::new();
+    for (cache, _) in reusable_caches(table, |pool| pool == PoolId::DEFAULT) {
+        table.caches[cache].read_frees();
+        pending.extend(take_idle(table, cache, |graphs, page| {
+            page.last_use == LastUse::BeforeDeviceSync && !graphs.may_use(&page.captures)
+        }));
+    }
+    // Queued work may use a stitch's other pages.
+    for old in take_from_stitches(table, &pending, |_, _| false) {
+        unmap_old_address(table, old);
+    }
+    let has_released = !pending.is_empty();
+    pending.into_iter().for_each(|page| unmap(table, page));
+    has_released
 }
 
 /// Takes the `wanted` idle pages out of a cache.

@@ -35,11 +35,10 @@ pub(super) fn trim(locks: &Locks, before_external_frees: impl FnOnce()) -> Resul
 /// for which `torch.compile` then captures again. So a default pool that would only grow back keeps
 /// its pages while the device has plenty, and the graph's pool takes those that it needs.
 pub(super) fn trim_for_capture(locks: &Locks, graph_pool: PoolId) -> Result<usize> {
-    if !should_keep_idle_pages(locks, graph_pool)? {
+    poll_deferred_collectives();
+    if !keep_idle_pages(locks, graph_pool)? {
         return trim(locks, || ());
     }
-    poll_deferred_collectives();
-    keep_idle_pages(locks)?;
     release(
         locks,
         Release::Pools(&|pool| pool != PoolId::DEFAULT),
@@ -47,27 +46,31 @@ pub(super) fn trim_for_capture(locks: &Locks, graph_pool: PoolId) -> Result<usiz
     )
 }
 
-fn should_keep_idle_pages(locks: &Locks, graph_pool: PoolId) -> Result<bool> {
-    let (_relaxed, table) = (locks.gpu.relaxed(), &mut *locks.polled());
+fn should_keep_idle_pages(table: &mut BlockTable, graph_pool: PoolId) -> Result<bool> {
     // No page passes to a pool of segments.
     let can_pass_on =
         (table.pools.get(graph_pool)).is_none_or(|pool| pool.memory.layout == Layout::Pages);
     if !(table.graphs.are_any() && table.policy.has_repeated_its_peak() && can_pass_on) {
         return Ok(false);
     }
-    let (default, limit) = (&table.pools[PoolId::DEFAULT], locks.default.limit());
-    let room = growth::most_available(table)?.min(limit.saturating_sub(table.reserved()));
+    let default = &table.pools[PoolId::DEFAULT];
+    let allowed = default.info.limit().saturating_sub(table.reserved());
+    let room = growth::most_available(table)?.min(allowed);
     let idle = (default.reserved.current as usize).saturating_sub(table.policy.live());
     let is_lasting = |&id: &CacheId| table.caches[id].lasting;
     Ok(idle <= room / FREE_SHARE && default.memory.caches.iter().all(is_lasting))
 }
 
 /// Makes the default pool's idle pages as free to pass on as a trim would have. It waits only where
-/// that would, since a fence might not pass before the capture needs them.
-fn keep_idle_pages(locks: &Locks) -> Result<()> {
+/// that would, since a fence might not pass before the capture needs them. False if they should go.
+fn keep_idle_pages(locks: &Locks, graph_pool: PoolId) -> Result<bool> {
     let (_relaxed, _capture_lock) = (locks.gpu.relaxed(), locks.budget.lock_captures());
     if locks.budget.is_capturing() {
-        return Ok(());
+        return Ok(false);
+    }
+    wait_for_holds(locks)?;
+    if !should_keep_idle_pages(&mut locks.processed(), graph_pool)? {
+        return Ok(false);
     }
     if may_use_idle_pages(&mut locks.table.lock()) {
         barrier::synchronize(locks)?;
@@ -78,7 +81,7 @@ fn keep_idle_pages(locks: &Locks) -> Result<()> {
     }
     table.policy.start_over();
     table.graphs.may_take_idle_pages = true;
-    Ok(())
+    Ok(true)
 }
 
 /// Whether queued work may use some of the default pool's.

@@ -98,6 +98,10 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
     if is_short(&result) && request.is_paged() {
         result = request.lock_shortage().attempt(Need::Urgent);
     }
+    // Release the pages that were kept for a capture, which a pool of segments cannot use.
+    if is_short(&result) && pages::release_kept(&mut locks.table.lock()) {
+        result = request.lock_shortage().attempt(Need::Urgent);
+    }
     // Take what the GPU's other allocators can release at once.
     request.ask_others(&mut result, Effort::NoWait)?;
     // Here torch would synchronize, which it counts as a retry.

@@ -18,6 +18,9 @@ const SMALL_PAGES_KEPT: usize = 2;
 /// A fence is an event on each of over 100 streams. So while memory is not short, one is requested only
 /// for this share of what is reserved, and once the last has passed.
 const FENCE_SHARE: usize = 512;
+/// A private pool never gives a page back. So while memory is not short, it takes none that leaves it
+/// more than this share of itself to spare.
+const EXCESS_SHARE: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct IdlePage {
@@ -100,12 +103,17 @@ pub(super) fn choose(
         (is_anothers, excess, Reverse(len))
     });
     let pages = runs.into_iter().flat_map(|run| run.iter().rev().copied());
-    let is_needed = |page: &IdlePage| {
-        let before = missing;
-        missing = missing.saturating_sub(page.extent.len);
-        before > 0
+    let pool = table.caches[to].key.pool;
+    let most_excess = match (pool, need) {
+        (PoolId::DEFAULT, _) | (_, Need::Urgent | Need::Last) => usize::MAX,
+        _ => ((table.pools[pool].reserved.current as usize + missing) / EXCESS_SHARE).max(GRANULE),
     };
-    pages.take_while(is_needed).collect()
+    let is_needed = |page: &IdlePage| {
+        let is_needed = missing > 0 && page.extent.len.saturating_sub(missing) < most_excess;
+        missing = missing.saturating_sub(usize::from(is_needed) * page.extent.len);
+        is_needed
+    };
+    pages.filter(is_needed).collect()
 }
 
 pub(super) fn hand_over(table: &mut BlockTable, mut chosen: Vec<IdlePage>, to: CacheId) {

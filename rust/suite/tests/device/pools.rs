@@ -276,3 +276,58 @@ fn making_room_for_a_capture_waits_only_for_pages_that_have_come_free() {
     rig.free([spare]);
     assert_eq!([syncs(), syncs()], [1, 0]);
 }
+
+/// Captures until the idle pages of a warm-up of `size` are kept for the next capture.
+fn keep_pages_of_a_warm_up(rig: &Rig, copier: &CpuCopier, size: usize) -> impl Sized {
+    let mut graphs = Vec::new();
+    loop {
+        rig.free([rig.take(size)]);
+        if rig.heap().trim_for_capture(ID).unwrap() == 0 {
+            return graphs;
+        }
+        assert!(graphs.len() < 4);
+        graphs.push(PooledGraph::capture(rig.heap(), copier, ID, || ()));
+    }
+}
+
+#[test]
+fn a_small_graph_takes_little_more_than_it_needs_from_kept_pages() {
+    for size in [12 * MIB, 22 * MIB] {
+        let rig = Rig::new(16 << 30);
+        let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+        rig.take(4 << 30);
+        let weights = rig.reserved();
+        let _earlier = keep_pages_of_a_warm_up(&rig, &copier, 512 * MIB);
+        let _graph = PooledGraph::capture(heap, &copier, ID, || {
+            heap.allocate(size, copier.client_stream()).unwrap();
+        });
+        heap.trim().unwrap();
+        let taken = rig.reserved() - weights;
+        assert!(taken <= size + 4 * MIB, "{taken}");
+    }
+}
+
+#[test]
+fn a_short_request_in_a_capture_releases_the_kept_pages_that_were_not_used_again() {
+    let rig = Rig::new(2 << 30);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let segments = PoolId(0, 8);
+    let _pool = heap.create_pool(segments, "kv", None).unwrap();
+    let _earlier = keep_pages_of_a_warm_up(&rig, &copier, 200 * MIB);
+    let used_again = rig.take(20 * MIB);
+    let read = DeviceBuffer::new(vec![1; 8]);
+    // SAFETY: the host can write simulated device memory.
+    unsafe { (used_again as *mut u64).write(0) };
+    (rig.stream)
+        .copy(Place::Device(read.clone()), Place::Host(used_again), 8)
+        .unwrap();
+    rig.free([used_again]);
+    let _graph = PooledGraph::capture(heap, &copier, ID, || {
+        let taken = heap.allocate_in(segments, 2000 * MIB, copier.client_stream());
+        assert!(taken.is_ok(), "{taken:?}");
+    });
+    assert_eq!(rig.reserved(), 2020 * MIB);
+    heap.trim().unwrap();
+    rig.stream.synchronize().unwrap();
+    assert_eq!(*read.bytes(), [0; 8]);
+}
