@@ -73,6 +73,10 @@ impl Copier for CpuCopier {
         self.buffer.bytes()[..len].to_vec()
     }
 
+    fn run_ahead(&self) {
+        self.finish(0);
+    }
+
     fn upload_to(&self, slot: usize, address: usize, len: usize) {
         let to = Place::Device(self.slots[slot].clone());
         self.stream.copy(to, Place::Host(address), len).unwrap();

@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Duration;
 
 use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
 use pinhold_core::driver::DeviceDriver;
@@ -140,6 +141,11 @@ impl Copier for CudaCopier {
 
     fn finish(&self, len: usize) -> Vec<u8> {
         self.read(self.buffer, len)
+    }
+
+    /// A GPU does that by itself, and to synchronize would hang.
+    fn run_ahead(&self) {
+        std::thread::sleep(Duration::from_millis(50));
     }
 
     fn upload_to(&self, slot: usize, address: usize, len: usize) {

@@ -51,6 +51,8 @@ pub trait Copier: Sized {
     fn copy(&self, to: usize, from: usize, len: usize);
     /// Lets all queued work run, and returns the first `len` bytes of the device buffer.
     fn finish(&self, len: usize) -> Vec<u8>;
+    /// Lets queued work run, but for what waits for a stalled stream.
+    fn run_ahead(&self);
     /// Queues a copy of host memory to a slot.
     fn upload_to(&self, slot: usize, address: usize, len: usize);
     /// Lets all queued work run, and returns the first `len` bytes of a slot.

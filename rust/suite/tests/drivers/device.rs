@@ -216,7 +216,7 @@ pub fn a_barrier_orders_a_page_and_a_recorded_block_behind_a_stalled_stream<C: C
         );
         rig.fill(writer, block, 9);
         assert_eq!(rig.heap().stats().syncs, 0);
-        writer.finish(1);
+        writer.run_ahead();
         assert!(rig.delivers(reader, 7));
         rig.read(writer, block);
         assert!(rig.delivers(writer, 9));
