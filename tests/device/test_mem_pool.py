@@ -43,6 +43,15 @@ def test_the_limit_is_an_out_of_memory_error_that_is_explained(capfd):
     assert capfd.readouterr().err.count('"bounded" has 40.00 MiB, and a limit of 64.00 MiB') == 1
 
 
+def test_the_cause_is_printed_once_though_the_free_memory_changes(capfd):
+    pool, others = mem_pool("tight", limit="8MiB"), []
+    for _ in range(2):
+        others.append(on_gpu(64 * MIB))
+        with torch.cuda.use_mem_pool(pool), pytest.raises(torch.OutOfMemoryError):
+            on_gpu(40 * MIB)
+    assert capfd.readouterr().err.count("a limit of 8.00 MiB") == 1
+
+
 def test_a_tensor_outlives_its_pool():
     pool = mem_pool("short")
     with torch.cuda.use_mem_pool(pool):

@@ -104,6 +104,7 @@ def test_streams_may_fork_from_the_capture_and_rejoin_it(host):
     assert all_given_back(host)
 
 
+@pytest.mark.alone
 def test_a_thousand_cycles_leave_reserved_bytes_flat(host):
     outs, stream, reserved = [on_gpu(64 * KIB) for _ in range(2)], torch.cuda.Stream(), set()
     for cycle in range(1000):

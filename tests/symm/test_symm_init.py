@@ -76,6 +76,10 @@ def test_a_rank_may_give_up_and_try_again_while_another_waits(rank, size, folder
 
 @on_ranks(2)
 def test_ranks_that_do_not_match_are_told(rank, folder):
+    # Starting the driver can take longer than the timeouts below.
+    with symm.init(rank=0, world_size=1, store=folder / f"own {rank}"):
+        tell(f"started {rank}")
+    hear("started 0", "started 1")
     if rank == 0:
         with pytest.raises(TeamError, match=r"init timed out .* ranks 1, 2"):
             symm.init(rank=0, world_size=3, store=folder, timeout=0.1)

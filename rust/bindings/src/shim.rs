@@ -5,6 +5,7 @@
 
 use std::collections::VecDeque;
 use std::ffi::{c_int, c_void};
+use std::fmt::Display;
 use std::panic::catch_unwind;
 use std::sync::{LazyLock, Mutex, MutexGuard, OnceLock};
 
@@ -28,12 +29,15 @@ macro_rules! mallocs {
 static MALLOCS: [[Malloc; 16]; 16] = mallocs!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15);
 pub(crate) const SLOTS: usize = 16 * 16;
 
+/// A request's pool, size and device, and the bytes that were reserved there.
+type Failure = (PoolId, isize, c_int, i64);
+
 struct Slots {
     /// A slot keeps its pool until it is taken again, since a graph may keep torch's going.
     pools: [PoolId; SLOTS],
     /// Longest unused first.
     vacant: VecDeque<usize>,
-    last_complaint: String,
+    last_failure: Option<Failure>,
 }
 
 fn slots() -> MutexGuard<'static, Slots> {
@@ -42,7 +46,7 @@ fn slots() -> MutexGuard<'static, Slots> {
         Mutex::new(Slots {
             pools: [PoolId::DEFAULT; SLOTS],
             vacant: (0..SLOTS).collect(),
-            last_complaint: String::new(),
+            last_failure: None,
         })
     };
     lock_anyway(SLOTS_HERE.get_or_init(make))
@@ -86,12 +90,13 @@ pub(crate) fn grant_peer(device: u32, peer: u32) -> Result<()> {
     heap.map_or(Ok(()), |heap| heap.grant_peer(peer))
 }
 
-/// torch tries a failed request again, and once is enough to say why.
-fn complain(message: String) {
-    let mut slots = slots();
-    if slots.last_complaint != message {
-        warn(&message);
-        slots.last_complaint = message;
+/// torch tries a failed request again, and once is enough to say why. The messages may differ, since
+/// they give the device's free memory.
+fn complain(pool: PoolId, size: isize, device: c_int, cause: impl Display) {
+    let reserved = heap(device).map_or(0, |heap| heap.stats().all.reserved_bytes.current);
+    let failure = (pool, size, device, reserved);
+    if slots().last_failure.replace(failure) != Some(failure) {
+        warn(cause);
     }
 }
 
@@ -103,14 +108,15 @@ unsafe fn malloc(pool: PoolId, size: isize, device: c_int, stream: *mut c_void) 
     let lasting = false;
     let allocate = || match usize::try_from(size) {
         Ok(0) => Ok(0),
-        Ok(size) => heap(device)
+        Ok(len) => heap(device)
             .inspect(|heap| {
                 heap.offer_to_peers(|| TORCH_ALLOCATOR.get()?.device(device.into()).ok())
             })
-            .and_then(|heap| heap.allocate_in(pool, size, ClientStream { stream, lasting }))
-            .map_err(|error| complain(error.to_string())),
+            .and_then(|heap| heap.allocate_in(pool, len, ClientStream { stream, lasting }))
+            .map_err(|error| complain(pool, size, device, error)),
         Err(_) => {
-            complain(format!("a size cannot be negative, but is {size}"));
+            let cause = format_args!("a size cannot be negative, but is {size}");
+            complain(pool, size, device, cause);
             Err(())
         }
     };
@@ -153,7 +159,7 @@ extern "C" fn pinhold_free(address: *mut c_void, _size: isize, _device: c_int, _
             && ALLOCATOR.free_uncached(address).is_none()
             && !ALLOCATOR.may_have_inherited()
         {
-            complain(format!(
+            warn(format_args!(
                 "pinhold_free ignores {address:#x}: it is not a live block of pinhold_malloc"
             ));
         }
