@@ -222,21 +222,23 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         self.unlink(self.by_start[&range.start]);
     }
 
-    /// Takes `parts`, which do not overlap, in time that grows with the number of ranges. False,
-    /// with nothing taken, unless all are free.
+    /// Takes `parts`, which do not overlap, in time that grows with the number of ranges of
+    /// about their sizes or more. False, with nothing taken, unless all are free.
     #[must_use]
     pub fn cut(&mut self, parts: impl IntoIterator<Item = Span<S>>) -> bool {
         let mut parts = Vec::from_iter(parts);
-        if parts.is_empty() {
+        let Some(shortest) = parts.iter().map(|part| part.len).min() else {
             return true;
-        }
+        };
         parts.sort_unstable_by_key(|part| part.start);
         let within = |range: Span<S>| {
             let from = parts.partition_point(|part| part.start < range.start);
             let count = parts[from..].partition_point(|part| part.end() <= range.end());
             (count > 0).then(|| (range, &parts[from..from + count]))
         };
-        let cuts: Vec<_> = self.ranges().filter_map(within).collect();
+        // Alignment leaves a range more than a quarter of its length as room.
+        let long_enough = self.ranges_for((shortest / 4).max(GRAIN));
+        let cuts: Vec<_> = long_enough.filter_map(within).collect();
         if cuts.iter().map(|(_, parts)| parts.len()).sum::<usize>() < parts.len() {
             return false;
         }

@@ -62,6 +62,7 @@ mod pools;
 mod registry;
 mod report;
 mod stats;
+mod stitch;
 mod types;
 #[doc(hidden)]
 mod vmm;

@@ -5,8 +5,7 @@ use super::block_table::BlockTable;
 use super::cache::{CacheId, CacheKey, SizeClass, rounded};
 use super::growth_policy::{Demand, Need, is_worth_a_stitch};
 use super::pool::Layout;
-use super::stitch_plan::StitchPlan;
-use super::stitches::Stitch;
+use super::stitches::{self, Stitch};
 use super::{pages, transfer};
 use crate::driver::{DriverError, DriverResult, GRANULE};
 use crate::pools::PoolMemory;
@@ -147,7 +146,7 @@ impl Miss<'_> {
     /// The bytes of the block that the cache cannot supply.
     fn lacks(&mut self, can_stitch: bool) -> usize {
         let plan = can_stitch
-            .then(|| StitchPlan::new(&mut self.table.caches[self.cache], &self.table.graphs));
+            .then(|| stitches::plan(&mut self.table.caches[self.cache], &self.table.graphs));
         self.capacity
             .saturating_sub(plan.map_or(0, |plan| plan.most()))
     }
@@ -176,7 +175,7 @@ impl Miss<'_> {
     fn stitch(&mut self) -> Option<usize> {
         let table = &mut *self.table;
         let cache = &mut table.caches[self.cache];
-        let parts = StitchPlan::new(cache, &table.graphs).parts(self.capacity)?;
+        let parts = stitches::plan(cache, &table.graphs).parts(self.capacity)?;
         let (stitch, block) = Stitch::new(&table.gpu, &table.peers, cache, &parts).ok()?;
         table.stats.maps += stitch.pages() as i64;
         table.stitches.add(cache.key, stitch);

@@ -31,7 +31,6 @@ mod routing;
 mod segments;
 mod slow_path;
 mod stats;
-mod stitch_plan;
 mod stitches;
 mod trace;
 mod transfer;

@@ -13,6 +13,7 @@ use smallvec::{SmallVec, smallvec};
 use super::cache::{BlockCache, CacheKey, Extent, Page, whole};
 use super::graphs::{CapturesSeen, LiveGraphs};
 use crate::driver::DriverResult;
+use crate::stitch::{Runs, StitchPlan};
 use crate::vmm::{Gpu, PageMapping, Peers};
 
 /// For each cache. A miss reads its stitches, and a trim unmaps their pages one by one.
@@ -22,18 +23,27 @@ const MOST_MAPPINGS: usize = 8 << 10;
 /// A block's bytes, at the addresses of its cache's pages.
 pub(super) type Parts = SmallVec<[Extent; 1]>;
 
-/// Pages that lie end to end in the cache, and their address in a stitch.
-struct Run {
-    pages: Extent,
-    at: usize,
+/// For the cache's free ranges, less the pages in which a graph may use a tensor that has been dropped.
+pub(super) fn plan(cache: &mut BlockCache, graphs: &LiveGraphs) -> StitchPlan<usize> {
+    let mut free = Vec::new();
+    for mut rest in cache.ranges_at_page_ends() {
+        for page in (cache.pages_under(rest)).filter(|page| graphs.may_use(&page.captures)) {
+            free.push(rest.clip(0, page.extent.start));
+            rest = rest.clip(page.extent.end(), usize::MAX);
+        }
+        free.push(rest);
+    }
+    free.retain(|range| range.len > 0);
+    StitchPlan::new(free, |address| cache.page_at(address))
 }
 
 pub(super) struct Stitch {
     addresses: Extent,
     /// In the stitch's order. No page is there twice.
     mappings: Vec<(Extent, PageMapping)>,
-    runs: Vec<Run>,
-    blocks: usize,
+    runs: Runs<usize>,
+    /// The bytes of its blocks.
+    taken: usize,
     last_used: u64,
     captures: CapturesSeen,
 }
@@ -66,7 +76,7 @@ impl Stitch {
             addresses: whole(range.start, range.len),
             runs: runs_of(&mappings),
             mappings,
-            blocks: 0,
+            taken: 0,
             last_used: 0,
             captures: CapturesSeen::default(),
         };
@@ -77,40 +87,15 @@ impl Stitch {
         self.mappings.len()
     }
 
-    /// The first place where `capacity` lies wholly in the `free` ranges, which are in order.
-    fn find(&self, free: &[Extent], capacity: usize) -> Option<Extent> {
-        let mut found = self.addresses.clip(0, 0);
-        for &Run { pages, at } in &self.runs {
-            let first = free.partition_point(|range| range.end() <= pages.start);
-            for range in free[first..].iter().take_while(|r| r.start < pages.end()) {
-                let part = pages.clip(range.start, range.end());
-                let start = at + (part.start - pages.start);
-                if start != found.end() {
-                    (found.start, found.len) = (start, 0);
-                }
-                found.len += part.len;
-                if found.len >= capacity {
-                    return Some(found.clip(0, found.start + capacity));
-                }
-            }
-        }
-        None
-    }
-
     /// `None` unless all of the block is mapped.
     fn parts(&self, block: Extent) -> Option<Parts> {
-        let part = |&Run { pages, at }: &Run| {
-            let here = block.clip(at, at + pages.len);
-            (here.len > 0)
-                .then(|| Extent::new(pages.segment, pages.start + (here.start - at), here.len))
-        };
-        let parts: Parts = self.runs.iter().filter_map(part).collect();
+        let parts: Parts = self.runs.parts(block.start, block.len).collect();
         (parts.iter().map(|part| part.len).sum::<usize>() == block.len).then_some(parts)
     }
 
     /// Whether no block or graph can use its addresses, once queued work is done.
     fn is_unused(&self, graphs: &LiveGraphs) -> bool {
-        self.blocks == 0 && !graphs.may_use(&self.captures)
+        self.taken == 0 && !graphs.may_use(&self.captures)
     }
 
     fn into_mappings(self) -> impl Iterator<Item = PageMapping> {
@@ -118,23 +103,17 @@ impl Stitch {
     }
 }
 
-fn runs_of(mappings: &[(Extent, PageMapping)]) -> Vec<Run> {
-    let mut runs: Vec<Run> = Vec::new();
-    for &(pages, PageMapping { address: at, .. }) in mappings {
-        match runs.last_mut() {
-            Some(run) if run.pages.precedes(pages) && run.at + run.pages.len == at => {
-                run.pages.len += pages.len;
-            }
-            _ => runs.push(Run { pages, at }),
-        }
-    }
-    runs
+fn runs_of(mappings: &[(Extent, PageMapping)]) -> Runs<usize> {
+    (mappings.iter().map(|(page, it)| (*page, it.address))).collect()
 }
 
-/// A device's stitches. Each cache's are in the order of their making.
+/// A device's stitches.
 #[derive(Default)]
 pub(super) struct Stitches {
+    /// In the order of their making.
     by_cache: FxHashMap<CacheKey, Vec<Stitch>>,
+    /// Each one's place among its cache's, by its first address.
+    indices: FxHashMap<usize, usize>,
     uses: u64,
 }
 
@@ -143,18 +122,28 @@ impl Stitches {
         self.by_cache.get(&key).map_or(&[], Vec::as_slice)
     }
 
+    fn index_anew(&mut self) {
+        let all = (self.by_cache.values()).flat_map(|all| all.iter().enumerate());
+        self.indices = all.map(|(at, it)| (it.addresses.start, at)).collect();
+    }
+
     pub fn add(&mut self, key: CacheKey, stitch: Stitch) {
-        self.by_cache.entry(key).or_default().push(stitch);
+        let all = self.by_cache.entry(key).or_default();
+        self.indices.insert(stitch.addresses.start, all.len());
+        all.push(stitch);
     }
 
     /// A free place for a block. The oldest stitch is tried first, so a new one changes no choice
     /// that was made before it, and a loop's steps come to be alike.
     pub fn find(&self, cache: &mut BlockCache, capacity: usize) -> Option<Extent> {
-        let fitting = self.of(cache.key).iter();
-        let mut fitting = fitting.filter(|s| s.addresses.len >= capacity).peekable();
+        let has_room = |stitch: &&Stitch| stitch.addresses.len - stitch.taken >= capacity;
+        let mut fitting = self.of(cache.key).iter().filter(has_room).peekable();
         fitting.peek()?;
         let free = cache.ranges_at_page_ends();
-        fitting.find_map(|stitch| stitch.find(&free, capacity))
+        fitting.find_map(|stitch| {
+            let start = stitch.runs.find(&free, capacity)?;
+            Some(stitch.addresses.clip(start, start + capacity))
+        })
     }
 
     /// The `len` bytes at `address`, if a stitch has that address.
@@ -166,23 +155,25 @@ impl Stitches {
 
     /// A block's parts. One in no stitch is its own.
     pub fn parts(&self, key: CacheKey, block: Extent) -> Option<Parts> {
-        let stitch = (self.of(key).iter()).find(|each| each.addresses.start == block.segment);
-        stitch.map_or(Some(smallvec![block]), |stitch| stitch.parts(block))
+        let Some(&index) = self.indices.get(&block.segment) else {
+            return Some(smallvec![block]);
+        };
+        let stitch = self.of(key).get(index);
+        (stitch.filter(|it| it.addresses.start == block.segment)?).parts(block)
     }
 
     /// Counts a block in or out of its stitch.
     pub fn count_block(&mut self, key: CacheKey, block: Extent, change: isize) {
-        let mut all = self.by_cache.get_mut(&key).into_iter().flatten();
-        let stitch = all.find(|each| each.addresses.start == block.segment);
-        let stitch = stitch.expect("a block keeps its stitch");
+        let all = self.by_cache.get_mut(&key);
+        let stitch = &mut all.expect("a block keeps its stitch")[self.indices[&block.segment]];
         self.uses += 1;
-        stitch.blocks = stitch.blocks.wrapping_add_signed(change);
+        stitch.taken = (stitch.taken).wrapping_add_signed(change * block.len as isize);
         stitch.last_used = self.uses;
     }
 
     pub fn note_capture(&mut self, key: CacheKey, serial: u64) {
         let all = self.by_cache.get_mut(&key).into_iter().flatten();
-        (all.filter(|stitch| stitch.blocks > 0)).for_each(|stitch| stitch.captures.add(serial));
+        (all.filter(|stitch| stitch.taken > 0)).for_each(|stitch| stitch.captures.add(serial));
     }
 
     pub fn is_full(&self, key: CacheKey) -> bool {
@@ -203,6 +194,7 @@ impl Stitches {
         if all.is_empty() {
             self.by_cache.remove(&key);
         }
+        self.index_anew();
         Some(oldest.into_mappings())
     }
 
@@ -229,6 +221,7 @@ impl Stitches {
             });
             !all.is_empty()
         });
+        self.index_anew();
         removed
     }
 

@@ -5,39 +5,37 @@
 
 use std::cmp::Reverse;
 
-use super::cache::{BlockCache, Extent};
-use super::graphs::LiveGraphs;
+use crate::arena::Span;
 
 /// A free range that reaches the end of some page.
 #[derive(Clone, Copy)]
-struct Piece {
-    range: Extent,
+struct Piece<S> {
+    range: Span<S>,
     /// From the first such end in it to the last.
-    whole_pages: Extent,
+    whole_pages: Span<S>,
 }
 
-impl Piece {
-    fn as_first(self) -> Extent {
+impl<S: Copy> Piece<S> {
+    fn as_first(self) -> Span<S> {
         self.range.clip(0, self.whole_pages.end())
     }
 
-    fn as_last(self) -> Extent {
+    fn as_last(self) -> Span<S> {
         self.range.clip(self.whole_pages.start, usize::MAX)
     }
 }
 
-/// A cache's free ranges, in the order in which a stitch takes them.
-pub(super) struct StitchPlan {
-    first: Option<Piece>,
-    middle: Vec<Piece>,
-    last: Option<Piece>,
+/// Free ranges, in the order in which a stitch takes them.
+pub(crate) struct StitchPlan<S> {
+    first: Option<Piece<S>>,
+    middle: Vec<Piece<S>>,
+    last: Option<Piece<S>>,
 }
 
-impl StitchPlan {
-    pub fn new(cache: &mut BlockCache, graphs: &LiveGraphs) -> Self {
-        let free = stitchable(cache, graphs);
-        let piece = |range: Extent| {
-            let (first, last) = (cache.page_at(range.start), cache.page_at(range.end() - 1));
+impl<S: Copy> StitchPlan<S> {
+    pub fn new(free: Vec<Span<S>>, page_at: impl Fn(usize) -> Span<S>) -> Self {
+        let piece = |range: Span<S>| {
+            let (first, last) = (page_at(range.start), page_at(range.end() - 1));
             let start = if first.start == range.start {
                 first.start
             } else {
@@ -55,7 +53,7 @@ impl StitchPlan {
         middle.sort_by_key(|piece| Reverse(piece.whole_pages.len));
         // The ends take the most bytes that nothing else could be stitched from.
         let first = take_most(&mut middle, Piece::as_first);
-        let shared = first.map(|piece| cache.page_at(piece.range.start).start);
+        let shared = first.map(|piece| page_at(piece.range.start).start);
         for piece in &mut middle {
             if Some(piece.whole_pages.end()) == shared {
                 piece.range = piece.as_first();
@@ -83,7 +81,7 @@ impl StitchPlan {
     }
 
     /// The parts of a block that no one range fits.
-    pub fn parts(&self, capacity: usize) -> Option<Vec<Extent>> {
+    pub fn parts(&self, capacity: usize) -> Option<Vec<Span<S>>> {
         let mut parts = vec![self.first?.as_first()];
         let (mut missing, mut middle) = (capacity - parts[0].len, self.middle.as_slice());
         loop {
@@ -100,22 +98,11 @@ impl StitchPlan {
     }
 }
 
-/// The free ranges, less the pages in which a graph may use a tensor that has been dropped.
-fn stitchable(cache: &mut BlockCache, graphs: &LiveGraphs) -> Vec<Extent> {
-    let mut all = Vec::new();
-    for mut rest in cache.ranges_at_page_ends() {
-        for page in (cache.pages_under(rest)).filter(|page| graphs.may_use(&page.captures)) {
-            all.push(rest.clip(0, page.extent.start));
-            rest = rest.clip(page.extent.end(), usize::MAX);
-        }
-        all.push(rest);
-    }
-    all.retain(|range| range.len > 0);
-    all
-}
-
 /// Takes the first piece that gives most beyond its whole pages, when used `like` that.
-fn take_most(pieces: &mut Vec<Piece>, like: fn(Piece) -> Extent) -> Option<Piece> {
+fn take_most<S: Copy>(
+    pieces: &mut Vec<Piece<S>>,
+    like: fn(Piece<S>) -> Span<S>,
+) -> Option<Piece<S>> {
     let beyond = |&index: &usize| like(pieces[index]).len - pieces[index].whole_pages.len;
     let most = (0..pieces.len()).rev().max_by_key(beyond)?;
     Some(pieces.remove(most))
