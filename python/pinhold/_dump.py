@@ -133,24 +133,31 @@ def _segment(
 def _synthetic_segments(memory: _Memory) -> list[Entry]:
     """Host pages can have several addresses, so these cover the blocks, now and in the history.
 
-    One more has the rest of what is reserved.
+    One more has the rest of what is reserved. Where bytes have changed pools, the latest counts.
     """
-    blocks = {block["address"]: block for pool in memory.pools for block in pool["blocks"]}
-    ranges = [(address, address + block["nbytes"]) for address, block in blocks.items()]
-    ranges += [(event["addr"], event["addr"] + max(event["size"], 1)) for event in memory.events]
-    runs: list[list[int]] = []
-    for start, end in sorted(ranges):
-        if runs and start <= runs[-1][1]:
-            runs[-1][1] = max(runs[-1][1], end)
+    blocks = {
+        block["address"]: block | {"pool": pool["id"]}
+        for pool in memory.pools
+        for block in pool["blocks"]
+    }
+    uses = [(e["addr"], max(e["size"], 1), e["pool_id"]) for e in memory.events]
+    uses += [(address, block["nbytes"], block["pool"]) for address, block in blocks.items()]
+    # The start, the end and the latest use of each.
+    runs: list[tuple[int, int, int]] = []
+    for use, (start, size, pool) in sorted(enumerate(uses), key=lambda each: each[1]):
+        first, end, latest = runs[-1] if runs else (0, 0, 0)
+        if start < end or (runs and start == end and pool == uses[latest][2]):
+            runs[-1] = first, max(end, start + size), max(latest, use)
         else:
-            runs.append([start, end])
+            runs.append((start, start + size, use))
+    spans = [(start, end, uses[latest][2]) for start, end, latest in runs]
     reserved = sum(pool["stats"]["reserved_bytes"] for pool in memory.pools)
-    if (rest := reserved - sum(end - start for start, end in runs)) > 0:
-        beyond = runs[-1][1] if runs else 0
-        runs.append([beyond, beyond + rest])
+    if (rest := reserved - sum(end - start for start, end, _ in spans)) > 0:
+        beyond = spans[-1][1] if spans else 0
+        spans.append((beyond, beyond + rest, (0, 0)))
 
     segments, waiting = [], sorted(blocks, reverse=True)
-    for start, end in runs:
+    for start, end, pool in spans:
         infos, at = [], start
         while waiting and waiting[-1] < end:
             block = blocks[waiting.pop()]
@@ -158,7 +165,7 @@ def _synthetic_segments(memory: _Memory) -> list[Entry]:
             infos += [(block["address"] - at, 0, "inactive"), (block["nbytes"],) * 2 + (state,)]
             at = block["address"] + block["nbytes"]
         infos = [info for info in [*infos, (end - at, 0, "inactive")] if info[0] > 0]
-        segments.append(_segment((0, 0), 0, start, False, False, infos))
+        segments.append(_segment(pool, 0, start, False, False, infos))
     return segments
 
 

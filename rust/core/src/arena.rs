@@ -179,6 +179,11 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         Some(Fit { id, room })
     }
 
+    #[inline(always)]
+    pub(crate) fn range_of(&self, fit: Fit) -> Span<S> {
+        self.nodes[fit.id].span
+    }
+
     /// Takes `capacity` from its best fit, which has just been found.
     #[inline(always)]
     pub(crate) fn take_from(&mut self, Fit { id, .. }: Fit, capacity: usize) -> Span<S> {

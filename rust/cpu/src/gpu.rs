@@ -96,6 +96,11 @@ impl CpuDriver {
 
 #[doc(hidden)]
 impl CpuDriver {
+    /// The length of all registrations together.
+    pub fn registered_bytes(&self) -> usize {
+        self.machine().pinned.values().map(|it| it.len).sum()
+    }
+
     /// Gives the machine `count` devices of `bytes_each`. It starts with two of 16 GiB.
     pub fn set_devices(&self, count: u32, bytes_each: usize) {
         let devices = &mut self.machine().devices;

@@ -87,8 +87,14 @@ impl PageFile {
         Ok(Extent::new(None, offset, len))
     }
 
-    /// Gives the memory of a whole extent from [`extend`](Self::extend) back to the OS, even while
-    /// a forked child still maps it.
+    /// Whether [`discard`](Self::discard) takes a part of an extent too.
+    #[inline]
+    pub fn can_discard_parts(&self) -> bool {
+        self.extent_files.is_none()
+    }
+
+    /// Gives the memory of an extent from [`extend`](Self::extend) back to the OS, even while a
+    /// forked child still maps it.
     pub fn discard(&self, extent: Extent) -> io::Result<()> {
         match extent.file {
             Some(id) => self.extent_files()?.discard(id),

@@ -101,14 +101,16 @@ pub(super) fn end_period(heap: &Heap) {
         table.trim_pools();
     }
     table.period.peak_taken = table.taken();
+    let used = table.segments.all.iter().filter(|(_, it)| it.peak > 0);
+    let used = FxHashSet::from_iter(used.map(|(id, _)| id));
     underused::begin_period(&mut table.segments);
     let closed = table.segments.closed();
     if closed.is_empty() {
         return;
     }
     let is_above = |reserved, _| reserved > most;
-    if let Ok(bytes @ 1..) = release::release_among(heap, table, |id| closed.contains(id), is_above)
-    {
+    let (is_closed, is_spared) = (|id| closed.contains(&id), |id| used.contains(&id));
+    if let Ok(bytes @ 1..) = release::release_among(heap, table, is_closed, is_spared, is_above) {
         // If this fails, the next growth tries again.
         let _ = growth::fill_floor(heap);
         let mut table = heap.table.lock();

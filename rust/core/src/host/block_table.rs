@@ -10,9 +10,10 @@ use smallvec::SmallVec;
 use super::block::BlockId;
 use super::idle_period::IdlePeriod;
 use super::owner_state::{OwnerState, SharedState};
+use super::page_map::{SegmentId, SegmentSpan};
 use super::pool::HostPool;
 use super::registered::RegisteredRanges;
-use super::segments::{SegmentId, SegmentSpan, Segments};
+use super::segments::{Placement, Segments};
 use super::usage::{PinCalls, Usage};
 use crate::address_map::AddressMap;
 use crate::arena::capacity_for;
@@ -128,8 +129,8 @@ impl BlockTable {
 
     /// Takes an owned block out of the arena.
     #[inline(always)]
-    pub fn take(&mut self, size: usize, narrow_only: bool) -> Option<Taken> {
-        let span = (self.segments).take(capacity_for(size), narrow_only)?;
+    pub fn take(&mut self, size: usize, placement: Placement) -> Option<Taken> {
+        let span = (self.segments).take(capacity_for(size), placement)?;
         Some(self.add_owned(span, size))
     }
 
@@ -262,14 +263,14 @@ impl BlockTable {
         }
     }
 
-    /// Gives a freeable pool's idle ranges to the default pool. Returns their bytes, and the outer
-    /// segments that they are in.
+    /// Gives a freeable pool's idle ranges to the default pool. Returns their bytes, and the
+    /// segments that are their homes.
     pub fn trim_pool(&mut self, id: PoolId) -> (usize, FxHashSet<SegmentId>) {
         let (mut bytes, mut segments) = (0, FxHashSet::default());
         if let Some(pool) = self.pools.get(id).filter(|pool| pool.is_freeable()) {
             for range in pool.memory.idle_ranges() {
                 self.segments.give(range);
-                segments.insert(self.segments.outer_of(range));
+                segments.extend(self.segments.homes_of(range).map(|home| home.segment));
                 bytes += range.len;
             }
             pool.memory.idle = None;

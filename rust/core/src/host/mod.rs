@@ -1,7 +1,7 @@
 //! The pinned host allocator.
 //!
 //! A request tries the [`thread_cache`], then the [`block_table`] under the [`heap`]'s one lock, and
-//! then the [`slow_path`], where [`growth`] pins more [`segments`] by a [`plan`]. [`release`] gives
+//! then the [`slow_path`], where [`growth`] adds [`segments`] as the [`growth_policy`] says. [`release`] gives
 //! memory back. While a pool is in use or recording, [`routing`] comes first.
 //!
 //! Memory that others have mapped is pinned [`in_place`], and [`exports`] share blocks with other
@@ -15,17 +15,21 @@ mod block;
 mod block_table;
 mod exports;
 mod growth;
+mod growth_policy;
 mod heap;
 mod idle_period;
 mod in_place;
+mod layout;
 mod lifetime;
 mod owner_state;
+mod page_map;
 mod plan;
 mod pool;
 mod registered;
 mod release;
 mod report;
 mod routing;
+mod segment;
 mod segments;
 mod settings;
 mod slow_path;

@@ -1,4 +1,4 @@
-//! How to grow: which segments to join, and how many new pages to add.
+//! Which segments to join, and how many new pages to add.
 
 use std::cmp::Reverse;
 
@@ -10,12 +10,19 @@ const WORTHWHILE_SHARE: usize = 4;
 /// A joined segment grows by at least this share, so that sizes which keep rising cause a
 /// logarithmic number of registrations. Each costs kernel memory until a trim.
 const HEADROOM_SHARE: usize = 12;
+/// For the same reason it grows by this share where idle segments can supply that.
+const IDLE_HEADROOM_SHARE: usize = 4;
 /// What rounding to huge pages leaves over is joined only once there is this much of it.
 const MAX_SLACK: usize = 16 << 20;
 /// A new segment may take this share of the heap, up to a cap, to serve several like requests. That
-/// spreads the rounding to huge pages, and the driver's cost per call.
-const BATCH_SHARE: usize = 32;
+/// spreads the driver's cost per call.
+const BATCH_SHARE: usize = 192;
 const MAX_BATCH: usize = 64 << 20;
+
+/// The room that new pages should give, when `reserved` are pinned already.
+pub(super) fn batch(capacity: usize, reserved: usize) -> usize {
+    capacity.max((reserved / BATCH_SHARE).min(MAX_BATCH) / capacity * capacity)
+}
 
 /// A segment, and the whole pages that are free at each of its ends.
 #[derive(Clone, Copy, Debug)]
@@ -48,8 +55,7 @@ pub(super) struct Plan<S> {
 impl<S: Copy + Eq> Plan<S> {
     /// New pages only.
     pub fn alone(capacity: usize, reserved: usize) -> Self {
-        let batch = (reserved / BATCH_SHARE).min(MAX_BATCH) / capacity * capacity;
-        let wanted = capacity.max(batch).next_multiple_of(HUGE_PAGE);
+        let wanted = batch(capacity, reserved).next_multiple_of(HUGE_PAGE);
         Self {
             before: Vec::new(),
             after: None,
@@ -107,22 +113,24 @@ impl<S: Copy + Eq> Plan<S> {
         let (mut idle, busy): (Vec<&Edges<S>>, Vec<_>) = edges.iter().partition(|e| e.is_idle());
         idle.sort_by_key(|edges| Reverse(edges.len));
         let (mut needed, mut joined) = (capacity, 0);
-        let mut join = |edges: &Edges<S>, free: usize| {
+        // Takes it if it is needed, or brings what is joined no further than `ample`.
+        let mut join = |edges: &Edges<S>, free: usize, ample: usize| {
             let left = needed.saturating_sub(free);
             let fits = joined + edges.len + left.next_multiple_of(HUGE_PAGE) <= most;
-            (needed > 0 && fits).then(|| {
+            ((needed > 0 || joined + edges.len <= ample) && fits).then(|| {
                 needed = left;
                 joined += edges.len;
                 edges.segment
             })
         };
-        let mut before = Vec::from_iter(idle.iter().filter_map(|edges| join(edges, edges.len)));
+        let ample = (idle.first()).map_or(0, |it| it.len + it.len / IDLE_HEADROOM_SHARE);
+        let mut before = Vec::from_iter(idle.iter().filter_map(|it| join(it, it.len, ample)));
         let best = |free: fn(&Edges<S>) -> usize, except: Option<S>| {
             let usable = |e: &&&Edges<S>| worthwhile(free(e), e.len) && Some(e.segment) != except;
             busy.iter().filter(usable).max_by_key(|edges| free(edges))
         };
-        let first = best(|edges| edges.tail, None).and_then(|edges| join(edges, edges.tail));
-        let after = best(|edges| edges.head, first).and_then(|edges| join(edges, edges.head));
+        let first = best(|edges| edges.tail, None).and_then(|edges| join(edges, edges.tail, 0));
+        let after = best(|edges| edges.head, first).and_then(|edges| join(edges, edges.head, 0));
         before.splice(0..0, first);
         let headroom = if needed > 0 {
             (joined / HEADROOM_SHARE).min((most - joined) / HUGE_PAGE * HUGE_PAGE)

@@ -6,7 +6,7 @@
 use rustc_hash::FxHashSet;
 
 use super::block::BlockId;
-use super::segments::{SegmentId, SegmentSpan};
+use super::page_map::{SegmentId, SegmentSpan};
 use crate::arena::Arena;
 use crate::holds::BytesByHold;
 use crate::info::PoolInfo;

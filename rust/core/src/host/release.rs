@@ -8,7 +8,9 @@ use pinhold_os::sync::{MutexGuard, lock};
 
 use super::growth;
 use super::heap::{Heap, Table};
-use super::segments::{Pinned, Removed, SegmentId};
+use super::page_map::SegmentId;
+use super::segment::Pinned;
+use super::segments::Removed;
 use crate::driver::{DriverError, DriverResult, Relaxed};
 use crate::{PoolId, Result};
 
@@ -56,7 +58,13 @@ pub(super) fn trim_pool(heap: &Heap, pool: PoolId) -> Result<usize> {
     let (floor, (bytes, segments)) = (heap.floor(&table), table.trim_pool(pool));
     if bytes > 0 {
         let above_floor = |reserved, bytes| reserved - bytes >= floor;
-        release_among(heap, table, |id| segments.contains(id), above_floor)?;
+        release_among(
+            heap,
+            table,
+            |id| segments.contains(&id),
+            |_| false,
+            above_floor,
+        )?;
     }
     Ok(bytes)
 }
@@ -66,23 +74,33 @@ fn release(heap: &Heap, wanted: impl Fn(usize, usize) -> bool) -> Result<usize> 
     heap.flush_caches();
     let mut table = fully_processed(heap);
     table.trim_pools();
-    release_among(heap, table, |_| true, wanted)
+    release_among(heap, table, |_| true, |_| false, wanted)
 }
 
+/// Unregisters the segments that only show others' pages, if a shortage has made them too many.
+pub(super) fn unregister_past_bound(heap: &Heap) {
+    let mut table = heap.table.lock();
+    if std::mem::take(&mut table.segments.is_past_bound) {
+        let _ = release_among(heap, table, |_| false, |_| false, |_, _| false);
+    }
+}
+
+/// See [`Segments::remove_idle`](super::segments::Segments::remove_idle).
 pub(super) fn release_among(
     heap: &Heap,
     mut table: Table<'_>,
-    among: impl Fn(&SegmentId) -> bool,
+    among: impl Fn(SegmentId) -> bool,
+    spared: impl Fn(SegmentId) -> bool,
     wanted: impl Fn(usize, usize) -> bool,
 ) -> Result<usize> {
     let reserved = table.reserved() - table.pin_calls.unpinning;
-    let gone =
-        (table.segments).remove_idle(among, |so_far, bytes| wanted(reserved - so_far, bytes));
+    let gone = (table.segments).remove_idle(among, spared, |so_far, bytes| {
+        wanted(reserved - so_far, bytes)
+    });
     if gone.pinned.is_empty() {
         return Ok(0);
     }
-    let allocated = (gone.pinned.iter()).filter(|each| matches!(each, Pinned::Allocated { .. }));
-    let (bytes, extents) = (gone.bytes, gone.pages.len() + allocated.count());
+    let (bytes, extents) = (gone.bytes, gone.extents);
     table.pinned_for_small_blocks = 0;
     unpin(heap, table, bytes, extents, || unpin_segments(heap, gone)).1?;
     Ok(bytes)

@@ -1,103 +1,66 @@
-//! Pinned memory, as segments that can be joined and taken apart.
+//! Pinned memory, as segments that can share pages.
 //!
 //! A segment is one registration. A copy cannot cross two, and undoing one waits for running
-//! kernels, so neighbours cannot simply coalesce. Instead the pages of several segments are mapped
-//! again, end to end, and registered as one. The old segments become its parts: they serve no new
-//! block, but stay valid for the blocks that they have. A page is in exactly one outer segment, and
-//! the arena has the free ranges of outer segments only.
+//! kernels, so neighbours cannot simply coalesce. Instead pages are mapped again, end to end, and
+//! registered as a new segment. The arenas have each free byte once, at its page's home. A *join*
+//! becomes the home of all its pages, and a *stitch* only of its new ones. A block may lie in any
+//! segment, and takes its bytes from their homes.
 
 use std::sync::Arc;
 
-use pinhold_os::{Extent, Mapping};
-use rustc_hash::{FxHashMap, FxHashSet};
+use pinhold_os::{Extent, HUGE_PAGE, Mapping};
+use rustc_hash::FxHashSet;
 use slotmap::SlotMap;
 
-use super::plan::{Edges, Plan};
-use crate::arena::{Arena, PAGE, Span};
+use super::layout::Layout;
+use super::page_map::{Offsets, PageMap, SegmentId, SegmentSpan};
+use super::segment::{Pinned, Segment, WIDE};
+use crate::arena::{Arena, PAGE, SMALL, Span};
 
-slotmap::new_key_type! { pub(super) struct SegmentId; }
+/// A block would keep a wide segment pinned for too little if it is no more than this share of it.
+const KEPT_SHARE: usize = 8;
+/// A stitch drops its page-table entries no more than once while the heap serves this many times its
+/// length, since it must fault them in again.
+const SERVED_PER_FORGETTING: usize = 16;
+/// A page takes about as long to register as to copy. So stitches that only save memory get this
+/// share of the bytes that are served.
+const STITCHED_SHARE: usize = 32;
 
-pub(super) type SegmentSpan = Span<SegmentId>;
+/// Shorter free ranges are no part of a stitch. There may be millions.
+pub(super) const LEAST_STITCHED: usize = 16 << 10;
 
-/// A segment is released only whole, so a small block in one larger than this is costly.
-pub(super) const WIDE: usize = 64 << 20;
+const NARROW: usize = 0;
+const WIDE_ONES: usize = 1;
+const CLOSED: usize = 2;
 
-/// The addresses of a segment.
-pub(super) enum Pinned {
-    Registered(Arc<Mapping>),
-    /// From the driver's own allocator. Such memory cannot be joined.
-    Allocated {
-        address: usize,
-        len: usize,
-    },
+/// Which segments a block may lie in.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Placement {
+    Narrow,
+    /// Not as the only block of a segment that is [too long](is_too_long) for it.
+    InProportion,
+    Anywhere,
+    /// In the stitch that was made for it.
+    In(SegmentId),
 }
 
-#[derive(Clone, Copy)]
-enum Part {
-    Pages(Extent),
-    Segment(SegmentId),
+fn is_too_long(segment: &Segment, capacity: usize) -> bool {
+    segment.taken == 0 && segment.len() > WIDE.max(capacity.saturating_mul(KEPT_SHARE))
 }
 
-pub(super) struct Segment {
-    pinned: Pinned,
-    parts: Vec<Part>,
-    /// The segment that this is a part of, and the offset in it.
-    parent: Option<(SegmentId, usize)>,
-    /// Bytes that were handed out at this segment's addresses.
-    pub taken: usize,
-    /// The most of those in the idle ceiling's current period.
-    pub peak: usize,
-    /// The period before that was one in which it was underused.
-    pub was_underused: bool,
-    /// A growth in flight will make it a part.
-    is_joining: bool,
-    /// It serves no new block, and joins nothing.
-    closed: bool,
+fn merge_adjacent<S: Copy + Eq>(in_order: &mut Vec<Span<S>>) {
+    in_order.dedup_by(|next, last| {
+        let is_adjacent = last.precedes(*next);
+        last.len += usize::from(is_adjacent) * next.len;
+        is_adjacent
+    });
 }
 
-impl Segment {
-    fn range(&self) -> (usize, usize) {
-        match &self.pinned {
-            Pinned::Registered(mapping) => (mapping.address(), mapping.size()),
-            Pinned::Allocated { address, len } => (*address, *len),
-        }
-    }
-
-    fn start(&self) -> usize {
-        self.range().0
-    }
-
-    pub fn len(&self) -> usize {
-        self.range().1
-    }
-
-    pub fn children(&self) -> impl Iterator<Item = SegmentId> {
-        self.parts.iter().filter_map(|part| match part {
-            Part::Segment(id) => Some(*id),
-            Part::Pages(_) => None,
-        })
-    }
-
-    fn own_pages(&self) -> impl Iterator<Item = Extent> {
-        self.parts.iter().filter_map(|part| match part {
-            Part::Pages(extent) => Some(*extent),
-            Part::Segment(_) => None,
-        })
-    }
-
-    /// The memory that goes when this segment does.
-    fn own_bytes(&self) -> usize {
-        match self.pinned {
-            Pinned::Registered(_) => self.own_pages().map(|extent| extent.len).sum(),
-            Pinned::Allocated { len, .. } => len,
-        }
-    }
-}
-
-/// The segments and free ranges that a plan has set aside while the driver works.
-pub(super) struct Join {
-    plan: Plan<SegmentId>,
-    ranges: Vec<SegmentSpan>,
+/// What a layout has set aside while the driver works.
+pub(super) struct Growth {
+    layout: Layout,
+    /// They keep its old pages pinned.
+    homes: Vec<SegmentId>,
     /// The pages that go before and after the new ones.
     pub pages: [Vec<Extent>; 2],
 }
@@ -108,223 +71,290 @@ pub(super) struct Removed {
     pub pinned: Vec<Pinned>,
     pub pages: Vec<Extent>,
     pub bytes: usize,
+    /// How many calls' pages are now all gone.
+    pub extents: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Segments {
     pub all: SlotMap<SegmentId, Segment>,
+    pub pages: PageMap,
     /// The free ranges of narrow segments, of wide ones and of closed ones.
     arenas: [Arena<SegmentId>; 3],
+    /// The last segment that served a block away from home.
+    last_stitch: SegmentId,
+    /// The length of all segments, and the old pages of those on their way.
+    pub mapped: usize,
+    /// The bytes of all blocks so far.
+    served: usize,
+    /// What stitches have had of their share of those.
+    stitched: usize,
+    /// Whether memory was so short that the bound on `mapped` had to be passed.
+    pub is_past_bound: bool,
     /// What may still be pinned only because some segments are closed.
     pub replacement_bytes: usize,
 }
 
 impl Segments {
     #[inline(always)]
-    pub fn take(&mut self, capacity: usize, narrow_only: bool) -> Option<SegmentSpan> {
-        let usable = &mut self.arenas[..if narrow_only { 1 } else { 2 }];
-        let span = usable.iter_mut().find_map(|it| it.take(capacity))?;
-        let segment = &mut self.all[span.segment];
-        segment.taken += span.len;
-        segment.peak = segment.peak.max(segment.taken);
+    pub fn take(&mut self, capacity: usize, placement: Placement) -> Option<SegmentSpan> {
+        let span = match placement {
+            Placement::Narrow => self.arenas[NARROW].take(capacity),
+            Placement::In(id) => self.take_from_a_stitch(capacity, |it| it.whole.segment == id),
+            _ => (self.arenas[NARROW].take(capacity))
+                .or_else(|| self.take_if_not_narrow(capacity, placement)),
+        }?;
+        self.all[span.segment].count_taken(capacity);
+        self.served = self.served.saturating_add(capacity);
         Some(span)
     }
 
+    fn take_if_not_narrow(&mut self, capacity: usize, placement: Placement) -> Option<SegmentSpan> {
+        let is_allowed =
+            |segment: &Segment| placement == Placement::Anywhere || !is_too_long(segment, capacity);
+        let arena = &mut self.arenas[WIDE_ONES];
+        match arena.best_fit(capacity) {
+            Some(fit) if is_allowed(&self.all[arena.range_of(fit).segment]) => {
+                Some(arena.take_from(fit, capacity))
+            }
+            _ if capacity <= SMALL => None,
+            _ => self.take_from_a_stitch(capacity, is_allowed),
+        }
+    }
+
+    /// Any segment will do for one that has pages away from home.
+    #[cold]
+    fn take_from_a_stitch(
+        &mut self,
+        capacity: usize,
+        is_allowed: impl Fn(&Segment) -> bool,
+    ) -> Option<SegmentSpan> {
+        let may_fit = |it: &&Segment| {
+            it.len() - it.taken >= capacity && !it.is_home_of_all() && !it.closed && is_allowed(it)
+        };
+        let all = (self.all.get(self.last_stitch).into_iter()).chain(self.all.values());
+        let mut fitting = all.filter(may_fit).peekable();
+        fitting.peek()?;
+        let free = self.stitchable();
+        let span = fitting.find_map(|segment| segment.find(&free, capacity))?;
+        self.cut(&Vec::from_iter(self.all[span.segment].offsets(span)));
+        self.last_stitch = span.segment;
+        Some(span)
+    }
+
+    /// The range that a block would get, if [`Placement::InProportion`] keeps it out of that.
+    pub fn range_out_of_proportion(&self, capacity: usize) -> Option<SegmentSpan> {
+        let arena = &self.arenas[WIDE_ONES];
+        let range = arena.range_of(arena.best_fit(capacity)?);
+        let segment = &self.all[range.segment];
+        (is_too_long(segment, capacity) && segment.is_open()).then_some(range)
+    }
+
+    /// How many old bytes the next stitch can afford.
+    pub fn stitch_allowance(&self) -> usize {
+        self.served / STITCHED_SHARE - self.stitched
+    }
+
     pub fn fits_in_wide(&self, capacity: usize) -> bool {
-        self.arenas[1].fits(capacity)
+        self.arenas[WIDE_ONES].fits(capacity)
     }
 
     #[inline(always)]
     pub fn give(&mut self, span: SegmentSpan) {
-        self.all[span.segment].taken -= span.len;
-        self.add_free(self.in_outer(span));
-    }
-
-    /// The segments that a plan can use.
-    pub fn edges(&self) -> Vec<Edges<SegmentId>> {
-        let is_joinable = |it: &Segment| !it.closed && matches!(it.pinned, Pinned::Registered(_));
-        let joinable = self.outer().filter(|(_, segment)| is_joinable(segment));
-        let edges = joinable.map(|(id, segment)| {
-            let [head, tail] =
-                (self.ends(id)).map(|end| end.map_or(0, |end| end.len / PAGE * PAGE));
-            Edges {
-                segment: id,
-                len: segment.len(),
-                head,
-                tail,
-            }
-        });
-        edges.filter(|edges| edges.head + edges.tail > 0).collect()
-    }
-
-    /// Keeps other threads from the free ranges that `plan` counts on.
-    pub fn begin_join(&mut self, plan: Plan<SegmentId>) -> Join {
-        let (mut ranges, mut pages) = (Vec::new(), [Vec::new(), Vec::new()]);
-        for (side, ids) in [(0, &plan.before[..]), (1, plan.after.as_slice())] {
-            for &id in ids {
-                let [head, tail] = self.ends(id);
-                let range = [tail, head][side].expect("a plan joins free ends");
-                self.remove_free(range);
-                ranges.push(range);
-                self.all[id].is_joining = true;
-                self.collect_pages(id, &mut pages[side]);
-            }
+        let segment = &mut self.all[span.segment];
+        segment.taken -= span.len;
+        match segment.is_home_of_all() {
+            true => self.add_free(span),
+            false => self.give_to_homes(span),
         }
-        Join {
-            plan,
-            ranges,
+    }
+
+    #[cold]
+    fn give_to_homes(&mut self, span: SegmentSpan) {
+        let parts = Vec::from_iter(self.homes_of(span));
+        let segment = &mut self.all[span.segment];
+        // The kernel counts a page as resident once for each mapping that has touched it.
+        if segment.taken == 0 && segment.next_forgetting <= self.served {
+            let wait = segment.len().saturating_mul(SERVED_PER_FORGETTING);
+            segment.next_forgetting = self.served.saturating_add(wait);
+            (segment.mapping().into_iter()).for_each(|mapping| mapping.forget_residency());
+        }
+        parts.into_iter().for_each(|part| self.add_free(part));
+    }
+
+    /// The same bytes, at home.
+    pub fn homes_of(&self, span: SegmentSpan) -> impl Iterator<Item = SegmentSpan> {
+        (self.all[span.segment].offsets(span)).flat_map(|bytes| self.pages.at_home(bytes))
+    }
+
+    /// The free bytes that could be in a stitch, in order.
+    pub fn stitchable(&self) -> Vec<Offsets> {
+        let ranges =
+            (self.arenas[..CLOSED].iter()).flat_map(|arena| arena.ranges_for(LEAST_STITCHED));
+        let aligned = (ranges.filter(|range| self.all[range.segment].is_open()))
+            .map(|it| it.clip(it.start.next_multiple_of(PAGE), it.end() / PAGE * PAGE));
+        let mut all = Vec::from_iter(aligned.flat_map(|it| self.all[it.segment].offsets(it)));
+        all.sort_unstable_by_key(|bytes| bytes.start);
+        merge_adjacent(&mut all);
+        all
+    }
+
+    /// The free ranges at the head and the tail of a home.
+    pub fn ends(&self, home: SegmentSpan) -> [Option<SegmentSpan>; 2] {
+        let arena = &self.arenas[self.tier(home.segment)];
+        [arena.starting_at(home.start), arena.ending_at(home.end())]
+    }
+
+    pub fn ends_in_a_whole_page(&self, home: SegmentSpan) -> bool {
+        let last = self.all[home.segment].offsets(home).last();
+        last.is_some_and(|pages| pages.end().is_multiple_of(HUGE_PAGE))
+    }
+
+    /// Keeps the layout's old pages pinned, and other threads from the free bytes that it counts on.
+    pub fn begin_growth(&mut self, layout: Layout) -> Growth {
+        let homes = layout.old_pages().flat_map(|it| self.pages.at_home(it));
+        let homes = Vec::from_iter(FxHashSet::from_iter(homes.map(|home| home.segment)));
+        homes.iter().for_each(|&id| self.all[id].growths += 1);
+        self.cut(&layout.free);
+        self.mapped += layout.old_bytes();
+        let extent = |&pages| self.pages.extent(pages).expect("pages of an open segment");
+        let pages = [&layout.before, &layout.after].map(|all| all.iter().map(extent).collect());
+        Growth {
+            layout,
+            homes,
             pages,
         }
     }
 
-    /// Undoes [`begin_join`](Self::begin_join).
-    pub fn cancel_join(&mut self, join: Join) -> Plan<SegmentId> {
-        for range in join.ranges {
-            self.all[range.segment].is_joining = false;
-            self.add_free(range);
-        }
-        join.plan
+    /// Undoes [`begin_growth`](Self::begin_growth).
+    pub fn cancel_growth(&mut self, Growth { layout, homes, .. }: Growth) -> Layout {
+        homes.iter().for_each(|&id| self.all[id].growths -= 1);
+        self.add_free_at_home(&layout.free);
+        self.mapped -= layout.old_bytes();
+        layout
     }
 
-    /// Adds the segment that was made for `join`, and returns the mappings that it supersedes.
+    /// Adds the segment that was made for `growth`, whose new pages are `extent` or the driver's own.
+    /// Returns it, and the mappings that it supersedes.
     pub fn add(
         &mut self,
-        join: Join,
+        growth: Growth,
         pinned: Pinned,
-        new_pages: Option<Extent>,
-    ) -> Vec<Arc<Mapping>> {
-        let plan = self.cancel_join(join);
-        let before = plan.before.into_iter().map(Part::Segment);
-        let rest = [new_pages.map(Part::Pages), plan.after.map(Part::Segment)];
-        let parts = Vec::from_iter(before.chain(rest.into_iter().flatten()));
-        let segment = Segment {
-            pinned,
-            parts: parts.clone(),
-            parent: None,
-            taken: 0,
-            peak: 0,
-            was_underused: false,
-            is_joining: false,
-            closed: false,
-        };
-        let id = self.all.insert(segment);
-        let whole = self.whole(id);
-        if parts.is_empty() {
-            self.add_free(whole);
+        (len, extent): (usize, Option<Extent>),
+    ) -> (SegmentId, Vec<Arc<Mapping>>) {
+        let layout = self.cancel_growth(growth);
+        if !layout.is_join {
+            self.stitched += layout.old_bytes().min(self.stitch_allowance());
         }
-        let (mut offset, mut superseded) = (0, Vec::new());
-        for part in parts {
-            offset += match part {
-                Part::Pages(extent) => {
-                    self.add_free(Span::new(id, whole.start + offset, extent.len));
-                    extent.len
-                }
-                Part::Segment(child) => {
-                    let child = &mut self.all[child];
-                    child.parent = Some((id, offset));
-                    if let Pinned::Registered(mapping) = &child.pinned {
-                        superseded.push(mapping.clone());
-                    }
-                    child.len()
-                }
+        let moved = layout.old_pages().filter(|_| layout.is_join);
+        let old_homes = moved.flat_map(|pages| self.pages.at_home(pages));
+        let old_homes = FxHashSet::from_iter(old_homes.map(|home| home.segment));
+        let mut free = self.withdraw_free(&old_homes);
+
+        let new = (len > 0).then(|| self.pages.add(len, extent));
+        let pages = [&layout.before, new.as_slice(), &layout.after].concat();
+        let id = (self.all).insert_with_key(|id| Segment::new(id, pinned, &pages));
+        let mut address = self.all[id].whole.start;
+        for pages in pages {
+            self.pages.map(pages, id, address, layout.is_join);
+            address += pages.len;
+        }
+        self.mapped += self.all[id].len();
+        (old_homes.iter().chain([&id])).for_each(|&id| self.list_homes(id));
+        free.extend(new);
+        self.add_free_at_home(&free);
+        let superseded = old_homes.iter().filter_map(|&id| self.all[id].mapping());
+        (id, superseded.cloned().collect())
+    }
+
+    /// Removes the idle segments that are `wanted`, and that `release` accepts. That is given the bytes
+    /// released so far, and those that only this segment has. Its other pages get a new home, which is
+    /// the next to be removed unless it is `spared`. Idle segments that are no page's home go too.
+    pub fn remove_idle(
+        &mut self,
+        wanted: impl Fn(SegmentId) -> bool,
+        spared: impl Fn(SegmentId) -> bool,
+        release: impl Fn(usize, usize) -> bool,
+    ) -> Removed {
+        let idle = self.all.iter().filter(|(_, segment)| segment.is_idle());
+        let idle = FxHashSet::from_iter(idle.map(|(id, _)| id));
+        let (free, mut gone) = (self.withdraw_free(&idle), Removed::default());
+        let homes = self.homes().map(|(id, _)| id);
+        let mut next = Vec::from_iter(homes.filter(|&id| wanted(id)));
+        let mut new_homes = FxHashSet::default();
+        while let Some(id) = next.pop() {
+            let Some(segment) = self.all.get(id).filter(|segment| segment.is_idle()) else {
+                continue;
             };
-        }
-        if !superseded.is_empty() {
-            let is_inner = |range: &SegmentSpan| self.all[range.segment].parent.is_some();
-            for range in self.free_ranges().filter(is_inner).collect::<Vec<_>>() {
-                self.remove_free(range);
-                self.add_free(self.in_outer(range));
+            let (mut own_bytes, mut heirs) = (0, Vec::new());
+            for (len, mut others) in segment.pages().flat_map(|it| self.pages.segments_of(it)) {
+                match (others.next() == Some(id), others.next()) {
+                    (true, None) => own_bytes += len,
+                    (true, Some(heir)) => heirs.push(heir),
+                    (false, _) => {}
+                }
+            }
+            if release(gone.bytes, own_bytes) {
+                self.remove(id, &mut gone);
+                gone.bytes += own_bytes;
+                heirs.dedup();
+                next.extend(heirs.iter().filter(|&&heir| !spared(heir)));
+                new_homes.extend(heirs);
             }
         }
-        superseded
+        new_homes.retain(|&id| self.all.contains_key(id));
+        new_homes.into_iter().for_each(|id| self.list_homes(id));
+        for id in idle.into_iter().filter(|&id| !spared(id)) {
+            if self.all.get(id).is_some_and(|it| it.homes.is_empty()) {
+                self.remove(id, &mut gone);
+            }
+        }
+        self.add_free_at_home(&free);
+        gone
+    }
+
+    fn remove(&mut self, id: SegmentId, gone: &mut Removed) {
+        let segment = self.all.remove(id).expect("a listed segment");
+        for pages in segment.pages() {
+            gone.extents += usize::from(self.pages.unmap(pages, id, &mut gone.pages));
+        }
+        self.mapped -= segment.len();
+        gone.pinned.push(segment.pinned);
+    }
+
+    fn list_homes(&mut self, id: SegmentId) {
+        let all = self.homes_of(self.all[id].whole);
+        let mut homes = Vec::from_iter(all.filter(|home| home.segment == id));
+        merge_adjacent(&mut homes);
+        self.all[id].homes = homes;
+    }
+
+    /// The segments that are some page's home.
+    pub fn homes(&self) -> impl Iterator<Item = (SegmentId, &Segment)> {
+        (self.all.iter()).filter(|(_, segment)| !segment.homes.is_empty())
+    }
+
+    /// The length of each run of pages whose home this is, and the segments that have the run.
+    pub fn runs_at_home<'a>(
+        &'a self,
+        segment: &'a Segment,
+    ) -> impl Iterator<Item = (usize, impl Iterator<Item = SegmentId> + Clone)> {
+        let pages = segment.homes.iter().flat_map(|&it| segment.offsets(it));
+        pages.flat_map(|pages| self.pages.segments_of(pages))
     }
 
     /// The bytes that [`remove_idle`](Self::remove_idle) could release.
     pub fn releasable(&self) -> usize {
-        self.releasable_from(self.outer().map(|(_, segment)| segment))
-    }
-
-    pub fn releasable_from<'a>(&'a self, outer: impl IntoIterator<Item = &'a Segment>) -> usize {
-        let mut next = Vec::from_iter(outer);
-        let mut bytes = 0;
-        while let Some(segment) = next.pop() {
-            if segment.taken == 0 {
-                bytes += segment.own_bytes();
-                next.extend(segment.children().map(|id| &self.all[id]));
-            }
-        }
-        bytes
+        let runs = self.homes().flat_map(|(_, it)| self.runs_at_home(it));
+        let releasable = runs.filter(|(_, all)| all.clone().all(|id| self.all[id].is_idle()));
+        releasable.map(|(len, _)| len).sum()
     }
 
     /// The pages of the span's segment, and where it starts in them. `None` for the driver's own.
     pub fn pages_of(&self, span: SegmentSpan) -> Option<(Vec<Extent>, usize)> {
-        let mut pages = Vec::new();
-        self.collect_pages(span.segment, &mut pages);
-        (!pages.is_empty()).then(|| (pages, span.start - self.all[span.segment].start()))
-    }
-
-    /// The outer segment that has the span's pages.
-    pub fn outer_of(&self, span: SegmentSpan) -> SegmentId {
-        self.in_outer(span).segment
-    }
-
-    /// Takes apart each segment that has no block, lies in an outer one that `among` accepts, and
-    /// that `release` accepts. That is given the bytes released so far and the segment's.
-    pub fn remove_idle(
-        &mut self,
-        among: impl Fn(&SegmentId) -> bool,
-        release: impl Fn(usize, usize) -> bool,
-    ) -> Removed {
-        let mut free: FxHashMap<SegmentId, Vec<SegmentSpan>> = FxHashMap::default();
-        for range in (self.free_ranges()).filter(|range| self.all[range.segment].taken == 0) {
-            free.entry(range.segment).or_default().push(range);
-        }
-        let mut gone = Removed::default();
-        let mut next: Vec<_> = self.outer().map(|(id, _)| id).filter(among).collect();
-        while let Some(id) = next.pop() {
-            let segment = &self.all[id];
-            if segment.taken > 0 || !release(gone.bytes, segment.own_bytes()) {
-                continue;
-            }
-            let ranges = free.remove(&id).unwrap_or_default();
-            ranges.iter().for_each(|&range| self.remove_free(range));
-            let segment = self.all.remove(id).expect("indexed above");
-            for child in segment.children() {
-                let (_, offset) = self.all[child].parent.take().expect("a part has a parent");
-                let (whole, start) = (self.whole(child), segment.start() + offset);
-                let inside = ranges.iter().map(|it| it.clip(start, start + whole.len));
-                for range in inside.filter(|range| range.len > 0) {
-                    let range = Span::new(child, range.start - start + whole.start, range.len);
-                    self.add_free(range);
-                    free.entry(child).or_default().push(range);
-                }
-                next.push(child);
-            }
-            gone.bytes += segment.own_bytes();
-            gone.pages.extend(segment.own_pages());
-            gone.pinned.push(segment.pinned);
-        }
-        let unused = (self.all.iter()).filter(|(_, it)| it.parent.is_some() && it.taken == 0);
-        for id in unused.map(|(id, _)| id).collect::<Vec<_>>() {
-            gone.pinned.push(self.dissolve_into_parent(id));
-        }
-        gone
-    }
-
-    /// Drops an inner segment's registration. Its parts become its parent's.
-    fn dissolve_into_parent(&mut self, id: SegmentId) -> Pinned {
-        let segment = self.all.remove(id).expect("a listed segment");
-        let (parent, base) = segment.parent.expect("an inner segment");
-        for child in segment.children() {
-            let link = &mut self.all[child].parent;
-            *link = link.map(|(_, offset)| (parent, base + offset));
-        }
-        let parts = &mut self.all[parent].parts;
-        let at =
-            (parts.iter()).position(|part| matches!(part, Part::Segment(child) if *child == id));
-        let at = at.expect("a parent lists its parts");
-        parts.splice(at..=at, segment.parts);
-        segment.pinned
+        let segment = &self.all[span.segment];
+        let pages: Option<_> = segment.pages().map(|it| self.pages.extent(it)).collect();
+        Some((pages?, span.start - segment.whole.start))
     }
 
     pub fn closed(&self) -> FxHashSet<SegmentId> {
@@ -340,88 +370,77 @@ impl Segments {
     }
 
     pub fn set_closed(&mut self, ids: &FxHashSet<SegmentId>, closed: bool) {
-        if ids.is_empty() {
-            return;
-        }
-        let ranges = Vec::from_iter(self.free_ranges().filter(|r| ids.contains(&r.segment)));
-        ranges.iter().for_each(|&range| self.remove_free(range));
+        let free = self.withdraw_free(ids);
         ids.iter().for_each(|&id| self.all[id].closed = closed);
-        ranges.iter().for_each(|&range| self.add_free(range));
+        self.add_free_at_home(&free);
     }
 
+    #[inline(always)]
     fn tier(&self, id: SegmentId) -> usize {
         match &self.all[id] {
-            segment if segment.closed => 2,
-            segment => usize::from(segment.len() > WIDE),
+            segment if segment.closed => CLOSED,
+            segment if segment.len() > WIDE => WIDE_ONES,
+            _ => NARROW,
         }
     }
 
+    #[inline(always)]
     fn add_free(&mut self, range: SegmentSpan) {
         self.arenas[self.tier(range.segment)].give(range);
     }
 
-    fn remove_free(&mut self, range: SegmentSpan) {
-        self.arenas[self.tier(range.segment)].remove(range);
+    /// Those that are no longer pinned are left out.
+    fn add_free_at_home(&mut self, free: &[Offsets]) {
+        let ranges = Vec::from_iter(free.iter().flat_map(|&it| self.pages.at_home(it)));
+        ranges.into_iter().for_each(|range| self.add_free(range));
+    }
+
+    /// Takes free bytes out of the arenas.
+    fn cut(&mut self, free: &[Offsets]) {
+        let parts = Vec::from_iter(free.iter().flat_map(|&it| self.pages.at_home(it)));
+        for tier in 0..self.arenas.len() {
+            let here = parts.iter().filter(|part| self.tier(part.segment) == tier);
+            let here = Vec::from_iter(here.copied());
+            assert!(self.arenas[tier].cut(here), "the bytes are free");
+        }
+    }
+
+    /// Takes all the free ranges of some segments out of the arenas.
+    fn withdraw_free(&mut self, ids: &FxHashSet<SegmentId>) -> Vec<Offsets> {
+        if ids.is_empty() {
+            return Vec::new();
+        }
+        let ranges = Vec::from_iter(self.free_ranges().filter(|it| ids.contains(&it.segment)));
+        for &range in &ranges {
+            self.arenas[self.tier(range.segment)].remove(range);
+        }
+        let offsets = |&range: &SegmentSpan| self.all[range.segment].offsets(range);
+        ranges.iter().flat_map(offsets).collect()
     }
 
     fn free_ranges(&self) -> impl Iterator<Item = SegmentSpan> {
         self.arenas.iter().flat_map(Arena::ranges)
     }
 
-    /// The outer segments that no growth is joining.
-    pub fn outer(&self) -> impl Iterator<Item = (SegmentId, &Segment)> {
-        (self.all.iter()).filter(|(_, segment)| segment.parent.is_none() && !segment.is_joining)
-    }
-
-    fn whole(&self, id: SegmentId) -> SegmentSpan {
-        let (start, len) = self.all[id].range();
-        Span::new(id, start, len)
-    }
-
-    /// The free ranges at the head and the tail.
-    fn ends(&self, id: SegmentId) -> [Option<SegmentSpan>; 2] {
-        let (whole, arena) = (self.whole(id), &self.arenas[self.tier(id)]);
-        [arena.starting_at(whole.start), arena.ending_at(whole.end())]
-    }
-
-    /// The same bytes, at their addresses in the outer segment.
-    fn in_outer(&self, mut span: SegmentSpan) -> SegmentSpan {
-        while let Some((parent, offset)) = self.all[span.segment].parent {
-            let within = span.start - self.all[span.segment].start();
-            span = Span::new(parent, self.all[parent].start() + offset + within, span.len);
-        }
-        span
-    }
-
-    fn collect_pages(&self, id: SegmentId, pages: &mut Vec<Extent>) {
-        let mut next = vec![Part::Segment(id)];
-        while let Some(part) = next.pop() {
-            match part {
-                Part::Pages(extent) => pages.push(extent),
-                Part::Segment(id) => next.extend(self.all[id].parts.iter().rev()),
-            }
-        }
-    }
-
-    /// Panics unless `blocks` and the free ranges tile the outer segments exactly.
+    /// Panics unless `blocks` and the free ranges have each pinned byte once.
     pub fn check(&self, blocks: impl Iterator<Item = SegmentSpan> + Clone, reserved: usize) {
         for (id, segment) in &self.all {
             let own = blocks.clone().filter(|block| block.segment == id);
             assert_eq!(segment.taken, own.map(|block| block.len).sum());
-            let children: usize = segment.children().map(|child| self.all[child].len()).sum();
-            assert_eq!(segment.len(), segment.own_bytes() + children);
+            let pinned = self.homes_of(segment.whole).map(|part| part.len);
+            assert_eq!(segment.len(), pinned.sum());
         }
-        let mut tiles =
-            Vec::from_iter(blocks.map(|it| self.in_outer(it)).chain(self.free_ranges()));
+        let at_home = blocks.flat_map(|block| self.homes_of(block));
+        let mut tiles = Vec::from_iter(at_home.chain(self.free_ranges()));
         tiles.sort_by_key(|tile| tile.start);
         let are_apart = tiles.is_sorted_by(|a, b| a.end() <= b.start);
         assert!(are_apart, "bytes are in use twice");
         for tile in &tiles {
-            let whole = self.whole(tile.segment);
-            assert!(self.all[tile.segment].parent.is_none());
-            assert_eq!(tile.clip(whole.start, whole.end()), *tile);
+            let mut homes = self.all[tile.segment].homes.iter();
+            assert!(homes.any(|home| tile.clip(home.start, home.end()) == *tile));
         }
         assert_eq!(tiles.iter().map(|tile| tile.len).sum::<usize>(), reserved);
-        assert_eq!(reserved, self.outer().map(|(_, it)| it.len()).sum());
+        assert_eq!(reserved, self.pages.count_bytes());
+        assert_eq!(self.mapped, self.all.values().map(Segment::len).sum());
     }
 }

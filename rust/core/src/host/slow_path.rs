@@ -7,9 +7,10 @@ use pinhold_os::page_size;
 use pinhold_os::sync::lock;
 
 use super::block_table::BlockTable;
-use super::growth::{self, Goal};
+use super::growth_policy::{self, Goal};
 use super::heap::{Block, Heap};
-use super::{background, lifetime, release};
+use super::segments::Placement;
+use super::{background, growth, lifetime, release};
 use crate::arena::{SMALL, capacity_for};
 use crate::error::{Result, Shortage};
 use crate::wait::{Backoff, Interrupt, LONGEST_WAIT};
@@ -35,14 +36,15 @@ fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
         }
     }
     let (capacity, mut table) = (capacity_for(size), heap.processed());
-    let narrow_only = growth::needs_narrow_segment(heap, &table, capacity);
+    let placement = growth_policy::placement(heap, &table, capacity);
     if heap.is_within_limit(&table, capacity)
-        && let Some(taken) = table.take(size, narrow_only)
+        && let Some(taken) = table.take(size, placement)
     {
         return Ok(heap.new_block(taken, size));
     }
     drop(table);
     let block = allocate_by_growing(heap, size, interrupt);
+    release::unregister_past_bound(heap);
     background::wake(heap);
     block
 }
@@ -52,21 +54,31 @@ fn allocate_by_growing(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
     lock(&heap.exports).poll_if_due(&heap.table);
     heap.flush_caches();
     let capacity = capacity_for(size);
-    let attempt = |goal| {
+    let attempt = |goal, placement| {
         if !heap.is_within_limit(&heap.table.lock(), capacity) {
             return Err(Shortage::Limit);
         }
-        let narrow_only = matches!(goal, Goal::NarrowSegment(_));
-        let take = |table: &mut BlockTable| table.take(size, narrow_only);
+        let take = |table: &mut BlockTable, stitch: Option<_>| {
+            table.take(size, stitch.map_or(placement, Placement::In))
+        };
         growth::grow(heap, goal, take).map(|taken| heap.new_block(taken, size))
     };
-    let is_narrow = growth::needs_narrow_segment(heap, &heap.processed(), capacity);
-    if is_narrow && let Ok(block) = attempt(Goal::NarrowSegment(capacity)) {
+    let table = heap.processed();
+    let placement = growth_policy::placement(heap, &table, capacity);
+    let goal = match placement {
+        Placement::Narrow => Some(Goal::NarrowSegment(capacity)),
+        Placement::InProportion => {
+            (table.segments.range_out_of_proportion(capacity)).map(|_| Goal::NarrowStitch(capacity))
+        }
+        Placement::Anywhere | Placement::In(_) => None,
+    };
+    drop(table);
+    if let Some(Ok(block)) = goal.map(|goal| attempt(goal, placement)) {
         return Ok(block);
     }
     let need = [capacity, capacity.next_multiple_of(page_size())];
     retry(heap, size, need, interrupt, || {
-        attempt(Goal::Range(capacity))
+        attempt(Goal::Range(capacity), Placement::Anywhere)
     })
 }
 

@@ -4,7 +4,9 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashSet;
 
-use super::segments::{Segment, SegmentId, Segments};
+use super::page_map::SegmentId;
+use super::segment::Segment;
+use super::segments::Segments;
 
 /// A segment is underused if it is at least this large, and was never half full.
 const LEAST_WORTH_REPLACING: usize = 16 << 20;
@@ -17,12 +19,12 @@ pub(super) fn close(segments: &mut Segments, mut excess: usize, kept: &FxHashSet
     segments.reopen();
     let candidate = |(id, segment): (SegmentId, &Segment)| {
         if segment.peak == 0 {
-            return Some((false, segments.releasable_from([segment]), id));
+            return Some((false, untouched(segments, segment), id));
         }
         let unused = unused(segments, id)?;
         (segment.was_underused && !kept.contains(&id)).then_some((true, unused, id))
     };
-    let mut found: Vec<_> = segments.outer().filter_map(candidate).collect();
+    let mut found: Vec<_> = segments.homes().filter_map(candidate).collect();
     found.sort_by_key(|&(is_in_use, gain, _)| (is_in_use, Reverse(gain)));
     let mut chosen = FxHashSet::default();
     for (_, gain, id) in found {
@@ -46,7 +48,7 @@ pub(super) fn reopen_rather_than_pin(segments: &mut Segments, bytes: usize) -> b
 }
 
 pub(super) fn begin_period(segments: &mut Segments) {
-    let underused = (segments.outer()).filter(|&(id, _)| unused(segments, id).is_some());
+    let underused = (segments.homes()).filter(|&(id, _)| unused(segments, id).is_some());
     let underused: FxHashSet<_> = underused.map(|(id, _)| id).collect();
     for (id, segment) in &mut segments.all {
         segment.peak = segment.taken;
@@ -54,12 +56,18 @@ pub(super) fn begin_period(segments: &mut Segments) {
     }
 }
 
-/// What the period did not use of a segment and its parts, if that makes it underused.
+/// The bytes at home in a segment that no segment with a block in this period has.
+fn untouched(segments: &Segments, segment: &Segment) -> usize {
+    let runs = segments.runs_at_home(segment);
+    let untouched = runs.filter(|(_, all)| all.clone().all(|id| segments.all[id].peak == 0));
+    untouched.map(|(len, _)| len).sum()
+}
+
+/// What the period did not use of a segment, at any address, if that makes it underused.
 fn unused(segments: &Segments, id: SegmentId) -> Option<usize> {
-    let (mut next, mut peak, len) = (vec![id], 0, segments.all[id].len());
-    while let Some(segment) = next.pop().map(|id| &segments.all[id]) {
-        peak += segment.peak;
-        next.extend(segment.children());
-    }
+    let runs = segments.runs_at_home(&segments.all[id]);
+    let sharing = FxHashSet::from_iter(runs.flat_map(|(_, all)| all));
+    let peak: usize = sharing.iter().map(|&id| segments.all[id].peak).sum();
+    let len: usize = segments.all[id].homes.iter().map(|home| home.len).sum();
     (len >= LEAST_WORTH_REPLACING && peak < len / 2).then(|| len - peak)
 }

@@ -80,6 +80,14 @@ impl<S: Copy> StitchPlan<S> {
             .sum()
     }
 
+    /// All the parts that new pages could follow.
+    pub fn leading_parts(&self) -> Vec<Span<S>> {
+        let last = self.last.iter().map(|piece| piece.whole_pages);
+        let middle = self.middle.iter().map(|piece| piece.whole_pages);
+        let all = self.first.map(Piece::as_first).into_iter().chain(middle);
+        all.chain(last).filter(|part| part.len > 0).collect()
+    }
+
     /// The parts of a block that no one range fits.
     pub fn parts(&self, capacity: usize) -> Option<Vec<Span<S>>> {
         let mut parts = vec![self.first?.as_first()];

@@ -107,18 +107,18 @@ fn a_segment_that_a_lasting_block_keeps_is_used_and_not_replaced() {
     let (_, host) = with_ceiling(0);
     drop(host.allocate(512 * MIB).unwrap());
     after_periods(&host, 1, || {});
-    let _keeper = host.allocate(40 * MIB).unwrap();
+    let _keeper = host.allocate(80 * MIB).unwrap();
     let step = || drop(host.allocate(100 * MIB).unwrap());
     assert_eq!(after_periods(&host, 6, step), 512 * MIB);
 }
 
 #[test]
 fn a_closed_segment_still_serves_large_requests_and_those_at_the_limit() {
-    for (limit, size) in [(None, 400 * MIB), (Some(512 * MIB), 40 * MIB)] {
+    for (limit, size) in [(None, 400 * MIB), (Some(512 * MIB), 80 * MIB)] {
         let (_, host) = with_ceiling(0);
         drop(host.allocate(512 * MIB).unwrap());
         let mut alive = None;
-        after_periods(&host, 3, || alive = host.allocate(40 * MIB).ok());
+        after_periods(&host, 3, || alive = host.allocate(80 * MIB).ok());
         host.set_limit(limit).unwrap();
         drop(host.allocate(size).unwrap());
         assert_eq!(host.stats().driver_allocations, 1);

@@ -14,6 +14,7 @@ mod release;
 mod reuse;
 mod sharing;
 mod shortage;
+mod stitches;
 
 use std::sync::Arc;
 

@@ -52,7 +52,7 @@ fn freed_memory_splits_and_coalesces_with_no_new_pages() {
 #[test]
 fn ragged_buffers_pack_tightly_and_growth_dies_out() {
     let (ratio, pins) = first_in_first_out(8, |_, draw| 360f64.powf(draw));
-    assert!(ratio <= 1.25 && pins < 50, "{ratio}, {pins} pins");
+    assert!(ratio <= 1.09 && pins < 50, "{ratio}, {pins} pins");
 }
 
 #[test]
