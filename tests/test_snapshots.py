@@ -105,6 +105,18 @@ def test_the_history_gives_each_host_block_its_pool(simulated, tmp_path):
     assert pool.id != (0, 0)
 
 
+def test_a_host_blocks_segment_names_its_pool(simulated, tmp_path):
+    pool = simulated.create_pool("kv")
+    before = simulated.allocate(256)
+    with pool.use():
+        pooled = simulated.allocate(512)
+    after = simulated.allocate(768)
+    pinhold.dump_snapshot(tmp_path / "file")
+    segments = pickle.loads((tmp_path / "file").read_bytes())["segments"]
+    pools = {b["address"]: s["segment_pool_id"] for s in segments for b in s["blocks"]}
+    assert [pools[each.ptr] for each in (before, pooled, after)] == [(0, 0), pool.id, (0, 0)]
+
+
 @pytest.mark.parametrize(("text", "events"), [("", 0), ("on", 30), (" 1", 30), ("1_2", 12)])
 def test_the_variable_turns_the_history_on(text, events):
     code = """

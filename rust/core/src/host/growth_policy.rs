@@ -24,7 +24,9 @@ const NARROW_STITCH: usize = 16 << 20;
 /// The heap may exceed its live peak by this share of it before scattered free pages are stitched.
 const SLACK_SHARE: usize = 16;
 /// Such a stitch must save this share of its block.
-const SAVING_SHARE: usize = 4;
+const SAVING_SHARE: usize = 16;
+/// The same where idle segments supply half of the block, since buffers of like sizes then keep a segment each.
+const SAVING_SHARE_BESIDE_A_JOIN: usize = 4;
 /// What rounding to huge pages leaves over is used once it comes to this share of the heap.
 const ROUNDING_SHARE: usize = 512;
 
@@ -240,8 +242,13 @@ fn stitch(segments: &Segments, free: Vec<Offsets>, capacity: usize) -> Option<La
 
 fn is_worth_it(table: &BlockTable, stitch: &Layout, preferred: &Layout, capacity: usize) -> bool {
     let peak = table.period.peak_taken.max(table.taken() + capacity);
+    let idle = preferred.old_bytes() == preferred.free.iter().map(|it| it.len).sum();
+    let share = match idle && preferred.needed <= capacity / 2 {
+        true => SAVING_SHARE_BESIDE_A_JOIN,
+        false => SAVING_SHARE,
+    };
     table.committed() + preferred.wanted > peak + peak / SLACK_SHARE
-        && stitch.wanted + capacity / SAVING_SHARE <= preferred.needed
+        && stitch.wanted + capacity / share <= preferred.needed
         && stitch.old_bytes() <= table.segments.stitch_allowance()
         && is_within_bound(table, stitch.old_bytes(), stitch.wanted)
 }

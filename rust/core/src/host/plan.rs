@@ -7,7 +7,7 @@ use pinhold_os::HUGE_PAGE;
 /// A segment with blocks in it is joined only if this share of it is gained, since joining
 /// registers all of it again.
 const WORTHWHILE_SHARE: usize = 4;
-/// A joined segment grows by at least this share, so that sizes which keep rising cause a
+/// A joined segment grows by at least this share of its block, so that sizes which keep rising cause a
 /// logarithmic number of registrations. Each costs kernel memory until a trim.
 const HEADROOM_SHARE: usize = 12;
 /// For the same reason it grows by this share where idle segments can supply that.
@@ -133,7 +133,7 @@ impl<S: Copy + Eq> Plan<S> {
         let after = best(|edges| edges.head, first).and_then(|edges| join(edges, edges.head, 0));
         before.splice(0..0, first);
         let headroom = if needed > 0 {
-            (joined / HEADROOM_SHARE).min((most - joined) / HUGE_PAGE * HUGE_PAGE)
+            (joined.min(capacity) / HEADROOM_SHARE).min((most - joined) / HUGE_PAGE * HUGE_PAGE)
         } else {
             0
         };
