@@ -60,8 +60,10 @@ fn hot_paths(criterion: &mut Criterion) {
         time(criterion, "hit", count, || {
             drop(black_box(host.allocate(black_box(SMALL))))
         });
+        // A size that repeated would come from the thread's cache.
+        let mut sizes = [LARGE, LARGE + 4096].into_iter().cycle();
         time(criterion, "miss", count, || {
-            drop(black_box(host.allocate(black_box(LARGE))))
+            drop(black_box(host.allocate(sizes.next().unwrap())))
         });
         time(criterion, "record_and_reclaim", count, || {
             let block = host.allocate(SMALL).unwrap();

@@ -37,6 +37,21 @@ REMOVALS = {
     "host, stream, in a cache": Removal(
         "drivers", "core/src/host/batch.rs", "it.is_complete(driver)", "true"
     ),
+    "host, stream, on a cached large block": Removal(
+        "allocator", "core/src/host/last_large.rs", "it.is_complete(driver)", "true"
+    ),
+    "host, stream, recorded with no lock": Removal(
+        "allocator",
+        "core/src/host/streams.rs",
+        "eager_until_free(heap, stream).is_some_and(|stream| state.use_on(stream))",
+        "eager_until_free(heap, stream).is_some()",
+    ),
+    "host, a stitch's pages": Removal(
+        "allocator", "core/src/host/page_map.rs", "place.0 != segment", "false"
+    ),
+    "host, pages that a growth is mapping": Removal(
+        "allocator", "core/src/host/segment.rs", " && self.growths == 0", ""
+    ),
     "host, graph": Removal(
         "drivers", "core/src/host/streams.rs", "table.hold_for_capture(id, stream, capture);", ""
     ),
@@ -48,7 +63,7 @@ REMOVALS = {
     ),
     "host, peer": Removal("allocator", "core/src/host/exports.rs", "exporter.try_end(id)", "true"),
     "host, owner, in a cache": Removal(
-        "drivers", "core/src/host/thread_cache.rs", "block.state.set(OwnerState::Unused);", ""
+        "drivers", "core/src/host/thread_cache.rs", "block.state.set_unused();", ""
     ),
     "device, stream": Removal("drivers", DEVICE, " || !block.stream_uses.is_empty()", ""),
     "device, graph": Removal(
@@ -73,7 +88,7 @@ REMOVALS = {
     "device, a kept page that was used again": Removal(
         "device", "core/src/device/pages.rs", "table.caches[cache].read_frees();", ""
     ),
-    "device, a stitch's block": Removal("device", STITCHES, "self.blocks == 0 && ", ""),
+    "device, a stitch's block": Removal("device", STITCHES, "self.taken == 0 && ", ""),
     "device, a stitch's graph": Removal(
         "device", STITCHES, "!graphs.may_use(&self.captures)", "true"
     ),

@@ -5,6 +5,7 @@
 mod context;
 mod device_sync;
 mod driver;
+mod event_lock;
 mod handles;
 mod library;
 mod memory;

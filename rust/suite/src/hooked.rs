@@ -1,6 +1,6 @@
 //! The `cpu` driver with a hook, by which a test acts in the middle of an allocator's call.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use pinhold_core::driver::{Capture, CaptureMode, Context, DriverResult, Event, Stream, StreamRef};
 use pinhold_core::{Driver, HostAllocator};
@@ -22,6 +22,10 @@ pub enum Before {
     Resolve,
     /// Made with no lock.
     RecordEvent,
+    /// Made with no lock.
+    Register,
+    /// Made with the block table locked, or inside the thread's cache.
+    QueryEvent,
     /// Made with the block table locked, by a request that waits.
     WillWaitFor,
 }
@@ -60,13 +64,20 @@ impl Driver for Hooked {
         self.before(Before::RecordEvent).record_event(event, stream)
     }
 
+    fn register(&self, mapping: &Mapping) -> DriverResult<()> {
+        self.before(Before::Register).register(mapping)
+    }
+
+    fn event_done(&self, event: &Event) -> DriverResult<bool> {
+        self.before(Before::QueryEvent).event_done(event)
+    }
+
     fn will_wait_for(&self, event: &Event) {
         self.before(Before::WillWaitFor).will_wait_for(event);
     }
 
     forward! {
         name() -> &'static str;
-        register(mapping: &Mapping) -> DriverResult<()>;
         unregister(mapping: &Mapping) -> DriverResult<()>;
         allocate_pinned(len: usize) -> DriverResult<usize>;
         free_pinned(address: usize) -> DriverResult<()>;
@@ -74,7 +85,40 @@ impl Driver for Hooked {
         on_graph_gone(stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()>;
         swap_capture_mode(mode: CaptureMode) -> CaptureMode;
         create_event(context: Context) -> DriverResult<Event>;
-        event_done(event: &Event) -> DriverResult<bool>;
         destroy_event(event: Event) -> ();
+    }
+}
+
+type Action = Box<dyn FnOnce(&HostAllocator) + Send>;
+
+/// An allocator that can be made to call itself in the middle of one of its driver's calls.
+pub struct Interrupted {
+    /// The allocator.
+    pub host: Arc<HostAllocator>,
+    next: Arc<Mutex<Option<(Arc<HostAllocator>, Action)>>>,
+}
+
+impl Interrupted {
+    /// On `gpu`, for one kind of call.
+    pub fn before(call: Before, gpu: &CpuDriver) -> Self {
+        let next = Arc::<Mutex<Option<(Arc<HostAllocator>, Action)>>>::default();
+        let due = next.clone();
+        let host = Arc::new(hooked(gpu, call, move || {
+            let due = due.lock().unwrap().take();
+            due.into_iter().for_each(|(host, action)| action(&host));
+        }));
+        Self { host, next }
+    }
+
+    /// Runs `action` before the first such call that `body` makes.
+    pub fn during<T>(
+        &self,
+        body: impl FnOnce() -> T,
+        action: impl FnOnce(&HostAllocator) + Send + 'static,
+    ) -> T {
+        *self.next.lock().unwrap() = Some((self.host.clone(), Box::new(action)));
+        let result = body();
+        assert!(self.next.lock().unwrap().is_none(), "no such call was made");
+        result
     }
 }

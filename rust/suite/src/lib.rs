@@ -16,7 +16,7 @@ use pinhold_core::driver::{DeviceDriver, StreamRef};
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};
 pub use crate::cpu::CpuCopier;
 pub use crate::cuda::CudaCopier;
-pub use crate::hooked::{Before, hooked};
+pub use crate::hooked::{Before, Interrupted, hooked};
 pub use crate::ordinary::Ordinary;
 pub use crate::soak::Soak;
 

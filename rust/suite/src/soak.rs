@@ -12,6 +12,7 @@ use crate::{Copier, MIB, SLOT_BYTES, all_are, filled, holds};
 const KEPT: usize = 24;
 /// Less than the threads would take, so that requests wait, release and are refused.
 const LIMIT: usize = 16 * MIB;
+const REPEATED_LARGE: usize = MIB / 4;
 const COVERS: [Covers; 3] = [
     Covers::Queued,
     Covers::UntilFree,
@@ -140,6 +141,7 @@ impl<'a, C: Copier, const N: usize> Worker<'a, C, N> {
         let (soak, rng) = (self.soak, &mut self.rng);
         // A set of few sizes makes caches hit, and the rest make the arena split and join.
         let size = match is_varied && rng.bool() {
+            true if rng.bool() => REPEATED_LARGE,
             true => 2f64.powf(rng.f64() * 21.5) as usize,
             false => 256 << rng.u32(..4),
         };

@@ -200,6 +200,48 @@ fn a_batch_gets_its_event_and_is_reused_while_it_is_flushed() {
 }
 
 #[test]
+fn a_large_block_is_kept_and_reused_while_others_flush_it() {
+    explore(|| {
+        let stage = |rig: &Rig| {
+            let (stream, covers) = (rig.gpu.stream(), Covers::UntilFreeOnLastingStream);
+            for values in [1..2, 2..3, 3..4, 4..6] {
+                let send = |value| rig.send(&rig.take(UNCACHED, value), &stream, covers);
+                let sent: Vec<_> = values.map(send).collect();
+                stream.synchronize().unwrap();
+                sent.iter().for_each(Sent::check);
+            }
+        };
+        Rig::new().race(vec![Box::new(stage), churn(UNCACHED, 9), trim_and_count()]);
+    });
+}
+
+#[test]
+fn two_threads_record_one_block_at_once_and_one_takes_no_lock() {
+    explore(|| {
+        let (rig, covers) = (Rig::new(), Covers::UntilFreeOnLastingStream);
+        let streams = Arc::new([rig.gpu.stream(), rig.gpu.stream()]);
+        for value in 1..5 {
+            rig.send(&rig.take(UNCACHED, value), &streams[0], covers);
+            streams[0].synchronize().unwrap();
+        }
+        let block = Arc::new(rig.take(UNCACHED, 5));
+        let shared = (rig.clone(), block.clone(), streams.clone());
+        let other = thread::spawn(move || shared.0.send(&shared.1, &shared.2[1], covers));
+        let sent = [rig.send(&block, &streams[0], covers), other.join().unwrap()];
+        drop(block);
+        let first = usize::from(shuttle::rand::Rng::r#gen::<bool>(
+            &mut shuttle::rand::thread_rng(),
+        ));
+        for index in [first, 1 - first] {
+            churn(UNCACHED, 6)(&rig);
+            streams[index].synchronize().unwrap();
+            sent[index].check();
+        }
+        rig.race(Vec::new());
+    });
+}
+
+#[test]
 fn requests_at_the_limit_wait_for_copies_and_are_not_refused() {
     explore(|| {
         let rig = Rig::new();

@@ -32,7 +32,9 @@ fn step() -> impl Strategy<Value = Step> {
         Just(128 * KIB),
         Just(128 * KIB),
         0..200 * KIB,
-        0..3 * MIB
+        0..3 * MIB,
+        Just(MIB),
+        Just(MIB)
     ];
     let covers = prop_oneof![
         Just(Covers::Queued),

@@ -62,11 +62,6 @@ impl Stream {
     /// The handle of the calling thread's own default stream, and the greatest default handle.
     pub const PER_THREAD: usize = 2;
 
-    /// Puts a stream together again from its two parts.
-    pub(crate) fn from_parts(handle: usize, context: Context) -> Self {
-        Self { handle, context }
-    }
-
     /// The driver's handle.
     pub fn handle(self) -> usize {
         self.handle

@@ -142,12 +142,23 @@ impl<K: Copy + Eq> StreamHolds<K> {
     }
 
     /// Holds blocks until the event is complete. A deferred event's stream must outlive the hold.
-    pub(crate) fn add(&mut self, keys: Keys<K>, StreamEvent { stream, event }: StreamEvent) {
+    pub(crate) fn add(&mut self, keys: Keys<K>, recorded: StreamEvent) {
+        let queue = (self.queues.iter()).position(|queue| queue.stream == recorded.stream);
+        self.add_to(queue, keys, recorded);
+    }
+
+    /// The same for an event that may be older than others of its stream, which must not hide it.
+    pub(crate) fn add_apart(&mut self, keys: Keys<K>, recorded: StreamEvent) {
+        self.add_to(None, keys, recorded);
+    }
+
+    #[inline]
+    fn add_to(&mut self, queue: Option<usize>, keys: Keys<K>, recorded: StreamEvent) {
+        let StreamEvent { stream, event } = recorded;
         let Some(event) = event else {
             return self.deferred.entry(stream).or_default().extend(keys);
         };
-        let index = self.queues.iter().position(|queue| queue.stream == stream);
-        let index = index.unwrap_or_else(|| {
+        let index = queue.unwrap_or_else(|| {
             let events = std::mem::take(&mut self.spare_queue);
             self.queues.push(EventQueue { stream, events });
             self.queues.len() - 1

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::block::BlockId;
 use super::idle_period::IdlePeriod;
-use super::owner_state::{OwnerState, SharedState};
+use super::owner_state::{LastingStreams, OwnerState, SharedState};
 use super::page_map::{SegmentId, SegmentSpan};
 use super::pool::HostPool;
 use super::registered::RegisteredRanges;
@@ -79,6 +79,7 @@ pub(super) struct BlockTable {
     by_address: AddressMap<BlockId>,
     /// Of the last block to go. Its owner may not have dropped it yet.
     spare_state: Option<Arc<SharedState>>,
+    pub lasting_streams: Arc<LastingStreams>,
     pub segments: Segments,
     pub registered: RegisteredRanges,
     /// All but the default pool, which has what they do not.
@@ -110,6 +111,7 @@ impl BlockTable {
             records: SlotMap::default(),
             by_address: AddressMap::default(),
             spare_state: None,
+            lasting_streams: Arc::default(),
             segments: Segments::default(),
             registered: RegisteredRanges::default(),
             pools: PoolTable::default(),
@@ -145,7 +147,7 @@ impl BlockTable {
     pub fn add_owned(&mut self, span: SegmentSpan, size: usize) -> Taken {
         let spare = self.spare_state.take_if(|it| Arc::strong_count(it) == 1);
         let state = spare.unwrap_or_default();
-        state.set(OwnerState::Unused);
+        state.set_unused();
         let id = self.records.insert(Record {
             span,
             state: state.clone(),
@@ -183,20 +185,19 @@ impl BlockTable {
         if !record.holds.is_owned() {
             return record;
         }
-        if let OwnerState::UsedOn(stream) = record.state.get() {
+        if let OwnerState::UsedOn(stream) = record.state.enter_table() {
             record.stream_uses.push(StreamUse {
-                stream,
+                stream: self.lasting_streams.get(stream),
                 lasting: true,
                 has_event: false,
             });
         }
-        record.state.set(OwnerState::InTable);
         record
     }
 
     /// Ends the hold of a block's last owner.
     pub fn free(&mut self, id: BlockId, size: usize) {
-        self.records[id].state.set(OwnerState::Unowned);
+        self.records[id].state.set_unowned();
         self.usage.requested -= size as i64;
         self.change_and_count(id, |holds| holds.owners = 0);
     }
@@ -298,7 +299,7 @@ impl BlockTable {
     /// The block that a user owns at `address`. It stays in the table while that is locked.
     pub fn owned_at(&self, address: usize) -> Option<BlockId> {
         let id = self.block_at(address)?;
-        // A record that races with a free to a cache overwrites the state, so that is not enough.
+        // A hold that races with a free to a cache overwrites the state, so that is not enough.
         let Record { holds, state, .. } = &self.records[id];
         (holds.is_owned() && state.get() != OwnerState::Unowned).then_some(id)
     }

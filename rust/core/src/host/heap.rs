@@ -1,6 +1,7 @@
 //! One process's state of an allocator: its locks, and the fast path through this thread's cache.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -10,12 +11,13 @@ use pinhold_os::{Owner, PageFile, Process};
 use super::block;
 use super::block_table::{BlockTable, Taken};
 use super::exports::Exports;
-use super::owner_state::OwnerState;
+use super::last_large::{self, Request};
+use super::owner_state::{LastingStreams, OwnerState, SharedState};
 use super::report;
 use super::settings::Settings;
 use super::thread_cache::{ThreadCache, ThreadCaches};
 use crate::arena::{SMALL, capacity_for};
-use crate::driver::{Driver, DriverResult};
+use crate::driver::{Driver, DriverResult, Event, Stream};
 use crate::error::{Error, Shortage};
 use crate::holds::{HoldTracker, StreamEvent, TableLock};
 use crate::pools::Captures;
@@ -30,6 +32,8 @@ pub(super) struct Heap {
     process: Process,
     pub pages: OnceLock<PageFile>,
     caches: ThreadCaches<Self>,
+    /// The table's.
+    pub lasting_streams: Arc<LastingStreams>,
     pub captures: Mutex<Captures>,
     pub exports: Mutex<Exports>,
     /// Held to pin or unpin in place. Without it, a request could meet a registration that the
@@ -87,14 +91,16 @@ impl Drop for Suspension<'_> {
 
 impl Heap {
     pub fn new(driver: Arc<dyn Driver>, settings: Arc<Settings>) -> Self {
+        let table = BlockTable::new(&driver, &settings.pool.allocator);
         Self {
+            lasting_streams: table.lasting_streams.clone(),
             process: Process::current(),
             pages: OnceLock::new(),
             caches: ThreadCaches::new(),
             captures: Mutex::new(Captures::new(&settings.pool.allocator)),
             exports: Mutex::default(),
             registration: Mutex::default(),
-            table: TableLock::new(BlockTable::new(&driver, &settings.pool.allocator)),
+            table: TableLock::new(table),
             driver,
             settings,
         }
@@ -109,60 +115,135 @@ impl Heap {
         with_cache(self, |cache| cache.pop(size))?
     }
 
+    /// The same for a `size` that is not small.
     #[inline]
-    fn is_cacheable(block: &Block) -> bool {
-        block.capacity <= SMALL
-            && match block.state.get() {
-                OwnerState::InTable => false,
-                // Under a green context the handle means a second stream, which a batch would miss.
-                OwnerState::UsedOn(stream) => {
-                    block.heap.driver.in_current_context(stream) == stream
-                }
-                _ => true,
-            }
+    pub fn pop_large(&self, size: usize, request: Request) -> Option<Block> {
+        with_cache(self, |cache| cache.pop_large(size, request, &self.table))?
     }
 
-    /// Puts a freed block in this thread's cache, or hands it back.
+    /// Notes a large request that the table has served. Under an idle ceiling, a block that is reused
+    /// for ever would keep a segment that is closed.
+    #[inline]
+    pub fn note_large(&self, request: Request) {
+        if request.capacity <= last_large::MAX_CAPACITY && self.settings.max_idle() == usize::MAX {
+            with_cache(self, |cache| cache.large.note(request));
+        }
+    }
+
+    /// `None` if the block must be freed in the table, and otherwise the stream that has used it.
+    #[inline(always)]
+    fn use_if_cacheable(block: &Block) -> Option<Option<Stream>> {
+        match block.state.get() {
+            OwnerState::InTable => None,
+            OwnerState::UsedOn(number) => {
+                let stream = block.heap.lasting_streams.get(number);
+                // Under a green context the handle means a second stream, which one event would miss.
+                (block.heap.driver.in_current_context(stream) == stream).then_some(Some(stream))
+            }
+            _ => Some(None),
+        }
+    }
+
+    /// Puts a freed small block in this thread's cache, or hands it back.
     #[inline]
     pub fn push_cached(block: Block) -> Result<(), Block> {
-        if !Self::is_cacheable(&block) {
+        let is_small = block.capacity <= SMALL;
+        let Some(Some(used_on)) = is_small.then(|| Self::use_if_cacheable(&block)) else {
             return Err(block);
-        }
+        };
         let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
-        with_cache(heap, |cache| cache.push(&mut left));
+        with_cache(heap, |cache| cache.push(&mut left, used_on));
         left.map_or(Ok(()), Err)
     }
 
-    /// The same, after starting this thread's cache or emptying a full one. Emptying all of it drops
-    /// sizes that are no longer in use, and takes the table's lock once for many frees.
+    /// The same for any block, after starting this thread's cache or emptying a full one. Emptying all
+    /// of it drops sizes that are no longer in use, and takes the table's lock once for many frees.
+    #[inline]
     pub fn push_cached_with_room(block: Block) -> Result<(), Block> {
-        if !Self::is_cacheable(&block) {
+        if block.capacity > SMALL {
+            return Self::push_large(block);
+        }
+        if Self::use_if_cacheable(&block).is_none() {
             return Err(block);
         }
         let heap = &block.heap;
         if with_cache(&**heap, |cache| cache.flush(&mut heap.table.lock())).is_none() {
-            let _ = LOCAL.try_with(|locals| {
-                let mut locals = locals.borrow_mut();
-                locals.retain(|local| local.heap.strong_count() > 0);
-                locals.push(Local {
-                    heap: Arc::downgrade(heap),
-                    process: heap.process,
-                    cache: heap.caches.add(),
-                });
-            });
+            heap.start_cache();
         }
         Self::push_cached(block)
+    }
+
+    /// The block is in the cache before its event is recorded, which can take long. So a request that is
+    /// short finds it, and waits for it.
+    #[inline]
+    fn push_large(block: Block) -> Result<(), Block> {
+        let is_wanted = with_cache(&*block.heap, |cache| cache.large.wants(block.capacity));
+        if is_wanted.is_none() && block.capacity <= last_large::MAX_CAPACITY {
+            block.heap.start_cache();
+        }
+        let Some(Some(used_on)) = (is_wanted == Some(true)).then(|| Self::use_if_cacheable(&block))
+        else {
+            return Err(block);
+        };
+        let held = used_on.map(|stream| (block.heap.clone(), block.id, stream));
+        let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
+        let spare = with_cache(heap, |cache| cache.push_large(&mut left, used_on)).flatten();
+        if let Some(block) = left {
+            return Err(block);
+        }
+        if let Some((heap, id, stream)) = held {
+            let mut event = heap.record_event(stream, spare);
+            if event.is_none() {
+                drop(heap.reported());
+            }
+            with_cache(&*heap, |cache| cache.large.set_event(id, &mut event));
+            heap.discard(event);
+        }
+        Ok(())
+    }
+
+    #[cold]
+    fn start_cache(self: &Arc<Self>) {
+        let _ = LOCAL.try_with(|locals| {
+            // A program's own driver may call the allocator while a cache is in use.
+            if let Ok(mut locals) = locals.try_borrow_mut() {
+                locals.retain(|local| local.heap.strong_count() > 0);
+                locals.push(Local {
+                    heap: Arc::downgrade(self),
+                    process: self.process,
+                    cache: self.caches.add(),
+                });
+            }
+        });
+    }
+
+    /// Runs `f` on the state of a block that this thread has recorded by `address` before.
+    #[inline]
+    pub fn with_recorded<T>(&self, address: usize, f: impl FnOnce(&SharedState) -> T) -> Option<T> {
+        with_cache(self, |cache| cache.recorded.get(address).map(f))?
+    }
+
+    /// Notes such a block. The table must not be locked.
+    pub fn note_recorded(&self, address: usize, block: (Range<usize>, Arc<SharedState>)) {
+        with_cache(self, |cache| cache.recorded.insert(address, block));
+    }
+
+    /// Records `spare`, or else a pooled event. `None` if that has to be put off.
+    fn record_event(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
+        let spare = spare.or_else(|| self.table.lock().holders.streams.spare_event(stream));
+        Some(StreamEvent::record(&*self.driver, stream, spare)).filter(|it| it.event.is_some())
+    }
+
+    fn discard(&self, event: Option<StreamEvent>) {
+        (event.into_iter()).for_each(|unused| self.table.lock().holders.streams.discard(unused));
     }
 
     /// Records an event for a full batch of this thread's, and polls those that have one.
     pub fn process_batches(&self) {
         if let Some(stream) = with_cache(self, ThreadCache::wants_event).flatten() {
-            let spare = self.table.lock().holders.streams.spare_event(stream);
-            let event = StreamEvent::record(&*self.driver, stream, spare);
-            let mut event = Some(event).filter(|recorded| recorded.event.is_some());
+            let mut event = self.record_event(stream, None);
             with_cache(self, |cache| cache.set_event(&mut event));
-            (event.into_iter())
-                .for_each(|unused| self.table.lock().holders.streams.discard(unused));
+            self.discard(event);
         }
         with_cache(self, |cache| cache.poll_batches(&self.table));
     }
@@ -184,7 +265,12 @@ impl Heap {
 
     /// The table, told of this thread's cache hits. That keeps a single thread's peaks exact.
     pub fn reported(&self) -> Table<'_> {
-        let usage = with_cache(self, |cache| std::mem::take(&mut cache.usage));
+        let usage = with_cache(self, |cache| {
+            if !cache.large.is_empty() {
+                cache.report_hits(&mut self.table.lock());
+            }
+            std::mem::take(&mut cache.usage)
+        });
         let mut table = self.table.lock();
         table.usage.append(usage.unwrap_or_default());
         table

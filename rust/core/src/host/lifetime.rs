@@ -43,6 +43,7 @@ impl Drop for Heap {
         let successor = |heap: &mut Self| {
             let mut next = Self::new(heap.driver.clone(), heap.settings.clone());
             std::mem::swap(&mut next.table, &mut heap.table);
+            std::mem::swap(&mut next.lasting_streams, &mut heap.lasting_streams);
             std::mem::swap(&mut next.exports, &mut heap.exports);
             std::mem::swap(&mut next.pages, &mut heap.pages);
             next

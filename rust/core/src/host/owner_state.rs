@@ -1,9 +1,14 @@
 //! What a block's owner and the block table must both know, with no lock between them.
 
-use pinhold_os::sync::atomic::Ordering::Relaxed;
-use pinhold_os::sync::atomic::{AtomicU8, AtomicUsize};
+use std::sync::OnceLock;
 
-use crate::driver::{Context, Stream};
+use pinhold_os::sync::atomic::AtomicU16;
+use pinhold_os::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
+
+use crate::driver::Stream;
+
+/// A block that is used on any further stream enters the table.
+const MOST_STREAMS: usize = 1 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum OwnerState {
@@ -12,46 +17,86 @@ pub(super) enum OwnerState {
     /// Owned, and never recorded on a stream.
     Unused,
     /// Owned, and used only on this stream, which is never destroyed.
-    UsedOn(Stream),
+    UsedOn(StreamNumber),
     /// Owned, and the block table knows of its holds.
     InTable,
 }
 
-/// A shared [`OwnerState`]. Relaxed ordering is enough: a program records streams before it frees, and
-/// orders the two, and recording happens under the table's lock.
-#[derive(Default)]
-pub(super) struct SharedState {
-    kind: AtomicU8,
-    handle: AtomicUsize,
-    context: AtomicUsize,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct StreamNumber(u16);
+
+/// Numbers a heap's lasting streams, so that a block's state is one word.
+pub(super) struct LastingStreams(Box<[OnceLock<Stream>]>);
+
+impl Default for LastingStreams {
+    fn default() -> Self {
+        Self(vec![OnceLock::new(); MOST_STREAMS].into())
+    }
 }
+
+impl LastingStreams {
+    #[inline]
+    pub fn number(&self, stream: Stream) -> Option<StreamNumber> {
+        let is_it = |slot: &OnceLock<Stream>| *slot.get_or_init(|| stream) == stream;
+        Some(StreamNumber(self.0.iter().position(is_it)? as u16))
+    }
+
+    #[inline]
+    pub fn get(&self, number: StreamNumber) -> Stream {
+        *(self.0[usize::from(number.0)].get()).expect("a numbered stream")
+    }
+}
+
+const UNOWNED: u16 = 0;
+const UNUSED: u16 = 1;
+const IN_TABLE: u16 = 2;
+const FIRST_STREAM: u16 = 3;
+
+/// A shared [`OwnerState`]. Threads may record at once, with the table's lock or without. A program
+/// orders its records before its free, so the owner's own changes need no more than a store.
+#[derive(Default)]
+pub(super) struct SharedState(AtomicU16);
 
 impl SharedState {
     #[inline]
     pub fn get(&self) -> OwnerState {
-        match self.kind.load(Relaxed) {
-            0 => OwnerState::Unowned,
-            1 => OwnerState::Unused,
-            2 => OwnerState::UsedOn(Stream::from_parts(
-                self.handle.load(Relaxed),
-                Context(self.context.load(Relaxed)),
-            )),
-            _ => OwnerState::InTable,
-        }
+        decode(self.0.load(Acquire))
     }
 
     #[inline]
-    pub fn set(&self, state: OwnerState) {
-        let kind = match state {
-            OwnerState::Unowned => 0,
-            OwnerState::Unused => 1,
-            OwnerState::UsedOn(stream) => {
-                self.handle.store(stream.handle(), Relaxed);
-                self.context.store(stream.context().0, Relaxed);
-                2
-            }
-            OwnerState::InTable => 3,
-        };
-        self.kind.store(kind, Relaxed);
+    pub fn set_unused(&self) {
+        self.0.store(UNUSED, Relaxed);
+    }
+
+    #[inline]
+    pub fn set_unowned(&self) {
+        self.0.store(UNOWNED, Relaxed);
+    }
+
+    /// Makes it [`OwnerState::UsedOn`] this stream. False if it has no owner, or the table must be told.
+    #[inline]
+    pub fn use_on(&self, stream: StreamNumber) -> bool {
+        let used = FIRST_STREAM + stream.0;
+        let before = self.0.compare_exchange(UNUSED, used, AcqRel, Acquire);
+        before.is_ok() || before == Err(used)
+    }
+
+    /// Makes it [`OwnerState::InTable`], and returns what it was. The table must be locked.
+    #[inline]
+    pub fn enter_table(&self) -> OwnerState {
+        match self.0.load(Relaxed) {
+            IN_TABLE => OwnerState::InTable,
+            _ => decode(self.0.swap(IN_TABLE, AcqRel)),
+        }
+    }
+}
+
+#[inline]
+fn decode(word: u16) -> OwnerState {
+    match word {
+        UNOWNED => OwnerState::Unowned,
+        UNUSED => OwnerState::Unused,
+        IN_TABLE => OwnerState::InTable,
+        _ => OwnerState::UsedOn(StreamNumber(word - FIRST_STREAM)),
     }
 }

@@ -9,6 +9,7 @@ use pinhold_os::sync::lock;
 use super::block_table::BlockTable;
 use super::growth_policy::{self, Goal};
 use super::heap::{Block, Heap};
+use super::last_large::Request;
 use super::segments::Placement;
 use super::{background, growth, lifetime, release};
 use crate::arena::{SMALL, capacity_for};
@@ -31,10 +32,21 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
 fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
     if size <= SMALL {
         heap.process_batches();
-        if let Some(block) = heap.pop_cached(size) {
-            return Ok(block);
-        }
+        return match heap.pop_cached(size) {
+            Some(block) => Ok(block),
+            None => allocate_in_table(heap, size, interrupt),
+        };
     }
+    let (capacity, limit) = (capacity_for(size), heap.settings.limit());
+    let request = Request { capacity, limit };
+    match heap.pop_large(size, request) {
+        Some(block) => Ok(block),
+        None => allocate_in_table(heap, size, interrupt).inspect(|_| heap.note_large(request)),
+    }
+}
+
+#[inline(never)]
+fn allocate_in_table(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
     let (capacity, mut table) = (capacity_for(size), heap.processed());
     let placement = growth_policy::placement(heap, &table, capacity);
     if heap.is_within_limit(&table, capacity)

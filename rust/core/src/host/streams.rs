@@ -4,9 +4,10 @@ use pinhold_os::sync::lock;
 use smallvec::SmallVec;
 
 use super::block::{BlockId, CaptureOrigin};
-use super::block_table::{BlockTable, StreamUse};
+use super::block_table::{BlockTable, Record, StreamUse};
 use super::heap::{Block, Heap, Table};
-use super::owner_state::OwnerState;
+use super::last_large;
+use super::owner_state::{OwnerState, SharedState, StreamNumber};
 use crate::driver::{Capture, Driver, DriverError, Stream, StreamRef};
 use crate::holds::{HoldTracker, PendingEvent, streams_at_free};
 use crate::wait::{Backoff, Interrupt};
@@ -15,12 +16,36 @@ use crate::{Covers, Error, Hazard, Result};
 type PendingEvents = SmallVec<[PendingEvent<BlockId>; 1]>;
 
 /// False if no owned block has `address`.
+#[inline]
 pub(super) fn record(
     heap: &Heap,
     address: usize,
     stream: StreamRef,
     covers: Covers,
 ) -> Result<bool> {
+    let use_on = |state: &SharedState| {
+        matches!(state.get(), OwnerState::Unused | OwnerState::UsedOn(_))
+            && eager_until_free(heap, stream).is_some_and(|stream| state.use_on(stream))
+    };
+    if covers == Covers::UntilFreeOnLastingStream
+        && heap.with_recorded(address, use_on) == Some(true)
+    {
+        return Ok(true);
+    }
+    record_in_table(heap, address, stream, covers)
+}
+
+/// A lasting stream, if it is not capturing and any thread can give it an event later.
+#[inline]
+fn eager_until_free(heap: &Heap, stream: StreamRef) -> Option<StreamNumber> {
+    let stream = heap.driver.resolve(stream).ok()?;
+    let is_eager = stream.handle() != Stream::PER_THREAD
+        && heap.driver.in_primary_context(stream) == stream
+        && matches!(heap.driver.capture(stream), Ok(Capture::None));
+    is_eager.then(|| heap.lasting_streams.number(stream))?
+}
+
+fn record_in_table(heap: &Heap, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
     let (driver, mut table) = (&*heap.driver, heap.table.lock());
     let Some(id) = table.owned_at(address) else {
         return Ok(false);
@@ -35,7 +60,14 @@ pub(super) fn record(
         (Capture::Active(capture), _) => record_captured(heap, table, id, stream, capture),
         (Capture::Broken, _) | (_, Covers::Captured) => {}
         (_, Covers::UntilFreeOnLastingStream) if can_defer && primary == stream => {
-            add_use(&mut table, id, stream, true)
+            let Record { span, state, .. } = &table.records[id];
+            if !(heap.lasting_streams.number(stream)).is_some_and(|stream| state.use_on(stream)) {
+                add_use(&mut table, id, stream, true);
+            } else if span.len <= last_large::MAX_CAPACITY {
+                let block = (span.start..span.end(), state.clone());
+                drop(table);
+                heap.note_recorded(address, block);
+            }
         }
         _ => {
             if can_defer && covers != Covers::Queued {
@@ -80,10 +112,6 @@ fn watch_reads(table: &mut BlockTable, driver: &dyn Driver, stream: Stream, capt
 
 /// Has a stream hold an owned block from the moment that it is freed.
 fn add_use(table: &mut BlockTable, id: BlockId, stream: Stream, lasting: bool) {
-    let state = &table.records[id].state;
-    if lasting && [OwnerState::Unused, OwnerState::UsedOn(stream)].contains(&state.get()) {
-        return state.set(OwnerState::UsedOn(stream));
-    }
     let uses = &mut table.uncacheable(id).stream_uses;
     if lasting || !uses.iter().any(|it| it.stream == stream && it.lasting) {
         uses.retain(|used| used.stream != stream);

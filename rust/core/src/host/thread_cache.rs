@@ -1,4 +1,4 @@
-//! Each thread's cache of small freed blocks.
+//! Each thread's cache of freed blocks: small ones, and the [last large one](super::last_large).
 //!
 //! A cache is behind a lock that is biased to its thread. So a hit costs no atomic instruction,
 //! and limit, trim and stats still see every byte.
@@ -11,10 +11,11 @@ use pinhold_os::{Owner, Visitor};
 use super::batch::Batch;
 use super::block::Block;
 use super::block_table::BlockTable;
-use super::owner_state::OwnerState;
+use super::last_large::{LastLarge, Request};
+use super::recorded_blocks::RecordedBlocks;
 use super::usage::Usage;
 use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
-use crate::driver::Stream;
+use crate::driver::{Event, Stream};
 use crate::holds::{StreamEvent, TableLock};
 
 const MAX_BYTES: usize = 1 << 20;
@@ -39,6 +40,8 @@ pub(super) struct ThreadCache<H> {
     /// Blocks that nothing holds.
     lists: [Option<Box<Block<H>>>; CLASSES],
     batches: Vec<Batch<H>>,
+    pub large: LastLarge<H>,
+    pub recorded: RecordedBlocks,
 }
 
 impl<H> ThreadCache<H> {
@@ -48,26 +51,60 @@ impl<H> ThreadCache<H> {
         let list = &mut self.lists[class_of(capacity_for(size))];
         let mut block = list.take()?;
         *list = block.next.take();
-        block.size = size;
-        block.state.set(OwnerState::Unused);
         self.bytes -= block.capacity;
-        self.usage.allocated(size, block.capacity);
-        Some(block)
+        Some(self.hand_out(block, size))
     }
 
-    /// Takes a freed block, if there is room for it.
+    /// The same for one that is not.
+    #[inline]
+    pub fn pop_large(
+        &mut self,
+        size: usize,
+        request: Request,
+        table: &TableLock<BlockTable>,
+    ) -> Option<Box<Block<H>>> {
+        let discard = |event| table.lock().holders.streams.discard(event);
+        let block = (self.large).take(request, table.driver(), &mut self.usage, discard)?;
+        Some(self.hand_out(block, size))
+    }
+
     #[inline(always)]
-    pub fn push(&mut self, block: &mut Option<Box<Block<H>>>) {
+    fn hand_out(&mut self, mut block: Box<Block<H>>, size: usize) -> Box<Block<H>> {
+        block.size = size;
+        block.state.set_unused();
+        self.usage.allocated(size, block.capacity);
+        block
+    }
+
+    /// Takes a freed small block, if there is room for it.
+    #[inline(always)]
+    pub fn push(&mut self, block: &mut Option<Box<Block<H>>>, used_on: Option<Stream>) {
         if let Some(block) = block.take_if(|block| self.bytes + block.capacity <= self.max_bytes) {
-            let state = block.state.get();
-            block.state.set(OwnerState::Unowned);
+            self.count_free(&block);
             self.bytes += block.capacity;
-            self.usage.requested -= block.size as i64;
-            match state {
-                OwnerState::UsedOn(stream) => self.add_to_batch(block, stream),
-                _ => self.add_to_list(block),
+            match used_on {
+                Some(stream) => self.add_to_batch(block, stream),
+                None => self.add_to_list(block),
             }
         }
+    }
+
+    /// The same for a large one. It returns what [`LastLarge::keep`] does.
+    #[inline]
+    pub fn push_large(
+        &mut self,
+        block: &mut Option<Box<Block<H>>>,
+        used_on: Option<Stream>,
+    ) -> Option<Event> {
+        let block = block.take_if(|it| self.max_bytes > 0 && self.large.wants(it.capacity))?;
+        self.count_free(&block);
+        self.large.keep(block, used_on, &mut self.usage)
+    }
+
+    #[inline(always)]
+    fn count_free(&mut self, block: &Block<H>) {
+        block.state.set_unowned();
+        self.usage.requested -= block.size as i64;
     }
 
     #[inline]
@@ -113,9 +150,15 @@ impl<H> ThreadCache<H> {
         self.batches = batches;
     }
 
-    /// Tells the table of everything but the blocks that nothing holds.
-    pub fn report(&mut self, table: &mut BlockTable) {
+    /// Tells the table of the hits, and gives it the large block.
+    pub fn report_hits(&mut self, table: &mut BlockTable) {
         table.usage.append(std::mem::take(&mut self.usage));
+        self.large.hand_over(table);
+    }
+
+    /// Tells the table of everything but the small blocks that nothing holds.
+    pub fn report(&mut self, table: &mut BlockTable) {
+        self.report_hits(table);
         for batch in self.batches.drain(..) {
             self.bytes -= batch.hand_over(table);
         }
@@ -123,6 +166,8 @@ impl<H> ThreadCache<H> {
 
     /// Gives every block back.
     pub fn flush(&mut self, table: &mut BlockTable) {
+        table.usage.append(std::mem::take(&mut self.usage));
+        self.large.flush(table);
         self.report(table);
         for list in &mut self.lists {
             while let Some(mut block) = list.take() {
@@ -163,6 +208,8 @@ impl<H: Send + Sync> ThreadCaches<H> {
             usage: Usage::default(),
             lists: [const { None }; CLASSES],
             batches: Vec::new(),
+            large: LastLarge::new(),
+            recorded: RecordedBlocks::default(),
         });
         list.all.push(cache.visitor());
         cache

@@ -15,6 +15,7 @@ mod reuse;
 mod sharing;
 mod shortage;
 mod stitches;
+mod thread_caches;
 
 use std::sync::Arc;
 

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use fastrand::Rng;
 use pinhold_core::{Allocation, HostAllocator};
 use pinhold_cpu::{Call, CpuDriver};
-use pinhold_suite::{Copier, CpuCopier, KIB, MIB, all_are, filled, holds};
+use pinhold_suite::{Before, Copier, CpuCopier, Interrupted, KIB, MIB, all_are, filled, holds};
 
 use crate::{many, open, reserved};
 
@@ -137,6 +137,18 @@ fn a_stitch_that_the_driver_refuses_leaves_the_block_in_the_wide_segment() {
     let _block = host.allocate(8 * MIB).unwrap();
     host.check_invariants();
     assert_eq!([reserved(&host), gpu.registered_bytes()], [512 * MIB; 2]);
+}
+
+#[test]
+fn a_trim_leaves_the_pages_that_a_growth_is_mapping() {
+    for (old, new) in [(512 * MIB, 8 * MIB), (8 * MIB, 12 * MIB)] {
+        let gpu = CpuDriver::default();
+        let rig = Interrupted::before(Before::Register, &gpu);
+        drop(rig.host.allocate(old).unwrap());
+        let trim = |host: &HostAllocator| assert_eq!(host.trim().unwrap(), 0);
+        let _block = rig.during(|| rig.host.allocate(new).unwrap(), trim);
+        rig.host.check_invariants();
+    }
 }
 
 #[test]
