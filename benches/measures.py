@@ -20,8 +20,12 @@ from pinhold.torch._bridges import load_library
 
 MIB, GIB = 2**20, 2**30
 Figures = dict[str, float]
-# Layers, the hidden, key and MLP widths, and the vocabulary.
-MODELS = {"qwen": (28, 3584, 512, 18944, 152064), "llama": (32, 4096, 1024, 14336, 128256)}
+# Layers, the hidden, key and MLP widths, the vocabulary, and its matrices.
+MODELS = {
+    "qwen": (28, 3584, 512, 18944, 152064, 2),
+    "llama": (32, 4096, 1024, 14336, 128256, 2),
+    "small": (24, 896, 128, 4864, 151936, 1),
+}
 # The values of `Recording` in hot_loop.cpp.
 UNRECORDED, ON_ONE_STREAM, ON_A_STREAM_EACH = range(3)
 THREAD_CASES = {
@@ -90,9 +94,9 @@ def threads(_: int) -> Figures:
 
 
 def weight_sizes(model: str) -> list[int]:
-    layers, h, kv, m, vocabulary = MODELS[model]
+    layers, h, kv, m, vocabulary, embeddings = MODELS[model]
     elements = [h * h, kv * h, kv * h, h * h, h * m, h * m, h * m] * layers
-    return [2 * count for count in elements + [vocabulary * h] * 2]
+    return [2 * count for count in elements + [vocabulary * h] * embeddings]
 
 
 def weights(_: int) -> Figures:
@@ -102,7 +106,7 @@ def weights(_: int) -> Figures:
         spent = seconds(lambda: [pinned(size) for size in sizes])
         return {f"{model}_s": spent, f"{model}_ratio": peak_pinned() / sum(sizes)}
 
-    return pin("qwen") | pin("llama")
+    return {key: value for model in MODELS for key, value in pin(model).items()}
 
 
 def ragged(rng: random.Random) -> Iterator[int]:

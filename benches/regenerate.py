@@ -1,6 +1,6 @@
 """Runs the benchmarks, and rewrites the tables of docs/benchmarks.md, its plot and the README's.
 
-It belongs in the GPU bundle, which has the Rust binaries. All of it takes about 30 minutes.
+It belongs in the GPU bundle, which has the Rust binaries. All of it takes about 35 minutes.
 """
 
 import argparse
@@ -61,8 +61,8 @@ TABLES = {
     "programs": script("real_programs.py"),
     "deployments": script("deployments.py"),
     "graphs": script("versus_torch.py", "--only capture --repeats 5"),
-    "device": script("device_versus_torch.py"),
-    "device-paths": script("device_versus_torch.py", "--only hot_paths regrow"),
+    "device": script("device_versus_torch.py", "--runs 2"),
+    "device-paths": script("device_versus_torch.py", "--only hot_paths regrow --runs 2"),
     "symmetric": script("symm_versus_torch.py"),
     "estimator": script("estimates.py"),
     "rust": rust_paths,

@@ -51,7 +51,9 @@ def test_the_row_titles_are_the_scripts(benches, table):
 
 @pytest.mark.parametrize("table", TABLES)
 def test_the_figures_have_the_scripts_format(benches, table):
-    figures = [cell for _, *cells in rows(benches, table) for cell in cells if cell]
+    figures = [
+        cell for _, *cells in rows(benches, table) for cell in cells if cell not in ("", "fails")
+    ]
     assert figures
     if pattern := OWN_FORMATS.get(table):
         assert [cell for cell in figures if not re.fullmatch(pattern, cell)] == []

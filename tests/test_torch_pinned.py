@@ -34,6 +34,17 @@ def test_a_copy_holds_its_source_and_the_stats_follow():
     assert pinned_bytes() == 0
 
 
+@under("stock", "host")
+def test_a_batch_that_lives_on_does_not_keep_a_dropped_buffer_pinned():
+    torch.empty(512 * MIB, dtype=torch.uint8, pin_memory=True)
+    batch = pinned(40 * MIB, 1)
+    torch._C._host_emptyCache()
+    assert pinned_bytes() <= 64 * MIB
+    out = on_gpu(40 * MIB).copy_(batch, non_blocking=True)
+    assert batch.is_pinned()
+    assert values(out) == {1}
+
+
 @under("host")
 def test_a_graph_holds_the_source_of_its_copy_until_it_is_gone():
     out, source, graph = on_gpu(MIB), pinned(MIB, 1), torch.cuda.CUDAGraph()

@@ -35,6 +35,23 @@ def test_kernels_read_small_joined_and_superseded_blocks(host):
     check_kernels_can_read(second)
 
 
+def test_kernels_read_a_stitch_after_the_rest_of_its_segment_is_gone(host):
+    host.allocate(512 * MIB)
+    survivor = host.empty(5 * MIB, np.uint8)
+    check_kernels_can_read(survivor)
+    assert host.trim() == 496 * MIB
+    check_kernels_can_read(survivor)
+
+
+def test_kernels_read_blocks_that_begin_in_another_segments_page(host):
+    arrays = [host.empty(9 * MIB, np.uint8) for _ in range(20)]
+    assert host.stats().reserved_bytes < 20 * 10 * MIB - 8 * MIB
+    del arrays[::2]
+    host.trim()
+    for array in arrays:
+        check_kernels_can_read(array)
+
+
 @isolated(PINHOLD_HUGE_PAGES=0)
 def test_kernels_read_small_pages_and_the_drivers_own_memory():
     import resource
@@ -77,7 +94,7 @@ def test_growing_joining_and_freeing_wait_for_no_kernel(host):
     with torch.cuda.stream(busy):
         for _ in range(4):
             stall()
-    for size in (KIB, 3 * MIB, 20 * MIB, 100 * MIB):
+    for size in (KIB, 3 * MIB, 20 * MIB, 100 * MIB, 5 * MIB):
         out[:KIB].copy_(pinned(size, 1)[:KIB], non_blocking=True)
         torch.cuda.current_stream().synchronize()
     assert not busy.query()

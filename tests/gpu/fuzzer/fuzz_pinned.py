@@ -41,6 +41,18 @@ class PinnedOps(State):
                 part.copy_(self.pinned_ramp(length, start + at), non_blocking=True)
         self.keep(Slot(tensor, start, home))
 
+    def op_repeated_uploads(self):
+        """One size again and again, as a thread's cache keeps it."""
+        home, length = self.stream(), self.length(self.options.most_host_mib)
+        for _ in range(self.rng.randint(3, 6)):
+            start = self.value()
+            self.keep(self.upload(self.pinned_ramp(length, start), start, home))
+
+    def op_wide_buffer(self):
+        """It leaves an idle segment, from which later blocks get stitches."""
+        if self.rng.random() < 0.1:
+            torch.empty(self.rng.randint(65, 200) * MIB, dtype=torch.uint8, pin_memory=True)
+
     def op_brief_thread(self):
         """A thread that exits while its copies are in flight."""
 

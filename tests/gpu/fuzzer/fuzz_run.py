@@ -22,7 +22,7 @@ WEIGHTS = {
     "recorded": 6, "wait_then_free": 4, "free_then_wait": 4, "change_size_class": 3,
     "copy_on_reader": 3, "send": 3, "receive": 4,
     "upload": 8, "download": 6, "host_new": 5, "host_free": 5, "tiny_uploads": 1,
-    "brief_thread": 0.5, "green_upload": 2,
+    "brief_thread": 0.5, "green_upload": 2, "repeated_uploads": 1, "wide_buffer": 1,
     "capture": 1.2, "replay": 5, "destroy": 1.0,
     "pool_new": 2, "pool_drop": 0.15,
     "empty_cache": 0.1, "empty_host_cache": 0.1, "exhaust": 0.1, "stats": 0.2, "catch_up": 0.6,

@@ -1,5 +1,6 @@
 //! One registration.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use pinhold_os::Mapping;
@@ -10,6 +11,10 @@ use crate::stitch::Runs;
 
 /// A segment is released only whole, so a small block in one larger than this is costly.
 pub(super) const WIDE: usize = 64 << 20;
+
+/// Page-table entries that were dropped must be faulted in again. So they then stay while the heap
+/// serves this many times the segment's length, and twice as long each further time.
+const SERVED_PER_FORGETTING: usize = 8;
 
 /// The addresses of a segment.
 pub(super) enum Pinned {
@@ -37,8 +42,9 @@ pub(super) struct Segment {
     pub growths: usize,
     /// It serves no new block, and none of its pages is mapped again.
     pub closed: bool,
-    /// Once the heap has served this many bytes, its page-table entries may be dropped again.
-    pub next_forgetting: usize,
+    /// The heap's count of served bytes when its page-table entries were last dropped, and when they
+    /// next may be.
+    forgetting: Range<usize>,
 }
 
 impl Segment {
@@ -63,7 +69,7 @@ impl Segment {
             was_underused: false,
             growths: 0,
             closed: false,
-            next_forgetting: 0,
+            forgetting: 0..0,
         }
     }
 
@@ -97,6 +103,17 @@ impl Segment {
     pub fn count_taken(&mut self, len: usize) {
         self.taken += len;
         self.peak = self.peak.max(self.taken);
+    }
+
+    /// For a segment away from home. The kernel counts a page as resident once for each mapping that has
+    /// touched it.
+    pub fn forget_residency_if_due(&mut self, served: usize) {
+        if self.taken == 0 && self.forgetting.end <= served {
+            let first = self.len().saturating_mul(SERVED_PER_FORGETTING);
+            let pause = first.max(self.forgetting.len().saturating_mul(2));
+            self.forgetting = served..served.saturating_add(pause);
+            (self.mapping().into_iter()).for_each(|mapping| mapping.forget_residency());
+        }
     }
 
     /// The bytes at some of its addresses.

@@ -19,9 +19,6 @@ use crate::arena::{Arena, PAGE, SMALL, Span};
 
 /// A block would keep a wide segment pinned for too little if it is no more than this share of it.
 const KEPT_SHARE: usize = 8;
-/// A stitch drops its page-table entries no more than once while the heap serves this many times its
-/// length, since it must fault them in again.
-const SERVED_PER_FORGETTING: usize = 16;
 /// A page takes about as long to register as to copy. So stitches that only save memory get this
 /// share of the bytes that are served.
 const STITCHED_SHARE: usize = 32;
@@ -172,13 +169,7 @@ impl Segments {
     #[cold]
     fn give_to_homes(&mut self, span: SegmentSpan) {
         let parts = Vec::from_iter(self.homes_of(span));
-        let segment = &mut self.all[span.segment];
-        // The kernel counts a page as resident once for each mapping that has touched it.
-        if segment.taken == 0 && segment.next_forgetting <= self.served {
-            let wait = segment.len().saturating_mul(SERVED_PER_FORGETTING);
-            segment.next_forgetting = self.served.saturating_add(wait);
-            (segment.mapping().into_iter()).for_each(|mapping| mapping.forget_residency());
-        }
+        self.all[span.segment].forget_residency_if_due(self.served);
         parts.into_iter().for_each(|part| self.add_free(part));
     }
 
