@@ -89,23 +89,23 @@ impl Driver for Hooked {
     }
 }
 
-type Action = Box<dyn FnOnce(&HostAllocator) + Send>;
+type Action = Box<dyn FnOnce() + Send>;
 
 /// An allocator that can be made to call itself in the middle of one of its driver's calls.
 pub struct Interrupted {
     /// The allocator.
     pub host: Arc<HostAllocator>,
-    next: Arc<Mutex<Option<(Arc<HostAllocator>, Action)>>>,
+    next: Arc<Mutex<Option<Action>>>,
 }
 
 impl Interrupted {
     /// On `gpu`, for one kind of call.
     pub fn before(call: Before, gpu: &CpuDriver) -> Self {
-        let next = Arc::<Mutex<Option<(Arc<HostAllocator>, Action)>>>::default();
+        let next = Arc::<Mutex<Option<Action>>>::default();
         let due = next.clone();
         let host = Arc::new(hooked(gpu, call, move || {
             let due = due.lock().unwrap().take();
-            due.into_iter().for_each(|(host, action)| action(&host));
+            due.into_iter().for_each(|action| action());
         }));
         Self { host, next }
     }
@@ -116,7 +116,8 @@ impl Interrupted {
         body: impl FnOnce() -> T,
         action: impl FnOnce(&HostAllocator) + Send + 'static,
     ) -> T {
-        *self.next.lock().unwrap() = Some((self.host.clone(), Box::new(action)));
+        let host = self.host.clone();
+        *self.next.lock().unwrap() = Some(Box::new(move || action(&host)));
         let result = body();
         assert!(self.next.lock().unwrap().is_none(), "no such call was made");
         result
