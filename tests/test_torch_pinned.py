@@ -36,11 +36,12 @@ def test_a_copy_holds_its_source_and_the_stats_follow():
 
 @under("stock", "host")
 def test_a_batch_that_lives_on_does_not_keep_a_dropped_buffer_pinned():
+    out = on_gpu(40 * MIB)
     torch.empty(512 * MIB, dtype=torch.uint8, pin_memory=True)
     batch = pinned(40 * MIB, 1)
     torch._C._host_emptyCache()
     assert pinned_bytes() <= 64 * MIB
-    out = on_gpu(40 * MIB).copy_(batch, non_blocking=True)
+    out.copy_(batch, non_blocking=True)
     assert batch.is_pinned()
     assert values(out) == {1}
 

@@ -78,6 +78,9 @@ def test_a_trim_frees_the_memory_that_it_reports():
     assert host.trim() == 20 * MIB
     assert in_files() == host.stats().reserved_bytes == 8 * MIB
     assert (kept == 2).all()
+    del kept
+    assert is_empty(host)
+    assert in_files() == 0
 
 
 @isolated()
@@ -88,9 +91,6 @@ def test_a_survivor_keeps_its_whole_file():
     survivor = filled(host, 4 * MIB, 1)
     assert host.trim() == 0
     assert (survivor == 1).all()
-    del kept
-    assert is_empty(host)
-    assert in_files() == 0
 
 
 @isolated()

@@ -75,6 +75,14 @@ impl<S: Copy> Span<S> {
     }
 }
 
+pub(crate) fn merge_adjacent<S: Copy + Eq>(in_order: &mut Vec<Span<S>>) {
+    in_order.dedup_by(|next, last| {
+        let is_adjacent = last.precedes(*next);
+        last.len += usize::from(is_adjacent) * next.len;
+        is_adjacent
+    });
+}
+
 slotmap::new_key_type! { struct NodeId; }
 
 /// A range's room, and then its start. A request takes the least that fits.
@@ -256,6 +264,11 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
             self.give(rest);
         }
         true
+    }
+
+    /// How many free ranges there are.
+    pub(crate) fn len(&self) -> usize {
+        self.nodes.len()
     }
 
     /// Every free range, in no order.

@@ -11,6 +11,7 @@ use super::pages::{self, Release};
 use super::pool::Layout;
 use super::{barrier, growth};
 use crate::collective::poll_deferred_collectives;
+use crate::vmm::PageMapping;
 use crate::{PoolId, Result};
 
 /// The driver says that a graph is gone some time after it is destroyed and idle.
@@ -72,8 +73,10 @@ fn keep_idle_pages(locks: &Locks, graph_pool: PoolId) -> Result<bool> {
     if !should_keep_idle_pages(&mut locks.processed(), graph_pool)? {
         return Ok(false);
     }
-    if may_use_idle_pages(&mut locks.table.lock()) {
-        barrier::synchronize(locks)?;
+    // A kept page that one of these maps could not be released in the capture.
+    let old_addresses = Vec::from_iter(locks.table.lock().fences.take_old_addresses());
+    if !old_addresses.is_empty() || may_use_idle_pages(&mut locks.table.lock()) {
+        unmap_old_addresses(locks, old_addresses, barrier::synchronize(locks))?;
     }
     let table = &mut *locks.table.lock();
     for &id in &table.pools[PoolId::DEFAULT].memory.caches {
@@ -111,14 +114,9 @@ pub(super) fn release(
     if pending.is_empty() && old_addresses.is_empty() {
         return Ok(0);
     }
-    if let Err(error) = locks.device_sync() {
-        let mut table = locks.table.lock();
-        table.unmap_after_sync.extend(pending);
-        (old_addresses.into_iter()).for_each(|old| table.fences.add_old_address(old));
+    if let Err(error) = unmap_old_addresses(locks, old_addresses, locks.device_sync()) {
+        locks.table.lock().unmap_after_sync.extend(pending);
         return Err(error);
-    }
-    for old in old_addresses {
-        pages::unmap_old_address(&mut locks.table.lock(), old);
     }
     let released = pending.iter().map(|page| page.extent.len).sum();
     let (own, external): (Vec<_>, _) = (pending.into_iter()).partition(|p| p.mapping.is_some());
@@ -129,6 +127,17 @@ pub(super) fn release(
     }
     external.into_iter().for_each(|each| unmap(locks, each));
     Ok(released)
+}
+
+/// Or, if the device was not `synced`, leaves them to a later fence.
+fn unmap_old_addresses(locks: &Locks, all: Vec<PageMapping>, synced: Result<()>) -> Result<()> {
+    for old in all {
+        match synced {
+            Ok(()) => pages::unmap_old_address(&mut locks.table.lock(), old),
+            Err(_) => locks.table.lock().fences.add_old_address(old),
+        }
+    }
+    synced
 }
 
 /// Waits for the holds that will end by themselves.

@@ -147,9 +147,12 @@ impl<K: Copy + Eq> StreamHolds<K> {
         self.add_to(queue, keys, recorded);
     }
 
-    /// The same for an event that may be older than others of its stream, which must not hide it.
+    /// The same for an event that may be older than others of its stream, which must not hide it. Such
+    /// events share a second queue.
     pub(crate) fn add_apart(&mut self, keys: Keys<K>, recorded: StreamEvent) {
-        self.add_to(None, keys, recorded);
+        let queues = self.queues.iter().enumerate();
+        let second = queues.filter(|(_, it)| it.stream == recorded.stream).nth(1);
+        self.add_to(second.map(|(index, _)| index), keys, recorded);
     }
 
     #[inline]

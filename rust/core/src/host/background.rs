@@ -90,7 +90,9 @@ pub(super) fn end_period(heap: &Heap) {
     let mut table = heap.processed();
     let most = ceiling(heap, &table, table.period.peak_taken);
     let mut kept = FxHashSet::default();
-    for record in table.records.values_mut() {
+    for id in Vec::from_iter(table.records.keys()) {
+        // Otherwise a thread's cache could pass it from owner to owner, and it would seem to last.
+        let record = table.uncacheable(id);
         if std::mem::replace(&mut record.is_old, true) {
             kept.insert(record.span.segment);
         }

@@ -10,7 +10,6 @@ use super::block_table::BlockTable;
 use super::growth_policy::{Goal, below_floor, is_within_bound, layouts};
 use super::heap::{Heap, Table};
 use super::layout::Layout;
-use super::page_map::SegmentId;
 use super::segment::Pinned;
 use super::segments::Growth;
 use super::underused::reopen_rather_than_pin;
@@ -40,7 +39,7 @@ pub(super) fn fill_floor(heap: &Heap) -> Result<(), Error> {
 }
 
 fn grow_to_floor(heap: &Heap) -> Result<(), Shortage> {
-    grow(heap, Goal::Floor, |table, _| {
+    grow(heap, Goal::Floor, |table| {
         (below_floor(heap, table) == 0).then_some(())
     })
 }
@@ -64,18 +63,18 @@ fn warn_if_below_floor(heap: &Heap, spare: usize) {
     ));
 }
 
-/// Grows until `serve` succeeds, which is told of a stitch that was just made. After a failure it tries
-/// the other source, and then asks each for no more than is needed.
+/// Grows until `serve` succeeds. After a failure it tries the other source, and then asks each
+/// for no more than is needed.
 pub(super) fn grow<T>(
     heap: &Heap,
     goal: Goal,
-    mut serve: impl FnMut(&mut BlockTable, Option<SegmentId>) -> Option<T>,
+    mut serve: impl FnMut(&mut BlockTable) -> Option<T>,
 ) -> Result<T, Shortage> {
     let (mut source, mut is_minimal) = (Source::Pages, false);
     loop {
         let spare = spare_memory();
         let mut table = heap.table.lock();
-        if let Some(served) = serve(&mut table, None) {
+        if let Some(served) = serve(&mut table) {
             return Ok(served);
         }
         let fills_floor =
@@ -147,9 +146,8 @@ fn pin<T>(
     layout: Layout,
     len: usize,
     source: Source,
-    serve: impl FnOnce(&mut BlockTable, Option<SegmentId>) -> Option<T>,
+    serve: impl FnOnce(&mut BlockTable) -> Option<T>,
 ) -> DriverResult<Option<T>> {
-    let is_stitch = !layout.is_join;
     let growth = table.segments.begin_growth(layout);
     table.pin_calls.begin(len, 0);
     drop(table);
@@ -173,10 +171,10 @@ fn pin<T>(
             return Err(error);
         }
     };
-    let (id, superseded) = table.segments.add(growth, pinned, (len, new_pages));
+    let superseded = table.segments.add(growth, pinned, (len, new_pages));
     table.note_pinned(len, started);
     table.period.note_growth(len, started);
-    let served = serve(&mut table, is_stitch.then_some(id));
+    let served = serve(&mut table);
     drop(table);
     superseded.iter().for_each(|old| old.forget_residency());
     Ok(served)

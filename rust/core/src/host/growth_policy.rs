@@ -4,9 +4,10 @@ use pinhold_os::{HUGE_PAGE, PageFile, page_size};
 
 use super::block_table::BlockTable;
 use super::heap::Heap;
-use super::layout::Layout;
-use super::page_map::{Offsets, SegmentSpan, page_at};
-use super::plan::{Edges, Plan, batch};
+use super::joins;
+use super::layout::{Kind, Layout};
+use super::page_map::{Offsets, page_at};
+use super::plan::{Plan, batch};
 use super::segment::WIDE;
 use super::segments::{LEAST_STITCHED, Placement, Segments};
 use crate::arena::{MAX_CAPACITY, PAGE, SMALL};
@@ -25,8 +26,8 @@ const NARROW_STITCH: usize = 16 << 20;
 const SLACK_SHARE: usize = 16;
 /// Such a stitch must save this share of its block.
 const SAVING_SHARE: usize = 16;
-/// The same where idle segments supply half of the block, since buffers of like sizes then keep a segment each.
-const SAVING_SHARE_BESIDE_A_JOIN: usize = 4;
+/// It leaves the rest of the bound on mappings to joins, which last.
+const MAPPED_PER_PINNED_FOR_SAVING: usize = 6;
 /// What rounding to huge pages leaves over is used once it comes to this share of the heap.
 const ROUNDING_SHARE: usize = 512;
 
@@ -111,7 +112,7 @@ pub(super) fn layouts(
 ) -> Vec<Layout> {
     let segments = &table.segments;
     let edges = if may_map {
-        edges(segments, can_stitch(heap))
+        joins::edges(segments)
     } else {
         Vec::new()
     };
@@ -120,7 +121,7 @@ pub(super) fn layouts(
         // A block lies in one segment, and some drivers do take a larger one.
         most = most.max(capacity.next_multiple_of(HUGE_PAGE));
     }
-    let joined = |plan| joined(segments, plan);
+    let joined = |plan| joins::layout(segments, plan);
     let top_up = |missing| {
         let all = joined(Plan::top_up(&edges, missing, most));
         match is_within_bound(table, all.old_bytes(), all.wanted) {
@@ -157,49 +158,6 @@ pub(super) fn layouts(
             all.extend(tightest);
             all
         }
-    }
-}
-
-/// Some pages at home, and how much is free at their head and their tail.
-type Joinable = (SegmentSpan, [usize; 2]);
-
-/// The homes that a plan can join. One that is free up to its last page counts as idle, less that page,
-/// in which the next segment's block may begin.
-fn edges(segments: &Segments, may_split: bool) -> Vec<Edges<Joinable>> {
-    let joinable = (segments.homes()).filter(|(_, it)| it.is_open() && it.growths == 0);
-    let edges = joinable.flat_map(|(_, it)| &it.homes).map(|&(mut home)| {
-        let whole_pages = |end: SegmentSpan| end.len / PAGE * PAGE;
-        let [mut head, mut tail] = segments.ends(home).map(|end| end.map_or(0, whole_pages));
-        if may_split
-            && home.len > HUGE_PAGE
-            && (home.len - HUGE_PAGE..home.len).contains(&head)
-            && segments.ends_in_a_whole_page(home)
-        {
-            home.len -= HUGE_PAGE;
-            (head, tail) = (home.len, home.len);
-        }
-        Edges {
-            segment: (home, [head, tail]),
-            len: home.len,
-            head,
-            tail,
-        }
-    });
-    edges.filter(|edges| edges.head + edges.tail > 0).collect()
-}
-
-fn joined(segments: &Segments, plan: Plan<Joinable>) -> Layout {
-    let offsets = |span: SegmentSpan| segments.all[span.segment].offsets(span);
-    let tails =
-        (plan.before.iter()).map(|(home, [_, tail])| home.clip(home.end() - tail, usize::MAX));
-    let head = (plan.after).map(|(home, [head, _])| home.clip(0, home.start + head));
-    Layout {
-        before: plan.before.iter().flat_map(|it| offsets(it.0)).collect(),
-        after: plan.after.iter().flat_map(|it| offsets(it.0)).collect(),
-        free: tails.chain(head).flat_map(offsets).collect(),
-        is_join: true,
-        needed: plan.needed,
-        wanted: plan.wanted,
     }
 }
 
@@ -242,15 +200,14 @@ fn stitch(segments: &Segments, free: Vec<Offsets>, capacity: usize) -> Option<La
 
 fn is_worth_it(table: &BlockTable, stitch: &Layout, preferred: &Layout, capacity: usize) -> bool {
     let peak = table.period.peak_taken.max(table.taken() + capacity);
-    let idle = preferred.old_bytes() == preferred.free.iter().map(|it| it.len).sum();
-    let share = match idle && preferred.needed <= capacity / 2 {
-        true => SAVING_SHARE_BESIDE_A_JOIN,
-        false => SAVING_SHARE,
-    };
-    table.committed() + preferred.wanted > peak + peak / SLACK_SHARE
-        && stitch.wanted + capacity / share <= preferred.needed
+    // Where idle segments serve half of a block, buffers of like sizes come to keep a segment each.
+    let is_idle = preferred.old_bytes() == preferred.free.iter().map(|it| it.len).sum();
+    !(is_idle && preferred.needed <= capacity / 2)
+        && table.committed() + preferred.wanted > peak + peak / SLACK_SHARE
+        && stitch.wanted + capacity / SAVING_SHARE <= preferred.needed
         && stitch.old_bytes() <= table.segments.stitch_allowance()
-        && is_within_bound(table, stitch.old_bytes(), stitch.wanted)
+        && table.segments.mapped + stitch.old_bytes()
+            <= MAPPED_PER_PINNED_FOR_SAVING * table.reserved()
 }
 
 /// New pages behind the longest free end of a page, if the `preferred` layout would use no more.
@@ -266,6 +223,7 @@ fn after_rounding(
     let waste: usize = ends.clone().map(|end| end.len).sum();
     let &longest = ends.max_by_key(|end| end.len)?;
     let mut layout = of_parts(&table.segments, vec![longest], capacity - longest.len);
+    layout.kind = Kind::AfterRounding;
     let room = batch(capacity, table.reserved()) - longest.len;
     layout.wanted = layout.wanted.max(room.next_multiple_of(HUGE_PAGE));
     let is_due = table.reserved() > WIDE

@@ -1,7 +1,7 @@
 //! The one large block that a thread's cache may keep.
 //!
 //! It is kept only for a thread that asks for the same size again and again, and it goes back before
-//! that thread next takes the table's lock. Until then the table counts it as in use, so the limit and
+//! that thread next allocates or frees in the table. Until then the table counts it as in use, so the limit and
 //! the peaks cover it. Its event is recorded at its free, as any large block's is.
 
 use super::block::{Block, BlockId};
@@ -12,9 +12,9 @@ use crate::holds::StreamEvent;
 
 /// Filling a larger block takes thousands of times as long as the table's lock does.
 pub(super) const MAX_CAPACITY: usize = 64 << 20;
-/// Threads that take turns with one block would flush each other's caches at every request. So a
-/// thread that loses its block to a flush keeps none for this many requests.
-const REQUESTS_AFTER_A_FLUSH: usize = 64;
+/// Keeping is of no use while threads take turns with one block, or while copies lag. So after each
+/// block that does not serve again, none is kept for twice as many requests, up to this.
+const LONGEST_PAUSE: usize = 64;
 
 /// A request that the table has served, and the limit that it was within.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -27,6 +27,8 @@ pub(super) struct LastLarge<H> {
     last: Request,
     /// How many more like it must come before a block is kept.
     repeats_to_go: usize,
+    /// What that becomes if the kept block does not serve again.
+    pause: usize,
     kept: Option<Box<Block<H>>>,
     /// What that block waits for.
     hold: Option<StreamEvent>,
@@ -39,6 +41,7 @@ impl<H> LastLarge<H> {
         Self {
             last: Request::default(),
             repeats_to_go: 1,
+            pause: 1,
             kept: None,
             hold: None,
             spare: None,
@@ -101,6 +104,7 @@ impl<H> LastLarge<H> {
         let is_done = || self.hold.as_ref().is_none_or(|it| it.is_complete(driver));
         let block = (self.kept)
             .take_if(|it| it.capacity == request.capacity && self.last == request && is_done())?;
+        self.pause = 1;
         if let Some(event) = self.hold.take() {
             usage.reusable(block.capacity);
             self.spare.replace(event).map(discard);
@@ -111,6 +115,7 @@ impl<H> LastLarge<H> {
     /// Gives the table the block. Calls no driver, so an exiting thread may do it.
     pub fn hand_over(&mut self, table: &mut BlockTable) {
         if let Some(block) = self.kept.take() {
+            (self.repeats_to_go, self.pause) = (self.pause, LONGEST_PAUSE.min(2 * self.pause));
             table.take_back_cached(block.id, u32::from(self.hold.is_some()));
             let streams = &mut table.holders.streams;
             (self.hold.take().into_iter()).for_each(|it| streams.add_apart([block.id].into(), it));
@@ -119,8 +124,7 @@ impl<H> LastLarge<H> {
 
     /// Gives up all, because memory is wanted elsewhere.
     pub fn flush(&mut self, table: &mut BlockTable) {
-        let skipped = usize::from(self.kept.is_some()) * REQUESTS_AFTER_A_FLUSH;
-        self.repeats_to_go = self.repeats_to_go.max(skipped).max(1);
+        self.repeats_to_go = self.repeats_to_go.max(1);
         self.hand_over(table);
         (self.spare.take().into_iter()).for_each(|spare| table.holders.streams.discard(spare));
     }

@@ -2,6 +2,18 @@
 
 use super::page_map::Offsets;
 
+/// Which old bytes a new segment becomes the home of.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Kind {
+    /// All of them.
+    Join,
+    /// None.
+    #[default]
+    Stitch,
+    /// Those that are free: the end of a page, in which its first block begins.
+    AfterRounding,
+}
+
 /// The pages of a new segment: `before`, any new ones, `after`.
 #[derive(Default)]
 pub(super) struct Layout {
@@ -9,8 +21,7 @@ pub(super) struct Layout {
     pub after: Vec<Offsets>,
     /// The free bytes among them that the request counts on.
     pub free: Vec<Offsets>,
-    /// Whether it becomes their home.
-    pub is_join: bool,
+    pub kind: Kind,
     /// The fewest new bytes that serve the request.
     pub needed: usize,
     /// The new bytes to take if there is room.
@@ -20,6 +31,15 @@ pub(super) struct Layout {
 impl Layout {
     pub fn old_pages(&self) -> impl Iterator<Item = Offsets> {
         self.before.iter().chain(&self.after).copied()
+    }
+
+    /// The bytes whose home it becomes.
+    pub fn moved(&self) -> Vec<Offsets> {
+        match self.kind {
+            Kind::Join => self.old_pages().collect(),
+            Kind::Stitch => Vec::new(),
+            Kind::AfterRounding => self.free.clone(),
+        }
     }
 
     pub fn old_bytes(&self) -> usize {

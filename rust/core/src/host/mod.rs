@@ -19,6 +19,7 @@ mod growth_policy;
 mod heap;
 mod idle_period;
 mod in_place;
+mod joins;
 mod last_large;
 mod layout;
 mod lifetime;

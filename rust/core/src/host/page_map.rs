@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use pinhold_os::{Extent, HUGE_PAGE};
 use smallvec::SmallVec;
 
-use crate::arena::Span;
+use crate::arena::{Span, merge_adjacent};
 
 slotmap::new_key_type! { pub(super) struct SegmentId; }
 
@@ -23,7 +23,7 @@ pub(super) fn page_at(offset: usize) -> Offsets {
     Span::new((), offset / HUGE_PAGE * HUGE_PAGE, HUGE_PAGE)
 }
 
-/// Pages that the same segments map.
+/// Bytes that have the same segments and home.
 struct Run {
     len: usize,
     /// Each segment and the run's address in it, the home first.
@@ -54,15 +54,22 @@ impl PageMap {
         Span::new((), start, len)
     }
 
-    /// Notes that a segment has `pages` at `address`. It is the home of those that had none, and of
-    /// all if it is their `new_home`.
-    pub fn map(&mut self, pages: Offsets, segment: SegmentId, address: usize, new_home: bool) {
-        self.split_at(pages.start);
-        self.split_at(pages.end());
-        for (start, run) in self.runs.range_mut(pages.start..pages.end()) {
-            let index = if new_home { 0 } else { run.places.len() };
-            (run.places).insert(index, (segment, address + (start - pages.start)));
+    /// Notes that a segment has `pages` at `address`. It is the home of those that had none.
+    pub fn map(&mut self, pages: Offsets, segment: SegmentId, address: usize) {
+        for (start, run) in self.exactly(pages) {
+            run.places.push((segment, address + (start - pages.start)));
         }
+    }
+
+    /// Makes the segment that has last mapped some bytes their home.
+    pub fn move_home(&mut self, bytes: Offsets) {
+        (self.exactly(bytes)).for_each(|(_, run)| run.places.rotate_right(1));
+    }
+
+    fn exactly(&mut self, bytes: Offsets) -> impl Iterator<Item = (&usize, &mut Run)> {
+        self.split_at(bytes.start);
+        self.split_at(bytes.end());
+        self.runs.range_mut(bytes.start..bytes.end())
     }
 
     fn split_at(&mut self, offset: usize) {
@@ -88,10 +95,11 @@ impl PageMap {
             run.places.retain(|place| place.0 != segment);
             unmapped.extend(run.places.is_empty().then(|| Span::new((), start, run.len)));
         }
-        for gone in unmapped {
-            self.runs.remove(&gone.start);
-            released.extend(self.extent(gone));
-        }
+        unmapped
+            .iter()
+            .for_each(|gone| _ = self.runs.remove(&gone.start));
+        merge_adjacent(&mut unmapped);
+        released.extend(unmapped.iter().filter_map(|&gone| self.extent(gone)));
         let (start, pinning) = self.pinning_at(pages.start);
         let is_gone = self.runs.range(start..start + pinning.len).next().is_none();
         if is_gone {

@@ -27,11 +27,16 @@ pub(super) fn fully_processed(heap: &Heap) -> Table<'_> {
     heap.processed()
 }
 
+/// At the floor a join stays too, though it has no pages of its own.
+fn down_to(floor: usize) -> impl Fn(usize, usize) -> bool {
+    move |reserved, bytes| reserved - bytes.max(1) >= floor
+}
+
 /// Releases what it can, down to the floor, and returns how much.
 pub(super) fn trim(heap: &Heap) -> Result<usize> {
     unpin_ended_ranges(heap)?;
     let floor = heap.floor(&heap.table.lock());
-    let mut released = release(heap, |reserved, bytes| reserved - bytes >= floor)?;
+    let mut released = release(heap, down_to(floor))?;
     let mut table = heap.table.lock();
     table.holders.streams.trim(&*heap.driver);
     // An idle segment that straddles the floor goes whole, and the floor is pinned again.
@@ -57,13 +62,12 @@ pub(super) fn trim_pool(heap: &Heap, pool: PoolId) -> Result<usize> {
     let mut table = fully_processed(heap);
     let (floor, (bytes, segments)) = (heap.floor(&table), table.trim_pool(pool));
     if bytes > 0 {
-        let above_floor = |reserved, bytes| reserved - bytes >= floor;
         release_among(
             heap,
             table,
             |id| segments.contains(&id),
             |_| false,
-            above_floor,
+            down_to(floor),
         )?;
     }
     Ok(bytes)

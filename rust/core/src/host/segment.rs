@@ -12,6 +12,10 @@ use crate::stitch::Runs;
 /// A segment is released only whole, so a small block in one larger than this is costly.
 pub(super) const WIDE: usize = 64 << 20;
 
+/// A block would keep a wide segment pinned for too little if it is no more than this share of it.
+const KEPT_SHARE: usize = 8;
+/// A segment from which so many stitches have been wanted is in real use.
+const MOST_NARROW_STITCHES: usize = 32;
 /// Page-table entries that were dropped must be faulted in again. So they then stay while the heap
 /// serves this many times the segment's length, and twice as long each further time.
 const SERVED_PER_FORGETTING: usize = 8;
@@ -40,6 +44,8 @@ pub(super) struct Segment {
     pub was_underused: bool,
     /// How many growths in flight are mapping its pages again.
     pub growths: usize,
+    /// How often one was wanted to keep a block out of it.
+    pub narrow_stitches: usize,
     /// It serves no new block, and none of its pages is mapped again.
     pub closed: bool,
     /// The heap's count of served bytes when its page-table entries were last dropped, and when they
@@ -68,6 +74,7 @@ impl Segment {
             peak: 0,
             was_underused: false,
             growths: 0,
+            narrow_stitches: 0,
             closed: false,
             forgetting: 0..0,
         }
@@ -83,6 +90,11 @@ impl Segment {
     }
 
     #[inline(always)]
+    pub fn is_home_of(&self, span: SegmentSpan) -> bool {
+        (self.homes.first())
+            .is_some_and(|home| home.start <= span.start && span.end() <= home.end())
+    }
+
     pub fn is_home_of_all(&self) -> bool {
         matches!(self.homes[..], [home] if home.len == self.whole.len)
     }
@@ -97,6 +109,15 @@ impl Segment {
     /// Whether its pages may be mapped again.
     pub fn is_open(&self) -> bool {
         !self.closed && self.mapping().is_some()
+    }
+
+    /// Whether such a block had better lie in a stitch of some of its pages.
+    #[inline]
+    pub fn is_too_long_for(&self, capacity: usize) -> bool {
+        self.taken == 0
+            && self.len() > WIDE.max(capacity.saturating_mul(KEPT_SHARE))
+            && self.narrow_stitches < MOST_NARROW_STITCHES
+            && self.is_open()
     }
 
     #[inline(always)]

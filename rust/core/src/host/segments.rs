@@ -6,19 +6,20 @@
 //! becomes the home of all its pages, and a *stitch* only of its new ones. A block may lie in any
 //! segment, and takes its bytes from their homes.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use pinhold_os::{Extent, HUGE_PAGE, Mapping};
+use pinhold_os::{Extent, Mapping};
 use rustc_hash::FxHashSet;
 use slotmap::SlotMap;
 
-use super::layout::Layout;
+use super::layout::{Kind, Layout};
 use super::page_map::{Offsets, PageMap, SegmentId, SegmentSpan};
 use super::segment::{Pinned, Segment, WIDE};
-use crate::arena::{Arena, PAGE, SMALL, Span};
+use crate::arena::{Arena, Fit, PAGE, SMALL, merge_adjacent};
 
-/// A block would keep a wide segment pinned for too little if it is no more than this share of it.
-const KEPT_SHARE: usize = 8;
+/// A search of stitches reads every free range. Past this many, blocks are not kept out of wide segments.
+const FEW_RANGES: usize = 32;
 /// A page takes about as long to register as to copy. So stitches that only save memory get this
 /// share of the bytes that are served.
 const STITCHED_SHARE: usize = 32;
@@ -29,28 +30,15 @@ pub(super) const LEAST_STITCHED: usize = 16 << 10;
 const NARROW: usize = 0;
 const WIDE_ONES: usize = 1;
 const CLOSED: usize = 2;
+const OPEN: Range<usize> = NARROW..CLOSED;
 
 /// Which segments a block may lie in.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Placement {
     Narrow,
-    /// Not as the only block of a segment that is [too long](is_too_long) for it.
+    /// Not as the only block of a segment that is [too long](Segment::is_too_long_for) for it.
     InProportion,
     Anywhere,
-    /// In the stitch that was made for it.
-    In(SegmentId),
-}
-
-fn is_too_long(segment: &Segment, capacity: usize) -> bool {
-    segment.taken == 0 && segment.len() > WIDE.max(capacity.saturating_mul(KEPT_SHARE))
-}
-
-fn merge_adjacent<S: Copy + Eq>(in_order: &mut Vec<Span<S>>) {
-    in_order.dedup_by(|next, last| {
-        let is_adjacent = last.precedes(*next);
-        last.len += usize::from(is_adjacent) * next.len;
-        is_adjacent
-    });
 }
 
 /// What a layout has set aside while the driver works.
@@ -95,11 +83,9 @@ pub(super) struct Segments {
 impl Segments {
     #[inline(always)]
     pub fn take(&mut self, capacity: usize, placement: Placement) -> Option<SegmentSpan> {
-        let span = match placement {
-            Placement::Narrow => self.arenas[NARROW].take(capacity),
-            Placement::In(id) => self.take_from_a_stitch(capacity, |it| it.whole.segment == id),
-            _ => (self.arenas[NARROW].take(capacity))
-                .or_else(|| self.take_if_not_narrow(capacity, placement)),
+        let span = match self.arenas[NARROW].take(capacity) {
+            None if placement != Placement::Narrow => self.take_if_not_narrow(capacity, placement),
+            found => found,
         }?;
         self.all[span.segment].count_taken(capacity);
         self.served = self.served.saturating_add(capacity);
@@ -108,22 +94,32 @@ impl Segments {
 
     fn take_if_not_narrow(&mut self, capacity: usize, placement: Placement) -> Option<SegmentSpan> {
         let is_allowed =
-            |segment: &Segment| placement == Placement::Anywhere || !is_too_long(segment, capacity);
-        let arena = &mut self.arenas[WIDE_ONES];
-        match arena.best_fit(capacity) {
-            Some(fit) if is_allowed(&self.all[arena.range_of(fit).segment]) => {
-                Some(arena.take_from(fit, capacity))
+            |it: &Segment| placement == Placement::Anywhere || !it.is_too_long_for(capacity);
+        match self.arenas[WIDE_ONES].best_fit(capacity) {
+            Some(fit)
+                if placement == Placement::Anywhere
+                    || !self.is_out_of_proportion(fit, capacity) =>
+            {
+                Some(self.arenas[WIDE_ONES].take_from(fit, capacity))
             }
-            _ if capacity <= SMALL => None,
-            _ => self.take_from_a_stitch(capacity, is_allowed),
+            Some(_) => self.take_from_a_stitch(capacity, WIDE_ONES..CLOSED, is_allowed),
+            None if capacity <= SMALL => None,
+            None => self.take_from_a_stitch(capacity, OPEN, is_allowed),
         }
     }
 
-    /// Any segment will do for one that has pages away from home.
+    #[inline]
+    fn is_out_of_proportion(&self, fit: Fit, capacity: usize) -> bool {
+        let arena = &self.arenas[WIDE_ONES];
+        arena.len() <= FEW_RANGES && self.all[arena.range_of(fit).segment].is_too_long_for(capacity)
+    }
+
+    /// From the free ranges of some `tiers`. Any segment will do for one that has pages away from home.
     #[cold]
     fn take_from_a_stitch(
         &mut self,
         capacity: usize,
+        tiers: Range<usize>,
         is_allowed: impl Fn(&Segment) -> bool,
     ) -> Option<SegmentSpan> {
         let may_fit = |it: &&Segment| {
@@ -132,7 +128,7 @@ impl Segments {
         let all = (self.all.get(self.last_stitch).into_iter()).chain(self.all.values());
         let mut fitting = all.filter(may_fit).peekable();
         fitting.peek()?;
-        let free = self.stitchable();
+        let free = self.stitchable_in(tiers);
         let span = fitting.find_map(|segment| segment.find(&free, capacity))?;
         self.cut(&Vec::from_iter(self.all[span.segment].offsets(span)));
         self.last_stitch = span.segment;
@@ -142,9 +138,8 @@ impl Segments {
     /// The range that a block would get, if [`Placement::InProportion`] keeps it out of that.
     pub fn range_out_of_proportion(&self, capacity: usize) -> Option<SegmentSpan> {
         let arena = &self.arenas[WIDE_ONES];
-        let range = arena.range_of(arena.best_fit(capacity)?);
-        let segment = &self.all[range.segment];
-        (is_too_long(segment, capacity) && segment.is_open()).then_some(range)
+        let fit = arena.best_fit(capacity)?;
+        (self.is_out_of_proportion(fit, capacity)).then(|| arena.range_of(fit))
     }
 
     /// How many old bytes the next stitch can afford.
@@ -160,7 +155,7 @@ impl Segments {
     pub fn give(&mut self, span: SegmentSpan) {
         let segment = &mut self.all[span.segment];
         segment.taken -= span.len;
-        match segment.is_home_of_all() {
+        match segment.is_home_of(span) {
             true => self.add_free(span),
             false => self.give_to_homes(span),
         }
@@ -180,8 +175,11 @@ impl Segments {
 
     /// The free bytes that could be in a stitch, in order.
     pub fn stitchable(&self) -> Vec<Offsets> {
-        let ranges =
-            (self.arenas[..CLOSED].iter()).flat_map(|arena| arena.ranges_for(LEAST_STITCHED));
+        self.stitchable_in(OPEN)
+    }
+
+    fn stitchable_in(&self, tiers: Range<usize>) -> Vec<Offsets> {
+        let ranges = (self.arenas[tiers].iter()).flat_map(|arena| arena.ranges_for(LEAST_STITCHED));
         let aligned = (ranges.filter(|range| self.all[range.segment].is_open()))
             .map(|it| it.clip(it.start.next_multiple_of(PAGE), it.end() / PAGE * PAGE));
         let mut all = Vec::from_iter(aligned.flat_map(|it| self.all[it.segment].offsets(it)));
@@ -190,15 +188,11 @@ impl Segments {
         all
     }
 
-    /// The free ranges at the head and the tail of a home.
-    pub fn ends(&self, home: SegmentSpan) -> [Option<SegmentSpan>; 2] {
-        let arena = &self.arenas[self.tier(home.segment)];
-        [arena.starting_at(home.start), arena.ending_at(home.end())]
-    }
-
-    pub fn ends_in_a_whole_page(&self, home: SegmentSpan) -> bool {
-        let last = self.all[home.segment].offsets(home).last();
-        last.is_some_and(|pages| pages.end().is_multiple_of(HUGE_PAGE))
+    /// The length of the free range that starts where `span` does, and of the one that ends where it does.
+    pub fn free_ends(&self, span: SegmentSpan) -> [usize; 2] {
+        let arena = &self.arenas[self.tier(span.segment)];
+        let ends = [arena.starting_at(span.start), arena.ending_at(span.end())];
+        ends.map(|end| end.map_or(0, |end| end.len))
     }
 
     /// Keeps the layout's old pages pinned, and other threads from the free bytes that it counts on.
@@ -226,19 +220,19 @@ impl Segments {
     }
 
     /// Adds the segment that was made for `growth`, whose new pages are `extent` or the driver's own.
-    /// Returns it, and the mappings that it supersedes.
+    /// Returns the mappings that it supersedes.
     pub fn add(
         &mut self,
         growth: Growth,
         pinned: Pinned,
         (len, extent): (usize, Option<Extent>),
-    ) -> (SegmentId, Vec<Arc<Mapping>>) {
+    ) -> Vec<Arc<Mapping>> {
         let layout = self.cancel_growth(growth);
-        if !layout.is_join {
+        if layout.kind == Kind::Stitch {
             self.stitched += layout.old_bytes().min(self.stitch_allowance());
         }
-        let moved = layout.old_pages().filter(|_| layout.is_join);
-        let old_homes = moved.flat_map(|pages| self.pages.at_home(pages));
+        let moved = layout.moved();
+        let old_homes = moved.iter().flat_map(|&bytes| self.pages.at_home(bytes));
         let old_homes = FxHashSet::from_iter(old_homes.map(|home| home.segment));
         let mut free = self.withdraw_free(&old_homes);
 
@@ -247,15 +241,19 @@ impl Segments {
         let id = (self.all).insert_with_key(|id| Segment::new(id, pinned, &pages));
         let mut address = self.all[id].whole.start;
         for pages in pages {
-            self.pages.map(pages, id, address, layout.is_join);
+            self.pages.map(pages, id, address);
             address += pages.len;
         }
+        moved
+            .into_iter()
+            .for_each(|bytes| self.pages.move_home(bytes));
         self.mapped += self.all[id].len();
+        self.last_stitch = id;
         (old_homes.iter().chain([&id])).for_each(|&id| self.list_homes(id));
         free.extend(new);
         self.add_free_at_home(&free);
-        let superseded = old_homes.iter().filter_map(|&id| self.all[id].mapping());
-        (id, superseded.cloned().collect())
+        let superseded = old_homes.iter().filter(|_| layout.kind == Kind::Join);
+        (superseded.filter_map(|&id| self.all[id].mapping().cloned())).collect()
     }
 
     /// Removes the idle segments that are `wanted`, and that `release` accepts. That is given the bytes

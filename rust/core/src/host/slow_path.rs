@@ -70,23 +70,28 @@ fn allocate_by_growing(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
         if !heap.is_within_limit(&heap.table.lock(), capacity) {
             return Err(Shortage::Limit);
         }
-        let take = |table: &mut BlockTable, stitch: Option<_>| {
-            table.take(size, stitch.map_or(placement, Placement::In))
-        };
+        let take = |table: &mut BlockTable| table.take(size, placement);
         growth::grow(heap, goal, take).map(|taken| heap.new_block(taken, size))
     };
-    let table = heap.processed();
+    let mut table = heap.processed();
     let placement = growth_policy::placement(heap, &table, capacity);
-    let goal = match placement {
-        Placement::Narrow => Some(Goal::NarrowSegment(capacity)),
-        Placement::InProportion => {
-            (table.segments.range_out_of_proportion(capacity)).map(|_| Goal::NarrowStitch(capacity))
-        }
-        Placement::Anywhere | Placement::In(_) => None,
-    };
+    let wide = (placement == Placement::InProportion)
+        .then(|| table.segments.range_out_of_proportion(capacity));
+    let wide = wide.flatten().map(|range| range.segment);
     drop(table);
-    if let Some(Ok(block)) = goal.map(|goal| attempt(goal, placement)) {
-        return Ok(block);
+    if placement == Placement::Narrow || wide.is_some() {
+        let goal = wide.map_or(Goal::NarrowSegment(capacity), |_| {
+            Goal::NarrowStitch(capacity)
+        });
+        let served = attempt(goal, placement);
+        table = heap.table.lock();
+        if let Some(segment) = wide.and_then(|id| table.segments.all.get_mut(id)) {
+            segment.narrow_stitches += 1;
+        }
+        drop(table);
+        if let Ok(block) = served {
+            return Ok(block);
+        }
     }
     let need = [capacity, capacity.next_multiple_of(page_size())];
     retry(heap, size, need, interrupt, || {
