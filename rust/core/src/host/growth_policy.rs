@@ -27,8 +27,8 @@ const SLACK_SHARE: usize = 16;
 /// Such a stitch must save this share of its block.
 const SAVING_SHARE: usize = 16;
 /// It leaves the rest of the bound on mappings to joins, which last.
-const MAPPED_PER_PINNED_FOR_SAVING: usize = 6;
-/// What rounding to huge pages leaves over is used once it comes to this share of the heap.
+const MAPPED_PER_PINNED_FOR_SAVING: usize = 9;
+/// What rounding to huge pages leaves over is used once it comes to a page, and to this share of the heap.
 const ROUNDING_SHARE: usize = 512;
 
 /// What a growth is for.
@@ -226,8 +226,7 @@ fn after_rounding(
     layout.kind = Kind::AfterRounding;
     let room = batch(capacity, table.reserved()) - longest.len;
     layout.wanted = layout.wanted.max(room.next_multiple_of(HUGE_PAGE));
-    let is_due = table.reserved() > WIDE
-        && waste > table.reserved() / ROUNDING_SHARE
+    let is_due = waste > HUGE_PAGE.max(table.reserved() / ROUNDING_SHARE)
         && preferred.needed > 0
         && preferred.needed + 2 * longest.len >= capacity;
     (is_due && is_within_bound(table, layout.old_bytes(), layout.wanted)).then_some(layout)

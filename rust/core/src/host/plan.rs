@@ -6,7 +6,7 @@ use pinhold_os::HUGE_PAGE;
 
 /// A segment with blocks in it is joined only if this share of it is gained, since joining
 /// registers all of it again.
-const WORTHWHILE_SHARE: usize = 4;
+const WORTHWHILE_SHARE: usize = 3;
 /// A joined segment grows by at least this share of its block, so that sizes which keep rising cause a
 /// logarithmic number of registrations. Each costs kernel memory until a trim.
 const HEADROOM_SHARE: usize = 12;

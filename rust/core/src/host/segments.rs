@@ -22,7 +22,7 @@ use crate::arena::{Arena, Fit, PAGE, SMALL, merge_adjacent};
 const FEW_RANGES: usize = 32;
 /// A page takes about as long to register as to copy. So stitches that only save memory get this
 /// share of the bytes that are served.
-const STITCHED_SHARE: usize = 32;
+const STITCHED_SHARE: usize = 16;
 
 /// Shorter free ranges are no part of a stitch. There may be millions.
 pub(super) const LEAST_STITCHED: usize = 16 << 10;

@@ -95,6 +95,20 @@ fn a_smaller_loop_that_never_pauses_does_not_keep_a_large_segment() {
 }
 
 #[test]
+fn small_blocks_that_pass_through_a_threads_cache_do_not_keep_a_large_segment() {
+    let (_, host) = with_ceiling(0);
+    host.set_limit(Some(512 * MIB)).unwrap();
+    drop(host.allocate(512 * MIB).unwrap());
+    let mut alive = host.allocate(8 * KIB).ok();
+    host.set_limit(None).unwrap();
+    let step = || {
+        alive = None;
+        alive = host.allocate(8 * KIB).ok();
+    };
+    assert_eq!(after_periods(&host, 6, step), 2 * MIB);
+}
+
+#[test]
 fn a_modest_block_that_lives_on_stays_out_of_a_large_segment() {
     let (_, host) = with_ceiling(0);
     drop(host.allocate(512 * MIB).unwrap());

@@ -8,9 +8,9 @@ use pinhold_suite::{Copier, CpuCopier, KIB, MIB};
 
 use crate::{many, open, reserved};
 
-/// The median over seeds of peak pinned over peak live, and the most pins of any seed, when 2,000
+/// The median over `seeds` of peak pinned over peak live, and the most pins of any seed, when 2,000
 /// buffers pass through a queue of `alive`. `mib` gets a buffer's index and a draw from 0 to 1.
-fn first_in_first_out(alive: usize, mib: impl Fn(f64, f64) -> f64) -> (f64, u64) {
+fn first_in_first_out(seeds: usize, alive: usize, mib: impl Fn(f64, f64) -> f64) -> (f64, u64) {
     let run = |seed| {
         let (mut rng, (_, host)) = (fastrand::Rng::with_seed(seed), open(None));
         let mut queue = VecDeque::new();
@@ -27,10 +27,10 @@ fn first_in_first_out(alive: usize, mib: impl Fn(f64, f64) -> f64) -> (f64, u64)
             stats.driver_allocations,
         )
     };
-    let (mut ratios, pins): (Vec<f64>, Vec<u64>) = (0..20).map(run).unzip();
+    let (mut ratios, pins): (Vec<f64>, Vec<u64>) = (0..seeds as u64).map(run).unzip();
     ratios.sort_by(f64::total_cmp);
     (
-        ratios[9].midpoint(ratios[10]),
+        ratios[seeds / 2 - 1].midpoint(ratios[seeds / 2]),
         pins.into_iter().max().unwrap(),
     )
 }
@@ -51,8 +51,12 @@ fn freed_memory_splits_and_coalesces_with_no_new_pages() {
 
 #[test]
 fn ragged_buffers_pack_tightly_and_growth_dies_out() {
-    let (ratio, pins) = first_in_first_out(8, |_, draw| 360f64.powf(draw));
-    assert!(ratio <= 1.09 && pins < 50, "{ratio}, {pins} pins");
+    let mib = |_, draw| 360f64.powf(draw);
+    let (ratio, pins) = first_in_first_out(20, 8, mib);
+    assert!(ratio <= 1.25 && pins < 50, "{ratio}, {pins} pins");
+    // The median of 20 seeds moves by some hundredths.
+    let (ratio, _) = first_in_first_out(200, 8, mib);
+    assert!(ratio <= 1.09, "{ratio}");
 }
 
 #[test]
@@ -69,7 +73,7 @@ fn drifting_sizes_pack_tightly_at_any_depth_scale_and_jitter() {
             let mib = |index: f64, draw: f64| {
                 start * (1.0 + index / 640.0) * (1.0 + jitter * (2.0 * draw - 1.0))
             };
-            let (ratio, pins) = first_in_first_out(alive, mib);
+            let (ratio, pins) = first_in_first_out(20, alive, mib);
             // Each buffer keeps a segment that fits the largest, so wide jitter sets the waste.
             let bound = f64::max(1.25, 1.0 + jitter);
             assert!(

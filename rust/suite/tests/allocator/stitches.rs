@@ -152,6 +152,34 @@ fn a_trim_leaves_the_pages_that_a_growth_is_mapping() {
 }
 
 #[test]
+fn a_segment_that_many_blocks_use_or_whose_stitches_are_refused_serves_them_itself() {
+    for (refusals, alive) in [(0, 4000), (usize::MAX, 1)] {
+        let (gpu, host) = open(None);
+        drop(host.allocate(2048 * MIB).unwrap());
+        gpu.fail(Call::Register, 0, refusals);
+        (0..4000 / alive).for_each(|_| drop(many(&host, alive, 400 * KIB)));
+        assert_eq!(
+            (reserved(&host), gpu.calls(Call::Register)),
+            (2048 * MIB, 33)
+        );
+    }
+}
+
+#[test]
+fn weights_that_are_loaded_again_fit_where_they_were() {
+    for size in [700 * KIB, 2 * MIB + 12 * KIB, 8 * MIB + 300 * KIB] {
+        let (gpu, host) = open(None);
+        drop(many(&host, 500, size));
+        let pins = gpu.calls(Call::Register);
+        drop(many(&host, 500, size));
+        assert_eq!(gpu.calls(Call::Register), pins);
+        let (pinned, _all_in_one) = (reserved(&host), host.allocate(500 * size).unwrap());
+        assert_eq!(reserved(&host), pinned);
+        host.check_invariants();
+    }
+}
+
+#[test]
 fn scattered_free_pages_serve_a_request_at_the_limit() {
     let (gpu, host) = open(Some(32 * MIB));
     drop(host.allocate(32 * MIB).unwrap());

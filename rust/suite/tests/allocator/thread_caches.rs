@@ -192,6 +192,14 @@ fn a_loop_whose_copies_lag_needs_few_events() {
 }
 
 #[test]
+fn requests_behind_a_busy_stream_query_few_events_each() {
+    let (gpu, host) = open(None);
+    let stream = gpu.stream();
+    (0..1000).for_each(|_| _ = send(&host, &host.allocate(256 * KIB).unwrap(), &stream));
+    assert!(gpu.calls(Call::QueryEvent) < 5000);
+}
+
+#[test]
 fn a_kept_block_whose_copy_is_done_is_not_hidden_by_a_later_copy() {
     let (gpu, host) = open(None);
     let (stream, other) = (gpu.stream(), host.allocate(LARGE + MIB).unwrap());
