@@ -157,7 +157,7 @@ fn a_segment_that_many_blocks_use_or_whose_stitches_are_refused_serves_them_itse
         let (gpu, host) = open(None);
         drop(host.allocate(2048 * MIB).unwrap());
         gpu.fail(Call::Register, 0, refusals);
-        (0..4000 / alive).for_each(|_| drop(many(&host, alive, 400 * KIB)));
+        (0..4000 / alive).for_each(|n| drop(many(&host, alive, (400 + n % 2 * 4) * KIB)));
         assert_eq!(
             (reserved(&host), gpu.calls(Call::Register)),
             (2048 * MIB, 33)
