@@ -99,6 +99,8 @@ pub(super) struct BlockTable {
     pub pin_calls: PinCalls,
     /// Bytes pinned since the last release only to keep small blocks out of wide segments.
     pub pinned_for_small_blocks: usize,
+    /// The most that has been taken since the last release.
+    pub peak_taken: usize,
     /// Counts the changes after which a request that failed may succeed.
     pub progress: u64,
     pub period: IdlePeriod,
@@ -124,6 +126,7 @@ impl BlockTable {
             default_stats: Stats::default(),
             pin_calls: PinCalls::default(),
             pinned_for_small_blocks: 0,
+            peak_taken: 0,
             progress: 0,
             period: IdlePeriod::default(),
         }
@@ -162,7 +165,9 @@ impl BlockTable {
         }
         self.bytes.shift(span.len, Holds::NONE, Holds::OWNER);
         self.usage.allocated(size, span.len);
-        self.period.peak_taken = self.period.peak_taken.max(self.taken());
+        let taken = self.taken();
+        self.peak_taken = self.peak_taken.max(taken);
+        self.period.peak_taken = self.period.peak_taken.max(taken);
         (id, span.start, state)
     }
 

@@ -199,7 +199,7 @@ fn stitch(segments: &Segments, free: Vec<Offsets>, capacity: usize) -> Option<La
 }
 
 fn is_worth_it(table: &BlockTable, stitch: &Layout, preferred: &Layout, capacity: usize) -> bool {
-    let peak = table.period.peak_taken.max(table.taken() + capacity);
+    let peak = table.peak_taken.max(table.taken() + capacity);
     // Where idle segments serve half of a block, buffers of like sizes come to keep a segment each.
     let is_idle = preferred.old_bytes() == preferred.free.iter().map(|it| it.len).sum();
     !(is_idle && preferred.needed <= capacity / 2)

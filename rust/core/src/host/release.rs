@@ -106,6 +106,9 @@ pub(super) fn release_among(
     }
     let (bytes, extents) = (gone.bytes, gone.extents);
     table.pinned_for_small_blocks = 0;
+    if bytes > 0 {
+        table.peak_taken = table.taken();
+    }
     unpin(heap, table, bytes, extents, || unpin_segments(heap, gone)).1?;
     Ok(bytes)
 }

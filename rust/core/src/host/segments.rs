@@ -299,6 +299,10 @@ impl Segments {
             }
         }
         self.add_free_at_home(&free);
+        if gone.bytes > 0 {
+            // What the heap did before says nothing of what it will do now.
+            self.stitched += self.stitch_allowance();
+        }
         gone
     }
 

@@ -13,6 +13,10 @@ use crate::{many, open, reserved};
 fn first_in_first_out(seeds: usize, alive: usize, mib: impl Fn(f64, f64) -> f64) -> (f64, u64) {
     let run = |seed| {
         let (mut rng, (_, host)) = (fastrand::Rng::with_seed(seed), open(None));
+        // What came before a trim must not matter.
+        drop(host.allocate((seed % 2 * 2048) as usize * MIB).unwrap());
+        host.trim().unwrap();
+        host.reset_peaks();
         let mut queue = VecDeque::new();
         for index in 0..2000 {
             queue.truncate(alive - 1);
