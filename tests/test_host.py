@@ -1,7 +1,9 @@
 """HostAllocator's settings, limit and life in a process."""
 
+import random
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import pinhold
@@ -147,3 +149,14 @@ time.sleep(0.2)
 
 def test_the_staging_example_names_its_backend(host):
     assert f"backend: {host.backend}" in output_of(sys.executable, ROOT / "examples/staging.py")
+
+
+@isolated()
+def test_stitches_of_scattered_pages_leave_the_process_its_mappings():
+    host, rng = pinhold.HostAllocator(limit="8GiB", backend="cpu"), random.Random(0)
+    blocks = [host.allocate(2 * MIB) for _ in range(4096)]
+    rng.shuffle(blocks)
+    del blocks[2048:]
+    for step in range(60):
+        host.allocate((3000 + 2 * step) * MIB)
+        assert len(Path("/proc/self/maps").read_text().splitlines()) < 20_000

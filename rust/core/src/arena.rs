@@ -255,20 +255,18 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         if cuts.iter().map(|(_, parts)| parts.len()).sum::<usize>() < parts.len() {
             return false;
         }
-        for (mut rest, parts) in cuts {
-            self.remove(rest);
-            for part in parts {
-                self.give(rest.clip(0, part.start));
-                rest = rest.clip(part.end(), usize::MAX);
-            }
-            self.give(rest);
-        }
+        (cuts.into_iter()).for_each(|(range, parts)| self.cut_from(range, parts));
         true
     }
 
-    /// How many free ranges there are.
-    pub(crate) fn len(&self) -> usize {
-        self.nodes.len()
+    /// Takes `parts`, which are in order, out of a free range.
+    pub(crate) fn cut_from(&mut self, mut range: Span<S>, parts: &[Span<S>]) {
+        self.remove(range);
+        for part in parts {
+            self.give(range.clip(0, part.start));
+            range = range.clip(part.end(), usize::MAX);
+        }
+        self.give(range);
     }
 
     /// Every free range, in no order.

@@ -161,8 +161,15 @@ impl Mapping {
     /// Drops this mapping's page-table entries, so that pages which another mapping now serves
     /// count once in the resident size. The contents stay, and reappear on access.
     pub fn forget_residency(&self) {
-        let start = self.address() as *mut c_void;
-        // SAFETY: on a shared file mapping this advice changes no byte.
-        let _ = unsafe { mm::madvise(start, self.size(), Advice::LinuxDontNeed) };
+        self.forget_residency_of(self.address(), self.size());
+    }
+
+    /// The same for some of its pages.
+    #[doc(hidden)]
+    pub fn forget_residency_of(&self, address: usize, len: usize) {
+        if let Ok(start) = self.addresses.part(address, len) {
+            // SAFETY: the range is inside a shared file mapping, where this advice changes no byte.
+            let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontNeed) };
+        }
     }
 }

@@ -54,13 +54,7 @@ pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     for (stream, blocks) in held {
         match is_ordered {
             true => (blocks.iter()).for_each(|&at| table.update(at, |holds| holds.streams -= 1)),
-            false => (table.holders.streams).add(
-                blocks,
-                StreamEvent {
-                    stream,
-                    event: None,
-                },
-            ),
+            false => (table.holders.streams).add(blocks, StreamEvent::deferred(stream)),
         }
     }
     is_ordered

@@ -104,8 +104,9 @@ impl Fences {
     /// Gives that fence its event, which was recorded after it was opened. It is queued and pooled
     /// as one of `stream`'s.
     pub(crate) fn finish_for_context(&mut self, stream: Stream, event: Event) {
-        let (fences, event) = (self.unrecorded.take().into_iter().collect(), Some(event));
-        self.events.add(fences, StreamEvent { stream, event });
+        let fences = self.unrecorded.take().into_iter().collect();
+        self.events
+            .add(fences, StreamEvent::recorded(stream, event));
     }
 
     fn open_next(&mut self, events: usize) -> Fence {

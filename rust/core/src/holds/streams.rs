@@ -1,6 +1,7 @@
 //! Stream holds: blocks that queued work may touch, each behind an event.
 
 use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -21,9 +22,30 @@ pub(crate) fn streams_at_free(driver: &dyn Driver, stream: Stream) -> impl Itera
 pub(crate) struct StreamEvent {
     pub stream: Stream,
     pub event: Option<Event>,
+    /// Higher for an event that was recorded later.
+    order: u64,
 }
 
 impl StreamEvent {
+    pub fn deferred(stream: Stream) -> Self {
+        Self {
+            stream,
+            event: None,
+            order: 0,
+        }
+    }
+
+    /// Of an event that has just been recorded.
+    pub fn recorded(stream: Stream, event: Event) -> Self {
+        static RECORDED: AtomicU64 = AtomicU64::new(0);
+        let (event, order) = (Some(event), RECORDED.fetch_add(1, Ordering::Relaxed));
+        Self {
+            stream,
+            event,
+            order,
+        }
+    }
+
     /// Records `spare` or a new event behind the work queued on `stream` so far. It is deferred if
     /// the stream is capturing, or the driver fails.
     ///
@@ -39,7 +61,9 @@ impl StreamEvent {
         if let Some(event) = event.take_if(unusable) {
             driver.destroy_event(event);
         }
-        Self { stream, event }
+        event.map_or(Self::deferred(stream), |event| {
+            Self::recorded(stream, event)
+        })
     }
 
     /// Whether the work before it is known to be done.
@@ -65,11 +89,18 @@ impl<K> PendingEvent<K> {
     }
 }
 
+/// An event, and the blocks that wait for it.
+struct Queued<K> {
+    event: Event,
+    order: u64,
+    keys: Keys<K>,
+}
+
 /// One stream's events, oldest first. A queue for each keeps a busy stream from hiding another's
 /// finished work. Every block waits for its own event, so the order affects only promptness.
 struct EventQueue<K> {
     stream: Stream,
-    events: VecDeque<(Event, Keys<K>)>,
+    events: VecDeque<Queued<K>>,
 }
 
 /// The stream holds on blocks that are named by `K`.
@@ -80,7 +111,7 @@ pub struct StreamHolds<K> {
     /// How many holds have left as a [`PendingEvent`] and are not back yet.
     pending: usize,
     spare_events: FxHashMap<Context, Vec<Event>>,
-    spare_queue: VecDeque<(Event, Keys<K>)>,
+    spare_queue: VecDeque<Queued<K>>,
 }
 
 impl<K> Default for StreamHolds<K> {
@@ -102,7 +133,7 @@ impl<K: Copy + Eq> StreamHolds<K> {
     }
 
     /// Pools an event that is no longer needed.
-    pub(crate) fn discard(&mut self, StreamEvent { stream, event }: StreamEvent) {
+    pub(crate) fn discard(&mut self, StreamEvent { stream, event, .. }: StreamEvent) {
         (self.spare_events.entry(stream.context()).or_default()).extend(event);
     }
 
@@ -143,30 +174,31 @@ impl<K: Copy + Eq> StreamHolds<K> {
 
     /// Holds blocks until the event is complete. A deferred event's stream must outlive the hold.
     pub(crate) fn add(&mut self, keys: Keys<K>, recorded: StreamEvent) {
-        let queue = (self.queues.iter()).position(|queue| queue.stream == recorded.stream);
-        self.add_to(queue, keys, recorded);
-    }
-
-    /// The same for an event that may be older than others of its stream, which must not hide it. Such
-    /// events share a second queue.
-    pub(crate) fn add_apart(&mut self, keys: Keys<K>, recorded: StreamEvent) {
-        let queues = self.queues.iter().enumerate();
-        let second = queues.filter(|(_, it)| it.stream == recorded.stream).nth(1);
-        self.add_to(second.map(|(index, _)| index), keys, recorded);
-    }
-
-    #[inline]
-    fn add_to(&mut self, queue: Option<usize>, keys: Keys<K>, recorded: StreamEvent) {
-        let StreamEvent { stream, event } = recorded;
+        let StreamEvent {
+            stream,
+            event,
+            order,
+        } = recorded;
         let Some(event) = event else {
             return self.deferred.entry(stream).or_default().extend(keys);
         };
+        let queue = self.queues.iter().position(|queue| queue.stream == stream);
         let index = queue.unwrap_or_else(|| {
             let events = std::mem::take(&mut self.spare_queue);
             self.queues.push(EventQueue { stream, events });
             self.queues.len() - 1
         });
-        self.queues[index].events.push_back((event, keys));
+        let (events, new) = (
+            &mut self.queues[index].events,
+            Queued { event, order, keys },
+        );
+        match events.back() {
+            // A thread's cache has kept it for a while.
+            Some(last) if last.order > order => {
+                events.insert(events.partition_point(|it| it.order < order), new)
+            }
+            _ => events.push_back(new),
+        }
     }
 
     /// Reports each hold that has ended, and never waits. An error on one stream hides no other's.
@@ -181,7 +213,7 @@ impl<K: Copy + Eq> StreamHolds<K> {
         let _relaxed = Relaxed::enter(driver);
         let mut failure: Option<DriverError> = None;
         self.queues.retain_mut(|queue| {
-            while let Some((event, _)) = queue.events.front() {
+            while let Some(Queued { event, .. }) = queue.events.front() {
                 match driver.event_done(event) {
                     Ok(true) => {}
                     Ok(false) => return true,
@@ -190,7 +222,8 @@ impl<K: Copy + Eq> StreamHolds<K> {
                         return true;
                     }
                 }
-                let (event, keys) = queue.events.pop_front().expect("the front was just read");
+                let Queued { event, keys, .. } =
+                    queue.events.pop_front().expect("the front was just read");
                 (self.spare_events.entry(queue.stream.context()).or_default()).push(event);
                 keys.into_iter().for_each(&mut ended);
             }
@@ -203,9 +236,9 @@ impl<K: Copy + Eq> StreamHolds<K> {
     /// Tells the driver that the host waits for the first `wanted` block of each stream. False if
     /// no event stands for such a block, so that waiting is of no use.
     pub fn will_wait_for(&self, driver: &dyn Driver, wanted: impl Fn(K) -> bool) -> bool {
-        let is_wanted = |(_, keys): &&(Event, Keys<K>)| keys.iter().any(|&key| wanted(key));
+        let is_wanted = |it: &&Queued<K>| it.keys.iter().any(|&key| wanted(key));
         let firsts = (self.queues.iter()).filter_map(|queue| queue.events.iter().find(is_wanted));
-        firsts.map(|(event, _)| driver.will_wait_for(event)).count() > 0
+        firsts.map(|it| driver.will_wait_for(&it.event)).count() > 0
     }
 
     /// Takes away the holds that have an event on the `wanted` streams. The caller ends each, or
@@ -216,7 +249,7 @@ impl<K: Copy + Eq> StreamHolds<K> {
     ) -> Vec<(Stream, Keys<K>)> {
         let mut taken = Vec::new();
         for EventQueue { stream, events } in self.queues.extract_if(.., |q| wanted(q.stream)) {
-            for (event, keys) in events {
+            for Queued { event, keys, .. } in events {
                 (self.spare_events.entry(stream.context()).or_default()).push(event);
                 taken.push((stream, keys));
             }

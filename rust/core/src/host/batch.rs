@@ -62,8 +62,7 @@ impl<H> Batch<H> {
     /// exiting thread may do it.
     pub fn hand_over(mut self, table: &mut BlockTable) -> usize {
         let bytes = self.blocks.iter().map(|block| block.capacity).sum();
-        let (stream, event) = (self.stream, None);
-        let deferred = (StreamEvent { stream, event }, usize::MAX);
+        let deferred = (StreamEvent::deferred(self.stream), usize::MAX);
         for (event, count) in self.recorded.into_iter().chain([deferred]) {
             let blocks = self.blocks.drain(..count.min(self.blocks.len()));
             let ids: Keys<_> = blocks.map(|block| block.id).collect();

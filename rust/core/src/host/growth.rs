@@ -7,7 +7,7 @@ use std::time::Instant;
 use pinhold_os::{Extent, HUGE_PAGE, Memory, PageFile, page_size, warn};
 
 use super::block_table::BlockTable;
-use super::growth_policy::{Goal, below_floor, is_within_bound, layouts};
+use super::growth_policy::{Goal, below_floor, layouts, passes_a_bound};
 use super::heap::{Heap, Table};
 use super::layout::Layout;
 use super::segment::Pinned;
@@ -88,8 +88,7 @@ pub(super) fn grow<T>(
         if let Goal::NarrowSegment(_) = goal {
             table.pinned_for_small_blocks += len;
         }
-        let old = layout.old_bytes();
-        table.segments.is_past_bound |= old > 0 && !is_within_bound(&table, old, len);
+        table.segments.is_past_bound |= passes_a_bound(&table, &layout, len);
         let could_ask_less =
             matches!(goal, Goal::Range(needed) if len > needed.next_multiple_of(page_size()));
         let is_first_of_several = layout.wanted < layout.needed;
@@ -176,7 +175,7 @@ fn pin<T>(
     table.period.note_growth(len, started);
     let served = serve(&mut table);
     drop(table);
-    superseded.iter().for_each(|old| old.forget_residency());
+    (superseded.iter()).for_each(|(mapping, old)| mapping.forget_residency_of(old.start, old.len));
     Ok(served)
 }
 

@@ -8,7 +8,7 @@ use super::joins;
 use super::layout::{Kind, Layout};
 use super::page_map::{Offsets, page_at};
 use super::plan::{Plan, batch};
-use super::segment::WIDE;
+use super::segment::{Segment, WIDE};
 use super::segments::{LEAST_STITCHED, Placement, Segments};
 use crate::arena::{MAX_CAPACITY, PAGE, SMALL};
 use crate::stitch::StitchPlan;
@@ -16,6 +16,9 @@ use crate::stitch::StitchPlan;
 /// A registration costs kernel memory until a trim. So segments together come to no more than this
 /// many times what is pinned.
 const MAPPED_PER_PINNED: usize = 10;
+/// Linux allows a process 65,530 mappings by default, and a stitch takes one for each run of pages. So
+/// past this many a stitch is made only when memory is short, and past twice as many not at all.
+const MOST_RUNS: usize = 8 << 10;
 /// The share of the heap that may be pinned only to keep small blocks out of wide segments.
 const NARROW_SHARE: usize = 32;
 /// The same under an idle ceiling, whose user has asked for memory to go back.
@@ -85,8 +88,24 @@ fn can_stitch(heap: &Heap) -> bool {
 
 /// Whether a segment of so many `old` and `new` bytes leaves few enough mapped.
 #[inline]
-pub(super) fn is_within_bound(table: &BlockTable, old: usize, new: usize) -> bool {
+fn is_within_bound(table: &BlockTable, old: usize, new: usize) -> bool {
     least_new_bytes(table, old) <= new
+}
+
+/// Whether a layout with so many `new` bytes leaves too much mapped, or too many runs.
+pub(super) fn passes_a_bound(table: &BlockTable, layout: &Layout, new: usize) -> bool {
+    layout.old_bytes() > 0 && !is_within_bound(table, layout.old_bytes(), new)
+        || layout.kind == Kind::Stitch && runs_with(table, layout) > MOST_RUNS
+}
+
+fn runs_with(table: &BlockTable, stitch: &Layout) -> usize {
+    stitch.before.len()
+        + table
+            .segments
+            .all
+            .values()
+            .map(Segment::runs)
+            .sum::<usize>()
 }
 
 #[inline]
@@ -133,7 +152,8 @@ pub(super) fn layouts(
         Goal::Floor => vec![top_up(missing.max(1))],
         Goal::NarrowSegment(capacity) => vec![joined(Plan::alone(capacity.max(HUGE_PAGE), 0))],
         Goal::NarrowStitch(capacity) => {
-            Vec::from_iter(narrow_stitch(segments, capacity).filter(|_| may_map))
+            let stitch = narrow_stitch(segments, capacity);
+            Vec::from_iter(stitch.filter(|it| may_map && runs_with(table, it) <= MOST_RUNS))
         }
         Goal::Range(capacity) if is_minimal => {
             let mut layout = joined(Plan::smallest(&edges, capacity, most));
@@ -150,7 +170,8 @@ pub(super) fn layouts(
                 let free = segments.stitchable();
                 let fits = |it: &Layout| it.old_bytes() + it.wanted <= most;
                 let after_rounding = after_rounding(table, &free, &preferred, capacity);
-                tightest = stitch(segments, free, capacity).filter(fits);
+                tightest = stitch(segments, free, capacity)
+                    .filter(|it| fits(it) && runs_with(table, it) <= 2 * MOST_RUNS);
                 all.extend(tightest.take_if(|it| is_worth_it(table, it, &preferred, capacity)));
                 all.extend(after_rounding.filter(fits));
             }
@@ -206,6 +227,7 @@ fn is_worth_it(table: &BlockTable, stitch: &Layout, preferred: &Layout, capacity
         && table.committed() + preferred.wanted > peak + peak / SLACK_SHARE
         && stitch.wanted + capacity / SAVING_SHARE <= preferred.needed
         && stitch.old_bytes() <= table.segments.stitch_allowance()
+        && runs_with(table, stitch) <= MOST_RUNS
         && table.segments.mapped + stitch.old_bytes()
             <= MAPPED_PER_PINNED_FOR_SAVING * table.reserved()
 }

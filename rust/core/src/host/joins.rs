@@ -50,8 +50,11 @@ fn in_whole_pages(segments: &Segments, home: SegmentSpan) -> Option<Joinable> {
     }
     let start = home.start + skipped;
     let pages = Span::new(home.segment, start, end.saturating_sub(start));
-    let ends = [pages.clip(0, head_end), pages.clip(tail_start, usize::MAX)];
-    Some((pages, ends.map(|free| free.len)))
+    let [head, tail] = [pages.clip(0, head_end), pages.clip(tail_start, usize::MAX)];
+    Some((
+        pages,
+        [head.len, if head == pages { head.len } else { tail.len }],
+    ))
 }
 
 pub(super) fn layout(segments: &Segments, plan: Plan<Joinable>) -> Layout {

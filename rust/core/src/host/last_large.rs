@@ -78,8 +78,7 @@ impl<H> LastLarge<H> {
             usage.reusable(capacity);
             return None;
         };
-        let event = None;
-        self.hold = Some(StreamEvent { stream, event });
+        self.hold = Some(StreamEvent::deferred(stream));
         let spare = (self.spare).take_if(|spare| spare.stream.context() == stream.context());
         spare?.event
     }
@@ -118,7 +117,7 @@ impl<H> LastLarge<H> {
             (self.repeats_to_go, self.pause) = (self.pause, LONGEST_PAUSE.min(2 * self.pause));
             table.take_back_cached(block.id, u32::from(self.hold.is_some()));
             let streams = &mut table.holders.streams;
-            (self.hold.take().into_iter()).for_each(|it| streams.add_apart([block.id].into(), it));
+            (self.hold.take().into_iter()).for_each(|it| streams.add([block.id].into(), it));
         }
     }
 

@@ -18,10 +18,14 @@ const MAX_SLACK: usize = 16 << 20;
 /// spreads the driver's cost per call.
 const BATCH_SHARE: usize = 192;
 const MAX_BATCH: usize = 64 << 20;
+/// In a smaller heap it may take this much, or else this share.
+const EARLY_BATCH: usize = 5 << 20;
+const EARLY_BATCH_SHARE: usize = 32;
 
 /// The room that new pages should give, when `reserved` are pinned already.
 pub(super) fn batch(capacity: usize, reserved: usize) -> usize {
-    capacity.max((reserved / BATCH_SHARE).min(MAX_BATCH) / capacity * capacity)
+    let early = EARLY_BATCH.min(reserved / EARLY_BATCH_SHARE);
+    capacity.max((reserved / BATCH_SHARE).clamp(early, MAX_BATCH) / capacity * capacity)
 }
 
 /// A segment, and the whole pages that are free at each of its ends.

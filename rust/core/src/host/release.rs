@@ -27,16 +27,21 @@ pub(super) fn fully_processed(heap: &Heap) -> Table<'_> {
     heap.processed()
 }
 
-/// At the floor a join stays too, though it has no pages of its own.
-fn down_to(floor: usize) -> impl Fn(usize, usize) -> bool {
-    move |reserved, bytes| reserved - bytes.max(1) >= floor
+/// Near the floor a join stays too, though it has no pages of its own.
+fn down_to(heap: &Heap, floor: usize) -> impl Fn(usize, usize) -> bool + use<> {
+    let reserve = heap.settings.floor();
+    let slack = usize::from(reserve > 0) * floor_slack(reserve);
+    move |reserved, bytes| match bytes {
+        0 => reserved > floor.saturating_add(slack),
+        _ => reserved - bytes >= floor,
+    }
 }
 
 /// Releases what it can, down to the floor, and returns how much.
 pub(super) fn trim(heap: &Heap) -> Result<usize> {
     unpin_ended_ranges(heap)?;
     let floor = heap.floor(&heap.table.lock());
-    let mut released = release(heap, down_to(floor))?;
+    let mut released = release(heap, down_to(heap, floor))?;
     let mut table = heap.table.lock();
     table.holders.streams.trim(&*heap.driver);
     // An idle segment that straddles the floor goes whole, and the floor is pinned again.
@@ -67,7 +72,7 @@ pub(super) fn trim_pool(heap: &Heap, pool: PoolId) -> Result<usize> {
             table,
             |id| segments.contains(&id),
             |_| false,
-            down_to(floor),
+            down_to(heap, floor),
         )?;
     }
     Ok(bytes)

@@ -1,6 +1,5 @@
 //! One registration.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use pinhold_os::Mapping;
@@ -17,8 +16,8 @@ const KEPT_SHARE: usize = 8;
 /// A segment from which so many stitches have been wanted is in real use.
 const MOST_NARROW_STITCHES: usize = 32;
 /// Page-table entries that were dropped must be faulted in again. So they then stay while the heap
-/// serves this many times the segment's length, and twice as long each further time.
-const SERVED_PER_FORGETTING: usize = 8;
+/// serves this many times the segment's length.
+const SERVED_PER_FORGETTING: usize = 32;
 
 /// The addresses of a segment.
 pub(super) enum Pinned {
@@ -48,9 +47,8 @@ pub(super) struct Segment {
     pub narrow_stitches: usize,
     /// It serves no new block, and none of its pages is mapped again.
     pub closed: bool,
-    /// The heap's count of served bytes when its page-table entries were last dropped, and when they
-    /// next may be.
-    forgetting: Range<usize>,
+    /// Once the heap has served this many bytes, its page-table entries may be dropped again.
+    next_forgetting: usize,
 }
 
 impl Segment {
@@ -76,12 +74,17 @@ impl Segment {
             growths: 0,
             narrow_stitches: 0,
             closed: false,
-            forgetting: 0..0,
+            next_forgetting: 0,
         }
     }
 
     pub fn len(&self) -> usize {
         self.whole.len
+    }
+
+    /// How many of the process's memory mappings it takes, at most.
+    pub fn runs(&self) -> usize {
+        self.runs.len()
     }
 
     /// Whether it could be unregistered.
@@ -129,10 +132,9 @@ impl Segment {
     /// For a segment away from home. The kernel counts a page as resident once for each mapping that has
     /// touched it.
     pub fn forget_residency_if_due(&mut self, served: usize) {
-        if self.taken == 0 && self.forgetting.end <= served {
-            let first = self.len().saturating_mul(SERVED_PER_FORGETTING);
-            let pause = first.max(self.forgetting.len().saturating_mul(2));
-            self.forgetting = served..served.saturating_add(pause);
+        if self.taken == 0 && self.next_forgetting <= served {
+            let pause = self.len().saturating_mul(SERVED_PER_FORGETTING);
+            self.next_forgetting = served.saturating_add(pause);
             (self.mapping().into_iter()).for_each(|mapping| mapping.forget_residency());
         }
     }

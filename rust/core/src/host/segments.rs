@@ -6,7 +6,6 @@
 //! becomes the home of all its pages, and a *stitch* only of its new ones. A block may lie in any
 //! segment, and takes its bytes from their homes.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use pinhold_os::{Extent, Mapping};
@@ -16,10 +15,8 @@ use slotmap::SlotMap;
 use super::layout::{Kind, Layout};
 use super::page_map::{Offsets, PageMap, SegmentId, SegmentSpan};
 use super::segment::{Pinned, Segment, WIDE};
-use crate::arena::{Arena, Fit, PAGE, SMALL, merge_adjacent};
+use crate::arena::{Arena, PAGE, SMALL, merge_adjacent};
 
-/// A search of stitches reads every free range. Past this many, blocks are not kept out of wide segments.
-const FEW_RANGES: usize = 32;
 /// A page takes about as long to register as to copy. So stitches that only save memory get this
 /// share of the bytes that are served.
 const STITCHED_SHARE: usize = 16;
@@ -30,7 +27,6 @@ pub(super) const LEAST_STITCHED: usize = 16 << 10;
 const NARROW: usize = 0;
 const WIDE_ONES: usize = 1;
 const CLOSED: usize = 2;
-const OPEN: Range<usize> = NARROW..CLOSED;
 
 /// Which segments a block may lie in.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -39,6 +35,11 @@ pub(super) enum Placement {
     /// Not as the only block of a segment that is [too long](Segment::is_too_long_for) for it.
     InProportion,
     Anywhere,
+}
+
+#[inline]
+fn is_allowed(segment: &Segment, capacity: usize, placement: Placement) -> bool {
+    placement == Placement::Anywhere || !segment.is_too_long_for(capacity)
 }
 
 /// What a layout has set aside while the driver works.
@@ -93,44 +94,62 @@ impl Segments {
     }
 
     fn take_if_not_narrow(&mut self, capacity: usize, placement: Placement) -> Option<SegmentSpan> {
-        let is_allowed =
-            |it: &Segment| placement == Placement::Anywhere || !it.is_too_long_for(capacity);
-        match self.arenas[WIDE_ONES].best_fit(capacity) {
-            Some(fit)
-                if placement == Placement::Anywhere
-                    || !self.is_out_of_proportion(fit, capacity) =>
-            {
-                Some(self.arenas[WIDE_ONES].take_from(fit, capacity))
-            }
-            Some(_) => self.take_from_a_stitch(capacity, WIDE_ONES..CLOSED, is_allowed),
-            None if capacity <= SMALL => None,
-            None => self.take_from_a_stitch(capacity, OPEN, is_allowed),
+        let arena = &mut self.arenas[WIDE_ONES];
+        let Some(fit) = arena.best_fit(capacity) else {
+            return (capacity > SMALL).then(|| self.take_from_any_stitch(capacity, placement))?;
+        };
+        let range = arena.range_of(fit);
+        match is_allowed(&self.all[range.segment], capacity, placement) {
+            true => Some(arena.take_from(fit, capacity)),
+            false => self.take_from_narrow_stitch(range, capacity),
         }
     }
 
-    #[inline]
-    fn is_out_of_proportion(&self, fit: Fit, capacity: usize) -> bool {
-        let arena = &self.arenas[WIDE_ONES];
-        arena.len() <= FEW_RANGES && self.all[arena.range_of(fit).segment].is_too_long_for(capacity)
-    }
-
-    /// From the free ranges of some `tiers`. Any segment will do for one that has pages away from home.
+    /// It reads every free range that could be in one.
     #[cold]
-    fn take_from_a_stitch(
+    fn take_from_any_stitch(
         &mut self,
         capacity: usize,
-        tiers: Range<usize>,
-        is_allowed: impl Fn(&Segment) -> bool,
+        placement: Placement,
+    ) -> Option<SegmentSpan> {
+        let span = self.find_in_stitches(capacity, placement, Self::stitchable)?;
+        self.cut(&Vec::from_iter(self.all[span.segment].offsets(span)));
+        Some(span)
+    }
+
+    /// From near the start of the free range that the block would otherwise get.
+    fn take_from_narrow_stitch(
+        &mut self,
+        range: SegmentSpan,
+        capacity: usize,
+    ) -> Option<SegmentSpan> {
+        let near = range.clip(0, range.start + capacity + WIDE);
+        let free = |this: &Self| this.in_order([near].into_iter());
+        let span = self.find_in_stitches(capacity, Placement::InProportion, free)?;
+        let mut parts = Vec::from_iter(self.homes_of(span));
+        parts.sort_unstable_by_key(|part| part.start);
+        self.arenas[WIDE_ONES].cut_from(range, &parts);
+        Some(span)
+    }
+
+    /// Any segment will do for one that has bytes away from home.
+    fn find_in_stitches(
+        &mut self,
+        capacity: usize,
+        placement: Placement,
+        free: impl FnOnce(&Self) -> Vec<Offsets>,
     ) -> Option<SegmentSpan> {
         let may_fit = |it: &&Segment| {
-            it.len() - it.taken >= capacity && !it.is_home_of_all() && !it.closed && is_allowed(it)
+            it.len() - it.taken >= capacity
+                && !it.is_home_of_all()
+                && !it.closed
+                && is_allowed(it, capacity, placement)
         };
         let all = (self.all.get(self.last_stitch).into_iter()).chain(self.all.values());
         let mut fitting = all.filter(may_fit).peekable();
         fitting.peek()?;
-        let free = self.stitchable_in(tiers);
+        let free = free(self);
         let span = fitting.find_map(|segment| segment.find(&free, capacity))?;
-        self.cut(&Vec::from_iter(self.all[span.segment].offsets(span)));
         self.last_stitch = span.segment;
         Some(span)
     }
@@ -138,8 +157,8 @@ impl Segments {
     /// The range that a block would get, if [`Placement::InProportion`] keeps it out of that.
     pub fn range_out_of_proportion(&self, capacity: usize) -> Option<SegmentSpan> {
         let arena = &self.arenas[WIDE_ONES];
-        let fit = arena.best_fit(capacity)?;
-        (self.is_out_of_proportion(fit, capacity)).then(|| arena.range_of(fit))
+        let range = arena.range_of(arena.best_fit(capacity)?);
+        (self.all[range.segment].is_too_long_for(capacity)).then_some(range)
     }
 
     /// How many old bytes the next stitch can afford.
@@ -175,11 +194,10 @@ impl Segments {
 
     /// The free bytes that could be in a stitch, in order.
     pub fn stitchable(&self) -> Vec<Offsets> {
-        self.stitchable_in(OPEN)
+        self.in_order((self.arenas[..CLOSED].iter()).flat_map(|it| it.ranges_for(LEAST_STITCHED)))
     }
 
-    fn stitchable_in(&self, tiers: Range<usize>) -> Vec<Offsets> {
-        let ranges = (self.arenas[tiers].iter()).flat_map(|arena| arena.ranges_for(LEAST_STITCHED));
+    fn in_order(&self, ranges: impl Iterator<Item = SegmentSpan>) -> Vec<Offsets> {
         let aligned = (ranges.filter(|range| self.all[range.segment].is_open()))
             .map(|it| it.clip(it.start.next_multiple_of(PAGE), it.end() / PAGE * PAGE));
         let mut all = Vec::from_iter(aligned.flat_map(|it| self.all[it.segment].offsets(it)));
@@ -220,13 +238,13 @@ impl Segments {
     }
 
     /// Adds the segment that was made for `growth`, whose new pages are `extent` or the driver's own.
-    /// Returns the mappings that it supersedes.
+    /// Returns the pages that it supersedes, in their old mappings.
     pub fn add(
         &mut self,
         growth: Growth,
         pinned: Pinned,
         (len, extent): (usize, Option<Extent>),
-    ) -> Vec<Arc<Mapping>> {
+    ) -> Vec<(Arc<Mapping>, SegmentSpan)> {
         let layout = self.cancel_growth(growth);
         if layout.kind == Kind::Stitch {
             self.stitched += layout.old_bytes().min(self.stitch_allowance());
@@ -235,6 +253,9 @@ impl Segments {
         let old_homes = moved.iter().flat_map(|&bytes| self.pages.at_home(bytes));
         let old_homes = FxHashSet::from_iter(old_homes.map(|home| home.segment));
         let mut free = self.withdraw_free(&old_homes);
+        let superseded = layout.old_pages().filter(|_| layout.kind != Kind::Stitch);
+        let mut superseded = Vec::from_iter(superseded.flat_map(|it| self.pages.at_home(it)));
+        merge_adjacent(&mut superseded);
 
         let new = (len > 0).then(|| self.pages.add(len, extent));
         let pages = [&layout.before, new.as_slice(), &layout.after].concat();
@@ -252,8 +273,8 @@ impl Segments {
         (old_homes.iter().chain([&id])).for_each(|&id| self.list_homes(id));
         free.extend(new);
         self.add_free_at_home(&free);
-        let superseded = old_homes.iter().filter(|_| layout.kind == Kind::Join);
-        (superseded.filter_map(|&id| self.all[id].mapping().cloned())).collect()
+        let mapped = |old: SegmentSpan| Some((self.all[old.segment].mapping()?.clone(), old));
+        superseded.into_iter().filter_map(mapped).collect()
     }
 
     /// Removes the idle segments that are `wanted`, and that `release` accepts. That is given the bytes

@@ -33,6 +33,10 @@ impl<S: Copy + Eq> FromIterator<(Span<S>, usize)> for Runs<S> {
 }
 
 impl<S: Copy> Runs<S> {
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     /// The first address at which `len` bytes lie wholly in the `free` ranges, which are in order.
     pub fn find(&self, free: &[Span<S>], len: usize) -> Option<usize> {
         let last_start = self.0.last()?.end().checked_sub(len)?;

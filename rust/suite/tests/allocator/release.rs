@@ -37,15 +37,17 @@ fn trim_reaches_a_floor_that_lies_inside_a_segment() {
 }
 
 #[test]
-fn a_trim_at_the_floor_leaves_a_join_as_it_is() {
-    let (gpu, host) = open(None);
-    drop(many(&host, 2, 16 * MIB));
-    host.set_floor(32 * MIB).unwrap();
-    for _ in 0..3 {
-        drop(host.allocate(32 * MIB).unwrap());
-        assert_eq!(host.trim().unwrap(), 0);
+fn a_trim_near_the_floor_leaves_a_join_as_it_is() {
+    for floor in [31 * MIB, 32 * MIB] {
+        let (gpu, host) = open(None);
+        drop(many(&host, 2, 16 * MIB));
+        host.set_floor(floor).unwrap();
+        for _ in 0..3 {
+            drop(host.allocate(32 * MIB).unwrap());
+            assert_eq!(host.trim().unwrap(), 0);
+        }
+        assert_eq!(gpu.calls(Call::Register), 3);
     }
-    assert_eq!(gpu.calls(Call::Register), 3);
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn first_in_first_out(seeds: usize, alive: usize, mib: impl Fn(f64, f64) -> f64)
         drop(host.allocate((seed % 2 * 2048) as usize * MIB).unwrap());
         host.trim().unwrap();
         host.reset_peaks();
-        let mut queue = VecDeque::new();
+        let (mut queue, earlier_pins) = (VecDeque::new(), host.stats().driver_allocations);
         for index in 0..2000 {
             queue.truncate(alive - 1);
             queue.push_front(
@@ -28,7 +28,7 @@ fn first_in_first_out(seeds: usize, alive: usize, mib: impl Fn(f64, f64) -> f64)
         let stats = host.stats();
         (
             stats.reserved_bytes.peak as f64 / stats.active_bytes.peak as f64,
-            stats.driver_allocations,
+            stats.driver_allocations - earlier_pins,
         )
     };
     let (mut ratios, pins): (Vec<f64>, Vec<u64>) = (0..seeds as u64).map(run).unzip();

@@ -105,6 +105,20 @@ fn so_does_the_last_of_many_batches_and_a_loop_stops_pinning() {
 }
 
 #[test]
+fn so_does_one_beside_a_wide_segment_that_is_full_of_holes() {
+    let (_, host) = open(None);
+    let other = host.allocate(100 * MIB).unwrap();
+    let staging = host.allocate(1024 * MIB).unwrap();
+    drop(other);
+    let _large = host.allocate(20 * MIB).unwrap();
+    let _scattered = Vec::from_iter(many(&host, 160, 512 * KIB).into_iter().step_by(2));
+    drop(staging);
+    let _survivor = host.allocate(40 * MIB).unwrap();
+    host.trim().unwrap();
+    assert_eq!(reserved(&host), 140 * MIB);
+}
+
+#[test]
 fn a_wide_segment_serves_whole_again_once_its_stitches_are_idle() {
     let (gpu, host) = open(None);
     for _ in 0..10 {

@@ -217,6 +217,37 @@ fn a_kept_block_whose_copy_is_done_is_not_hidden_by_a_later_copy() {
 }
 
 #[test]
+fn nor_by_the_kept_blocks_of_other_threads() {
+    for finished in 0..3 {
+        let (gpu, host) = open(None);
+        let (stream, turns) = (gpu.stream(), Barrier::new(4));
+        drop(host.allocate(3 * LARGE).unwrap());
+        thread::scope(|scope| {
+            for index in 0..3 {
+                let (host, stream, turns) = (&host, &stream, &turns);
+                scope.spawn(move || {
+                    let mut block = None;
+                    for turn in 0..7 {
+                        if turn == index {
+                            (0..3).for_each(|_| drop(host.allocate(LARGE).unwrap()));
+                            block = host.allocate(LARGE).ok();
+                        } else if turn == 3 + (index + 3 - finished) % 3 {
+                            send(host, &block.take().unwrap(), stream);
+                            (index == finished).then(|| stream.synchronize().unwrap());
+                        }
+                        turns.wait();
+                    }
+                });
+            }
+            (0..6).for_each(|_| _ = turns.wait());
+            let _block = host.allocate(LARGE);
+            turns.wait();
+        });
+        assert_eq!(reserved(&host), 3 * LARGE);
+    }
+}
+
+#[test]
 fn a_request_at_the_limit_waits_for_a_block_whose_free_is_still_recording() {
     let gpu = CpuDriver::default();
     let (rig, stream) = (Interrupted::before(Before::RecordEvent, &gpu), gpu.stream());
