@@ -50,15 +50,15 @@ def workload(name: str, seed: int, cap: int | None) -> Figures:
     return {"seconds": time.perf_counter() - start, "results": results} | _peaks()
 
 
-def trace(path: str, scale: float, cap: int | None) -> Figures:
+def trace(path: str, scale: float, cap: int | None, in_mem_pool: bool) -> Figures:
     """The percentile is that of a second replay, in which every shape has been seen."""
     lines = traces.load(Path(path))
     # A replay's graphs have no nodes.
     warnings.simplefilter("ignore")
     _start(cap)
-    device_replay.play(lines, scale)
+    device_replay.play(lines, scale, in_mem_pool)
     figures = _peaks() | {"simulated": device_replay.simulated_seconds()}
-    if figures["simulated"] is None and "empty_cache" not in lines:
+    if figures["simulated"] is None and "empty_cache" not in lines and not in_mem_pool:
         times = device_replay.play(lines, scale)
         figures["percentile"] = statistics.quantiles(times, n=100)[-1] / 1e3
     return figures

@@ -26,12 +26,16 @@ def simulated_seconds() -> float | None:
     return calls and 1e-6 * sum(price * calls(name.encode()) for name, price in PRICES.items())
 
 
-def play(lines: list[str], scale: float) -> list[int]:
+def play(lines: list[str], scale: float, in_mem_pool: bool = False) -> list[int]:
     """Returns the nanoseconds of each allocation. No kernel runs, so every stream is idle."""
     blocks: list[torch.Tensor | None] = []
-    times, graphs, pool = [], [], torch.cuda.graph_pool_handle()
+    times, graphs, mem_pool = [], [], torch.cuda.MemPool() if in_mem_pool else None
+    pool = mem_pool.id if mem_pool else torch.cuda.graph_pool_handle()
     streams, device = {"0": torch.cuda.default_stream()}, torch.device("cuda")
-    with ExitStack() as capture:
+    with ExitStack() as scope, ExitStack() as capture:
+        # torch lets only one of a scope and a capture have a pool at a time.
+        if mem_pool and "begin_capture" not in lines:
+            scope.enter_context(torch.cuda.use_mem_pool(mem_pool))
         for action, *numbers in map(str.split, lines):
             if action == "allocate":
                 if numbers[1] not in streams:

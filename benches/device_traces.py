@@ -10,10 +10,10 @@ from tables import print_table
 
 
 def rows_of(
-    peers: list[Peer], path: Path, scale: float, cap: float | None
+    peers: list[Peer], path: Path, scale: float, cap: float | None, in_mem_pool: bool
 ) -> list[list[float | str]]:
     def replay(limit: int | None) -> list[dict[str, float] | None]:
-        return [peer.ask("trace", str(path), scale, limit) for peer in peers]
+        return [peer.ask("trace", str(path), scale, limit, in_mem_pool) for peer in peers]
 
     figures = replay(None)
     live = min(each["live"] for each in figures if each)
@@ -38,12 +38,15 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--scales", nargs="+", type=float, default=[1], help="of every size")
     parser.add_argument("--cap", type=float, help="on memory, as a multiple of the live peak")
+    parser.add_argument("--mem-pool", action="store_true", help="allocate in a torch.cuda.MemPool")
     options = parser.parse_args()
 
     files = options.files or sorted(traces.FOLDER.iterdir())
     with started(options.peers, preload=False) as peers:
         cases = [(path, scale) for path in files for scale in options.scales]
-        rows = [row for case in cases for row in rows_of(peers, *case, options.cap)]
+        rows = [
+            row for case in cases for row in rows_of(peers, *case, options.cap, options.mem_pool)
+        ]
     print_table(["Measure", *options.peers], rows)
 
 

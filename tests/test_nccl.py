@@ -13,7 +13,7 @@ import torch.distributed as dist
 from gpu_support import on_gpu
 from pinhold.torch import deregister_pool, mem_pool, register_pool
 from pinhold.torch._bridges import load_library
-from support import MIB, ROOT, needs_device_mode, on_standin, torch_is
+from support import MIB, ROOT, needs_device_mode, on_standin, stderr_of_c, torch_is
 
 pytestmark = needs_device_mode
 
@@ -73,6 +73,44 @@ def test_a_pool_is_registered_until_its_memory_goes(how):
     del tensors, pool
     assert not addresses & {address for address, _ in standin.registrations()}
     assert "gradients" not in [pool.name for pool in pinhold.pools()]
+    dist.destroy_process_group()
+
+
+@on_standin("stock", "device", cases=["empty", "filled"])
+def test_a_plain_pool_that_is_registered_has_every_later_tensor_registered(when):
+    pool, tensors = torch.cuda.MemPool(), []
+    with torch.cuda.use_mem_pool(pool):
+        if when == "filled":
+            tensors = [on_gpu(size) for size in (8, 3 * MIB, 32 * MIB, 32 * MIB)]
+            del tensors[2]
+    start(device_id=torch.device("cuda:0"))
+    backend = dist.group.WORLD._get_backend(torch.device("cuda"))
+    backend.register_mem_pool(pool)
+    with torch.cuda.use_mem_pool(pool):
+        for size in range(40 * MIB, 90 * MIB, 10 * MIB):
+            tensors[3:] = [on_gpu(size)]
+            assert all(is_registered(tensor) and is_registered(tensor[-1:]) for tensor in tensors)
+    backend.deregister_mem_pool(pool)
+    del tensors, pool
+    assert standin.registrations() == []
+    dist.destroy_process_group()
+
+
+@on_standin("device")
+def test_a_plain_pool_that_has_reused_memory_is_left_out_whole_with_a_warning():
+    pool = torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [on_gpu(32 * MIB) for _ in range(2)]
+        del tensors[0]
+        tensors.append(on_gpu(32 * MIB))
+    start(device_id=torch.device("cuda:0"))
+    with stderr_of_c() as errors:
+        register_pool(pool)
+        assert "Register the pool before a tensor is freed in it" in errors()
+    with torch.cuda.use_mem_pool(pool):
+        tensors.append(on_gpu(64 * MIB))
+    assert standin.registrations() == []
+    assert deregister_pool(pool)
     dist.destroy_process_group()
 
 

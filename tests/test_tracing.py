@@ -46,6 +46,20 @@ def test_a_tracker_hears_of_a_pools_segment_and_block_in_order():
 
 
 @under("stock", "device")
+def test_a_tracker_hears_of_the_end_of_each_segment_of_a_pool_that_reuses_memory():
+    events, pool = tracked(), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        tensors = [on_gpu(32 * MIB) for _ in range(3)]
+        del tensors[::2]
+        tensors += [on_gpu(size) for size in (64 * MIB, 100 * MIB)]
+    del tensors, pool
+    ranges = {kind: sorted(e[1:3] for e in events if e[0] == kind) for kind in range(SNAPSHOT)}
+    assert len(ranges[SEGMENT_ALLOC]) >= 3
+    assert ranges[SEGMENT_ALLOC] == ranges[SEGMENT_FREE]
+    assert ranges[SEGMENT_MAP] == ranges[SEGMENT_UNMAP]
+
+
+@under("stock", "device")
 def test_a_tracker_can_follow_the_allocated_and_reserved_bytes():
     events = tracked()
 

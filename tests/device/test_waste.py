@@ -74,6 +74,22 @@ def test_a_pool_in_use_gives_up_its_idle_memory_before_an_error(is_asked_inside)
     assert sum(each["total_size"] for each in pool_segments(pool)) == is_asked_inside * 150 * MIB
 
 
+@pytest.mark.bridge
+def test_a_mem_pool_with_ragged_tensors_wastes_little_and_gives_all_back():
+    before, rng, pool = torch.cuda.memory_reserved(), random.Random(0), torch.cuda.MemPool()
+    with torch.cuda.use_mem_pool(pool):
+        for step in range(30):
+            size, saved = rng.randrange(MIB, (2 + step) * MIB), []
+            for _layer in range(12):
+                temporary = on_gpu(3 * size)
+                saved.append(on_gpu(size))
+            del temporary
+            saved.append(on_gpu(20 * size))
+    assert torch.cuda.max_memory_allocated() >= 0.95 * torch.cuda.max_memory_reserved()
+    del saved, pool
+    assert torch.cuda.memory_reserved() == before
+
+
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
 def test_a_capture_that_comes_back_to_its_pool_reuses_blocks():
     pool, other, graphs = torch.cuda.graph_pool_handle(), torch.cuda.MemPool(), []
@@ -94,8 +110,10 @@ def test_a_capture_that_comes_back_to_its_pool_reuses_blocks():
 
 @pytest.mark.bridge
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_graphs_of_rising_size_that_keep_their_outputs_waste_little():
-    pool, kept = torch.cuda.graph_pool_handle(), []
+@pytest.mark.parametrize("is_a_mem_pool", [False, True])
+def test_graphs_of_rising_size_that_keep_their_outputs_waste_little(is_a_mem_pool):
+    mem_pool, kept = torch.cuda.MemPool(), []
+    pool = mem_pool.id if is_a_mem_pool else torch.cuda.graph_pool_handle()
     for size in range(3 * MIB, 49 * MIB, 3 * MIB):
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), pool=pool):
             for _ in range(4):

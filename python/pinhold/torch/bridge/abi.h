@@ -254,6 +254,7 @@ struct DeviceTable {
   Status (*reset_peak_stats)(Device device);
   Status (*reset_accumulated_stats)(Device device);
   Status (*segments)(const DeviceAllocator *all, PoolId pool, Sink<SegmentRow> sink);
+  Status (*keep_segments)(const DeviceAllocator *all, PoolId pool);
   Status (*begin_pool)(Device device, PoolId pool, TorchFilter filter);
   Status (*end_pool)(Device device, PoolId pool);
   Status (*release_pool)(Device device, PoolId pool);
@@ -314,4 +315,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x8f026e14
+#define PINHOLD_ABI_VERSION 0x561023fe

@@ -44,6 +44,9 @@ class PoolingAllocator : public caching::CUDAAllocator {
       DeviceIndex device, MempoolId_t pool, std::shared_ptr<CUDAAllocator> allocator) override {
     const PoolHooks hooks{device, pool, std::move(allocator), trackers};
     check(table.open_pool(on(device), id_of(pool), hooks.for_core()));
+    if (keeps_all_segments_) {
+      keep_segments(pool);
+    }
   }
 
   void setNoSplit(DeviceIndex device, MempoolId_t pool) override {
@@ -98,7 +101,17 @@ class PoolingAllocator : public caching::CUDAAllocator {
   }
 #endif
 
+ protected:
+  // For a pool that NCCL registers. The default pool's id stands for all, later ones too.
+  void keep_segments(MempoolId_t pool) {
+    if (pool == MempoolId_t{0, 0}) {
+      keeps_all_segments_ = true;
+    }
+    check(table.keep_segments(table.all, id_of(pool)));
+  }
+
  private:
+  std::atomic<bool> keeps_all_segments_ = false;
   // On all devices.
   std::atomic<int> captures_ = 0;
 };

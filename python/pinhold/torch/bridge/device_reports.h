@@ -85,10 +85,8 @@ class ReportingAllocator : public PoolingAllocator {
 
   C10_NOINLINE caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
     caching::SnapshotInfo info{};
-    info.segments = segments(pool);
-    if (would_register(__builtin_return_address(0))) {
-      std::erase_if(info.segments, [](const auto& segment) { return segment.is_expandable; });
-    }
+    info.segments =
+        would_register(__builtin_return_address(0)) ? segments_to_register(pool) : segments(pool);
     for (int device = 0; trackers.is_on() && device < device_count_; ++device) {
       size_t active = 0;
       for (const auto& segment : info.segments) {
@@ -165,6 +163,19 @@ class ReportingAllocator : public PoolingAllocator {
     std::vector<caching::SegmentInfo> all;
     auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
     check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
+    return all;
+  }
+
+  std::vector<caching::SegmentInfo> segments_to_register(MempoolId_t pool) {
+    keep_segments(pool);
+    auto all = segments(pool);
+    const auto is_paged = [](const auto& segment) { return segment.is_expandable; };
+    if (std::erase_if(all, is_paged) > 0 && pool != MempoolId_t{0, 0}) {
+      TORCH_WARN_ONCE(
+          "pinhold: a MemPool that has reused memory cannot be registered, so NCCL copies its "
+          "tensors as it does any other. Register the pool before a tensor is freed in it, or "
+          "make it with pinhold.torch.mem_pool or the backend's mem_allocator.");
+    }
     return all;
   }
 };

@@ -276,6 +276,13 @@ table! {
         }
     }
 
+    /// Here too it stands for every pool.
+    fn keep_segments(all: &DeviceAllocator, pool: PoolId) {
+        for heap in all.heaps() {
+            heap.keep_segments(Some(pool).filter(|&pool| pool != PoolId::DEFAULT));
+        }
+    }
+
     fn begin_pool(device: Device, pool: PoolId, filter: TorchFilter) {
         device.heap()?.begin_pool(pool, Box::new(filter))?;
     }

@@ -52,12 +52,17 @@ impl Addresses {
         &self.ranges[&extent.segment].0
     }
 
+    /// A segment has addresses of its own, which are in no region.
+    pub fn is_a_segment(&self, page: Extent) -> bool {
+        !self.ranges.contains_key(&page.segment)
+    }
+
     /// The cache that grew there, which need not have the page now.
     pub fn grown_by(&self, page: Extent) -> CacheKey {
         self.ranges[&page.segment].1.key
     }
 
-    /// False for a segment, which is in no region.
+    /// False for a segment.
     pub fn is_for_large(&self, page: Extent) -> bool {
         (self.ranges.get(&page.segment)).is_some_and(|(_, region)| region.is_for_large)
     }
@@ -121,8 +126,7 @@ impl Addresses {
         unmapped.give(gap.clip(page.end(), usize::MAX));
     }
 
-    /// Notes that addresses are unmapped, and frees their range if nothing else is in it. A segment
-    /// is in no region.
+    /// Notes that addresses are unmapped, and frees their range if nothing else is in it.
     pub fn vacate(&mut self, extent: Extent) {
         let Some((range, region)) = self.ranges.get(&extent.segment) else {
             return;

@@ -138,11 +138,21 @@ impl BlockTable {
         Ok(id)
     }
 
+    /// `None` for a graph's own pool, and for one of segments.
+    #[inline(always)]
+    pub fn policy_of(&mut self, pool: PoolId) -> Option<&mut GrowthPolicy> {
+        if pool == PoolId::DEFAULT {
+            return Some(&mut self.policy);
+        }
+        let memory = &mut self.pools.get(pool)?.memory;
+        (memory.policy.as_deref_mut()).filter(|_| memory.layout == Layout::Pages)
+    }
+
     /// The room that a request gets when memory is not short.
     #[inline]
-    pub fn capacity(&self, pool: PoolId, size: usize) -> usize {
-        match (pool, SizeClass::of(size)) {
-            (PoolId::DEFAULT, SizeClass::Large) => self.policy.padded(rounded(size)),
+    pub fn capacity(&mut self, pool: PoolId, size: usize) -> usize {
+        match (self.policy_of(pool), SizeClass::of(size)) {
+            (Some(policy), SizeClass::Large) => policy.padded(rounded(size)),
             _ => rounded(size),
         }
     }
@@ -203,8 +213,8 @@ impl BlockTable {
             // To those who listen, the bytes have moved.
             parts
                 .iter()
-                .for_each(|&part| self.trace_page(id, part, false));
-            self.trace_page(id, extent, true);
+                .for_each(|&part| self.trace(Action::UnmapPage, id, part.start, part.len));
+            self.trace(Action::MapPage, id, extent.start, extent.len);
         }
         self.own(id, extent, is_stitched, size)
     }
@@ -215,7 +225,11 @@ impl BlockTable {
         let key = self.caches[cache].key;
         match key.pool {
             PoolId::DEFAULT => self.policy.note_taken(rounded(size)),
-            pool => self.pools[pool].active.add(rounded(size)),
+            pool => {
+                let pool = &mut self.pools[pool];
+                pool.active.add(rounded(size));
+                (pool.memory.policy.iter_mut()).for_each(|it| it.note_taken(rounded(size)));
+            }
         }
         self.trace(Action::Allocate, cache, extent.start, size);
         self.stats.count(key.size_class, |gauges| {
@@ -270,6 +284,7 @@ impl BlockTable {
         let (cache, size) = (block.cache, block.size);
         let uses = std::mem::take(&mut block.stream_uses);
         self.trace(Action::Free, cache, address, size);
+        self.pools[self.caches[cache].key.pool].memory.note_free();
         self.note_use(address);
         let streams = (uses.into_iter()).flat_map(|used| streams_at_free(&*self.gpu.driver, used));
         let streams = Vec::from_iter(streams).into_iter();
@@ -302,10 +317,10 @@ impl BlockTable {
         self.count_reuse(block);
         if block.is_stitched {
             (self.stitches).count_block(self.caches[id].key, block.extent, -1);
-            self.trace_page(id, block.extent, false);
+            self.trace(Action::UnmapPage, id, block.extent.start, block.extent.len);
             parts
                 .iter()
-                .for_each(|&part| self.trace_page(id, part, true));
+                .for_each(|&part| self.trace(Action::MapPage, id, part.start, part.len));
         }
     }
 
@@ -314,7 +329,12 @@ impl BlockTable {
         let (key, size) = (self.caches[block.cache].key, rounded(block.size));
         match key.pool {
             PoolId::DEFAULT => self.policy.note_freed(size),
-            pool => self.pools[pool].active.remove(size),
+            pool => {
+                let pool = &mut self.pools[pool];
+                pool.active.remove(size);
+                pool.memory.note_free();
+                (pool.memory.policy.iter_mut()).for_each(|it| it.note_freed(size));
+            }
         }
         self.trace(Action::Reuse, block.cache, block.extent.start, block.size);
         self.stats.count(key.size_class, |gauges| {
@@ -385,12 +405,11 @@ impl BlockTable {
     }
 
     pub fn trace_page(&self, cache: CacheId, page: Extent, is_added: bool) {
-        let pool = &self.pools[self.caches[cache].key.pool];
-        let action = match (pool.memory.layout, is_added) {
-            (Layout::Pages, true) => Action::MapPage,
-            (Layout::Pages, false) => Action::UnmapPage,
-            (_, true) => Action::AddSegment,
-            (_, false) => Action::RemoveSegment,
+        let action = match (self.addresses.is_a_segment(page), is_added) {
+            (false, true) => Action::MapPage,
+            (false, false) => Action::UnmapPage,
+            (true, true) => Action::AddSegment,
+            (true, false) => Action::RemoveSegment,
         };
         self.trace(action, cache, page.start, page.len);
     }

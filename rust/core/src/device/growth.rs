@@ -58,8 +58,8 @@ pub(super) fn grow(
     may_fence: bool,
 ) -> Result<Growth, Failure> {
     let key = table.caches[cache].key;
-    if key.pool == PoolId::DEFAULT {
-        table.policy.note_miss(key.size_class);
+    if let Some(policy) = table.policy_of(key.pool) {
+        policy.note_miss(key.size_class);
     }
     let mut miss = Miss {
         demand: demand(table, key.pool, rounded(size), need),
@@ -203,8 +203,8 @@ impl Miss<'_> {
         let mut starts = (new.start..new.end()).step_by(page);
         let grown = starts.try_for_each(|at| pages::create(table, cache, new.clip(at, at + page)));
         grown.inspect_err(|_| table.addresses.vacate(unmapped.clip(0, 0)))?;
-        if pool == PoolId::DEFAULT {
-            table.policy.note_growth(len);
+        if let Some(policy) = table.policy_of(pool) {
+            policy.note_growth(len);
         }
         Ok(())
     }
@@ -215,7 +215,12 @@ fn demand(table: &mut BlockTable, pool: PoolId, size: usize, need: Need) -> Dema
     let device = table.stats.all.active_bytes;
     if pool != PoolId::DEFAULT {
         let pool = &table.pools[pool];
-        return Demand::of_private_pool(pool.active, pool.reserved, device, size, need);
+        return match &pool.memory.policy {
+            Some(policy) => {
+                policy.demand(pool.reserved.current as usize, device, size, need, false)
+            }
+            None => Demand::of_private_pool(pool.active, pool.reserved, device, size, need),
+        };
     }
     // The pools whose pages it may take count as its own.
     let pools = table.pools.candidates();

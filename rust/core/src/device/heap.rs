@@ -10,7 +10,7 @@ use super::checkpoint::{Checkpoint, Restored};
 use super::client::{Client, ClientStream, SegmentHooks};
 use super::locks::{Locks, Table};
 use super::pages::Release;
-use super::pool::{DevicePool, Layout, Registration};
+use super::pool::{DevicePool, Layout, Paging, Registration};
 use super::slow_path::{self, Served};
 use super::stats::DeviceStats;
 use super::{barrier, needless_holds, pages, release, report, routing};
@@ -90,6 +90,11 @@ impl Heap {
         let mut table = self.table();
         if !table.holders.streams.is_empty() {
             table = self.locks.process_events(table);
+        }
+        if pool != PoolId::DEFAULT
+            && let Some(pool) = table.pools.get(pool)
+        {
+            pool.memory.note_request();
         }
         let capacity = table.capacity(pool, size);
         if !table.is_short
@@ -189,7 +194,8 @@ impl Heap {
         self.table().release_begin(id)
     }
 
-    /// Adds a use to a pool of segments that requests are routed to, as torch's `MemPool` does.
+    /// Adds a use to a pool that requests are routed to, as torch's `MemPool` does. It has segments. Unless
+    /// the hooks supply those, it turns to pages at the first request after a free.
     pub fn open_pool(&self, id: PoolId, hooks: Arc<dyn SegmentHooks>) {
         let pool = PoolInfo::new(&self.info, id, Role::Named, format!("MemPool {id}"));
         let memory = || DevicePool::new(Layout::Segments, Some(hooks));
@@ -233,10 +239,20 @@ impl Heap {
         }
     }
 
+    /// Keeps one pool, or all that exist, from turning to pages, because its segments will be registered.
+    pub fn keep_segments(&self, id: Option<PoolId>) {
+        let mut table = self.table();
+        let pools = table.pools.iter_mut();
+        for pool in pools.filter(|pool| id.is_none_or(|id| id == pool.info.id)) {
+            pool.memory.paging = Paging::Never;
+        }
+    }
+
     /// Starts a registration's hold on the pool.
     pub fn register(&self, id: PoolId, how: Registration) {
         if let Some(pool) = self.table().pools.get(id) {
             pool.registrations += 1;
+            pool.memory.paging = Paging::Never;
             pool.memory.symmetric_registrations += usize::from(how == Registration::Symmetric);
         }
     }

@@ -72,8 +72,12 @@ pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<bool
     Ok(true)
 }
 
+/// A graph's own pool keeps its stitches, since a checkpoint may name them.
 fn may_evict_from(pool: Option<&mut PoolState<DevicePool>>, graphs: &LiveGraphs) -> bool {
-    pool.is_none_or(|pool| pool.is_freeable() && !graphs.may_use(&pool.memory.captures))
+    pool.is_none_or(|pool| {
+        let is_eager_mem_pool = pool.memory.hooks.is_some() && pool.graphs == 0;
+        (pool.is_freeable() || is_eager_mem_pool) && !graphs.may_use(&pool.memory.captures)
+    })
 }
 
 /// Takes away the stitch that a cache needs least, which is unmapped after a fence. False if none

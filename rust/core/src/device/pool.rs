@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::cache::CacheId;
 use super::client::SegmentHooks;
 use super::graphs::CapturesSeen;
+use super::growth_policy::GrowthPolicy;
 use crate::info::PoolInfo;
 use crate::pools::PoolMemory;
 use crate::types::PoolId;
@@ -23,6 +24,18 @@ pub(super) enum Layout {
     FreshSegments,
 }
 
+/// When a pool of [`Layout::Segments`] turns to [`Layout::Pages`].
+///
+/// A collective can hang if only some ranks' buffers are registered. So this follows from the order of
+/// the program's own calls, and never from sizes or from the GPU's progress, which differ by rank.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Paging {
+    #[default]
+    Never,
+    AfterAFree,
+    AtNextRequest,
+}
+
 /// How a communicator has registered a pool. Its memory stays mapped where it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Registration {
@@ -35,6 +48,9 @@ pub enum Registration {
 #[derive(Default)]
 pub(super) struct DevicePool {
     pub layout: Layout,
+    pub paging: Paging,
+    /// For a pool that began with segments and may turn to pages.
+    pub policy: Option<Box<GrowthPolicy>>,
     pub hooks: Option<Arc<dyn SegmentHooks>>,
     /// Whether its free ranges serve the default pool as a last resort.
     pub use_on_oom: bool,
@@ -46,10 +62,31 @@ pub(super) struct DevicePool {
 
 impl DevicePool {
     pub fn new(layout: Layout, hooks: Option<Arc<dyn SegmentHooks>>) -> Self {
+        let may_page = hooks.as_ref().is_some_and(|hooks| !hooks.supplies());
         Self {
             layout,
+            paging: if may_page {
+                Paging::AfterAFree
+            } else {
+                Paging::Never
+            },
+            policy: may_page.then(Box::default),
             hooks,
             ..Self::default()
+        }
+    }
+
+    #[inline]
+    pub fn note_free(&mut self) {
+        if self.paging == Paging::AfterAFree {
+            self.paging = Paging::AtNextRequest;
+        }
+    }
+
+    #[inline]
+    pub fn note_request(&mut self) {
+        if (self.layout, self.paging) == (Layout::Segments, Paging::AtNextRequest) {
+            self.layout = Layout::Pages;
         }
     }
 }

@@ -158,8 +158,11 @@ fn wait_for_holds(locks: &Locks) -> Result<()> {
 
 fn unmap(locks: &Locks, pending: PendingUnmap) {
     let PendingUnmap { key, extent, .. } = pending;
-    let hooks = locks.table.lock().pools[key.pool].memory.hooks.clone();
-    if let Some(hooks) = &hooks {
+    let table = locks.table.lock();
+    let hooks = table.pools[key.pool].memory.hooks.clone();
+    let is_a_segment = table.addresses.is_a_segment(extent);
+    drop(table);
+    if let Some(hooks) = hooks.as_ref().filter(|_| is_a_segment) {
         hooks.removing(extent.start, extent.len, key.stream);
     }
     // The pool may end here. Its hooks are dropped after the lock, since that may need the GIL.

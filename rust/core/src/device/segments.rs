@@ -5,7 +5,7 @@ use super::cache::{CacheId, SizeClass, rounded, whole};
 use super::free_ranges::MEDIUM_REQUEST;
 use super::growth::{Failure, check_room};
 use super::pages;
-use super::pool::Layout;
+use super::pool::{Layout, Paging};
 use crate::driver::{DriverResult, GRANULE};
 use crate::pools::PoolMemory;
 use crate::types::PoolId;
@@ -21,6 +21,10 @@ pub(super) fn plan(table: &BlockTable, pool: PoolId, size: usize) -> Result<usiz
     let is_torchs_size = memory.layout == Layout::Segments || memory.is_external();
     let is_medium = SizeClass::of(capacity) == SizeClass::Large && capacity < MEDIUM_REQUEST;
     let len = match is_torchs_size && is_medium {
+        // What a row of like requests would leave over could not be stitched later.
+        true if memory.paging != Paging::Never => {
+            (MEDIUM_SEGMENT / capacity * capacity).next_multiple_of(GRANULE)
+        }
         true => MEDIUM_SEGMENT,
         false => capacity.next_multiple_of(GRANULE),
     };

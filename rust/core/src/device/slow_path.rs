@@ -359,7 +359,7 @@ impl<'a> Request<'a> {
         let pools = table.pools.iter().filter(|pool| pool.memory.use_on_oom);
         let caches = pools.filter_map(|pool| table.find_cache(pool.info.id, self.size, self.on));
         Vec::from_iter(caches).into_iter().find_map(|cache| {
-            let address = table.take(cache, self.size, rounded(self.size))?;
+            let address = table.take_anywhere(cache, self.size, rounded(self.size))?;
             Some((address, table.caches[cache].stream))
         })
     }

@@ -4,6 +4,7 @@ mod barrier;
 mod faults;
 mod fences;
 mod hooks;
+mod mem_pools;
 mod oracle;
 mod packing;
 mod pools;
