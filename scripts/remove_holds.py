@@ -47,7 +47,10 @@ REMOVALS = {
         "eager_until_free(heap, stream).is_some()",
     ),
     "host, a stitch's pages": Removal(
-        "allocator", "core/src/host/page_map.rs", "place.0 != segment", "false"
+        "allocator",
+        "core/src/host/page_map.rs",
+        "released.extend(unmapped.iter().filter_map(|&gone| self.extent(gone)));",
+        "released.extend(self.extent(pages));",
     ),
     "host, pages that a growth is mapping": Removal(
         "allocator", "core/src/host/segment.rs", " && self.growths == 0", ""

@@ -76,18 +76,19 @@ def test_a_pool_is_registered_until_its_memory_goes(how):
     dist.destroy_process_group()
 
 
-@on_standin("stock", "device", cases=["empty", "filled"])
+@on_standin("stock", "device", cases=["empty", "filled", "reserved ahead"])
 def test_a_plain_pool_that_is_registered_has_every_later_tensor_registered(when):
     pool, tensors = torch.cuda.MemPool(), []
     with torch.cuda.use_mem_pool(pool):
-        if when == "filled":
+        if when != "empty":
+            on_gpu(256 * MIB if when == "reserved ahead" else 8)
             tensors = [on_gpu(size) for size in (8, 3 * MIB, 32 * MIB, 32 * MIB)]
             del tensors[2]
     start(device_id=torch.device("cuda:0"))
     backend = dist.group.WORLD._get_backend(torch.device("cuda"))
     backend.register_mem_pool(pool)
     with torch.cuda.use_mem_pool(pool):
-        for size in range(40 * MIB, 90 * MIB, 10 * MIB):
+        for size in range(100 * MIB, 350 * MIB, 50 * MIB):
             tensors[3:] = [on_gpu(size)]
             assert all(is_registered(tensor) and is_registered(tensor[-1:]) for tensor in tensors)
     backend.deregister_mem_pool(pool)
@@ -97,16 +98,16 @@ def test_a_plain_pool_that_is_registered_has_every_later_tensor_registered(when)
 
 
 @on_standin("device")
-def test_a_plain_pool_that_has_reused_memory_is_left_out_whole_with_a_warning():
+def test_a_plain_pool_that_has_turned_to_pages_is_left_out_whole_with_a_warning():
     pool = torch.cuda.MemPool()
     with torch.cuda.use_mem_pool(pool):
-        tensors = [on_gpu(32 * MIB) for _ in range(2)]
+        tensors = [on_gpu(64 * MIB) for _ in range(2)]
         del tensors[0]
-        tensors.append(on_gpu(32 * MIB))
+        tensors.append(on_gpu(96 * MIB))
     start(device_id=torch.device("cuda:0"))
     with stderr_of_c() as errors:
         register_pool(pool)
-        assert "Register the pool before a tensor is freed in it" in errors()
+        assert "Register the pool before using it" in errors()
     with torch.cuda.use_mem_pool(pool):
         tensors.append(on_gpu(64 * MIB))
     assert standin.registrations() == []

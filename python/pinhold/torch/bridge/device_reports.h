@@ -171,10 +171,11 @@ class ReportingAllocator : public PoolingAllocator {
     auto all = segments(pool);
     const auto is_paged = [](const auto& segment) { return segment.is_expandable; };
     if (std::erase_if(all, is_paged) > 0 && pool != MempoolId_t{0, 0}) {
-      TORCH_WARN_ONCE(
-          "pinhold: a MemPool that has reused memory cannot be registered, so NCCL copies its "
-          "tensors as it does any other. Register the pool before a tensor is freed in it, or "
-          "make it with pinhold.torch.mem_pool or the backend's mem_allocator.");
+      TORCH_WARN(
+          "pinhold: NCCL cannot register the MemPool (", pool.first, ", ", pool.second,
+          "), which has reused and outgrown its memory. If other ranks did register theirs, a "
+          "collective on it may hang. Register the pool before using it, or make it with "
+          "pinhold.torch.mem_pool or the backend's mem_allocator.");
     }
     return all;
   }

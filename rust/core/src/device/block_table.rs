@@ -284,7 +284,6 @@ impl BlockTable {
         let (cache, size) = (block.cache, block.size);
         let uses = std::mem::take(&mut block.stream_uses);
         self.trace(Action::Free, cache, address, size);
-        self.pools[self.caches[cache].key.pool].memory.note_free();
         self.note_use(address);
         let streams = (uses.into_iter()).flat_map(|used| streams_at_free(&*self.gpu.driver, used));
         let streams = Vec::from_iter(streams).into_iter();
@@ -332,7 +331,6 @@ impl BlockTable {
             pool => {
                 let pool = &mut self.pools[pool];
                 pool.active.remove(size);
-                pool.memory.note_free();
                 (pool.memory.policy.iter_mut()).for_each(|it| it.note_freed(size));
             }
         }

@@ -4,7 +4,6 @@ use super::addresses::{Gap, Region};
 use super::block_table::BlockTable;
 use super::cache::{CacheId, CacheKey, SizeClass, rounded};
 use super::growth_policy::{Demand, Need, is_worth_a_stitch};
-use super::pool::Layout;
 use super::stitches::{self, Stitch};
 use super::{pages, transfer};
 use crate::driver::{DriverError, DriverResult, GRANULE};
@@ -224,7 +223,7 @@ fn demand(table: &mut BlockTable, pool: PoolId, size: usize, need: Need) -> Dema
     }
     // The pools whose pages it may take count as its own.
     let pools = table.pools.candidates();
-    let giving = pools.filter(|pool| pool.memory.layout == Layout::Pages && pool.is_freeable());
+    let giving = pools.filter(|pool| pool.memory.passes_pages_on() && pool.is_freeable());
     let reserved = giving.map(|pool| pool.reserved.current as usize).sum();
     table
         .policy

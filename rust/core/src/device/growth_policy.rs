@@ -22,7 +22,7 @@ const REQUEST_SHARE: usize = 32;
 /// A block that lives long keeps all of its pages. So one request makes none larger than those of
 /// torch's expandable segments, and nothing makes them much larger.
 const TORCHS_PAGE: usize = 10 * GRANULE;
-const LARGEST_PAGE: usize = 16 * GRANULE;
+pub(super) const LARGEST_PAGE: usize = 16 * GRANULE;
 
 /// A pool that grows with no free in between is loading something, and leaves no holes. It gets a
 /// page for each request, or one for this share of what it has loaded.
@@ -135,7 +135,7 @@ struct Trend {
     rises: u8,
 }
 
-/// The default pool's.
+/// The default pool's, or a `MemPool`'s.
 pub(super) struct GrowthPolicy {
     /// Without padding, so that padding comes out of the slack.
     live: usize,

@@ -10,7 +10,7 @@ use super::checkpoint::{Checkpoint, Restored};
 use super::client::{Client, ClientStream, SegmentHooks};
 use super::locks::{Locks, Table};
 use super::pages::Release;
-use super::pool::{DevicePool, Layout, Paging, Registration};
+use super::pool::{DevicePool, Layout, Registration};
 use super::slow_path::{self, Served};
 use super::stats::DeviceStats;
 use super::{barrier, needless_holds, pages, release, report, routing};
@@ -90,11 +90,6 @@ impl Heap {
         let mut table = self.table();
         if !table.holders.streams.is_empty() {
             table = self.locks.process_events(table);
-        }
-        if pool != PoolId::DEFAULT
-            && let Some(pool) = table.pools.get(pool)
-        {
-            pool.memory.note_request();
         }
         let capacity = table.capacity(pool, size);
         if !table.is_short
@@ -195,7 +190,7 @@ impl Heap {
     }
 
     /// Adds a use to a pool that requests are routed to, as torch's `MemPool` does. It has segments. Unless
-    /// the hooks supply those, it turns to pages at the first request after a free.
+    /// the hooks supply those, it turns to pages if it grows after much has been freed in it.
     pub fn open_pool(&self, id: PoolId, hooks: Arc<dyn SegmentHooks>) {
         let pool = PoolInfo::new(&self.info, id, Role::Named, format!("MemPool {id}"));
         let memory = || DevicePool::new(Layout::Segments, Some(hooks));
@@ -244,7 +239,7 @@ impl Heap {
         let mut table = self.table();
         let pools = table.pools.iter_mut();
         for pool in pools.filter(|pool| id.is_none_or(|id| id == pool.info.id)) {
-            pool.memory.paging = Paging::Never;
+            pool.memory.may_page = false;
         }
     }
 
@@ -252,7 +247,7 @@ impl Heap {
     pub fn register(&self, id: PoolId, how: Registration) {
         if let Some(pool) = self.table().pools.get(id) {
             pool.registrations += 1;
-            pool.memory.paging = Paging::Never;
+            pool.memory.may_page = false;
             pool.memory.symmetric_registrations += usize::from(how == Registration::Symmetric);
         }
     }
@@ -270,7 +265,11 @@ impl Heap {
 
     /// The pool's owned blocks now.
     pub fn checkpoint(&self, id: PoolId) -> Checkpoint {
-        Checkpoint::new(&self.table(), id)
+        let mut table = self.table();
+        if let Some(pool) = table.pools.get(id) {
+            pool.memory.has_checkpoint = true;
+        }
+        Checkpoint::new(&table, id)
     }
 
     /// Frees the pool's owned blocks, and makes the checkpoint's owned. If other streams use some of

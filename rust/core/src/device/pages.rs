@@ -72,10 +72,11 @@ pub(super) fn grant_peer(table: &mut BlockTable, peer: u32) -> DriverResult<bool
     Ok(true)
 }
 
-/// A graph's own pool keeps its stitches, since a checkpoint may name them.
+/// A pool in use keeps the stitches that its graphs and checkpoints may name.
 fn may_evict_from(pool: Option<&mut PoolState<DevicePool>>, graphs: &LiveGraphs) -> bool {
     pool.is_none_or(|pool| {
-        let is_eager_mem_pool = pool.memory.hooks.is_some() && pool.graphs == 0;
+        let is_eager_mem_pool =
+            pool.memory.hooks.is_some() && pool.graphs == 0 && !pool.memory.has_checkpoint;
         (pool.is_freeable() || is_eager_mem_pool) && !graphs.may_use(&pool.memory.captures)
     })
 }

@@ -24,18 +24,6 @@ pub(super) enum Layout {
     FreshSegments,
 }
 
-/// When a pool of [`Layout::Segments`] turns to [`Layout::Pages`].
-///
-/// A collective can hang if only some ranks' buffers are registered. So this follows from the order of
-/// the program's own calls, and never from sizes or from the GPU's progress, which differ by rank.
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Paging {
-    #[default]
-    Never,
-    AfterAFree,
-    AtNextRequest,
-}
-
 /// How a communicator has registered a pool. Its memory stays mapped where it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Registration {
@@ -48,9 +36,11 @@ pub enum Registration {
 #[derive(Default)]
 pub(super) struct DevicePool {
     pub layout: Layout,
-    pub paging: Paging,
-    /// For a pool that began with segments and may turn to pages.
+    /// Whether it may turn from segments to pages.
+    pub may_page: bool,
+    /// For one that could at first.
     pub policy: Option<Box<GrowthPolicy>>,
+    pub has_checkpoint: bool,
     pub hooks: Option<Arc<dyn SegmentHooks>>,
     /// Whether its free ranges serve the default pool as a last resort.
     pub use_on_oom: bool,
@@ -65,29 +55,16 @@ impl DevicePool {
         let may_page = hooks.as_ref().is_some_and(|hooks| !hooks.supplies());
         Self {
             layout,
-            paging: if may_page {
-                Paging::AfterAFree
-            } else {
-                Paging::Never
-            },
+            may_page,
             policy: may_page.then(Box::default),
             hooks,
             ..Self::default()
         }
     }
 
-    #[inline]
-    pub fn note_free(&mut self) {
-        if self.paging == Paging::AfterAFree {
-            self.paging = Paging::AtNextRequest;
-        }
-    }
-
-    #[inline]
-    pub fn note_request(&mut self) {
-        if (self.layout, self.paging) == (Layout::Segments, Paging::AtNextRequest) {
-            self.layout = Layout::Pages;
-        }
+    /// Whether its idle pages can go to another pool. A `MemPool`'s are released with it.
+    pub fn passes_pages_on(&self) -> bool {
+        self.layout == Layout::Pages && self.hooks.is_none()
     }
 }
 

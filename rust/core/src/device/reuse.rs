@@ -7,7 +7,7 @@
 
 use super::block_table::BlockTable;
 use super::cache::{BlockCache, CacheId};
-use super::pool::{DevicePool, Layout};
+use super::pool::DevicePool;
 use crate::pools::{PoolMemory, PoolState};
 use crate::types::PoolId;
 
@@ -29,7 +29,7 @@ pub(super) enum Reuse {
 fn when_reusable(pool: &PoolState<DevicePool>, cache: &BlockCache) -> Reuse {
     match pool.is_freeable() {
         false => Reuse::Never,
-        true if cache.lasting && pool.memory.layout == Layout::Pages => Reuse::AfterFence,
+        true if cache.lasting && pool.memory.passes_pages_on() => Reuse::AfterFence,
         true => Reuse::AfterDeviceSync,
     }
 }

@@ -5,7 +5,7 @@ use super::cache::{CacheId, SizeClass, rounded, whole};
 use super::free_ranges::MEDIUM_REQUEST;
 use super::growth::{Failure, check_room};
 use super::pages;
-use super::pool::{Layout, Paging};
+use super::pool::Layout;
 use crate::driver::{DriverResult, GRANULE};
 use crate::pools::PoolMemory;
 use crate::types::PoolId;
@@ -15,16 +15,28 @@ use crate::vmm::PageMapping;
 /// ranks whose segments would agree there agree here.
 const MEDIUM_SEGMENT: usize = 20 << 20;
 
+/// A pool in which less has been freed wastes little more than that, and may be about to be registered.
+const FREED_BEFORE_PAGES: usize = 64 << 20;
+
+/// Turns a pool that reuses its memory to pages, for a request that it has no room for.
+pub(super) fn turn_to_pages(table: &mut BlockTable, pool: PoolId, size: usize) -> bool {
+    let pool = &mut table.pools[pool];
+    let is_due = pool.memory.may_page
+        && pool.memory.layout == Layout::Segments
+        && SizeClass::of(size) == SizeClass::Large
+        && pool.active.removed as usize >= FREED_BEFORE_PAGES;
+    if is_due {
+        pool.memory.layout = Layout::Pages;
+    }
+    is_due
+}
+
 /// The size of the segment for a request to a pool of segments, if the pool may have it.
 pub(super) fn plan(table: &BlockTable, pool: PoolId, size: usize) -> Result<usize, Failure> {
     let (memory, capacity) = (&table.pools[pool].memory, rounded(size));
     let is_torchs_size = memory.layout == Layout::Segments || memory.is_external();
     let is_medium = SizeClass::of(capacity) == SizeClass::Large && capacity < MEDIUM_REQUEST;
     let len = match is_torchs_size && is_medium {
-        // What a row of like requests would leave over could not be stitched later.
-        true if memory.paging != Paging::Never => {
-            (MEDIUM_SEGMENT / capacity * capacity).next_multiple_of(GRANULE)
-        }
         true => MEDIUM_SEGMENT,
         false => capacity.next_multiple_of(GRANULE),
     };

@@ -161,7 +161,7 @@ impl<'a> Request<'a> {
             if let Some(address) = table.take_anywhere(cache, size, capacity) {
                 return Ok((address, stream));
             }
-            if layout != Layout::Pages {
+            if layout != Layout::Pages && !segments::turn_to_pages(&mut table, pool, size) {
                 return Ok((self.add_segment(table)?, stream));
             }
             let may_fence = std::mem::take(&mut may_fence);

@@ -12,6 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::cache::{BlockCache, CacheKey, Extent, Page, whole};
 use super::graphs::{CapturesSeen, LiveGraphs};
+use super::growth_policy::LARGEST_PAGE;
 use crate::driver::DriverResult;
 use crate::stitch::{Runs, StitchPlan};
 use crate::vmm::{Gpu, PageMapping, Peers};
@@ -33,7 +34,12 @@ pub(super) fn plan(cache: &mut BlockCache, graphs: &LiveGraphs) -> StitchPlan<us
         }
         free.push(rest);
     }
-    free.retain(|range| range.len > 0);
+    // A block would keep all of a large segment for the sake of its end.
+    let is_part_of_a_segment = |range: &Extent| {
+        let page = cache.page_at(range.start);
+        page.len > LARGEST_PAGE && range.len < page.len
+    };
+    free.retain(|range| range.len > 0 && !is_part_of_a_segment(range));
     StitchPlan::new(free, |address| cache.page_at(address))
 }
 

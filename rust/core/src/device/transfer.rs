@@ -51,9 +51,7 @@ fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> 
         let keeps_some = is_small && is_ordinary && cache.key.pool == PoolId::DEFAULT;
         cache.read_frees();
         let pages = (cache.idle_pages())
-            .filter(|page| page.extent.len <= largest && is_spare(&page.captures))
-            // One may be of any size, and its pool's hooks must hear of its end.
-            .filter(|page| !table.addresses.is_a_segment(page.extent));
+            .filter(|page| page.extent.len <= largest && is_spare(&page.captures));
         let mut idle = Vec::from_iter(pages.map(|page| IdlePage {
             cache: id,
             extent: page.extent,

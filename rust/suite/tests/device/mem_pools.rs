@@ -7,7 +7,7 @@ use pinhold_core::device::Registration;
 use pinhold_cpu::DeviceCall;
 use pinhold_suite::{KIB, MIB};
 
-use crate::{NoHooks, Rig, queue, touch};
+use crate::{NoHooks, Rig, queue};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -21,29 +21,62 @@ fn take(rig: &Rig, size: usize) -> usize {
     (rig.heap().allocate_in(ID, size, queue(&rig.stream))).unwrap()
 }
 
+/// It needs more stitches than a block cache keeps.
+fn grow_a_cache(rig: &Rig, pool: PoolId) {
+    let take = |size| (rig.heap().allocate_in(pool, size, queue(&rig.stream))).unwrap();
+    let mut cache = [48 * KIB; 24].map(take);
+    for token in 2..=1000 {
+        for layer in &mut cache {
+            rig.free([std::mem::replace(layer, take(token * 48 * KIB))]);
+        }
+    }
+}
+
 fn is_paged(rig: &Rig) -> bool {
     rig.heap().segments(Some(ID))[0].paged
 }
 
 #[test]
-fn it_turns_at_the_first_request_after_a_free_whatever_the_sizes_and_the_gpus_progress() {
-    for (size, is_held) in [
-        (8, false),
-        (32 * MIB, false),
-        (32 * MIB, true),
-        (64 * MIB, false),
+fn it_turns_only_when_it_outgrows_memory_that_it_has_reused() {
+    for (freed, size, turns) in [
+        (32 * MIB, 512 * MIB, false),
+        (256 * MIB, 64 * MIB, false),
+        (256 * MIB, 8, false),
+        (256 * MIB, 258 * MIB, true),
     ] {
         let rig = with_a_pool(1 << 30);
-        let (other, [block, _]) = (rig.gpu.stream(), [32 * MIB; 2].map(|size| take(&rig, size)));
-        if is_held {
-            touch(&other, block);
-            rig.heap().record_stream(block, queue(&other)).unwrap();
-        }
-        rig.free([block, rig.take(8)]);
-        assert!(!is_paged(&rig));
+        rig.free([take(&rig, freed)]);
         take(&rig, size);
-        assert!(is_paged(&rig));
+        assert_eq!(is_paged(&rig), turns, "{freed}, {size}");
     }
+}
+
+#[test]
+fn a_stitched_block_keeps_no_large_segment_for_its_end() {
+    let rig = with_a_pool(4 << 30);
+    let weights = [1000 * MIB + 4096; 2].map(|size| take(&rig, size));
+    let [first, second, third, fourth] = [32 * MIB; 4].map(|size| take(&rig, size));
+    rig.free([first, third]);
+    take(&rig, 64 * MIB);
+    assert!(rig.stitched() > 0 && rig.heap().release_pool(ID));
+    rig.free(weights.into_iter().chain([second, fourth]));
+    rig.heap().trim().unwrap();
+    assert_eq!(rig.reserved(), 64 * MIB);
+}
+
+#[test]
+fn a_checkpoint_keeps_its_stitch_however_many_others_are_made() {
+    let rig = with_a_pool(8 << 30);
+    rig.free([40 * MIB; 2].map(|size| take(&rig, size)));
+    let stitched = take(&rig, 80 * MIB);
+    let checkpoint = rig.heap().checkpoint(ID);
+    rig.free([stitched]);
+    // They keep that stitch from being used.
+    let _others = [40 * MIB; 2].map(|size| take(&rig, size));
+    grow_a_cache(&rig, ID);
+    assert!(rig.gpu.device_calls(DeviceCall::ReserveAddresses) >= 1024);
+    let restored = rig.heap().restore(&checkpoint).unwrap();
+    assert_eq!(restored.allocated, [stitched]);
 }
 
 #[test]
@@ -82,13 +115,7 @@ fn its_first_segments_are_stitched_and_later_go_back_to_the_driver_alone() {
 fn a_growing_cache_takes_about_as_much_memory_and_as_many_calls_as_in_the_default_pool() {
     let [default, own] = [PoolId::DEFAULT, ID].map(|pool| {
         let rig = with_a_pool(8 << 30);
-        let take = |size| (rig.heap().allocate_in(pool, size, queue(&rig.stream))).unwrap();
-        let mut cache = [48 * KIB; 24].map(take);
-        for token in 2..=1000 {
-            for layer in &mut cache {
-                rig.free([std::mem::replace(layer, take(token * 48 * KIB))]);
-            }
-        }
+        grow_a_cache(&rig, pool);
         [rig.reserved(), rig.gpu.device_calls(DeviceCall::Map)]
     });
     assert!(
