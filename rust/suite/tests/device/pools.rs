@@ -308,26 +308,29 @@ fn a_small_graph_takes_little_more_than_it_needs_from_kept_pages() {
 }
 
 #[test]
-fn a_short_request_in_a_capture_releases_the_kept_pages_that_were_not_used_again() {
-    let rig = Rig::new(2 << 30);
-    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
-    let segments = PoolId(0, 8);
-    let _pool = heap.create_pool(segments, "kv", None).unwrap();
-    let _earlier = keep_pages_of_a_warm_up(&rig, &copier, 200 * MIB);
-    let used_again = rig.take(20 * MIB);
-    let read = DeviceBuffer::new(vec![1; 8]);
-    // SAFETY: the host can write simulated device memory.
-    unsafe { (used_again as *mut u64).write(0) };
-    (rig.stream)
-        .copy(Place::Device(read.clone()), Place::Host(used_again), 8)
-        .unwrap();
-    rig.free([used_again]);
-    let _graph = PooledGraph::capture(heap, &copier, ID, || {
-        let taken = heap.allocate_in(segments, 2000 * MIB, copier.client_stream());
-        assert!(taken.is_ok(), "{taken:?}");
-    });
-    assert_eq!(rig.reserved(), 2020 * MIB);
-    heap.trim().unwrap();
-    rig.stream.synchronize().unwrap();
-    assert_eq!(*read.bytes(), [0; 8]);
+fn a_short_request_releases_the_kept_pages_that_were_not_used_again() {
+    for is_captured in [false, true] {
+        let rig = Rig::new(2 << 30);
+        let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+        let segments = PoolId(0, 8);
+        let _pool = heap.create_pool(segments, "kv", None).unwrap();
+        let _earlier = keep_pages_of_a_warm_up(&rig, &copier, 200 * MIB);
+        let used_again = rig.take(20 * MIB);
+        let read = DeviceBuffer::new(vec![1; 8]);
+        // SAFETY: the host can write simulated device memory.
+        unsafe { (used_again as *mut u64).write(0) };
+        (rig.stream)
+            .copy(Place::Device(read.clone()), Place::Host(used_again), 8)
+            .unwrap();
+        rig.free([used_again]);
+        let take = || _ = (heap.allocate_in(segments, 2000 * MIB, copier.client_stream())).unwrap();
+        let graph = is_captured.then(|| PooledGraph::capture(heap, &copier, ID, take));
+        if graph.is_none() {
+            take();
+        }
+        assert_eq!(rig.reserved(), 2020 * MIB);
+        heap.trim().unwrap();
+        rig.stream.synchronize().unwrap();
+        assert_eq!(*read.bytes(), [0; 8]);
+    }
 }
