@@ -3,6 +3,7 @@
 import ctypes
 import time
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -30,7 +31,7 @@ def play(lines: list[str], scale: float, in_mem_pool: bool = False) -> list[int]
     """Returns the nanoseconds of each allocation. No kernel runs, so every stream is idle."""
     blocks: list[torch.Tensor | None] = []
     times, graphs, mem_pool = [], [], torch.cuda.MemPool() if in_mem_pool else None
-    pool = mem_pool.id if mem_pool else torch.cuda.graph_pool_handle()
+    pool: Any = mem_pool.id if mem_pool else torch.cuda.graph_pool_handle()
     streams, device = {"0": torch.cuda.default_stream()}, torch.device("cuda")
     with ExitStack() as scope, ExitStack() as capture:
         # torch lets only one of a scope and a capture have a pool at a time.
