@@ -104,10 +104,17 @@ class PoolingAllocator : public caching::CUDAAllocator {
  protected:
   // For a pool that NCCL registers. The default pool's id stands for all, later ones too.
   void keep_segments(MempoolId_t pool) {
-    if (pool == MempoolId_t{0, 0}) {
+    const bool is_all = pool == MempoolId_t{0, 0};
+    if (is_all) {
       keeps_all_segments_ = true;
     }
-    check(table.keep_segments(table.all, id_of(pool)));
+    if (check(table.keep_segments(table.all, id_of(pool))) != Status::Ok && !is_all) {
+      TORCH_WARN(
+          "pinhold: NCCL cannot register the MemPool (", pool.first, ", ", pool.second,
+          "), which has grown since tensors were freed in it. If other ranks did register theirs, "
+          "a collective on it may hang. Register the pool before using it, or make it with "
+          "pinhold.torch.mem_pool or the backend's mem_allocator.");
+    }
   }
 
  private:

@@ -85,8 +85,12 @@ class ReportingAllocator : public PoolingAllocator {
 
   C10_NOINLINE caching::SnapshotInfo snapshot(MempoolId_t pool, bool /*include_traces*/) override {
     caching::SnapshotInfo info{};
-    info.segments =
-        would_register(__builtin_return_address(0)) ? segments_to_register(pool) : segments(pool);
+    const bool is_for_nccl = would_register(__builtin_return_address(0));
+    if (is_for_nccl) {
+      keep_segments(pool);
+    }
+    info.segments = segments(pool);
+    std::erase_if(info.segments, [&](const auto& it) { return is_for_nccl && it.is_expandable; });
     for (int device = 0; trackers.is_on() && device < device_count_; ++device) {
       size_t active = 0;
       for (const auto& segment : info.segments) {
@@ -163,20 +167,6 @@ class ReportingAllocator : public PoolingAllocator {
     std::vector<caching::SegmentInfo> all;
     auto take = [&](const SegmentRow& row) { all.push_back(to_torch(row)); };
     check(table.segments(table.all, id_of(pool), sink<SegmentRow>(take)));
-    return all;
-  }
-
-  std::vector<caching::SegmentInfo> segments_to_register(MempoolId_t pool) {
-    keep_segments(pool);
-    auto all = segments(pool);
-    const auto is_paged = [](const auto& segment) { return segment.is_expandable; };
-    if (std::erase_if(all, is_paged) > 0 && pool != MempoolId_t{0, 0}) {
-      TORCH_WARN(
-          "pinhold: NCCL cannot register the MemPool (", pool.first, ", ", pool.second,
-          "), which has reused and outgrown its memory. If other ranks did register theirs, a "
-          "collective on it may hang. Register the pool before using it, or make it with "
-          "pinhold.torch.mem_pool or the backend's mem_allocator.");
-    }
     return all;
   }
 };

@@ -278,9 +278,8 @@ table! {
 
     /// Here too it stands for every pool.
     fn keep_segments(all: &DeviceAllocator, pool: PoolId) {
-        for heap in all.heaps() {
-            heap.keep_segments(Some(pool).filter(|&pool| pool != PoolId::DEFAULT));
-        }
+        let pool = Some(pool).filter(|&pool| pool != PoolId::DEFAULT);
+        all.heaps().filter(|heap| !heap.keep_segments(pool)).count() == 0
     }
 
     fn begin_pool(device: Device, pool: PoolId, filter: TorchFilter) {

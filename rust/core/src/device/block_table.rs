@@ -266,6 +266,11 @@ impl BlockTable {
             gauges.allocated_bytes.remove(rounded(size));
             gauges.requested_bytes.remove(size);
         });
+        let pool = self.caches[block.cache].key.pool;
+        if pool != PoolId::DEFAULT {
+            let freed = &mut self.pools[pool].memory.freed;
+            *freed = freed.saturating_add(size);
+        }
         if block.holds != Holds::OWNER || !block.stream_uses.is_empty() || block.is_stitched {
             return Some(self.free_held(address));
         }

@@ -144,8 +144,13 @@ impl Miss<'_> {
 
     /// The bytes of the block that the cache cannot supply.
     fn lacks(&mut self, can_stitch: bool) -> usize {
-        let plan = can_stitch
-            .then(|| stitches::plan(&mut self.table.caches[self.cache], &self.table.graphs));
+        let plan = can_stitch.then(|| {
+            stitches::plan(
+                &mut self.table.caches[self.cache],
+                &self.table.graphs,
+                self.capacity,
+            )
+        });
         self.capacity
             .saturating_sub(plan.map_or(0, |plan| plan.most()))
     }
@@ -174,7 +179,7 @@ impl Miss<'_> {
     fn stitch(&mut self) -> Option<usize> {
         let table = &mut *self.table;
         let cache = &mut table.caches[self.cache];
-        let parts = stitches::plan(cache, &table.graphs).parts(self.capacity)?;
+        let parts = stitches::plan(cache, &table.graphs, self.capacity).parts(self.capacity)?;
         let (stitch, block) = Stitch::new(&table.gpu, &table.peers, cache, &parts).ok()?;
         table.stats.maps += stitch.pages() as i64;
         table.stitches.add(cache.key, stitch);

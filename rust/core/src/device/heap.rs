@@ -235,12 +235,15 @@ impl Heap {
     }
 
     /// Keeps one pool, or all that exist, from turning to pages, because its segments will be registered.
-    pub fn keep_segments(&self, id: Option<PoolId>) {
-        let mut table = self.table();
+    /// False if this is the first such call for one that has turned already.
+    pub fn keep_segments(&self, id: Option<PoolId>) -> bool {
+        let (mut table, mut is_in_time) = (self.table(), true);
         let pools = table.pools.iter_mut();
         for pool in pools.filter(|pool| id.is_none_or(|id| id == pool.info.id)) {
-            pool.memory.may_page = false;
+            is_in_time &=
+                !(std::mem::take(&mut pool.memory.may_page) && pool.memory.layout == Layout::Pages);
         }
+        is_in_time
     }
 
     /// Starts a registration's hold on the pool.

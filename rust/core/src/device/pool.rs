@@ -38,7 +38,9 @@ pub(super) struct DevicePool {
     pub layout: Layout,
     /// Whether it may turn from segments to pages.
     pub may_page: bool,
-    /// For one that could at first.
+    /// The bytes whose owners have freed them, held or not.
+    pub freed: usize,
+    /// For one that could turn at first.
     pub policy: Option<Box<GrowthPolicy>>,
     pub has_checkpoint: bool,
     pub hooks: Option<Arc<dyn SegmentHooks>>,

@@ -18,17 +18,19 @@ const MEDIUM_SEGMENT: usize = 20 << 20;
 /// A pool in which less has been freed wastes little more than that, and may be about to be registered.
 const FREED_BEFORE_PAGES: usize = 64 << 20;
 
-/// Turns a pool that reuses its memory to pages, for a request that it has no room for.
-pub(super) fn turn_to_pages(table: &mut BlockTable, pool: PoolId, size: usize) -> bool {
-    let pool = &mut table.pools[pool];
-    let is_due = pool.memory.may_page
+/// Turns a pool to pages if that is due, and could serve a request that it has no room for.
+pub(super) fn turn_to_pages(table: &mut BlockTable, id: PoolId, size: usize) -> bool {
+    let pool = &table.pools[id];
+    let idle = (pool.reserved.current - pool.active.current) as usize;
+    let turns = pool.memory.may_page
         && pool.memory.layout == Layout::Segments
+        && pool.memory.freed >= FREED_BEFORE_PAGES
         && SizeClass::of(size) == SizeClass::Large
-        && pool.active.removed as usize >= FREED_BEFORE_PAGES;
-    if is_due {
-        pool.memory.layout = Layout::Pages;
+        && check_room(table, id, rounded(size).saturating_sub(idle)).is_ok();
+    if turns {
+        table.pools[id].memory.layout = Layout::Pages;
     }
-    is_due
+    turns
 }
 
 /// The size of the segment for a request to a pool of segments, if the pool may have it.

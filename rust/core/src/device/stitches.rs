@@ -15,6 +15,7 @@ use super::graphs::{CapturesSeen, LiveGraphs};
 use super::growth_policy::LARGEST_PAGE;
 use crate::driver::DriverResult;
 use crate::stitch::{Runs, StitchPlan};
+use crate::types::PoolId;
 use crate::vmm::{Gpu, PageMapping, Peers};
 
 /// For each cache. A miss reads its stitches, and a trim unmaps their pages one by one.
@@ -24,8 +25,13 @@ const MOST_MAPPINGS: usize = 8 << 10;
 /// A block's bytes, at the addresses of its cache's pages.
 pub(super) type Parts = SmallVec<[Extent; 1]>;
 
-/// For the cache's free ranges, less the pages in which a graph may use a tensor that has been dropped.
-pub(super) fn plan(cache: &mut BlockCache, graphs: &LiveGraphs) -> StitchPlan<usize> {
+/// For a block of `capacity` in the cache's free ranges, less the pages in which a graph may use a
+/// tensor that has been dropped.
+pub(super) fn plan(
+    cache: &mut BlockCache,
+    graphs: &LiveGraphs,
+    capacity: usize,
+) -> StitchPlan<usize> {
     let mut free = Vec::new();
     for mut rest in cache.ranges_at_page_ends() {
         for page in (cache.pages_under(rest)).filter(|page| graphs.may_use(&page.captures)) {
@@ -34,13 +40,26 @@ pub(super) fn plan(cache: &mut BlockCache, graphs: &LiveGraphs) -> StitchPlan<us
         }
         free.push(rest);
     }
-    // A block would keep all of a large segment for the sake of its end.
-    let is_part_of_a_segment = |range: &Extent| {
-        let page = cache.page_at(range.start);
-        page.len > LARGEST_PAGE && range.len < page.len
-    };
-    free.retain(|range| range.len > 0 && !is_part_of_a_segment(range));
-    StitchPlan::new(free, |address| cache.page_at(address))
+    free.retain(|range| range.len > 0);
+    let plan_for = |free| StitchPlan::new(free, |address| cache.page_at(address));
+    if cache.key.pool == PoolId::DEFAULT {
+        return plan_for(free);
+    }
+    free.retain(|range| !would_keep_a_segment(cache, range));
+    loop {
+        let plan = plan_for(free.clone());
+        let last = plan.parts(capacity).and_then(|mut parts| parts.pop());
+        match last.filter(|part| would_keep_a_segment(cache, part)) {
+            Some(part) => free.retain(|range| range.segment != part.segment),
+            None => return plan,
+        }
+    }
+}
+
+/// Whether a block with this part would keep much more of a `MemPool`'s large segment than it uses.
+fn would_keep_a_segment(cache: &BlockCache, part: &Extent) -> bool {
+    let page = cache.page_at(part.start);
+    page.len > LARGEST_PAGE && part.len + LARGEST_PAGE < page.len
 }
 
 pub(super) struct Stitch {

@@ -7,7 +7,7 @@ use pinhold_core::device::Registration;
 use pinhold_cpu::DeviceCall;
 use pinhold_suite::{KIB, MIB};
 
-use crate::{NoHooks, Rig, queue};
+use crate::{NoHooks, Rig, queue, touch};
 
 const ID: PoolId = PoolId(0, 7);
 
@@ -37,18 +37,38 @@ fn is_paged(rig: &Rig) -> bool {
 }
 
 #[test]
-fn it_turns_only_when_it_outgrows_memory_that_it_has_reused() {
+fn it_turns_only_when_it_grows_for_a_large_block_after_much_was_freed() {
     for (freed, size, turns) in [
         (32 * MIB, 512 * MIB, false),
         (256 * MIB, 64 * MIB, false),
         (256 * MIB, 8, false),
         (256 * MIB, 258 * MIB, true),
+        (256 * MIB, 1 << 40, false),
     ] {
-        let rig = with_a_pool(1 << 30);
-        rig.free([take(&rig, freed)]);
-        take(&rig, size);
-        assert_eq!(is_paged(&rig), turns, "{freed}, {size}");
+        for is_held in [false, size > freed] {
+            let rig = with_a_pool(1 << 30);
+            let (other, block) = (rig.gpu.stream(), take(&rig, freed));
+            if is_held {
+                touch(&other, block);
+                rig.heap().record_stream(block, queue(&other)).unwrap();
+            }
+            rig.free([block]);
+            let _ = rig.heap().allocate_in(ID, size, queue(&rig.stream));
+            assert_eq!(is_paged(&rig), turns, "{freed}, {size}");
+            let kept = [(); 2].map(|()| rig.heap().keep_segments(Some(ID)));
+            assert_eq!(kept, [!turns, true]);
+        }
     }
+}
+
+#[test]
+fn a_stitched_block_keeps_no_large_segment_for_its_start() {
+    let rig = with_a_pool(4 << 30);
+    rig.free([1000 * MIB; 2].map(|size| take(&rig, size)));
+    take(&rig, 1010 * MIB);
+    assert!(rig.reserved() <= 2032 * MIB && rig.heap().release_pool(ID));
+    rig.heap().trim().unwrap();
+    assert!(rig.reserved() <= 1032 * MIB, "{}", rig.reserved());
 }
 
 #[test]
@@ -82,8 +102,8 @@ fn a_checkpoint_keeps_its_stitch_however_many_others_are_made() {
 #[test]
 fn it_keeps_its_segments_once_they_have_been_registered() {
     let ways: [fn(&Rig); 4] = [
-        |rig| rig.heap().keep_segments(Some(ID)),
-        |rig| rig.heap().keep_segments(None),
+        |rig| assert!(rig.heap().keep_segments(Some(ID))),
+        |rig| assert!(rig.heap().keep_segments(None)),
         |rig| rig.heap().set_no_split(ID),
         |rig| {
             rig.heap().register(ID, Registration::Local);

@@ -10,7 +10,7 @@ use crate::{Rig, queue};
 
 /// The seeds that read wrong bytes.
 fn failing_seeds(is_correct: bool) -> Vec<u64> {
-    let mut stitched = 0;
+    let (mut stitched, mut paged_pools) = (0, 0);
     let fails = |&seed: &u64| {
         // Every third device is so small that requests run short.
         let rig = Rig::new(if seed % 3 == 0 { 96 } else { 1024 } * MIB);
@@ -25,7 +25,9 @@ fn failing_seeds(is_correct: bool) -> Vec<u64> {
         if seed % 5 != 0 {
             rig.finish_stream_pool();
         }
-        let (wrong, reads) = Program::new(&rig, &streams, seed, is_correct).run(600);
+        let mut program = Program::new(&rig, &streams, seed, is_correct);
+        let (wrong, reads) = program.run(600);
+        paged_pools += program.paged_pools;
         assert!(reads > 1000);
         rig.heap().check_invariants();
         stitched += rig.stitched();
@@ -33,6 +35,7 @@ fn failing_seeds(is_correct: bool) -> Vec<u64> {
     };
     let failing = (0..60).filter(fails).collect();
     assert!(stitched > 1000, "the programs hardly stitch: {stitched}");
+    assert!(paged_pools > 100, "{paged_pools}");
     failing
 }
 

@@ -42,6 +42,7 @@ pub struct Program<'a> {
     last_stamp: usize,
     tensors: Vec<Tensor>,
     mem_pool: Option<PoolId>,
+    pub paged_pools: usize,
     last_pool: u64,
     reads: Vec<(DeviceBuffer, usize)>,
 }
@@ -74,13 +75,14 @@ impl<'a> Program<'a> {
             last_stamp: 0,
             tensors: Vec::new(),
             mem_pool: None,
+            paged_pools: 0,
             last_pool: 0,
             reads: Vec::new(),
         }
     }
 
     /// Returns how many reads were wrong or failed, and how many there were.
-    pub fn run(mut self, steps: usize) -> (usize, usize) {
+    pub fn run(&mut self, steps: usize) -> (usize, usize) {
         for _ in 0..steps {
             let stream = self.rng.usize(..STREAMS);
             match self.rng.u8(..100) {
@@ -192,15 +194,22 @@ impl<'a> Program<'a> {
         let pool = self.mem_pool.unwrap_or_else(|| {
             let pool = self.new_pool();
             self.heap().open_pool(pool, Arc::new(NoHooks));
+            if self.rng.bool() {
+                // After so much has been freed, it turns to pages.
+                let untouched = |_| self.heap().allocate_in(pool, MIB, self.streams[0].1).ok();
+                self.rig.free((0..64).filter_map(untouched));
+            }
             pool
         });
         self.mem_pool = Some(pool);
-        self.allocate(pool);
+        (0..self.rng.usize(1..4)).for_each(|_| self.allocate(pool));
     }
 
     /// Its tensors outlive it.
     fn drop_mem_pool(&mut self) {
         if let Some(pool) = self.mem_pool.take() {
+            let segments = self.heap().segments(Some(pool));
+            self.paged_pools += usize::from(segments.iter().any(|it| it.paged));
             assert!(self.heap().release_pool(pool));
             self.heap().trim_where(|other| other == pool).unwrap();
         }
