@@ -104,11 +104,10 @@ class PoolingAllocator : public caching::CUDAAllocator {
  protected:
   // For a pool that NCCL registers. The default pool's id stands for all, later ones too.
   void keep_segments(MempoolId_t pool) {
-    const bool is_all = pool == MempoolId_t{0, 0};
-    if (is_all) {
+    if (pool == MempoolId_t{0, 0}) {
       keeps_all_segments_ = true;
     }
-    if (check(table.keep_segments(table.all, id_of(pool))) != Status::Ok && !is_all) {
+    if (check(table.keep_segments(table.all, id_of(pool))) != Status::Ok) {
       TORCH_WARN(
           "pinhold: NCCL cannot register the MemPool (", pool.first, ", ", pool.second,
           "), which has grown since tensors were freed in it. If other ranks did register theirs, "

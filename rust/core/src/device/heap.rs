@@ -235,15 +235,17 @@ impl Heap {
     }
 
     /// Keeps one pool, or all that exist, from turning to pages, because its segments will be registered.
-    /// False if this is the first such call for one that has turned already.
+    /// False the first time that it names one which has turned already.
     pub fn keep_segments(&self, id: Option<PoolId>) -> bool {
-        let (mut table, mut is_in_time) = (self.table(), true);
-        let pools = table.pools.iter_mut();
-        for pool in pools.filter(|pool| id.is_none_or(|id| id == pool.info.id)) {
-            is_in_time &=
-                !(std::mem::take(&mut pool.memory.may_page) && pool.memory.layout == Layout::Pages);
-        }
-        is_in_time
+        let mut table = self.table();
+        let Some(id) = id else {
+            let all = table.pools.iter_mut().map(|pool| &mut pool.memory);
+            all.for_each(|pool| pool.may_page &= pool.layout == Layout::Pages);
+            return true;
+        };
+        table.pools.get(id).is_none_or(|pool| {
+            !(std::mem::take(&mut pool.memory.may_page) && pool.memory.layout == Layout::Pages)
+        })
     }
 
     /// Starts a registration's hold on the pool.

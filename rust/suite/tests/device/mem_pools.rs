@@ -55,8 +55,8 @@ fn it_turns_only_when_it_grows_for_a_large_block_after_much_was_freed() {
             rig.free([block]);
             let _ = rig.heap().allocate_in(ID, size, queue(&rig.stream));
             assert_eq!(is_paged(&rig), turns, "{freed}, {size}");
-            let kept = [(); 2].map(|()| rig.heap().keep_segments(Some(ID)));
-            assert_eq!(kept, [!turns, true]);
+            let kept = [None, Some(ID), Some(ID)].map(|id| rig.heap().keep_segments(id));
+            assert_eq!(kept, [true, !turns, true]);
         }
     }
 }
