@@ -95,6 +95,9 @@ REMOVALS = {
     "device, a stitch's graph": Removal(
         "device", STITCHES, "!graphs.may_use(&self.captures)", "true"
     ),
+    "device, a graph, on a MemPool's stitches": Removal(
+        "device", "core/src/device/pages.rs", " && pool.graphs == 0", ""
+    ),
     "device, a branch of a capture": Removal(
         "drivers", "core/src/device/capture_order.rs", "ancestors.contains(node)", "true"
     ),

@@ -100,6 +100,18 @@ fn a_checkpoint_keeps_its_stitch_however_many_others_are_made() {
 }
 
 #[test]
+fn so_does_a_graph_whose_capture_was_not_announced() {
+    let rig = with_a_pool(8 << 30);
+    rig.free([40 * MIB; 2].map(|size| take(&rig, size)));
+    let graph = rig.stream.begin_capture().unwrap();
+    rig.free([take(&rig, 80 * MIB)]);
+    graph.end_capture().unwrap();
+    assert!(rig.stitched() > 0);
+    grow_a_cache(&rig, ID);
+    assert_eq!(rig.gpu.device_calls(DeviceCall::Unmap), 0);
+}
+
+#[test]
 fn it_keeps_its_segments_once_they_have_been_registered() {
     let ways: [fn(&Rig); 4] = [
         |rig| assert!(rig.heap().keep_segments(Some(ID))),
