@@ -138,33 +138,41 @@ impl BlockTable {
         Ok(id)
     }
 
-    /// `None` for a graph's own pool, and for one of segments.
+    /// `None` for a graph's own pool, and for one that could never turn to pages. The default pool's is
+    /// kept apart, so that its requests look up no pool.
     #[inline(always)]
     pub fn policy_of(&mut self, pool: PoolId) -> Option<&mut GrowthPolicy> {
-        if pool == PoolId::DEFAULT {
-            return Some(&mut self.policy);
+        match pool {
+            PoolId::DEFAULT => Some(&mut self.policy),
+            pool => self.pools.get(pool)?.memory.policy.as_deref_mut(),
         }
-        let memory = &mut self.pools.get(pool)?.memory;
-        (memory.policy.as_deref_mut()).filter(|_| memory.layout == Layout::Pages)
+    }
+
+    #[inline(always)]
+    fn layout_of(&mut self, pool: PoolId) -> Option<Layout> {
+        match pool {
+            PoolId::DEFAULT => Some(Layout::Pages),
+            pool => self.pools.get(pool).map(|pool| pool.memory.layout),
+        }
     }
 
     /// The room that a request gets when memory is not short.
     #[inline]
     pub fn capacity(&mut self, pool: PoolId, size: usize) -> usize {
-        match (self.policy_of(pool), SizeClass::of(size)) {
-            (Some(policy), SizeClass::Large) => policy.padded(rounded(size)),
-            _ => rounded(size),
+        if SizeClass::of(size) == SizeClass::Large
+            && self.layout_of(pool) == Some(Layout::Pages)
+            && let Some(policy) = self.policy_of(pool)
+        {
+            return policy.padded(rounded(size));
         }
+        rounded(size)
     }
 
     /// Takes an owned block from the cache's free ranges.
     #[inline(always)]
     pub fn take(&mut self, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
+        let layout = self.layout_of(self.caches[id].key.pool)?;
         let cache = &mut self.caches[id];
-        let layout = match cache.key.pool {
-            PoolId::DEFAULT => Layout::Pages,
-            pool => self.pools[pool].memory.layout,
-        };
         let extent = match layout {
             Layout::Pages | Layout::Segments => cache.take(capacity),
             Layout::WholeSegments => cache.take_whole(capacity),
@@ -223,13 +231,11 @@ impl BlockTable {
     #[inline(always)]
     pub fn own(&mut self, cache: CacheId, extent: Extent, is_stitched: bool, size: usize) -> usize {
         let key = self.caches[cache].key;
-        match key.pool {
-            PoolId::DEFAULT => self.policy.note_taken(rounded(size)),
-            pool => {
-                let pool = &mut self.pools[pool];
-                pool.active.add(rounded(size));
-                (pool.memory.policy.iter_mut()).for_each(|it| it.note_taken(rounded(size)));
-            }
+        if let Some(policy) = self.policy_of(key.pool) {
+            policy.note_taken(rounded(size));
+        }
+        if key.pool != PoolId::DEFAULT {
+            self.pools[key.pool].active.add(rounded(size));
         }
         self.trace(Action::Allocate, cache, extent.start, size);
         self.stats.count(key.size_class, |gauges| {
@@ -331,13 +337,11 @@ impl BlockTable {
     #[inline(always)]
     fn count_reuse(&mut self, block: &Block) {
         let (key, size) = (self.caches[block.cache].key, rounded(block.size));
-        match key.pool {
-            PoolId::DEFAULT => self.policy.note_freed(size),
-            pool => {
-                let pool = &mut self.pools[pool];
-                pool.active.remove(size);
-                (pool.memory.policy.iter_mut()).for_each(|it| it.note_freed(size));
-            }
+        if let Some(policy) = self.policy_of(key.pool) {
+            policy.note_freed(size);
+        }
+        if key.pool != PoolId::DEFAULT {
+            self.pools[key.pool].active.remove(size);
         }
         self.trace(Action::Reuse, block.cache, block.extent.start, block.size);
         self.stats.count(key.size_class, |gauges| {

@@ -217,22 +217,19 @@ impl Miss<'_> {
 /// What the growth policy needs to know of a pool, for a request of `size`.
 fn demand(table: &mut BlockTable, pool: PoolId, size: usize, need: Need) -> Demand {
     let device = table.stats.all.active_bytes;
-    if pool != PoolId::DEFAULT {
-        let pool = &table.pools[pool];
-        return match &pool.memory.policy {
-            Some(policy) => {
-                policy.demand(pool.reserved.current as usize, device, size, need, false)
-            }
-            None => Demand::of_private_pool(pool.active, pool.reserved, device, size, need),
-        };
+    let (active, own) = (table.pools[pool].active, table.pools[pool].reserved);
+    let (mut reserved, mut has_graphs) = (own.current as usize, false);
+    if pool == PoolId::DEFAULT {
+        // The pools whose pages it may take count as its own.
+        let pools = table.pools.candidates();
+        let giving = pools.filter(|pool| pool.memory.passes_pages_on() && pool.is_freeable());
+        reserved = giving.map(|pool| pool.reserved.current as usize).sum();
+        has_graphs = table.graphs.are_any();
     }
-    // The pools whose pages it may take count as its own.
-    let pools = table.pools.candidates();
-    let giving = pools.filter(|pool| pool.memory.passes_pages_on() && pool.is_freeable());
-    let reserved = giving.map(|pool| pool.reserved.current as usize).sum();
-    table
-        .policy
-        .demand(reserved, device, size, need, table.graphs.are_any())
+    match table.policy_of(pool) {
+        Some(policy) => policy.demand(reserved, device, size, need, has_graphs),
+        None => Demand::of_private_pool(active, own, device, size, need),
+    }
 }
 
 /// Evicts stitches if need be.

@@ -239,13 +239,14 @@ impl Heap {
     pub fn keep_segments(&self, id: Option<PoolId>) -> bool {
         let mut table = self.table();
         let Some(id) = id else {
-            let all = table.pools.iter_mut().map(|pool| &mut pool.memory);
-            all.for_each(|pool| pool.may_page &= pool.layout == Layout::Pages);
+            (table.pools.iter_mut()).for_each(|pool| pool.memory.may_page = false);
             return true;
         };
-        table.pools.get(id).is_none_or(|pool| {
-            !(std::mem::take(&mut pool.memory.may_page) && pool.memory.layout == Layout::Pages)
-        })
+        let Some(pool) = table.pools.get(id).map(|pool| &mut pool.memory) else {
+            return true;
+        };
+        pool.may_page = false;
+        !pool.has_turned() || std::mem::replace(&mut pool.has_warned, true)
     }
 
     /// Starts a registration's hold on the pool.

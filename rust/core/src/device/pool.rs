@@ -38,6 +38,8 @@ pub(super) struct DevicePool {
     pub layout: Layout,
     /// Whether it may turn from segments to pages.
     pub may_page: bool,
+    /// Whether its user has been told that it turned too soon to be registered.
+    pub has_warned: bool,
     /// The bytes whose owners have freed them, held or not.
     pub freed: usize,
     /// For one that could turn at first.
@@ -62,6 +64,11 @@ impl DevicePool {
             hooks,
             ..Self::default()
         }
+    }
+
+    /// Whether it had segments at first, and has pages now.
+    pub fn has_turned(&self) -> bool {
+        self.layout == Layout::Pages && self.policy.is_some()
     }
 
     /// Whether its idle pages can go to another pool. A `MemPool`'s are released with it.

@@ -42,6 +42,7 @@ pub(super) fn plan(
     }
     free.retain(|range| range.len > 0);
     let plan_for = |free| StitchPlan::new(free, |address| cache.page_at(address));
+    // The default pool has no large segments, so its misses are spared the checks below.
     if cache.key.pool == PoolId::DEFAULT {
         return plan_for(free);
     }
