@@ -44,9 +44,9 @@ class Queue {
 } // namespace
 
 // Nanoseconds for one allocate and free on the slowest thread. In pairs, one thread allocates, and the
-// other records and frees.
+// other records and frees. The requests take turns among `sizes` sizes, in sixteenths from `size` down.
 extern "C" __attribute__((visibility("default"))) double hot_loop(
-    size_t size, int threads, int rounds, Recording recording, bool in_pairs) {
+    size_t size, int threads, int rounds, Recording recording, bool in_pairs, int sizes) {
   at::HostAllocator* allocator = at::getHostAllocator(at::kCUDA);
   auto* cuda = c10::impl::getDeviceGuardImpl(at::kCUDA);
   std::vector<double> times(threads);
@@ -61,12 +61,13 @@ extern "C" __attribute__((visibility("default"))) double hot_loop(
           ? cuda->getStreamFromGlobalPool(device)
           : cuda->getStream(device);
       const auto run = [&](int count) {
-        for (int i = 0; i < count; ++i) {
+        for (int i = 0, step = 0; i < count; ++i, step = step + 1 == sizes ? 0 : step + 1) {
+          const size_t bytes = size - step * (size / 16);
           if (in_pairs && index % 2 == 0) {
-            queues[index / 2].push(allocator->allocate(size));
+            queues[index / 2].push(allocator->allocate(bytes));
             continue;
           }
-          at::DataPtr block = in_pairs ? queues[index / 2].pop() : allocator->allocate(size);
+          at::DataPtr block = in_pairs ? queues[index / 2].pop() : allocator->allocate(bytes);
           if (recording != Recording::None) {
             allocator->record_event(block.get(), block.get_context(), stream);
           }

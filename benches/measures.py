@@ -28,18 +28,6 @@ MODELS = {
 }
 # The values of `Recording` in hot_loop.cpp.
 UNRECORDED, ON_ONE_STREAM, ON_A_STREAM_EACH = range(3)
-THREAD_CASES = {
-    f"{name}, {way}, threads: {count} (ns)": (size, count, recording, in_pairs)
-    for name, size in [("4 KiB", 4096), ("4 MiB", 4 * MIB)]
-    for way, recording, in_pairs in [
-        ("not recorded", UNRECORDED, False),
-        ("recorded on one stream", ON_ONE_STREAM, False),
-        ("recorded on a stream each", ON_A_STREAM_EACH, False),
-        ("recorded and freed by a second thread", ON_ONE_STREAM, True),
-    ]
-    for count in (1, 2, 8, 16)
-    if count > 1 or not in_pairs
-}
 
 
 def pinned(nbytes: int) -> torch.Tensor:
@@ -68,11 +56,13 @@ def medians(runs: list[Figures]) -> Figures:
     return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
 
-def hot_loop(size: int, threads: int, rounds: int, recording: int, in_pairs: bool = False) -> float:
+def hot_loop(
+    size: int, threads: int, rounds: int, recording: int, in_pairs: bool = False, sizes: int = 1
+) -> float:
     loop = load_library(Path(__file__).with_name("hot_loop.cpp")).hot_loop
-    loop.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_bool]
+    loop.argtypes = [ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_bool, ctypes.c_int]
     loop.restype = ctypes.c_double
-    times: list[float] = [loop(size, threads, rounds, recording, in_pairs) for _ in range(5)]
+    times: list[float] = [loop(size, threads, rounds, recording, in_pairs, sizes) for _ in range(5)]
     return statistics.median(times)
 
 
@@ -83,13 +73,6 @@ def hot_paths(_: int) -> Figures:
         "record_ns": hot_loop(4096, 1, 50_000, ON_ONE_STREAM),
         "large_ns": hot_loop(4 * MIB, 1, 200_000, UNRECORDED),
         "large_record_ns": hot_loop(4 * MIB, 1, 50_000, ON_ONE_STREAM),
-    }
-
-
-def threads(_: int) -> Figures:
-    return {
-        title: hot_loop(size, count, 50_000 // count, recording, in_pairs)
-        for title, (size, count, recording, in_pairs) in THREAD_CASES.items()
     }
 
 
@@ -293,7 +276,6 @@ def capture(_: int) -> Figures:
 # `capture` is last, because torch's allocator may keep what its graphs copied.
 MEASURES = (
     hot_paths,
-    threads,
     bandwidth_and_fork,
     behind_a_busy_stream,
     stall,

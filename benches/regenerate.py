@@ -56,6 +56,7 @@ def rust_paths() -> str:
 PINNED = "hot_paths bandwidth_and_fork behind_a_busy_stream stall weights packing training"
 TABLES = {
     "pinned": script("versus_torch.py", f"--only {PINNED}"),
+    "threads": script("pinned_threads.py"),
     "counts": script("versus_torch.py", "--only counts --seeds 3 --without tuned"),
     "pools": script("pinned_pools.py"),
     "programs": script("real_programs.py"),

@@ -10,7 +10,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from measures import MEASURES, THREAD_CASES, Figures, medians
+from measures import MEASURES, Figures, medians
 from pinhold.torch._compat import series
 from tables import print_table
 
@@ -66,7 +66,7 @@ ROWS = {
     "after_graphs_mib": "Still pinned once the graphs are gone (MiB)",
     "step_ms": "ResNet-50 training step (ms)",
     "training_mib": "ResNet-50 training: peak pinned (MiB)",
-} | {title: title for title in THREAD_CASES}
+}
 
 
 def run(peer: str, script: Path, *arguments: str) -> Any:

@@ -18,7 +18,6 @@ use pinhold_os::sync::lock_anyway;
 use pinhold_os::{Mapping, Placement, page_size, populate};
 
 use crate::context::{self, Gpu, Gpus, inside};
-use crate::event_lock::one_at_a_time;
 use crate::handles::{Events, known_context};
 use crate::library::{self, call, check};
 use crate::symbols::raw_call;
@@ -314,14 +313,14 @@ impl Driver for CudaDriver {
         let (event, _live) = self.events.get(event)?;
         with_stream(stream, |handle| {
             // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
-            one_at_a_time(|| unsafe { call!(cuEventRecord(event, handle)) })
+            unsafe { call!(cuEventRecord(event, handle)) }
         })
     }
 
     fn event_done(&self, event: &Event) -> DriverResult<bool> {
         let (event, _live) = self.events.get(event)?;
         // SAFETY: the event is live.
-        match one_at_a_time(|| unsafe { raw_call!(cuEventQuery(event)) }) {
+        match unsafe { raw_call!(cuEventQuery(event)) } {
             CUresult::CUDA_ERROR_NOT_READY => Ok(false),
             result => check("cuEventQuery", result).map(|()| true),
         }

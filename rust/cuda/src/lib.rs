@@ -5,7 +5,6 @@
 mod context;
 mod device_sync;
 mod driver;
-mod event_lock;
 mod handles;
 mod library;
 mod memory;

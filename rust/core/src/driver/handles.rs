@@ -67,6 +67,11 @@ impl Stream {
         self.handle
     }
 
+    /// False for the default stream that all threads share.
+    pub(crate) fn can_capture(self) -> bool {
+        self.handle >= Self::PER_THREAD
+    }
+
     /// The stream that a default handle means in `context`. Any other handle carries its own.
     #[doc(hidden)]
     pub fn as_seen_from(self, context: Context) -> Self {

@@ -56,8 +56,10 @@ impl StreamEvent {
         let mut event = spare.or_else(|| driver.create_event(stream.context()).ok());
         // Asked twice, since another thread may begin a capture in between, and querying a
         // captured event would break it.
-        let unusable =
-            |event: &mut Event| !(eager() && driver.record_event(event, stream).is_ok() && eager());
+        let unusable = |event: &mut Event| {
+            let is_recorded = eager() && driver.record_event(event, stream).is_ok();
+            !(is_recorded && (!stream.can_capture() || eager()))
+        };
         if let Some(event) = event.take_if(unusable) {
             driver.destroy_event(event);
         }

@@ -8,7 +8,7 @@ use pinhold_os::sync::lock;
 
 use super::block::Extra;
 use super::heap::{Block, Heap};
-use super::{in_place, streams};
+use super::{cached_free, in_place, streams};
 use crate::driver::StreamRef;
 use crate::history::{self, Action};
 use crate::holds::HoldTracker;
@@ -124,7 +124,7 @@ impl Drop for Allocation {
         if history::is_on() {
             note_free(&block);
         }
-        if let Err(block) = Heap::push_cached(block) {
+        if let Err(block) = cached_free::free_at_once(block) {
             free(block);
         }
     }
@@ -133,7 +133,7 @@ impl Drop for Allocation {
 /// Frees a block that the thread's cache did not take at once.
 #[inline(never)]
 fn free(block: Block) {
-    match Heap::push_cached_with_room(block) {
+    match cached_free::free(block) {
         Ok(()) => {}
         Err(block) if block.extra.is_some() => free_shared_or_in_place(block),
         Err(block) => streams::free(&block),

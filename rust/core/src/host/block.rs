@@ -6,7 +6,10 @@ use pinhold_ipc::shared_blocks::{ExportId, SharedBlock};
 use pinhold_os::Process;
 
 use super::owner_state::SharedState;
-use crate::holds::Graph;
+use super::remote_frees::RemoteFrees;
+use super::usage::Usage;
+use crate::driver::Stream;
+use crate::holds::{Graph, StreamEvent};
 
 slotmap::new_key_type! { pub(super) struct BlockId; }
 
@@ -28,6 +31,37 @@ pub(super) struct Block<H> {
     pub extra: Option<Box<Extra>>,
     /// The next block in a cache's list.
     pub next: Option<Box<Self>>,
+    /// Where a thread other than the one that allocated it frees it to.
+    pub home: Option<Arc<RemoteFrees<Box<Self>>>>,
+    /// What a freed block waits for, while it is in no batch.
+    pub hold: Option<StreamEvent>,
+}
+
+impl<H> Block<H> {
+    /// If it was used on a stream, it is then held with no event until [`set_event`](Self::set_event).
+    #[inline]
+    pub fn end_ownership(&mut self, used_on: Option<Stream>) {
+        self.state.set_unowned();
+        self.hold = used_on.map(StreamEvent::deferred);
+    }
+
+    /// Counts that free.
+    #[inline]
+    pub fn count_free(&self, usage: &mut Usage) {
+        usage.requested -= self.size as i64;
+        if self.hold.is_none() {
+            usage.reusable(self.capacity);
+        }
+    }
+
+    /// Takes the event that was recorded at a block's free. False if this is not that block.
+    pub fn set_event(&mut self, id: BlockId, event: &mut Option<StreamEvent>) -> bool {
+        let is_it = self.id == id && self.hold.as_ref().is_some_and(|it| it.event.is_none());
+        if is_it && event.is_some() {
+            self.hold = event.take();
+        }
+        is_it
+    }
 }
 
 /// The moment in a capture at which a block was allocated.

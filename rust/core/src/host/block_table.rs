@@ -7,12 +7,13 @@ use rustc_hash::FxHashSet;
 use slotmap::{Key, SlotMap};
 use smallvec::SmallVec;
 
-use super::block::BlockId;
+use super::block::{Block, BlockId};
 use super::idle_period::IdlePeriod;
 use super::owner_state::{LastingStreams, OwnerState, SharedState};
 use super::page_map::{SegmentId, SegmentSpan};
 use super::pool::HostPool;
 use super::registered::RegisteredRanges;
+use super::remote_frees::RemoteFrees;
 use super::segments::{Placement, Segments};
 use super::usage::{PinCalls, Usage};
 use crate::address_map::AddressMap;
@@ -214,6 +215,22 @@ impl BlockTable {
         if freed.is_none() && streams == 0 {
             self.usage.allocated(0, self.records[id].span.len);
         }
+    }
+
+    /// The same for a block that has its hold with it. Calls no driver, so an exiting thread may do it.
+    pub fn take_back_with_hold<H>(&mut self, block: &mut Block<H>) {
+        self.take_back_cached(block.id, u32::from(block.hold.is_some()));
+        if let Some(hold) = block.hold.take() {
+            self.holders.streams.add([block.id].into(), hold);
+        }
+    }
+
+    /// Takes back all of a queue's blocks, and counts their frees.
+    pub fn take_back_remote<H>(&mut self, queue: &RemoteFrees<Box<Block<H>>>) {
+        queue.drain(|mut block| {
+            block.count_free(&mut self.usage);
+            self.take_back_with_hold(&mut block);
+        });
     }
 
     fn change_and_count(&mut self, id: BlockId, change: impl FnOnce(&mut Holds)) {

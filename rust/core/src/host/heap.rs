@@ -11,8 +11,8 @@ use pinhold_os::{Owner, PageFile, Process};
 use super::block;
 use super::block_table::{BlockTable, Taken};
 use super::exports::Exports;
-use super::last_large::{self, Request};
-use super::owner_state::{LastingStreams, OwnerState, SharedState};
+use super::last_large::{self, LastLarge, Request};
+use super::owner_state::{LastingStreams, SharedState};
 use super::report;
 use super::settings::Settings;
 use super::thread_cache::{ThreadCache, ThreadCaches};
@@ -68,7 +68,10 @@ thread_local! {
 
 /// Runs `f` on this thread's cache of `heap`, unless it has none or is exiting.
 #[inline(always)]
-fn with_cache<T>(heap: *const Heap, f: impl FnOnce(&mut ThreadCache<Heap>) -> T) -> Option<T> {
+pub(super) fn with_cache<T>(
+    heap: *const Heap,
+    f: impl FnOnce(&mut ThreadCache<Heap>) -> T,
+) -> Option<T> {
     let run = |locals: &RefCell<Vec<Local>>| {
         let mut locals = locals.try_borrow_mut().ok()?;
         let local = (locals.iter_mut()).find(|local| local.heap.as_ptr() == heap)?;
@@ -121,85 +124,31 @@ impl Heap {
         with_cache(self, |cache| cache.pop_large(size, request, &self.table))?
     }
 
-    /// Notes a large request that the table has served. Under an idle ceiling, a block that is reused
-    /// for ever would keep a segment that is closed.
+    /// Notes a block that the table has served, so that other threads may free it to this one's cache.
+    /// Under an idle ceiling, a large block that is reused for ever would keep a segment that is closed.
     #[inline]
-    pub fn note_large(&self, request: Request) {
-        if request.capacity <= last_large::MAX_CAPACITY && self.settings.max_idle() == usize::MAX {
-            with_cache(self, |cache| cache.large.note(request));
+    pub fn note_served(self: &Arc<Self>, block: &mut Block, request: Request) {
+        if request.capacity <= SMALL {
+            block.home = self.with_started_cache(|cache| cache.remote.clone());
+        } else if request.capacity <= last_large::MAX_CAPACITY
+            && self.settings.max_idle() == usize::MAX
+        {
+            let note =
+                |large: &mut LastLarge<Self>| large.note(request).then(|| large.remote.clone());
+            block.home = (self.with_started_cache(|cache| note(&mut cache.large))).flatten();
         }
     }
 
-    /// `None` if the block must be freed in the table, and otherwise the stream that has used it.
-    #[inline(always)]
-    fn use_if_cacheable(block: &Block) -> Option<Option<Stream>> {
-        match block.state.get() {
-            OwnerState::InTable => None,
-            OwnerState::UsedOn(number) => {
-                let stream = block.heap.lasting_streams.get(number);
-                // Under a green context the handle means a second stream, which one event would miss.
-                (block.heap.driver.in_current_context(stream) == stream).then_some(Some(stream))
-            }
-            _ => Some(None),
-        }
-    }
-
-    /// Puts a freed small block in this thread's cache, or hands it back.
+    /// [`with_cache`], after starting one if need be.
     #[inline]
-    pub fn push_cached(block: Block) -> Result<(), Block> {
-        let is_small = block.capacity <= SMALL;
-        let Some(Some(used_on)) = is_small.then(|| Self::use_if_cacheable(&block)) else {
-            return Err(block);
-        };
-        let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
-        with_cache(heap, |cache| cache.push(&mut left, used_on));
-        left.map_or(Ok(()), Err)
-    }
-
-    /// The same for any block, after starting this thread's cache or emptying a full one. Emptying all
-    /// of it drops sizes that are no longer in use, and takes the table's lock once for many frees.
-    #[inline]
-    pub fn push_cached_with_room(block: Block) -> Result<(), Block> {
-        if block.capacity > SMALL {
-            return Self::push_large(block);
-        }
-        if Self::use_if_cacheable(&block).is_none() {
-            return Err(block);
-        }
-        let heap = &block.heap;
-        if with_cache(&**heap, |cache| cache.flush(&mut heap.table.lock())).is_none() {
-            heap.start_cache();
-        }
-        Self::push_cached(block)
-    }
-
-    /// The block is in the cache before its event is recorded, which can take long. So a request that is
-    /// short finds it, and waits for it.
-    #[inline]
-    fn push_large(block: Block) -> Result<(), Block> {
-        let is_wanted = with_cache(&*block.heap, |cache| cache.large.wants(block.capacity));
-        if is_wanted.is_none() && block.capacity <= last_large::MAX_CAPACITY {
-            block.heap.start_cache();
-        }
-        let Some(Some(used_on)) = (is_wanted == Some(true)).then(|| Self::use_if_cacheable(&block))
-        else {
-            return Err(block);
-        };
-        let held = used_on.map(|stream| (block.heap.clone(), block.id, stream));
-        let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
-        let spare = with_cache(heap, |cache| cache.push_large(&mut left, used_on)).flatten();
-        if let Some(block) = left {
-            return Err(block);
-        }
-        if let Some((heap, id, stream)) = held {
-            let mut event = heap.record_event(stream, spare);
-            if event.is_none() {
-                drop(heap.reported());
-            }
-            with_cache(&*heap, |cache| cache.large.set_event(id, &mut event));
-            heap.discard(event);
-        }
-        Ok(())
+    pub fn with_started_cache<T>(
+        self: &Arc<Self>,
+        f: impl Fn(&mut ThreadCache<Self>) -> T,
+    ) -> Option<T> {
+        with_cache(&**self, &f).or_else(|| {
+            self.start_cache();
+            with_cache(&**self, f)
+        })
     }
 
     #[cold]
@@ -229,18 +178,23 @@ impl Heap {
     }
 
     /// Records `spare`, or else a pooled event. `None` if that has to be put off.
-    fn record_event(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
+    pub fn record_event(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
         let spare = spare.or_else(|| self.table.lock().holders.streams.spare_event(stream));
         Some(StreamEvent::record(&*self.driver, stream, spare)).filter(|it| it.event.is_some())
     }
 
-    fn discard(&self, event: Option<StreamEvent>) {
+    pub fn discard(&self, event: Option<StreamEvent>) {
         (event.into_iter()).for_each(|unused| self.table.lock().holders.streams.discard(unused));
     }
 
-    /// Records an event for a full batch of this thread's, and polls those that have one.
-    pub fn process_batches(&self) {
-        if let Some(stream) = with_cache(self, ThreadCache::wants_event).flatten() {
+    /// Takes in what other threads have freed, records an event for a full batch of this thread's, and
+    /// polls those that have one.
+    pub fn process_small_frees(&self) {
+        let full = with_cache(self, |cache| {
+            cache.receive(&self.table);
+            cache.wants_event()
+        });
+        if let Some(stream) = full.flatten() {
             let mut event = self.record_event(stream, None);
             with_cache(self, |cache| cache.set_event(&mut event));
             self.discard(event);
@@ -338,6 +292,8 @@ impl Heap {
             capture: None,
             extra: None,
             next: None,
+            home: None,
+            hold: None,
         })
     }
 

@@ -1,11 +1,14 @@
-//! The one large block that a thread's cache may keep.
+//! The one large block that a thread's cache may keep, and those that other threads free to it.
 //!
-//! It is kept only for a thread that asks for the same size again and again, and it goes back before
-//! that thread next allocates or frees in the table. Until then the table counts it as in use, so the limit and
-//! the peaks cover it. Its event is recorded at its free, as any large block's is.
+//! They are kept only for a thread that asks for the same size again and again, and they go back before
+//! that thread next allocates or frees in the table. Until then the table counts them as in use, so the limit and
+//! the peaks cover them. Each one's event is recorded at its free, as any large block's is.
+
+use std::sync::Arc;
 
 use super::block::{Block, BlockId};
 use super::block_table::BlockTable;
+use super::remote_frees::RemoteFrees;
 use super::usage::Usage;
 use crate::driver::{Driver, Event, Stream};
 use crate::holds::StreamEvent;
@@ -30,8 +33,7 @@ pub(super) struct LastLarge<H> {
     /// What that becomes if the kept block does not serve again.
     pause: usize,
     kept: Option<Box<Block<H>>>,
-    /// What that block waits for.
-    hold: Option<StreamEvent>,
+    pub remote: Arc<RemoteFrees<Box<Block<H>>>>,
     /// An event that has completed.
     spare: Option<StreamEvent>,
 }
@@ -43,15 +45,17 @@ impl<H> LastLarge<H> {
             repeats_to_go: 1,
             pause: 1,
             kept: None,
-            hold: None,
+            remote: Arc::new(RemoteFrees::new()),
             spare: None,
         }
     }
 
+    /// Returns whether the request's block is worth keeping.
     #[inline]
-    pub fn note(&mut self, request: Request) {
+    pub fn note(&mut self, request: Request) -> bool {
         let least = usize::from(std::mem::replace(&mut self.last, request) != request);
         self.repeats_to_go = self.repeats_to_go.saturating_sub(1).max(least);
+        self.repeats_to_go == 0
     }
 
     #[inline]
@@ -61,11 +65,10 @@ impl<H> LastLarge<H> {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.kept.is_none()
+        self.kept.is_none() && self.remote.is_empty()
     }
 
-    /// Keeps a freed block. If it was used on a stream, it is held with no event until
-    /// [`set_event`](Self::set_event), and this returns a spare one to record.
+    /// Keeps a freed block. If it was used on a stream, this returns a spare event to record.
     #[inline]
     pub fn keep(
         &mut self,
@@ -73,25 +76,19 @@ impl<H> LastLarge<H> {
         used_on: Option<Stream>,
         usage: &mut Usage,
     ) -> Option<Event> {
-        let capacity = self.kept.insert(block).capacity;
-        let Some(stream) = used_on else {
-            usage.reusable(capacity);
-            return None;
-        };
-        self.hold = Some(StreamEvent::deferred(stream));
-        let spare = (self.spare).take_if(|spare| spare.stream.context() == stream.context());
-        spare?.event
+        let block = self.kept.insert(block);
+        block.end_ownership(used_on);
+        block.count_free(usage);
+        let context = used_on?.context();
+        (self.spare.take_if(|it| it.stream.context() == context))?.event
     }
 
     /// Takes an event that was recorded for a block, unless another thread has taken that back.
     pub fn set_event(&mut self, block: BlockId, event: &mut Option<StreamEvent>) {
-        let is_it = self.kept.as_ref().is_some_and(|kept| kept.id == block);
-        if is_it && self.hold.as_ref().is_some_and(|hold| hold.event.is_none()) {
-            self.hold = event.take();
-        }
+        (self.kept.iter_mut()).for_each(|kept| _ = kept.set_event(block, event));
     }
 
-    /// The kept block, if it will do. An event that is one too many goes to `discard`.
+    /// The kept block or else the oldest of the queue, if it will do. An event that is one too many goes to `discard`.
     #[inline]
     pub fn take(
         &mut self,
@@ -100,24 +97,27 @@ impl<H> LastLarge<H> {
         usage: &mut Usage,
         discard: impl FnOnce(StreamEvent),
     ) -> Option<Box<Block<H>>> {
-        let is_done = || self.hold.as_ref().is_none_or(|it| it.is_complete(driver));
-        let block = (self.kept)
-            .take_if(|it| it.capacity == request.capacity && self.last == request && is_done())?;
+        if self.kept.is_none() && !self.remote.is_empty() {
+            self.kept = (self.remote.pop(&mut self.spare)).inspect(|it| it.count_free(usage));
+        }
+        let is_done =
+            |block: &Block<H>| block.hold.as_ref().is_none_or(|it| it.is_complete(driver));
+        let mut block = (self.kept)
+            .take_if(|it| it.capacity == request.capacity && self.last == request && is_done(it))?;
         self.pause = 1;
-        if let Some(event) = self.hold.take() {
+        if let Some(event) = block.hold.take() {
             usage.reusable(block.capacity);
             self.spare.replace(event).map(discard);
         }
         Some(block)
     }
 
-    /// Gives the table the block. Calls no driver, so an exiting thread may do it.
+    /// Gives the table the blocks.
     pub fn hand_over(&mut self, table: &mut BlockTable) {
-        if let Some(block) = self.kept.take() {
+        if !self.is_empty() {
             (self.repeats_to_go, self.pause) = (self.pause, LONGEST_PAUSE.min(2 * self.pause));
-            table.take_back_cached(block.id, u32::from(self.hold.is_some()));
-            let streams = &mut table.holders.streams;
-            (self.hold.take().into_iter()).for_each(|it| streams.add([block.id].into(), it));
+            (self.kept.take().into_iter()).for_each(|mut it| table.take_back_with_hold(&mut it));
+            table.take_back_remote(&self.remote);
         }
     }
 
@@ -125,6 +125,11 @@ impl<H> LastLarge<H> {
     pub fn flush(&mut self, table: &mut BlockTable) {
         self.repeats_to_go = self.repeats_to_go.max(1);
         self.hand_over(table);
-        (self.spare.take().into_iter()).for_each(|spare| table.holders.streams.discard(spare));
+        let spares = self
+            .remote
+            .take_spares()
+            .into_iter()
+            .chain(self.spare.take());
+        spares.for_each(|spare| table.holders.streams.discard(spare));
     }
 }

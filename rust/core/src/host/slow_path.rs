@@ -30,19 +30,20 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
 
 #[inline(never)]
 fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
-    if size <= SMALL {
-        heap.process_batches();
-        return match heap.pop_cached(size) {
-            Some(block) => Ok(block),
-            None => allocate_in_table(heap, size, interrupt),
-        };
-    }
     let (capacity, limit) = (capacity_for(size), heap.settings.limit());
     let request = Request { capacity, limit };
-    match heap.pop_large(size, request) {
-        Some(block) => Ok(block),
-        None => allocate_in_table(heap, size, interrupt).inspect(|_| heap.note_large(request)),
+    let cached = if size <= SMALL {
+        heap.process_small_frees();
+        heap.pop_cached(size)
+    } else {
+        heap.pop_large(size, request)
+    };
+    if let Some(block) = cached {
+        return Ok(block);
     }
+    let mut block = allocate_in_table(heap, size, interrupt)?;
+    heap.note_served(&mut block, request);
+    Ok(block)
 }
 
 #[inline(never)]

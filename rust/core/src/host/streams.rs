@@ -8,7 +8,7 @@ use super::block_table::{BlockTable, Record, StreamUse};
 use super::heap::{Block, Heap, Table};
 use super::last_large;
 use super::owner_state::{OwnerState, SharedState, StreamNumber};
-use crate::driver::{Capture, Driver, DriverError, Stream, StreamRef};
+use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
 use crate::holds::{HoldTracker, PendingEvent, streams_at_free};
 use crate::wait::{Backoff, Interrupt};
 use crate::{Covers, Error, Hazard, Result};
@@ -41,8 +41,17 @@ fn eager_until_free(heap: &Heap, stream: StreamRef) -> Option<StreamNumber> {
     let stream = heap.driver.resolve(stream).ok()?;
     let is_eager = stream.handle() != Stream::PER_THREAD
         && heap.driver.in_primary_context(stream) == stream
-        && matches!(heap.driver.capture(stream), Ok(Capture::None));
+        && matches!(own_capture(&*heap.driver, stream), Ok(Capture::None));
     is_eager.then(|| heap.lasting_streams.number(stream))?
+}
+
+/// The default stream has none. Asking takes the driver's lock on the stream, which all threads share.
+#[inline]
+fn own_capture(driver: &dyn Driver, stream: Stream) -> DriverResult<Capture> {
+    match stream.can_capture() {
+        true => driver.capture(stream),
+        false => Ok(Capture::None),
+    }
 }
 
 fn record_in_table(heap: &Heap, address: usize, stream: StreamRef, covers: Covers) -> Result<bool> {
@@ -56,7 +65,7 @@ fn record_in_table(heap: &Heap, address: usize, stream: StreamRef, covers: Cover
     // To the thread that frees, a per-thread handle would mean another stream.
     // Unpinning in place waits for later work anyway, and an event at the free would put it off.
     let can_defer = stream.handle() != Stream::PER_THREAD && !table.records[id].is_in_place();
-    match (driver.capture(stream)?, covers) {
+    match (own_capture(driver, stream)?, covers) {
         (Capture::Active(capture), _) => record_captured(heap, table, id, stream, capture),
         (Capture::Broken, _) | (_, Covers::Captured) => {}
         (_, Covers::UntilFreeOnLastingStream) if can_defer && primary == stream => {

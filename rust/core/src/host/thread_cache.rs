@@ -3,7 +3,10 @@
 //! A cache is behind a lock that is biased to its thread. So a hit costs no atomic instruction,
 //! and limit, trim and stats still see every byte.
 //!
-//! Locks nest in this order: the list of caches, one cache, the block table.
+//! Locks nest in this order: the list of caches, one cache, the block table, a queue of
+//! [remote frees](super::remote_frees).
+
+use std::sync::Arc;
 
 use pinhold_os::sync::{Mutex, lock};
 use pinhold_os::{Owner, Visitor};
@@ -11,8 +14,9 @@ use pinhold_os::{Owner, Visitor};
 use super::batch::Batch;
 use super::block::Block;
 use super::block_table::BlockTable;
-use super::last_large::{LastLarge, Request};
+use super::last_large::{self, LastLarge, Request};
 use super::recorded_blocks::RecordedBlocks;
+use super::remote_frees::RemoteFrees;
 use super::usage::Usage;
 use crate::arena::{GRAIN, PAGE, SMALL, capacity_for};
 use crate::driver::{Event, Stream};
@@ -40,6 +44,8 @@ pub(super) struct ThreadCache<H> {
     /// Blocks that nothing holds.
     lists: [Option<Box<Block<H>>>; CLASSES],
     batches: Vec<Batch<H>>,
+    /// Its small blocks that other threads have freed.
+    pub remote: Arc<RemoteFrees<Box<Block<H>>>>,
     pub large: LastLarge<H>,
     pub recorded: RecordedBlocks,
 }
@@ -76,16 +82,24 @@ impl<H> ThreadCache<H> {
         block
     }
 
-    /// Takes a freed small block, if there is room for it.
+    #[inline(always)]
+    pub fn has_room(&self, capacity: usize) -> bool {
+        self.bytes + capacity <= self.max_bytes
+    }
+
+    #[inline(always)]
+    pub fn is_home_of(&self, block: &Block<H>) -> bool {
+        let is_own =
+            |home| Arc::ptr_eq(home, &self.remote) || Arc::ptr_eq(home, &self.large.remote);
+        block.home.as_ref().is_some_and(is_own)
+    }
+
+    /// Takes a freed small block of its own, if there is room for it.
     #[inline(always)]
     pub fn push(&mut self, block: &mut Option<Box<Block<H>>>, used_on: Option<Stream>) {
-        if let Some(block) = block.take_if(|block| self.bytes + block.capacity <= self.max_bytes) {
-            self.count_free(&block);
-            self.bytes += block.capacity;
-            match used_on {
-                Some(stream) => self.add_to_batch(block, stream),
-                None => self.add_to_list(block),
-            }
+        if let Some(block) = block.take_if(|it| self.has_room(it.capacity) && self.is_home_of(it)) {
+            block.state.set_unowned();
+            self.add(block, used_on);
         }
     }
 
@@ -97,14 +111,32 @@ impl<H> ThreadCache<H> {
         used_on: Option<Stream>,
     ) -> Option<Event> {
         let block = block.take_if(|it| self.max_bytes > 0 && self.large.wants(it.capacity))?;
-        self.count_free(&block);
         self.large.keep(block, used_on, &mut self.usage)
     }
 
+    /// Takes in the small blocks that other threads have freed.
+    #[inline]
+    pub fn receive(&mut self, table: &TableLock<BlockTable>) {
+        if self.remote.is_empty() {
+            return;
+        }
+        self.remote.clone().drain(|mut block| {
+            let used_on = block.hold.take().map(|hold| hold.stream);
+            self.add(block, used_on);
+        });
+        if !self.has_room(0) {
+            self.flush(&mut table.lock());
+        }
+    }
+
     #[inline(always)]
-    fn count_free(&mut self, block: &Block<H>) {
-        block.state.set_unowned();
+    fn add(&mut self, block: Box<Block<H>>, used_on: Option<Stream>) {
         self.usage.requested -= block.size as i64;
+        self.bytes += block.capacity;
+        match used_on {
+            Some(stream) => self.add_to_batch(block, stream),
+            None => self.add_to_list(block),
+        }
     }
 
     #[inline]
@@ -150,7 +182,7 @@ impl<H> ThreadCache<H> {
         self.batches = batches;
     }
 
-    /// Tells the table of the hits, and gives it the large block.
+    /// Tells the table of the hits, and gives it the large blocks.
     pub fn report_hits(&mut self, table: &mut BlockTable) {
         table.usage.append(std::mem::take(&mut self.usage));
         self.large.hand_over(table);
@@ -159,6 +191,7 @@ impl<H> ThreadCache<H> {
     /// Tells the table of everything but the small blocks that nothing holds.
     pub fn report(&mut self, table: &mut BlockTable) {
         self.report_hits(table);
+        table.take_back_remote(&self.remote);
         for batch in self.batches.drain(..) {
             self.bytes -= batch.hand_over(table);
         }
@@ -177,6 +210,13 @@ impl<H> ThreadCache<H> {
         }
         self.bytes = 0;
     }
+
+    /// One that is not open takes no block.
+    fn set_open(&mut self, is_open: bool) {
+        self.max_bytes = usize::from(is_open) * MAX_BYTES;
+        self.remote.set_max_bytes(self.max_bytes);
+        (self.large.remote).set_max_bytes(usize::from(is_open) * last_large::MAX_CAPACITY);
+    }
 }
 
 /// Every thread's cache of one heap.
@@ -185,12 +225,6 @@ pub(super) struct ThreadCaches<H>(Mutex<List<H>>);
 struct List<H> {
     all: Vec<Visitor<ThreadCache<H>>>,
     suspensions: usize,
-}
-
-impl<H> List<H> {
-    fn max_bytes(&self) -> usize {
-        if self.suspensions == 0 { MAX_BYTES } else { 0 }
-    }
 }
 
 impl<H: Send + Sync> ThreadCaches<H> {
@@ -202,15 +236,18 @@ impl<H: Send + Sync> ThreadCaches<H> {
     /// A cache for the calling thread.
     pub fn add(&self) -> Owner<ThreadCache<H>> {
         let mut list = lock(&self.0);
-        let cache = Owner::new(ThreadCache {
+        let mut cache = ThreadCache {
             bytes: 0,
-            max_bytes: list.max_bytes(),
+            max_bytes: 0,
             usage: Usage::default(),
             lists: [const { None }; CLASSES],
             batches: Vec::new(),
+            remote: Arc::new(RemoteFrees::new()),
             large: LastLarge::new(),
             recorded: RecordedBlocks::default(),
-        });
+        };
+        cache.set_open(list.suspensions == 0);
+        let cache = Owner::new(cache);
         list.all.push(cache.visitor());
         cache
     }
@@ -218,7 +255,10 @@ impl<H: Send + Sync> ThreadCaches<H> {
     pub fn remove(&self, cache: &mut Owner<ThreadCache<H>>, table: &TableLock<BlockTable>) {
         let mut list = lock(&self.0);
         list.all.retain(|other| !cache.admits(other));
-        cache.with(|cache| cache.flush(&mut table.lock()));
+        cache.with(|cache| {
+            cache.set_open(false);
+            cache.flush(&mut table.lock());
+        });
     }
 
     pub fn visit(
@@ -234,7 +274,7 @@ impl<H: Send + Sync> ThreadCaches<H> {
         let mut list = lock(&self.0);
         list.suspensions = list.suspensions.saturating_add_signed(change);
         Visitor::visit_all(&list.all, |cache| {
-            cache.max_bytes = list.max_bytes();
+            cache.set_open(list.suspensions == 0);
             cache.flush(&mut table.lock());
         });
     }
