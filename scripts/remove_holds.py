@@ -65,6 +65,18 @@ REMOVALS = {
         "let found = self.held.len() > before; self.end(None).map(|()| found)",
     ),
     "host, peer": Removal("allocator", "core/src/host/exports.rs", "exporter.try_end(id)", "true"),
+    "host, stream, on a block that another thread frees": Removal(
+        "allocator",
+        "core/src/host/cached_free.rs",
+        "block.end_ownership(used_on);",
+        "block.end_ownership(None);",
+    ),
+    "host, stream, on a small one that comes back": Removal(
+        "allocator",
+        "core/src/host/thread_cache.rs",
+        "block.hold.take().map(|hold| hold.stream)",
+        "block.hold.take().and(None)",
+    ),
     "host, owner, in a cache": Removal(
         "drivers", "core/src/host/thread_cache.rs", "block.state.set_unused();", ""
     ),

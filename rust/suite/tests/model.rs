@@ -216,6 +216,26 @@ fn a_large_block_is_kept_and_reused_while_others_flush_it() {
 }
 
 #[test]
+fn blocks_go_round_between_two_threads_while_a_third_flushes_them() {
+    fn go_round(size: usize) {
+        let (rig, (post, mail)) = (Rig::new(), shuttle::sync::mpsc::sync_channel(0));
+        let produce = move |rig: &Rig| (1..8).for_each(|it| post.send(rig.take(size, it)).unwrap());
+        let consume = move |rig: &Rig| {
+            let (stream, mut sent) = (rig.gpu.stream(), Vec::new());
+            for block in mail {
+                stream.synchronize().unwrap();
+                sent.push(rig.send(&block, &stream, Covers::UntilFreeOnLastingStream));
+            }
+            stream.synchronize().unwrap();
+            sent.iter().for_each(Sent::check);
+        };
+        rig.race(vec![Box::new(produce), Box::new(consume), trim_and_count()]);
+    }
+    explore(|| go_round(128 * KIB));
+    explore(|| go_round(UNCACHED));
+}
+
+#[test]
 fn two_threads_record_one_block_at_once_and_one_takes_no_lock() {
     explore(|| {
         let (rig, covers) = (Rig::new(), Covers::UntilFreeOnLastingStream);

@@ -8,6 +8,7 @@ use super::stitches::{self, Stitch};
 use super::{pages, transfer};
 use crate::driver::{DriverError, DriverResult, GRANULE};
 use crate::pools::PoolMemory;
+use crate::stitch::StitchPlan;
 use crate::types::PoolId;
 
 /// Asking what is free costs more than this much memory does to create and give back.
@@ -144,15 +145,13 @@ impl Miss<'_> {
 
     /// The bytes of the block that the cache cannot supply.
     fn lacks(&mut self, can_stitch: bool) -> usize {
-        let plan = can_stitch.then(|| {
-            stitches::plan(
-                &mut self.table.caches[self.cache],
-                &self.table.graphs,
-                self.capacity,
-            )
-        });
-        self.capacity
-            .saturating_sub(plan.map_or(0, |plan| plan.most()))
+        let most = if can_stitch { self.plan().most() } else { 0 };
+        self.capacity.saturating_sub(most)
+    }
+
+    fn plan(&mut self) -> StitchPlan<usize> {
+        let cache = &mut self.table.caches[self.cache];
+        stitches::plan(cache, &self.table.graphs, self.capacity, self.need)
     }
 
     /// False if it takes none. Pages that could not come back stay where they are if the request
@@ -177,9 +176,9 @@ impl Miss<'_> {
 
     /// `None` if the driver refuses, as when addresses have run out. The pool may still grow.
     fn stitch(&mut self) -> Option<usize> {
+        let parts = self.plan().parts(self.capacity)?;
         let table = &mut *self.table;
-        let cache = &mut table.caches[self.cache];
-        let parts = stitches::plan(cache, &table.graphs, self.capacity).parts(self.capacity)?;
+        let cache = &table.caches[self.cache];
         let (stitch, block) = Stitch::new(&table.gpu, &table.peers, cache, &parts).ok()?;
         table.stats.maps += stitch.pages() as i64;
         table.stitches.add(cache.key, stitch);

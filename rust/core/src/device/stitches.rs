@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::cache::{BlockCache, CacheKey, Extent, Page, whole};
 use super::graphs::{CapturesSeen, LiveGraphs};
-use super::growth_policy::LARGEST_PAGE;
+use super::growth_policy::{LARGEST_PAGE, Need};
 use crate::driver::DriverResult;
 use crate::stitch::{Runs, StitchPlan};
 use crate::types::PoolId;
@@ -31,6 +31,7 @@ pub(super) fn plan(
     cache: &mut BlockCache,
     graphs: &LiveGraphs,
     capacity: usize,
+    need: Need,
 ) -> StitchPlan<usize> {
     let mut free = Vec::new();
     for mut rest in cache.ranges_at_page_ends() {
@@ -42,18 +43,22 @@ pub(super) fn plan(
     }
     free.retain(|range| range.len > 0);
     let plan_for = |free| StitchPlan::new(free, |address| cache.page_at(address));
-    // The default pool has no large segments, so its misses are spared the checks below.
-    if cache.key.pool == PoolId::DEFAULT {
+    // The default pool has no large segments, and a request that is short takes what there is.
+    if cache.key.pool == PoolId::DEFAULT || need != Need::Ordinary {
         return plan_for(free);
     }
     free.retain(|range| !would_keep_a_segment(cache, range));
     loop {
         let plan = plan_for(free.clone());
-        let last = plan.parts(capacity).and_then(|mut parts| parts.pop());
-        match last.filter(|part| would_keep_a_segment(cache, part)) {
-            Some(part) => free.retain(|range| range.segment != part.segment),
-            None => return plan,
-        }
+        let mut parts = plan.parts(capacity).unwrap_or_default();
+        let Some(last) = parts.pop().filter(|part| would_keep_a_segment(cache, part)) else {
+            return plan;
+        };
+        let used: FxHashSet<_> = parts.iter().map(|part| part.segment).collect();
+        free.retain(|range| {
+            used.contains(&range.segment)
+                || !would_keep_a_segment(cache, &range.clip(0, range.start + last.len))
+        });
     }
 }
 

@@ -5,6 +5,7 @@
 mod counts;
 mod fences;
 mod graphs;
+mod stream_lock;
 mod streams;
 mod tracker;
 

@@ -7,7 +7,7 @@
 use std::hash::Hash;
 use std::sync::Arc;
 
-use pinhold_os::sync::{Mutex, MutexGuard, lock};
+use pinhold_os::sync::{Mutex, MutexGuard, lock_spinning};
 use smallvec::SmallVec;
 
 use super::counts::Holds;
@@ -147,7 +147,7 @@ impl<T: HoldTracker> TableLock<T> {
 
     #[inline]
     pub fn lock(&self) -> MutexGuard<'_, T> {
-        lock(&self.table)
+        lock_spinning(&self.table)
     }
 
     pub fn is_poisoned(&self) -> bool {

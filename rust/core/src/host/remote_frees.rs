@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use pinhold_os::sync::atomic::AtomicUsize;
 use pinhold_os::sync::atomic::Ordering::Relaxed;
-use pinhold_os::sync::{Mutex, lock};
+use pinhold_os::sync::{Mutex, lock_spinning};
 
 use crate::driver::{Context, Event};
 use crate::holds::StreamEvent;
@@ -42,7 +42,7 @@ impl<B> RemoteFrees<B> {
     }
 
     pub fn set_max_bytes(&self, max_bytes: usize) {
-        lock(&self.queue).max_bytes = max_bytes;
+        lock_spinning(&self.queue).max_bytes = max_bytes;
     }
 
     #[inline]
@@ -57,7 +57,7 @@ impl<B> RemoteFrees<B> {
         context: Option<Context>,
         free: impl FnOnce() -> B,
     ) -> Option<Event> {
-        let mut queue = lock(&self.queue);
+        let mut queue = lock_spinning(&self.queue);
         let bytes =
             Some(self.bytes.load(Relaxed) + capacity).filter(|&it| it <= queue.max_bytes)?;
         self.bytes.store(bytes, Relaxed);
@@ -68,12 +68,12 @@ impl<B> RemoteFrees<B> {
 
     /// Shows the blocks to `is_it`, newest first, until it says so.
     pub fn find(&self, mut is_it: impl FnMut(&mut B) -> bool) {
-        let _ = (lock(&self.queue).blocks.iter_mut().rev()).any(|(block, _)| is_it(block));
+        let _ = (lock_spinning(&self.queue).blocks.iter_mut().rev()).any(|(block, _)| is_it(block));
     }
 
     /// The oldest block, in return for `spare`.
     pub fn pop(&self, spare: &mut Option<StreamEvent>) -> Option<B> {
-        let mut queue = lock(&self.queue);
+        let mut queue = lock_spinning(&self.queue);
         let (block, capacity) = queue.blocks.pop_front()?;
         self.bytes
             .store(self.bytes.load(Relaxed) - capacity, Relaxed);
@@ -84,13 +84,13 @@ impl<B> RemoteFrees<B> {
     #[inline]
     pub fn drain(&self, mut take: impl FnMut(B)) {
         if !self.is_empty() {
-            let mut queue = lock(&self.queue);
+            let mut queue = lock_spinning(&self.queue);
             queue.blocks.drain(..).for_each(|(block, _)| take(block));
             self.bytes.store(0, Relaxed);
         }
     }
 
     pub fn take_spares(&self) -> Vec<StreamEvent> {
-        std::mem::take(&mut lock(&self.queue).spares)
+        std::mem::take(&mut lock_spinning(&self.queue).spares)
     }
 }

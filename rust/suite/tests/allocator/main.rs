@@ -11,6 +11,7 @@ mod named;
 mod pending_events;
 mod recording;
 mod release;
+mod remote_frees;
 mod reuse;
 mod sharing;
 mod shortage;

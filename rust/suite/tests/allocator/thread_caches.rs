@@ -10,12 +10,12 @@ use pinhold_suite::{Before, Interrupted, KIB, MIB, all_are, filled};
 
 use crate::{open, reserved};
 
-const LARGE: usize = 4 * MIB;
-const SIZES: [usize; 2] = [4 * KIB, LARGE];
+pub const LARGE: usize = 4 * MIB;
+pub const SIZES: [usize; 2] = [4 * KIB, LARGE];
 const STAMP: usize = 64;
 
 /// Queues a copy of the block's first bytes, as torch does.
-fn send(host: &HostAllocator, block: &Allocation, stream: &SimulatedStream) -> DeviceBuffer {
+pub fn send(host: &HostAllocator, block: &Allocation, stream: &SimulatedStream) -> DeviceBuffer {
     let (address, out) = (block.as_ptr() as usize, DeviceBuffer::new(vec![0; STAMP]));
     (stream.copy(Place::Device(out.clone()), Place::Host(address), STAMP)).unwrap();
     let covers = Covers::UntilFreeOnLastingStream;
@@ -40,7 +40,7 @@ fn familiar(host: &HostAllocator, size: usize, stream: &SimulatedStream) -> Allo
     filled(host.allocate(size).unwrap(), 1)
 }
 
-fn overwrite_what_is_free(host: &HostAllocator, size: usize) {
+pub fn overwrite_what_is_free(host: &HostAllocator, size: usize) {
     let count = if size == LARGE { 3 } else { 300 };
     drop(Vec::from_iter(
         (0..count).map(|_| filled(host.allocate(size).unwrap(), 2)),

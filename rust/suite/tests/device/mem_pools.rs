@@ -62,6 +62,16 @@ fn it_turns_only_when_it_grows_for_a_large_block_after_much_was_freed() {
 }
 
 #[test]
+fn a_request_that_would_fail_is_stitched_from_any_segments() {
+    let rig = with_a_pool(2200 * MIB);
+    rig.free([1000 * MIB; 2].map(|size| take(&rig, size)));
+    let graph = rig.stream.begin_capture().unwrap();
+    take(&rig, 1500 * MIB);
+    graph.end_capture().unwrap();
+    assert!(rig.reserved() <= 2002 * MIB);
+}
+
+#[test]
 fn a_stitched_block_keeps_no_large_segment_for_its_start() {
     let rig = with_a_pool(4 << 30);
     rig.free([1000 * MIB; 2].map(|size| take(&rig, size)));
