@@ -20,8 +20,6 @@ import torch
 from measures import GIB, Figures, launching, medians, ragged, seconds, weight_sizes
 from tables import print_table
 
-SEEDS = 3
-
 
 @dataclass
 class Pool:
@@ -136,26 +134,30 @@ def stall(pool: Pool) -> Figures:
     }
 
 
-def measure(open_pool: Callable[[], Pool]) -> Figures:
+def measure(open_pool: Callable[[], Pool], seeds: int) -> Figures:
     def run(workload: Callable[[Pool], Figures]) -> Figures:
         figures = workload(pool := open_pool())
         pool.close()
         return figures
 
     torch.zeros(1, device="cuda")
-    packed = medians([run(partial(packing, seed)) for seed in range(SEEDS)])
+    packed = medians([run(partial(packing, seed)) for seed in range(seeds)])
     return run(hit) | run(weights) | packed | medians([run(stall) for _ in range(3)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inside", choices=PEERS, help=argparse.SUPPRESS)
-    if peer := parser.parse_args().inside:
-        print(json.dumps(measure(PEERS[peer])))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--seeds", type=int, default=3, help="for the ragged buffers")
+    options = parser.parse_args()
+    if options.inside:
+        print(json.dumps(measure(PEERS[options.inside], options.seeds)))
         return
-    command = [sys.executable, __file__, "--inside"]
-    runs = [json.loads(subprocess.check_output([*command, peer])) for peer in PEERS]
-    print_table(["Measure", *PEERS], ([row, *(run[row] for run in runs)] for row in runs[0]))
+    command = [sys.executable, __file__, "--seeds", str(options.seeds), "--inside"]
+    runs = [json.loads(subprocess.check_output([*command, peer])) for peer in options.peers]
+    rows = ([row, *(run[row] for run in runs)] for row in runs[0])
+    print_table(["Measure", *options.peers], rows)
 
 
 if __name__ == "__main__":
