@@ -74,6 +74,21 @@ impl Record {
     }
 }
 
+/// A thread's queue of blocks that others have freed.
+pub(super) trait RemoteQueue: Send + Sync {
+    /// Gives the table all of its blocks, and counts their frees.
+    fn hand_over(&self, table: &mut BlockTable);
+}
+
+impl<H: Send + Sync> RemoteQueue for RemoteFrees<Box<Block<H>>> {
+    fn hand_over(&self, table: &mut BlockTable) {
+        self.drain(|mut block| {
+            block.count_free(&mut table.usage);
+            table.take_back_with_hold(&mut block);
+        });
+    }
+}
+
 pub(super) struct BlockTable {
     allocator: Arc<AllocatorInfo>,
     pub records: SlotMap<BlockId, Record>,
@@ -81,6 +96,7 @@ pub(super) struct BlockTable {
     /// Of the last block to go. Its owner may not have dropped it yet.
     spare_state: Option<Arc<SharedState>>,
     pub lasting_streams: Arc<LastingStreams>,
+    pub large_queues: Vec<Arc<dyn RemoteQueue>>,
     pub segments: Segments,
     pub registered: RegisteredRanges,
     /// All but the default pool, which has what they do not.
@@ -115,6 +131,7 @@ impl BlockTable {
             by_address: AddressMap::default(),
             spare_state: None,
             lasting_streams: Arc::default(),
+            large_queues: Vec::new(),
             segments: Segments::default(),
             registered: RegisteredRanges::default(),
             pools: PoolTable::default(),
@@ -225,12 +242,11 @@ impl BlockTable {
         }
     }
 
-    /// Takes back all of a queue's blocks, and counts their frees.
-    pub fn take_back_remote<H>(&mut self, queue: &RemoteFrees<Box<Block<H>>>) {
-        queue.drain(|mut block| {
-            block.count_free(&mut self.usage);
-            self.take_back_with_hold(&mut block);
-        });
+    /// Takes back the large blocks that are on their way to any thread.
+    pub fn take_back_large(&mut self) {
+        let queues = std::mem::take(&mut self.large_queues);
+        queues.iter().for_each(|queue| queue.hand_over(self));
+        self.large_queues = queues;
     }
 
     fn change_and_count(&mut self, id: BlockId, change: impl FnOnce(&mut Holds)) {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::block::BlockId;
+use super::block_table::RemoteQueue;
 use super::heap::{Block, Heap, with_cache};
 use super::last_large;
 use super::owner_state::OwnerState;
@@ -110,7 +111,7 @@ fn free_remotely(block: Block, home: &RemoteFrees<Block>) -> Result<(), Block> {
     if let Some((heap, id, stream)) = held.filter(|_| left.is_none()) {
         let mut event = heap.record_event(stream, spare);
         if event.is_none() {
-            heap.table.lock().take_back_remote(home);
+            home.hand_over(&mut heap.table.lock());
         }
         home.find(|block| block.set_event(id, &mut event));
         heap.discard(event);

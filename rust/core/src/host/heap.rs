@@ -124,6 +124,12 @@ impl Heap {
         with_cache(self, |cache| cache.pop_large(size, request, &self.table))?
     }
 
+    /// Whether the table has last served this thread the same large request.
+    #[inline]
+    pub fn is_repeated(&self, request: Request) -> bool {
+        with_cache(self, |cache| cache.large.is_last(request)) == Some(true)
+    }
+
     /// Notes a block that the table has served, so that other threads may free it to this one's cache.
     /// Under an idle ceiling, a large block that is reused for ever would keep a segment that is closed.
     #[inline]
@@ -160,7 +166,7 @@ impl Heap {
                 locals.push(Local {
                     heap: Arc::downgrade(self),
                     process: self.process,
-                    cache: self.caches.add(),
+                    cache: self.caches.add(&self.table),
                 });
             }
         });
@@ -233,7 +239,12 @@ impl Heap {
     /// The table, also told of finished work, and how the queries went.
     #[inline(always)]
     pub fn try_processed(&self) -> (Table<'_>, DriverResult<()>) {
-        let table = self.reported();
+        self.process(self.reported())
+    }
+
+    /// The same for a table that is [`reported`](Self::reported) already.
+    #[inline(always)]
+    pub fn process<'a>(&'a self, table: Table<'a>) -> (Table<'a>, DriverResult<()>) {
         if table.holders.is_empty() {
             return (table, Ok(()));
         }

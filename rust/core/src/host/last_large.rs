@@ -7,7 +7,7 @@
 use std::sync::Arc;
 
 use super::block::{Block, BlockId};
-use super::block_table::BlockTable;
+use super::block_table::{BlockTable, RemoteQueue};
 use super::remote_frees::RemoteFrees;
 use super::usage::Usage;
 use crate::driver::{Driver, Event, Stream};
@@ -38,7 +38,7 @@ pub(super) struct LastLarge<H> {
     spare: Option<StreamEvent>,
 }
 
-impl<H> LastLarge<H> {
+impl<H: Send + Sync> LastLarge<H> {
     pub fn new() -> Self {
         Self {
             last: Request::default(),
@@ -56,6 +56,11 @@ impl<H> LastLarge<H> {
         let least = usize::from(std::mem::replace(&mut self.last, request) != request);
         self.repeats_to_go = self.repeats_to_go.saturating_sub(1).max(least);
         self.repeats_to_go == 0
+    }
+
+    #[inline]
+    pub fn is_last(&self, request: Request) -> bool {
+        self.last == request
     }
 
     #[inline]
@@ -117,7 +122,7 @@ impl<H> LastLarge<H> {
         if !self.is_empty() {
             (self.repeats_to_go, self.pause) = (self.pause, LONGEST_PAUSE.min(2 * self.pause));
             (self.kept.take().into_iter()).for_each(|mut it| table.take_back_with_hold(&mut it));
-            table.take_back_remote(&self.remote);
+            self.remote.hand_over(table);
         }
     }
 

@@ -21,8 +21,8 @@ pub(super) struct RemoteFrees<B> {
 }
 
 struct Queue<B> {
-    /// Oldest first, with their capacities.
-    blocks: VecDeque<(B, usize)>,
+    /// Oldest first, each with its capacity and the context of its event.
+    blocks: VecDeque<(B, usize, Option<Context>)>,
     max_bytes: usize,
     /// Events that have completed, for the next frees to record.
     spares: Vec<StreamEvent>,
@@ -61,23 +61,24 @@ impl<B> RemoteFrees<B> {
         let bytes =
             Some(self.bytes.load(Relaxed) + capacity).filter(|&it| it <= queue.max_bytes)?;
         self.bytes.store(bytes, Relaxed);
-        queue.blocks.push_back((free(), capacity));
+        queue.blocks.push_back((free(), capacity, context));
         let spare = (queue.spares.iter()).position(|it| Some(it.stream.context()) == context)?;
         queue.spares.swap_remove(spare).event
     }
 
     /// Shows the blocks to `is_it`, newest first, until it says so.
     pub fn find(&self, mut is_it: impl FnMut(&mut B) -> bool) {
-        let _ = (lock_spinning(&self.queue).blocks.iter_mut().rev()).any(|(block, _)| is_it(block));
+        let _ =
+            (lock_spinning(&self.queue).blocks.iter_mut().rev()).any(|(block, ..)| is_it(block));
     }
 
-    /// The oldest block, in return for `spare`.
+    /// The oldest block. If its free needed an event, `spare` replaces that, so spares do not pile up.
     pub fn pop(&self, spare: &mut Option<StreamEvent>) -> Option<B> {
         let mut queue = lock_spinning(&self.queue);
-        let (block, capacity) = queue.blocks.pop_front()?;
+        let (block, capacity, context) = queue.blocks.pop_front()?;
         self.bytes
             .store(self.bytes.load(Relaxed) - capacity, Relaxed);
-        queue.spares.extend(spare.take());
+        (queue.spares).extend(spare.take_if(|it| Some(it.stream.context()) == context));
         Some(block)
     }
 
@@ -85,7 +86,7 @@ impl<B> RemoteFrees<B> {
     pub fn drain(&self, mut take: impl FnMut(B)) {
         if !self.is_empty() {
             let mut queue = lock_spinning(&self.queue);
-            queue.blocks.drain(..).for_each(|(block, _)| take(block));
+            queue.blocks.drain(..).for_each(|(block, ..)| take(block));
             self.bytes.store(0, Relaxed);
         }
     }

@@ -41,14 +41,26 @@ fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
     if let Some(block) = cached {
         return Ok(block);
     }
-    let mut block = allocate_in_table(heap, size, interrupt)?;
+    let mut block = allocate_in_table(heap, size, request, interrupt)?;
     heap.note_served(&mut block, request);
     Ok(block)
 }
 
 #[inline(never)]
-fn allocate_in_table(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
-    let (capacity, mut table) = (capacity_for(size), heap.processed());
+fn allocate_in_table(
+    heap: &Arc<Heap>,
+    size: usize,
+    request: Request,
+    interrupt: Interrupt<'_>,
+) -> Result<Block> {
+    // A block of a new size is not placed around blocks that are free. If one that is repeated did the
+    // same, two producers would empty each other's queues for ever.
+    let is_new_size = size > SMALL && !heap.is_repeated(request);
+    let (capacity, mut table) = (request.capacity, heap.reported());
+    if is_new_size {
+        table.take_back_large();
+    }
+    let (mut table, _) = heap.process(table);
     let placement = growth_policy::placement(heap, &table, capacity);
     if heap.is_within_limit(&table, capacity)
         && let Some(taken) = table.take(size, placement)

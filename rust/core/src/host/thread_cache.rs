@@ -13,7 +13,7 @@ use pinhold_os::{Owner, Visitor};
 
 use super::batch::Batch;
 use super::block::Block;
-use super::block_table::BlockTable;
+use super::block_table::{BlockTable, RemoteQueue};
 use super::last_large::{self, LastLarge, Request};
 use super::recorded_blocks::RecordedBlocks;
 use super::remote_frees::RemoteFrees;
@@ -50,7 +50,7 @@ pub(super) struct ThreadCache<H> {
     pub recorded: RecordedBlocks,
 }
 
-impl<H> ThreadCache<H> {
+impl<H: Send + Sync> ThreadCache<H> {
     /// A block for a `size` that is small.
     #[inline(always)]
     pub fn pop(&mut self, size: usize) -> Option<Box<Block<H>>> {
@@ -191,7 +191,7 @@ impl<H> ThreadCache<H> {
     /// Tells the table of everything but the small blocks that nothing holds.
     pub fn report(&mut self, table: &mut BlockTable) {
         self.report_hits(table);
-        table.take_back_remote(&self.remote);
+        self.remote.hand_over(table);
         for batch in self.batches.drain(..) {
             self.bytes -= batch.hand_over(table);
         }
@@ -227,14 +227,14 @@ struct List<H> {
     suspensions: usize,
 }
 
-impl<H: Send + Sync> ThreadCaches<H> {
+impl<H: Send + Sync + 'static> ThreadCaches<H> {
     pub fn new() -> Self {
         let (all, suspensions) = (Vec::new(), 0);
         Self(Mutex::new(List { all, suspensions }))
     }
 
     /// A cache for the calling thread.
-    pub fn add(&self) -> Owner<ThreadCache<H>> {
+    pub fn add(&self, table: &TableLock<BlockTable>) -> Owner<ThreadCache<H>> {
         let mut list = lock(&self.0);
         let mut cache = ThreadCache {
             bytes: 0,
@@ -247,6 +247,7 @@ impl<H: Send + Sync> ThreadCaches<H> {
             recorded: RecordedBlocks::default(),
         };
         cache.set_open(list.suspensions == 0);
+        table.lock().large_queues.push(cache.large.remote.clone());
         let cache = Owner::new(cache);
         list.all.push(cache.visitor());
         cache
@@ -257,7 +258,9 @@ impl<H: Send + Sync> ThreadCaches<H> {
         list.all.retain(|other| !cache.admits(other));
         cache.with(|cache| {
             cache.set_open(false);
-            cache.flush(&mut table.lock());
+            let (mut table, own) = (table.lock(), Arc::as_ptr(&cache.large.remote));
+            cache.flush(&mut table);
+            (table.large_queues).retain(|queue| !std::ptr::addr_eq(Arc::as_ptr(queue), own));
         });
     }
 

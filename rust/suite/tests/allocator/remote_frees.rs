@@ -181,3 +181,30 @@ fn what_waits_for_a_thread_is_bounded() {
         assert!(host.stats().active_bytes.peak as usize <= count * size + bound);
     }
 }
+
+#[test]
+fn a_request_of_a_new_size_is_served_as_if_the_table_had_them() {
+    let (_, host) = open(None);
+    drop(host.allocate(16 * LARGE).unwrap());
+    host.reset_peaks();
+    let blocks = many(&host, 8, LARGE);
+    let first = blocks[0].as_ptr() as usize;
+    elsewhere(|| {
+        drop(blocks);
+        assert_eq!(host.allocate(8 * LARGE).unwrap().as_ptr() as usize, first);
+    });
+    assert_eq!(host.stats().active_bytes.peak as usize, 8 * LARGE);
+}
+
+#[test]
+fn events_do_not_pile_up_for_a_consumer_that_records_none() {
+    let (gpu, host) = open(None);
+    let stream = gpu.stream();
+    for _ in 0..50 {
+        send(&host, &host.allocate(LARGE).unwrap(), &stream);
+        stream.synchronize().unwrap();
+        let block = host.allocate(LARGE).unwrap();
+        elsewhere(|| drop(block));
+    }
+    assert_eq!(gpu.calls(Call::CreateEvent), 1);
+}
