@@ -31,7 +31,8 @@ pub(super) struct Block<H> {
     pub extra: Option<Box<Extra>>,
     /// The next block in a cache's list.
     pub next: Option<Box<Self>>,
-    /// Where a thread other than the one that allocated it frees it to.
+    /// Where a thread other than the one that allocated it frees it to. A large block with none
+    /// enters no cache.
     pub home: Option<Arc<RemoteFrees<Box<Self>>>>,
     /// What a freed block waits for, while it is in no batch.
     pub hold: Option<StreamEvent>,
@@ -54,9 +55,14 @@ impl<H> Block<H> {
         }
     }
 
+    #[inline]
+    pub fn lacks_event(&self) -> bool {
+        self.hold.as_ref().is_some_and(|hold| hold.event.is_none())
+    }
+
     /// Takes the event that was recorded at a block's free. False if this is not that block.
     pub fn set_event(&mut self, id: BlockId, event: &mut Option<StreamEvent>) -> bool {
-        let is_it = self.id == id && self.hold.as_ref().is_some_and(|it| it.event.is_none());
+        let is_it = self.id == id && self.lacks_event();
         if is_it && event.is_some() {
             self.hold = event.take();
         }

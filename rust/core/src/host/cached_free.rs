@@ -5,7 +5,6 @@ use std::sync::Arc;
 use super::block::BlockId;
 use super::block_table::RemoteQueue;
 use super::heap::{Block, Heap, with_cache};
-use super::last_large;
 use super::owner_state::OwnerState;
 use super::remote_frees::RemoteFrees;
 use crate::arena::SMALL;
@@ -40,7 +39,7 @@ pub(super) fn free_at_once(block: Block) -> Result<(), Block> {
 /// For any block.
 #[inline]
 pub(super) fn free(block: Block) -> Result<(), Block> {
-    if block.capacity > last_large::MAX_CAPACITY {
+    if block.capacity > SMALL && block.home.is_none() {
         return Err(block);
     }
     let Some((is_own, is_wanted)) = (block.heap)

@@ -118,16 +118,15 @@ impl Heap {
         with_cache(self, |cache| cache.pop(size))?
     }
 
-    /// The same for a `size` that is not small.
+    /// The same for a `size` that is not small, and whether the table has last served this thread the
+    /// same request.
     #[inline]
-    pub fn pop_large(&self, size: usize, request: Request) -> Option<Block> {
-        with_cache(self, |cache| cache.pop_large(size, request, &self.table))?
-    }
-
-    /// Whether the table has last served this thread the same large request.
-    #[inline]
-    pub fn is_repeated(&self, request: Request) -> bool {
-        with_cache(self, |cache| cache.large.is_last(request)) == Some(true)
+    pub fn pop_large(&self, size: usize, request: Request) -> (Option<Block>, bool) {
+        let pop = |cache: &mut ThreadCache<Self>| match cache.large.is_last(request) {
+            true => (cache.pop_large(size, &self.table), true),
+            false => (None, false),
+        };
+        with_cache(self, pop).unwrap_or_default()
     }
 
     /// Notes a block that the table has served, so that other threads may free it to this one's cache.

@@ -1,13 +1,14 @@
 //! The one large block that a thread's cache may keep, and those that other threads free to it.
 //!
-//! They are kept only for a thread that asks for the same size again and again, and they go back before
-//! that thread next allocates or frees in the table. Until then the table counts them as in use, so the limit and
-//! the peaks cover them. Each one's event is recorded at its free, as any large block's is.
+//! They are kept only for a thread that asks for the same size again and again. The one goes back before
+//! that thread next allocates or frees in the table, and the others before any request of a new size. Until
+//! then the table counts them as in use, so the limit and the peaks cover them. Each one's event is recorded
+//! at its free, as any large block's is.
 
 use std::sync::Arc;
 
 use super::block::{Block, BlockId};
-use super::block_table::{BlockTable, RemoteQueue};
+use super::block_table::BlockTable;
 use super::remote_frees::RemoteFrees;
 use super::usage::Usage;
 use crate::driver::{Driver, Event, Stream};
@@ -38,7 +39,7 @@ pub(super) struct LastLarge<H> {
     spare: Option<StreamEvent>,
 }
 
-impl<H: Send + Sync> LastLarge<H> {
+impl<H> LastLarge<H> {
     pub fn new() -> Self {
         Self {
             last: Request::default(),
@@ -70,7 +71,7 @@ impl<H: Send + Sync> LastLarge<H> {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.kept.is_none() && self.remote.is_empty()
+        self.kept.is_none()
     }
 
     /// Keeps a freed block. If it was used on a stream, this returns a spare event to record.
@@ -93,22 +94,23 @@ impl<H: Send + Sync> LastLarge<H> {
         (self.kept.iter_mut()).for_each(|kept| _ = kept.set_event(block, event));
     }
 
-    /// The kept block or else the oldest of the queue, if it will do. An event that is one too many goes to `discard`.
+    /// The kept block or else the oldest of the queue, if it will do for the last request. An event
+    /// that is one too many goes to `discard`.
     #[inline]
     pub fn take(
         &mut self,
-        request: Request,
         driver: &dyn Driver,
         usage: &mut Usage,
         discard: impl FnOnce(StreamEvent),
     ) -> Option<Box<Block<H>>> {
         if self.kept.is_none() && !self.remote.is_empty() {
-            self.kept = (self.remote.pop(&mut self.spare)).inspect(|it| it.count_free(usage));
+            let oldest = self.remote.pop_if(|it| !it.lacks_event(), &mut self.spare);
+            self.kept = oldest.inspect(|it| it.count_free(usage));
         }
         let is_done =
             |block: &Block<H>| block.hold.as_ref().is_none_or(|it| it.is_complete(driver));
-        let mut block = (self.kept)
-            .take_if(|it| it.capacity == request.capacity && self.last == request && is_done(it))?;
+        let mut block =
+            (self.kept).take_if(|it| it.capacity == self.last.capacity && is_done(it))?;
         self.pause = 1;
         if let Some(event) = block.hold.take() {
             usage.reusable(block.capacity);
@@ -117,24 +119,20 @@ impl<H: Send + Sync> LastLarge<H> {
         Some(block)
     }
 
-    /// Gives the table the blocks.
+    /// Gives the table the kept block.
     pub fn hand_over(&mut self, table: &mut BlockTable) {
-        if !self.is_empty() {
+        if let Some(mut block) = self.kept.take() {
             (self.repeats_to_go, self.pause) = (self.pause, LONGEST_PAUSE.min(2 * self.pause));
-            (self.kept.take().into_iter()).for_each(|mut it| table.take_back_with_hold(&mut it));
-            self.remote.hand_over(table);
+            table.take_back_with_hold(&mut block);
         }
     }
 
-    /// Gives up all, because memory is wanted elsewhere.
+    /// Gives up that block and the spare events, because memory is wanted elsewhere.
     pub fn flush(&mut self, table: &mut BlockTable) {
         self.repeats_to_go = self.repeats_to_go.max(1);
         self.hand_over(table);
-        let spares = self
-            .remote
-            .take_spares()
-            .into_iter()
-            .chain(self.spare.take());
-        spares.for_each(|spare| table.holders.streams.discard(spare));
+        let mut spares = self.remote.take_spares();
+        spares.extend(self.spare.take());
+        (spares.into_iter()).for_each(|spare| table.holders.streams.discard(spare));
     }
 }

@@ -72,9 +72,15 @@ impl<B> RemoteFrees<B> {
             (lock_spinning(&self.queue).blocks.iter_mut().rev()).any(|(block, ..)| is_it(block));
     }
 
-    /// The oldest block. If its free needed an event, `spare` replaces that, so spares do not pile up.
-    pub fn pop(&self, spare: &mut Option<StreamEvent>) -> Option<B> {
+    /// The oldest block, if it `is_ready`. Only if its free needed an event does `spare` replace that, so
+    /// spares do not pile up.
+    pub fn pop_if(
+        &self,
+        is_ready: impl FnOnce(&B) -> bool,
+        spare: &mut Option<StreamEvent>,
+    ) -> Option<B> {
         let mut queue = lock_spinning(&self.queue);
+        queue.blocks.front().filter(|(block, ..)| is_ready(block))?;
         let (block, capacity, context) = queue.blocks.pop_front()?;
         self.bytes
             .store(self.bytes.load(Relaxed) - capacity, Relaxed);

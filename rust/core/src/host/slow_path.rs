@@ -8,7 +8,7 @@ use pinhold_os::sync::lock;
 
 use super::block_table::BlockTable;
 use super::growth_policy::{self, Goal};
-use super::heap::{Block, Heap};
+use super::heap::{Block, Heap, Table};
 use super::last_large::Request;
 use super::segments::Placement;
 use super::{background, growth, lifetime, release};
@@ -32,16 +32,22 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
 fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
     let (capacity, limit) = (capacity_for(size), heap.settings.limit());
     let request = Request { capacity, limit };
-    let cached = if size <= SMALL {
+    let (cached, is_repeated) = if size <= SMALL {
         heap.process_small_frees();
-        heap.pop_cached(size)
+        (heap.pop_cached(size), true)
     } else {
         heap.pop_large(size, request)
     };
     if let Some(block) = cached {
         return Ok(block);
     }
-    let mut block = allocate_in_table(heap, size, request, interrupt)?;
+    let mut table = heap.reported();
+    // A large block of a new size is not placed around blocks that are free. If one that is repeated
+    // did the same, two producers would empty each other's queues for ever.
+    if !is_repeated {
+        table.take_back_large();
+    }
+    let mut block = allocate_in_table(heap, table, size, interrupt)?;
     heap.note_served(&mut block, request);
     Ok(block)
 }
@@ -49,18 +55,11 @@ fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
 #[inline(never)]
 fn allocate_in_table(
     heap: &Arc<Heap>,
+    table: Table<'_>,
     size: usize,
-    request: Request,
     interrupt: Interrupt<'_>,
 ) -> Result<Block> {
-    // A block of a new size is not placed around blocks that are free. If one that is repeated did the
-    // same, two producers would empty each other's queues for ever.
-    let is_new_size = size > SMALL && !heap.is_repeated(request);
-    let (capacity, mut table) = (request.capacity, heap.reported());
-    if is_new_size {
-        table.take_back_large();
-    }
-    let (mut table, _) = heap.process(table);
+    let (capacity, (mut table, _)) = (capacity_for(size), heap.process(table));
     let placement = growth_policy::placement(heap, &table, capacity);
     if heap.is_within_limit(&table, capacity)
         && let Some(taken) = table.take(size, placement)

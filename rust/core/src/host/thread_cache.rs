@@ -14,7 +14,7 @@ use pinhold_os::{Owner, Visitor};
 use super::batch::Batch;
 use super::block::Block;
 use super::block_table::{BlockTable, RemoteQueue};
-use super::last_large::{self, LastLarge, Request};
+use super::last_large::{self, LastLarge};
 use super::recorded_blocks::RecordedBlocks;
 use super::remote_frees::RemoteFrees;
 use super::usage::Usage;
@@ -61,16 +61,15 @@ impl<H: Send + Sync> ThreadCache<H> {
         Some(self.hand_out(block, size))
     }
 
-    /// The same for one that is not.
+    /// The same for one that is not, and repeats the [last request](LastLarge::is_last).
     #[inline]
     pub fn pop_large(
         &mut self,
         size: usize,
-        request: Request,
         table: &TableLock<BlockTable>,
     ) -> Option<Box<Block<H>>> {
         let discard = |event| table.lock().holders.streams.discard(event);
-        let block = (self.large).take(request, table.driver(), &mut self.usage, discard)?;
+        let block = (self.large).take(table.driver(), &mut self.usage, discard)?;
         Some(self.hand_out(block, size))
     }
 
@@ -182,7 +181,7 @@ impl<H: Send + Sync> ThreadCache<H> {
         self.batches = batches;
     }
 
-    /// Tells the table of the hits, and gives it the large blocks.
+    /// Tells the table of the hits, and gives it the large block.
     pub fn report_hits(&mut self, table: &mut BlockTable) {
         table.usage.append(std::mem::take(&mut self.usage));
         self.large.hand_over(table);
@@ -192,6 +191,7 @@ impl<H: Send + Sync> ThreadCache<H> {
     pub fn report(&mut self, table: &mut BlockTable) {
         self.report_hits(table);
         self.remote.hand_over(table);
+        self.large.remote.hand_over(table);
         for batch in self.batches.drain(..) {
             self.bytes -= batch.hand_over(table);
         }
