@@ -4,6 +4,7 @@ import ctypes
 import json
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pinhold
@@ -74,6 +75,23 @@ def test_many_small_copies_each_deliver_their_own_bytes(host):
             torch.cuda._sleep(100_000)
             out.copy_(pinned(KIB, index % 251), non_blocking=True)
     assert [values(out) for out in outs] == [{index % 251} for index in range(3000)]
+    assert host.stats().held_bytes == 0
+
+
+@pytest.mark.parametrize("size", [64 * KIB, MIB])
+@pytest.mark.parametrize("stream", [torch.cuda.default_stream, torch.cuda.Stream])
+def test_batches_that_another_thread_pins_each_deliver_their_own_bytes(host, size, stream):
+    outs = on_gpu(60 * size).view(60, size)
+    with ThreadPoolExecutor(1) as producer, torch.cuda.stream(stream()):
+        for index, out in enumerate(outs):
+            if index == 30:
+                stall()
+            # In a list, so that the future cannot keep it.
+            batch = producer.submit(lambda value=index: [pinned(size, value)]).result()
+            out.copy_(batch.pop(), non_blocking=True)
+            if index < 30:
+                torch.cuda.synchronize()
+    assert [values(out) for out in outs] == [{index} for index in range(60)]
     assert host.stats().held_bytes == 0
 
 

@@ -46,7 +46,7 @@ pub(super) enum Need {
     Ordinary,
     /// A first try has failed, so nothing is padded and every idle page is used.
     Urgent,
-    /// The request is about to fail, so a graph's input that was dropped keeps no page.
+    /// The request is about to fail, so a graph's input that was dropped keeps no page, and any segment is stitched.
     Last,
 }
 

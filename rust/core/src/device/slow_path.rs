@@ -303,12 +303,15 @@ impl<'a> Request<'a> {
         if locks.budget.is_capturing() || !self.may_sync() {
             if self.is_paged() {
                 self.wait_for_fence_before_capture()?;
-                result = self.attempt(Need::Last);
             }
         } else if release::release(locks, Release::LastResort, || self.shortage = None)? > 0
             || has_freed
         {
             result = self.release_and_retry()?;
+        }
+        if is_short(&result) && self.is_paged() {
+            self.block_other_requests();
+            result = self.attempt(Need::Last);
         }
         Ok(result)
     }

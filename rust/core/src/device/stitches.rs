@@ -43,8 +43,8 @@ pub(super) fn plan(
     }
     free.retain(|range| range.len > 0);
     let plan_for = |free| StitchPlan::new(free, |address| cache.page_at(address));
-    // The default pool has no large segments, and a request that is short takes what there is.
-    if cache.key.pool == PoolId::DEFAULT || need != Need::Ordinary {
+    // The default pool has no large segments, and a request that is about to fail takes what there is.
+    if cache.key.pool == PoolId::DEFAULT || need == Need::Last {
         return plan_for(free);
     }
     free.retain(|range| !would_keep_a_segment(cache, range));
@@ -54,6 +54,7 @@ pub(super) fn plan(
         let Some(last) = parts.pop().filter(|part| would_keep_a_segment(cache, part)) else {
             return plan;
         };
+        // This drops the range of `last` at least, since such a segment is one page and is used once.
         let used: FxHashSet<_> = parts.iter().map(|part| part.segment).collect();
         free.retain(|range| {
             used.contains(&range.segment)

@@ -118,15 +118,15 @@ impl Heap {
         with_cache(self, |cache| cache.pop(size))?
     }
 
-    /// The same for a `size` that is not small, and whether the table has last served this thread the
-    /// same request.
+    /// The same for a `size` that is not small, and whether it differs from the last such request that the
+    /// table has served this thread.
     #[inline]
     pub fn pop_large(&self, size: usize, request: Request) -> (Option<Block>, bool) {
         let pop = |cache: &mut ThreadCache<Self>| match cache.large.is_last(request) {
-            true => (cache.pop_large(size, &self.table), true),
-            false => (None, false),
+            true => (cache.pop_large(size, &self.table), false),
+            false => (None, true),
         };
-        with_cache(self, pop).unwrap_or_default()
+        with_cache(self, pop).unwrap_or((None, true))
     }
 
     /// Notes a block that the table has served, so that other threads may free it to this one's cache.

@@ -1,7 +1,7 @@
 //! The one large block that a thread's cache may keep, and those that other threads free to it.
 //!
 //! They are kept only for a thread that asks for the same size again and again. The one goes back before
-//! that thread next allocates or frees in the table, and the others before any request of a new size. Until
+//! that thread next allocates or frees in the table, and the others before any request of a new large size. Until
 //! then the table counts them as in use, so the limit and the peaks cover them. Each one's event is recorded
 //! at its free, as any large block's is.
 

@@ -72,7 +72,7 @@ impl<B> RemoteFrees<B> {
             (lock_spinning(&self.queue).blocks.iter_mut().rev()).any(|(block, ..)| is_it(block));
     }
 
-    /// The oldest block, if it `is_ready`. Only if its free needed an event does `spare` replace that, so
+    /// The oldest block, if it `is_ready`. If its free took an event, `spare` stays here in its place, so
     /// spares do not pile up.
     pub fn pop_if(
         &self,

@@ -32,9 +32,9 @@ pub(super) fn allocate(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
 fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) -> Result<Block> {
     let (capacity, limit) = (capacity_for(size), heap.settings.limit());
     let request = Request { capacity, limit };
-    let (cached, is_repeated) = if size <= SMALL {
+    let (cached, is_new_large_size) = if size <= SMALL {
         heap.process_small_frees();
-        (heap.pop_cached(size), true)
+        (heap.pop_cached(size), false)
     } else {
         heap.pop_large(size, request)
     };
@@ -44,7 +44,7 @@ fn allocate_after_miss(heap: &Arc<Heap>, size: usize, interrupt: Interrupt<'_>) 
     let mut table = heap.reported();
     // A large block of a new size is not placed around blocks that are free. If one that is repeated
     // did the same, two producers would empty each other's queues for ever.
-    if !is_repeated {
+    if is_new_large_size {
         table.take_back_large();
     }
     let mut block = allocate_in_table(heap, table, size, interrupt)?;

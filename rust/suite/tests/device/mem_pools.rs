@@ -63,12 +63,32 @@ fn it_turns_only_when_it_grows_for_a_large_block_after_much_was_freed() {
 
 #[test]
 fn a_request_that_would_fail_is_stitched_from_any_segments() {
-    let rig = with_a_pool(2200 * MIB);
-    rig.free([1000 * MIB; 2].map(|size| take(&rig, size)));
-    let graph = rig.stream.begin_capture().unwrap();
-    take(&rig, 1500 * MIB);
-    graph.end_capture().unwrap();
-    assert!(rig.reserved() <= 2002 * MIB);
+    for is_in_capture in [false, true] {
+        let rig = with_a_pool(2200 * MIB);
+        rig.free([1000 * MIB; 2].map(|size| take(&rig, size)));
+        let graph = rig.stream.begin_capture().unwrap();
+        rig.free([take(&rig, 8)]);
+        if is_in_capture {
+            take(&rig, 1500 * MIB);
+        }
+        graph.end_capture().unwrap();
+        if !is_in_capture {
+            take(&rig, 1500 * MIB);
+        }
+        assert!(rig.reserved() <= 2002 * MIB);
+    }
+}
+
+#[test]
+fn but_not_one_that_the_default_pools_idle_pages_can_serve() {
+    let rig = with_a_pool(3000 * MIB);
+    let segments = [1000 * MIB; 2].map(|size| take(&rig, size));
+    rig.free([20 * MIB; 50].map(|size| rig.take(size)));
+    rig.free(segments);
+    take(&rig, 1010 * MIB);
+    assert!(rig.heap().release_pool(ID));
+    rig.heap().trim().unwrap();
+    assert!(rig.reserved() <= 1032 * MIB);
 }
 
 #[test]
