@@ -1,4 +1,4 @@
-"""Pinned blocks on several threads, beside torch and its tuned setting. Needs a GPU and 16 cores."""
+"""Pinned blocks on several threads, beside torch and its tuned setting. Needs a GPU."""
 
 import argparse
 import json
