@@ -15,9 +15,9 @@ pub use provider::sync::{Mutex, MutexGuard, RwLock, atomic};
 pub use provider::{thread, thread_local};
 
 /// In turns of a spin loop.
-const FIRST_PAUSE: usize = 4;
-const LONGEST_PAUSE: usize = 256;
-const PAUSES: usize = 32;
+const FIRST_PAUSE: usize = 64;
+const LONGEST_PAUSE: usize = 1024;
+const PAUSES: usize = 12;
 
 /// After a panic the lock's data cannot be trusted, and refusing to go on is safer than reuse.
 #[inline]
@@ -25,28 +25,24 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     (mutex.lock()).expect("the allocator stopped after an internal error")
 }
 
-/// [`lock`], for one that many threads take briefly. Putting a thread to sleep and waking it takes longer.
+/// [`lock`], for one that many threads take briefly. It first tries with growing pauses, for some tenths
+/// of a millisecond. Long pauses let one thread go on while the data is in its processor's cache.
 #[inline]
 pub fn lock_spinning<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    spin_for(|| mutex.try_lock().ok()).unwrap_or_else(|| lock(mutex))
-}
-
-/// Tries with growing pauses, for about a tenth of a millisecond. The model checker has no time, so
-/// there it gives up at once.
-#[inline]
-pub fn spin_for<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     #[cold]
-    fn again<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    fn again<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
         let pauses = successors(Some(FIRST_PAUSE), |last| Some(LONGEST_PAUSE.min(2 * last)));
-        pauses.take(PAUSES).find_map(|pause| {
+        let guard = pauses.take(PAUSES).find_map(|pause| {
             (0..pause).for_each(|_| std::hint::spin_loop());
-            attempt()
-        })
+            mutex.try_lock().ok()
+        });
+        guard.unwrap_or_else(|| lock(mutex))
     }
+    // The model checker has no time.
     if cfg!(feature = "shuttle") {
-        return None;
+        return lock(mutex);
     }
-    attempt().or_else(|| again(attempt))
+    mutex.try_lock().ok().unwrap_or_else(|| again(mutex))
 }
 
 /// For data that a panic cannot leave half changed. The lock is never the model checker's.

@@ -5,7 +5,6 @@
 mod counts;
 mod fences;
 mod graphs;
-mod stream_lock;
 mod streams;
 mod tracker;
 

@@ -6,7 +6,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::stream_lock::in_turn;
 use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
 
 /// Blocks that share an event, which comes after each one's last use.
@@ -61,7 +60,7 @@ impl StreamEvent {
             let is_recorded = eager() && driver.record_event(event, stream).is_ok();
             !(is_recorded && (!stream.can_capture() || eager()))
         };
-        if let Some(event) = in_turn(stream, || event.take_if(unusable)) {
+        if let Some(event) = event.take_if(unusable) {
             driver.destroy_event(event);
         }
         event.map_or(Self::deferred(stream), |event| {
@@ -72,8 +71,7 @@ impl StreamEvent {
     /// Whether the work before it is known to be done.
     pub fn is_complete(&self, driver: &dyn Driver) -> bool {
         let _relaxed = Relaxed::enter(driver);
-        let is_done = |event| matches!(in_turn(self.stream, || driver.event_done(event)), Ok(true));
-        self.event.as_ref().is_some_and(is_done)
+        (self.event.as_ref()).is_some_and(|event| matches!(driver.event_done(event), Ok(true)))
     }
 }
 
@@ -218,7 +216,7 @@ impl<K: Copy + Eq> StreamHolds<K> {
         let mut failure: Option<DriverError> = None;
         self.queues.retain_mut(|queue| {
             while let Some(Queued { event, .. }) = queue.events.front() {
-                match in_turn(queue.stream, || driver.event_done(event)) {
+                match driver.event_done(event) {
                     Ok(true) => {}
                     Ok(false) => return true,
                     Err(error) => {

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use pinhold_os::sync::atomic::AtomicUsize;
 use pinhold_os::sync::atomic::Ordering::Relaxed;
-use pinhold_os::sync::{Mutex, lock_spinning};
+use pinhold_os::sync::{Mutex, lock};
 
 use crate::driver::{Context, Event};
 use crate::holds::StreamEvent;
@@ -42,7 +42,7 @@ impl<B> RemoteFrees<B> {
     }
 
     pub fn set_max_bytes(&self, max_bytes: usize) {
-        lock_spinning(&self.queue).max_bytes = max_bytes;
+        lock(&self.queue).max_bytes = max_bytes;
     }
 
     #[inline]
@@ -57,7 +57,7 @@ impl<B> RemoteFrees<B> {
         context: Option<Context>,
         free: impl FnOnce() -> B,
     ) -> Option<Event> {
-        let mut queue = lock_spinning(&self.queue);
+        let mut queue = lock(&self.queue);
         let bytes =
             Some(self.bytes.load(Relaxed) + capacity).filter(|&it| it <= queue.max_bytes)?;
         self.bytes.store(bytes, Relaxed);
@@ -68,8 +68,7 @@ impl<B> RemoteFrees<B> {
 
     /// Shows the blocks to `is_it`, newest first, until it says so.
     pub fn find(&self, mut is_it: impl FnMut(&mut B) -> bool) {
-        let _ =
-            (lock_spinning(&self.queue).blocks.iter_mut().rev()).any(|(block, ..)| is_it(block));
+        let _ = (lock(&self.queue).blocks.iter_mut().rev()).any(|(block, ..)| is_it(block));
     }
 
     /// The oldest block, if it `is_ready`. If its free took an event, `spare` stays here in its place, so
@@ -79,7 +78,7 @@ impl<B> RemoteFrees<B> {
         is_ready: impl FnOnce(&B) -> bool,
         spare: &mut Option<StreamEvent>,
     ) -> Option<B> {
-        let mut queue = lock_spinning(&self.queue);
+        let mut queue = lock(&self.queue);
         queue.blocks.front().filter(|(block, ..)| is_ready(block))?;
         let (block, capacity, context) = queue.blocks.pop_front()?;
         self.bytes
@@ -91,13 +90,13 @@ impl<B> RemoteFrees<B> {
     #[inline]
     pub fn drain(&self, mut take: impl FnMut(B)) {
         if !self.is_empty() {
-            let mut queue = lock_spinning(&self.queue);
+            let mut queue = lock(&self.queue);
             queue.blocks.drain(..).for_each(|(block, ..)| take(block));
             self.bytes.store(0, Relaxed);
         }
     }
 
     pub fn take_spares(&self) -> Vec<StreamEvent> {
-        std::mem::take(&mut lock_spinning(&self.queue).spares)
+        std::mem::take(&mut lock(&self.queue).spares)
     }
 }
