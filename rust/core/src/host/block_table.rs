@@ -93,8 +93,6 @@ pub(super) struct BlockTable {
     allocator: Arc<AllocatorInfo>,
     pub records: SlotMap<BlockId, Record>,
     by_address: AddressMap<BlockId>,
-    /// Of the last block to go. Its owner may not have dropped it yet.
-    spare_state: Option<Arc<SharedState>>,
     pub lasting_streams: Arc<LastingStreams>,
     pub large_queues: Vec<Arc<dyn RemoteQueue>>,
     pub segments: Segments,
@@ -129,7 +127,6 @@ impl BlockTable {
             allocator: allocator.clone(),
             records: SlotMap::default(),
             by_address: AddressMap::default(),
-            spare_state: None,
             lasting_streams: Arc::default(),
             large_queues: Vec::new(),
             segments: Segments::default(),
@@ -166,8 +163,8 @@ impl BlockTable {
     }
 
     pub fn add_owned(&mut self, span: SegmentSpan, size: usize) -> Taken {
-        let spare = self.spare_state.take_if(|it| Arc::strong_count(it) == 1);
-        let state = spare.unwrap_or_default();
+        // Each hit writes it. One that another thread had made could share a cache line with that thread's.
+        let state = Arc::<SharedState>::default();
         state.set_unused();
         let id = self.records.insert(Record {
             span,
@@ -282,7 +279,6 @@ impl BlockTable {
                 size,
             );
         }
-        self.spare_state = Some(record.state);
         Some(span.len)
     }
 

@@ -1,6 +1,6 @@
 //! The blocks that one thread has lately recorded on streams, so that it finds them again with no lock.
 //!
-//! An entry is never taken out. A state that anyone else still refers to is given to no new block, so
+//! An entry is never taken out. Each new block gets a new state, so
 //! that of a block which has left the table stays unowned for good.
 
 use std::ops::Range;
