@@ -149,7 +149,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--inside", choices=PEERS, help=argparse.SUPPRESS)
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--seeds", type=int, default=3, help="for the ragged buffers")
+    parser.add_argument("--seeds", type=int, default=10, help="for the ragged buffers")
     options = parser.parse_args()
     if options.inside:
         print(json.dumps(measure(PEERS[options.inside], options.seeds)))

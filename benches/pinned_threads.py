@@ -25,21 +25,22 @@ THREADS = (1, 2, 8, 16)
 ROUNDS, UNRECORDED_ROUNDS = 24_000, 96_000
 
 
-def measure() -> Figures:
-    torch.zeros(1, device="cuda")
+def times(size: int, recording: int, in_pairs: bool, sizes: int) -> Figures:
+    """By the number of threads."""
+    rounds = UNRECORDED_ROUNDS if recording == UNRECORDED else ROUNDS
     return {
-        f"{name}, {way}/{threads}": hot_loop(
-            size,
-            threads,
-            (UNRECORDED_ROUNDS if recording == UNRECORDED else ROUNDS) // threads,
-            recording,
-            in_pairs,
-            sizes,
-        )
-        for name, size in SIZES.items()
-        for way, (recording, in_pairs, sizes) in WAYS.items()
+        str(threads): hot_loop(size, threads, rounds // threads, recording, in_pairs, sizes)
         for threads in THREADS
         if threads > 1 or not in_pairs
+    }
+
+
+def measure() -> dict[str, Figures]:
+    torch.zeros(1, device="cuda")
+    return {
+        f"{name}, {way}": times(size, *how)
+        for name, size in SIZES.items()
+        for way, how in WAYS.items()
     }
 
 
@@ -50,7 +51,11 @@ def main() -> None:
         print(json.dumps(measure()))
         return
     runs = [run(peer, Path(__file__), "--inside") for peer in PEERS]
-    rows = ([*case.split("/"), *(each[case] for each in runs)] for case in runs[0])
+    rows = (
+        [title, threads, *(each[title][threads] for each in runs)]
+        for title, figures in runs[0].items()
+        for threads in figures
+    )
     print_table(["Allocate and free (ns)", "Threads", *PEERS], rows)
 
 

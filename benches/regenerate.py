@@ -55,7 +55,7 @@ def rust_paths() -> str:
 
 PINNED = "hot_paths bandwidth_and_fork behind_a_busy_stream stall weights packing training"
 TABLES = {
-    "pinned": script("versus_torch.py", f"--only {PINNED}"),
+    "pinned": script("versus_torch.py", f"--only {PINNED} --seeds 10 --rounds 1"),
     "threads": script("pinned_threads.py"),
     "counts": script("versus_torch.py", "--only counts --seeds 3 --without tuned"),
     "pools": script("pinned_pools.py"),
