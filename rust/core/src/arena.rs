@@ -85,8 +85,9 @@ pub(crate) fn merge_adjacent<S: Copy + Eq>(in_order: &mut Vec<Span<S>>) {
 
 slotmap::new_key_type! { struct NodeId; }
 
-/// A range's room, and then its start. A request takes the least that fits.
-type Rank = (usize, usize);
+/// A range's room, its segment and its start. A request takes the least that fits, wherever the kernel has
+/// put the segments. `None` comes before any segment.
+type Rank<S> = (usize, Option<S>, usize);
 
 /// A free range that fits some request.
 #[derive(Clone, Copy)]
@@ -101,9 +102,9 @@ struct Node<S> {
     bin: usize,
 }
 
-impl<S> Node<S> {
-    fn rank(&self) -> Rank {
-        (self.room, self.span.start)
+impl<S: Copy> Node<S> {
+    fn rank(&self) -> Rank<S> {
+        (self.room, Some(self.span.segment), self.span.start)
     }
 }
 
@@ -121,7 +122,7 @@ pub struct Arena<S, const ALIGN: usize = PAGE> {
     by_end: FxHashMap<usize, NodeId>,
     bins: Vec<Bin>,
     /// The ranges that are not the least of their bin.
-    others: BTreeMap<Rank, NodeId>,
+    others: BTreeMap<Rank<S>, NodeId>,
     /// A bit for each bin that is not empty, and a bit for each word of those that is not zero.
     filled: [u64; BINS / 64],
     filled_words: u64,
@@ -147,7 +148,7 @@ impl<S, const ALIGN: usize> Default for Arena<S, ALIGN> {
     }
 }
 
-impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
+impl<S: Copy + Ord, const ALIGN: usize> Arena<S, ALIGN> {
     /// Makes `span` free, merged with its free neighbours. An empty span is ignored.
     pub fn give(&mut self, mut span: Span<S>) {
         if span.len == 0 {
@@ -279,7 +280,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
         let first = bin_of(capacity);
         let filled = |&bin: &usize| self.first_above(bin).map(|id| self.nodes[id].bin);
         let bins = std::iter::successors(Some(first), filled);
-        let others = self.others.range((capacity, 0)..).map(|(_, &id)| id);
+        let others = self.others.range((capacity, None, 0)..).map(|(_, &id)| id);
         let nodes =
             (bins.filter_map(|bin| self.bins[bin].least).chain(others)).map(|id| &self.nodes[id]);
         nodes
@@ -299,7 +300,7 @@ impl<S: Copy + Eq, const ALIGN: usize> Arena<S, ALIGN> {
     /// The least of a bin's other ranges that has this much room.
     #[inline(never)]
     fn other_in(&self, bin: usize, room: usize) -> Option<NodeId> {
-        let (&(room, _), &id) = self.others.range((room, 0)..).next()?;
+        let (&(room, ..), &id) = self.others.range((room, None, 0)..).next()?;
         (bin_of(room) == bin).then_some(id)
     }
 
@@ -423,6 +424,15 @@ mod tests {
             }
         }
         runs
+    }
+
+    #[test]
+    fn of_equal_ranges_it_takes_the_first_segments_wherever_that_lies() {
+        for starts in [[PAGE, 4 * PAGE], [4 * PAGE, PAGE]] {
+            let mut arena = Arena::<usize>::default();
+            (0..2).for_each(|segment| arena.give(Span::new(segment, starts[segment], PAGE)));
+            assert_eq!(arena.take(PAGE).unwrap().segment, 0);
+        }
     }
 
     proptest! {
