@@ -14,7 +14,7 @@ use super::client::{Client, ClientStream};
 use super::fences::DeviceFences;
 use super::graphs::{CaptureOrder, LiveGraphs};
 use super::growth_policy::GrowthPolicy;
-use super::pool::{DevicePool, Layout};
+use super::pool::{DevicePool, Layout, PoolView};
 use super::stats::{DeviceStats, ReservedByPool};
 use super::stitches::{Parts, Stitches};
 use super::trace::{Tracer, place};
@@ -138,30 +138,33 @@ impl BlockTable {
         Ok(id)
     }
 
-    /// `None` for a graph's own pool, and for one that could never turn to pages. The default pool's is
-    /// kept apart, so that its requests look up no pool.
+    /// By one lookup. The default pool's parts are kept apart, so that its requests need none.
     #[inline(always)]
-    pub fn policy_of(&mut self, pool: PoolId) -> Option<&mut GrowthPolicy> {
-        match pool {
-            PoolId::DEFAULT => Some(&mut self.policy),
-            pool => self.pools.get(pool)?.memory.policy.as_deref_mut(),
+    fn view_of(&mut self, pool: PoolId) -> Option<PoolView<'_>> {
+        if pool == PoolId::DEFAULT {
+            return Some(PoolView {
+                layout: Layout::Pages,
+                policy: Some(&mut self.policy),
+                active: None,
+            });
         }
+        self.pools.get(pool).map(|pool| PoolView {
+            layout: pool.memory.layout,
+            policy: pool.memory.policy.as_deref_mut(),
+            active: Some(&mut pool.active),
+        })
     }
 
-    #[inline(always)]
-    fn layout_of(&mut self, pool: PoolId) -> Option<Layout> {
-        match pool {
-            PoolId::DEFAULT => Some(Layout::Pages),
-            pool => self.pools.get(pool).map(|pool| pool.memory.layout),
-        }
+    pub fn policy_of(&mut self, pool: PoolId) -> Option<&mut GrowthPolicy> {
+        self.view_of(pool)?.policy
     }
 
     /// The room that a request gets when memory is not short.
     #[inline]
     pub fn capacity(&mut self, pool: PoolId, size: usize) -> usize {
         if SizeClass::of(size) == SizeClass::Large
-            && self.layout_of(pool) == Some(Layout::Pages)
-            && let Some(policy) = self.policy_of(pool)
+            && let Some(pool) = self.view_of(pool)
+            && let (Layout::Pages, Some(policy)) = (pool.layout, pool.policy)
         {
             return policy.padded(rounded(size));
         }
@@ -171,7 +174,7 @@ impl BlockTable {
     /// Takes an owned block from the cache's free ranges.
     #[inline(always)]
     pub fn take(&mut self, id: CacheId, size: usize, capacity: usize) -> Option<usize> {
-        let layout = self.layout_of(self.caches[id].key.pool)?;
+        let layout = self.view_of(self.caches[id].key.pool)?.layout;
         let cache = &mut self.caches[id];
         let extent = match layout {
             Layout::Pages | Layout::Segments => cache.take(capacity),
@@ -231,12 +234,8 @@ impl BlockTable {
     #[inline(always)]
     pub fn own(&mut self, cache: CacheId, extent: Extent, is_stitched: bool, size: usize) -> usize {
         let key = self.caches[cache].key;
-        if let Some(policy) = self.policy_of(key.pool) {
-            policy.note_taken(rounded(size));
-        }
-        if key.pool != PoolId::DEFAULT {
-            self.pools[key.pool].active.add(rounded(size));
-        }
+        let pool = self.view_of(key.pool).expect("a cache keeps its pool");
+        pool.note_taken(rounded(size));
         self.trace(Action::Allocate, cache, extent.start, size);
         self.stats.count(key.size_class, |gauges| {
             gauges.allocated_blocks.add(1);
@@ -337,12 +336,8 @@ impl BlockTable {
     #[inline(always)]
     fn count_reuse(&mut self, block: &Block) {
         let (key, size) = (self.caches[block.cache].key, rounded(block.size));
-        if let Some(policy) = self.policy_of(key.pool) {
-            policy.note_freed(size);
-        }
-        if key.pool != PoolId::DEFAULT {
-            self.pools[key.pool].active.remove(size);
-        }
+        let pool = self.view_of(key.pool).expect("a cache keeps its pool");
+        pool.note_freed(size);
         self.trace(Action::Reuse, block.cache, block.extent.start, block.size);
         self.stats.count(key.size_class, |gauges| {
             gauges.active_blocks.remove(1);

@@ -6,6 +6,7 @@ use super::cache::CacheId;
 use super::client::SegmentHooks;
 use super::graphs::CapturesSeen;
 use super::growth_policy::GrowthPolicy;
+use crate::Gauge;
 use crate::info::PoolInfo;
 use crate::pools::PoolMemory;
 use crate::types::PoolId;
@@ -84,5 +85,28 @@ impl PoolMemory for DevicePool {
 
     fn is_external(&self) -> bool {
         self.hooks.as_ref().is_some_and(|hooks| hooks.supplies())
+    }
+}
+
+/// What a request or a free needs of its pool.
+pub(super) struct PoolView<'a> {
+    pub layout: Layout,
+    /// `None` for a graph's own pool, and for one that could never turn to pages.
+    pub policy: Option<&'a mut GrowthPolicy>,
+    /// `None` for the default pool, whose requests count only in the device's stats.
+    pub active: Option<&'a mut Gauge>,
+}
+
+impl PoolView<'_> {
+    #[inline(always)]
+    pub fn note_taken(self, size: usize) {
+        self.policy.into_iter().for_each(|it| it.note_taken(size));
+        self.active.into_iter().for_each(|it| it.add(size));
+    }
+
+    #[inline(always)]
+    pub fn note_freed(self, size: usize) {
+        self.policy.into_iter().for_each(|it| it.note_freed(size));
+        self.active.into_iter().for_each(|it| it.remove(size));
     }
 }

@@ -37,9 +37,8 @@ impl StreamRef {
         self.device
     }
 
-    /// False for the default stream that all threads share.
     pub(crate) fn can_capture(self) -> bool {
-        self.handle >= Stream::PER_THREAD
+        can_capture(self.handle)
     }
 
     /// Fixes the stream's context, so that it means the same on every thread.
@@ -67,9 +66,8 @@ impl Stream {
         self.handle
     }
 
-    /// False for the default stream that all threads share.
     pub(crate) fn can_capture(self) -> bool {
-        self.handle >= Self::PER_THREAD
+        can_capture(self.handle)
     }
 
     /// The stream that a default handle means in `context`. Any other handle carries its own.
@@ -85,6 +83,12 @@ impl Stream {
     pub fn context(self) -> Context {
         self.context
     }
+}
+
+/// False for the default stream that all threads share.
+#[inline]
+fn can_capture(handle: usize) -> bool {
+    handle >= Stream::PER_THREAD
 }
 
 /// A driver's context handle.

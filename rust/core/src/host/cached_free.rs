@@ -48,13 +48,13 @@ pub(super) fn free(block: Block) -> Result<(), Block> {
         return Err(block);
     };
     let block = match block.home.as_ref().filter(|_| !is_own).cloned() {
-        Some(home) => free_remotely(block, &home).err(),
+        Some(home) => free_and_record(block, Some(&home)).err(),
         None => Some(block),
     };
     match block {
         None => Ok(()),
         Some(block) if block.capacity <= SMALL => free_small(block),
-        Some(block) if is_wanted => free_large(block),
+        Some(block) if is_wanted => free_and_record(block, None),
         Some(block) => Err(block),
     }
 }
@@ -74,45 +74,32 @@ fn free_small(mut block: Block) -> Result<(), Block> {
     free_at_once(block)
 }
 
-/// The block is in the cache before its event is recorded, which can take long. So a request that is
-/// short finds it, and waits for it.
-#[inline]
-fn free_large(block: Block) -> Result<(), Block> {
+/// Frees a block to another thread's `queue`, or else as this thread's last large one. It is there before its
+/// event is recorded, which can take long. So a request that is short finds it, and waits for it.
+#[inline(always)]
+fn free_and_record(block: Block, queue: Option<&RemoteFrees<Block>>) -> Result<(), Block> {
     let Some(used_on) = use_if_cacheable(&block) else {
         return Err(block);
     };
     let held = needs_event(&block, used_on);
-    let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
-    let spare = with_cache(heap, |cache| cache.push_large(&mut left, used_on)).flatten();
-    if let Some((heap, id, stream)) = held.filter(|_| left.is_none()) {
-        let mut event = heap.record_event(stream, spare);
-        if event.is_none() {
-            drop(heap.reported());
-        }
-        with_cache(&*heap, |cache| cache.large.set_event(id, &mut event));
-        heap.discard(event);
-    }
-    left.map_or(Ok(()), Err)
-}
-
-/// The same for the queue of the thread that allocated it.
-fn free_remotely(block: Block, home: &RemoteFrees<Block>) -> Result<(), Block> {
-    let Some(used_on) = use_if_cacheable(&block) else {
-        return Err(block);
+    let (heap, capacity, mut left) = (Arc::as_ptr(&block.heap), block.capacity, Some(block));
+    let spare = match queue {
+        None => with_cache(heap, |cache| cache.push_large(&mut left, used_on)).flatten(),
+        Some(queue) => queue.push(capacity, held.as_ref().map(|it| it.2.context()), || {
+            let mut block = left.take().expect("it is freed once");
+            block.end_ownership(used_on);
+            block
+        }),
     };
-    let (held, capacity, mut left) = (needs_event(&block, used_on), block.capacity, Some(block));
-    let context = held.as_ref().map(|(_, _, stream)| stream.context());
-    let spare = home.push(capacity, context, || {
-        let mut block = left.take().expect("it is freed once");
-        block.end_ownership(used_on);
-        block
-    });
     if let Some((heap, id, stream)) = held.filter(|_| left.is_none()) {
         let mut event = heap.record_event(stream, spare);
-        if event.is_none() {
-            home.hand_over(&mut heap.table.lock());
+        // Only the table records an event that was put off.
+        match (queue, &event) {
+            (None, None) => drop(heap.reported()),
+            (Some(queue), None) => queue.hand_over(&mut heap.table.lock()),
+            (None, _) => _ = with_cache(&*heap, |cache| cache.large.set_event(id, &mut event)),
+            (Some(queue), _) => queue.find(|block| block.set_event(id, &mut event)),
         }
-        home.find(|block| block.set_event(id, &mut event));
         heap.discard(event);
     }
     left.map_or(Ok(()), Err)
