@@ -85,8 +85,8 @@ pub(crate) fn merge_adjacent<S: Copy + Eq>(in_order: &mut Vec<Span<S>>) {
 
 slotmap::new_key_type! { struct NodeId; }
 
-/// A range's room, its segment and its start. A request takes the least that fits, wherever the kernel has
-/// put the segments. `None` comes before any segment.
+/// A range's room, its segment and its start. A request takes the least that fits.
+/// `None` comes before any segment.
 type Rank<S> = (usize, Option<S>, usize);
 
 /// A free range that fits some request.

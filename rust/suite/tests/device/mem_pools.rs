@@ -196,3 +196,17 @@ fn its_stitches_serve_a_short_request_if_it_is_for_use_on_oom() {
     rig.free([stitched]);
     assert_eq!(rig.take(80 * MIB), stitched);
 }
+
+#[test]
+fn while_it_has_a_graph_a_short_request_uses_its_segments_before_other_pools_pages() {
+    let rig = with_a_pool(3000 * MIB);
+    let segments = [1000 * MIB; 2].map(|size| take(&rig, size));
+    let others = [20 * MIB; 45].map(|size| rig.take(size));
+    rig.free(others);
+    let capture = rig.stream.begin_capture().unwrap();
+    rig.free([take(&rig, 8)]);
+    let _graph = capture.end_capture().unwrap();
+    rig.free(segments);
+    rig.free([take(&rig, 1500 * MIB)]);
+    assert_eq!(rig.take(900 * MIB), others[0]);
+}
