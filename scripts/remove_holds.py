@@ -40,6 +40,12 @@ REMOVALS = {
     "host, stream, on a cached large block": Removal(
         "allocator", "core/src/host/last_large.rs", "it.is_complete(driver)", "true"
     ),
+    "host, stream, that is taken for idle": Removal(
+        "allocator", "core/src/host/idle_checks.rs", "it.is_complete(driver)", "true"
+    ),
+    "host, stream, that was idle before": Removal(
+        "allocator", "core/src/host/idle_checks.rs", "load(Acquire) >= free", "load(Acquire) > 0"
+    ),
     "host, stream, recorded with no lock": Removal(
         "allocator",
         "core/src/host/streams.rs",

@@ -45,6 +45,17 @@ pub fn lock_spinning<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.try_lock().ok().unwrap_or_else(|| again(mutex))
 }
 
+/// Tries `attempt` for some tens of microseconds at most.
+#[inline]
+pub fn spin_briefly<T>(mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    (0..LONGEST_PAUSE).find_map(|_| {
+        attempt().or_else(|| {
+            provider::hint::spin_loop();
+            None
+        })
+    })
+}
+
 /// For data that a panic cannot leave half changed. The lock is never the model checker's.
 pub fn lock_anyway<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -4,10 +4,11 @@
 //! A failure prints the schedule that caused it.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use pinhold_core::device::{ClientStream, DeviceAllocator};
 use pinhold_core::{Allocation, Covers, HostAllocator};
-use pinhold_cpu::{CpuDriver, DeviceBuffer, Place, SimulatedStream};
+use pinhold_cpu::{Call, CpuDriver, DeviceBuffer, Place, SimulatedStream};
 use pinhold_os::{Owner, Visitor};
 use pinhold_suite::{KIB, MIB, all_are};
 use shuttle::scheduler::{PctScheduler, RandomScheduler, Scheduler};
@@ -213,6 +214,34 @@ fn a_large_block_is_kept_and_reused_while_others_flush_it() {
         };
         Rig::new().race(vec![Box::new(stage), churn(UNCACHED, 9), trim_and_count()]);
     });
+}
+
+#[test]
+fn one_event_answers_only_the_frees_that_began_before_it() {
+    static HAS_SHARED: AtomicBool = AtomicBool::new(false);
+    explore(|| {
+        let (rig, ready) = (Rig::new(), Arc::new(shuttle::sync::Barrier::new(3)));
+        let (gpu, stream) = (rig.gpu.clone(), Arc::new(rig.gpu.stream()));
+        let stage = |value: u8, copies_again: bool| -> Part {
+            let (stream, ready) = (stream.clone(), ready.clone());
+            Box::new(move |rig| {
+                (0..3).for_each(|_| drop(rig.take(UNCACHED, 0)));
+                let block = rig.take(UNCACHED, value);
+                let send = || rig.send(&block, &stream, Covers::UntilFreeOnLastingStream);
+                send();
+                stream.synchronize().unwrap();
+                ready.wait();
+                let sent = copies_again.then(send);
+                drop(block);
+                drop(rig.take(UNCACHED, !value));
+                stream.synchronize().unwrap();
+                sent.iter().for_each(Sent::check);
+            })
+        };
+        rig.race(vec![stage(1, false), stage(2, false), stage(3, true)]);
+        HAS_SHARED.fetch_or(gpu.calls(Call::RecordEvent) < 3, Relaxed);
+    });
+    assert!(HAS_SHARED.load(Relaxed));
 }
 
 #[test]

@@ -18,31 +18,47 @@ pub(crate) fn streams_at_free(driver: &dyn Driver, stream: Stream) -> impl Itera
     std::iter::once(stream).chain(current)
 }
 
-/// A point in a stream's work. With no event it is deferred: the point is yet to be taken.
+/// A point in a stream's work.
 pub(crate) struct StreamEvent {
     pub stream: Stream,
     pub event: Option<Event>,
     /// Higher for an event that was recorded later.
     order: u64,
+    /// The work before it is known to be done, and any event is only a spare.
+    pub has_passed: bool,
 }
 
 impl StreamEvent {
+    /// A point that is yet to be taken.
     pub fn deferred(stream: Stream) -> Self {
         Self {
             stream,
             event: None,
             order: 0,
+            has_passed: false,
         }
+    }
+
+    pub fn passed(stream: Stream, spare: Option<Event>) -> Self {
+        Self {
+            event: spare,
+            has_passed: true,
+            ..Self::deferred(stream)
+        }
+    }
+
+    #[inline]
+    pub fn is_deferred(&self) -> bool {
+        self.event.is_none() && !self.has_passed
     }
 
     /// Of an event that has just been recorded.
     pub fn recorded(stream: Stream, event: Event) -> Self {
         static RECORDED: AtomicU64 = AtomicU64::new(0);
-        let (event, order) = (Some(event), RECORDED.fetch_add(1, Ordering::Relaxed));
         Self {
-            stream,
-            event,
-            order,
+            event: Some(event),
+            order: RECORDED.fetch_add(1, Ordering::Relaxed),
+            ..Self::deferred(stream)
         }
     }
 
@@ -70,6 +86,9 @@ impl StreamEvent {
 
     /// Whether the work before it is known to be done.
     pub fn is_complete(&self, driver: &dyn Driver) -> bool {
+        if self.has_passed {
+            return true;
+        }
         let _relaxed = Relaxed::enter(driver);
         (self.event.as_ref()).is_some_and(|event| matches!(driver.event_done(event), Ok(true)))
     }
@@ -180,7 +199,9 @@ impl<K: Copy + Eq> StreamHolds<K> {
             stream,
             event,
             order,
+            has_passed,
         } = recorded;
+        debug_assert!(!has_passed, "a spare event says nothing of this stream");
         let Some(event) = event else {
             return self.deferred.entry(stream).or_default().extend(keys);
         };

@@ -57,7 +57,7 @@ impl<H> Block<H> {
 
     #[inline]
     pub fn lacks_event(&self) -> bool {
-        self.hold.as_ref().is_some_and(|hold| hold.event.is_none())
+        self.hold.as_ref().is_some_and(StreamEvent::is_deferred)
     }
 
     /// Takes the event that was recorded at a block's free. False if this is not that block.

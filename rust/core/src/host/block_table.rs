@@ -234,8 +234,13 @@ impl BlockTable {
     /// The same for a block that has its hold with it. Calls no driver, so an exiting thread may do it.
     pub fn take_back_with_hold<H>(&mut self, block: &mut Block<H>) {
         self.take_back_cached(block.id, u32::from(block.hold.is_some()));
-        if let Some(hold) = block.hold.take() {
-            self.holders.streams.add([block.id].into(), hold);
+        match block.hold.take() {
+            Some(hold) if hold.has_passed => {
+                self.holders.streams.discard(hold);
+                self.change_and_count(block.id, |holds| holds.streams -= 1);
+            }
+            Some(hold) => self.holders.streams.add([block.id].into(), hold),
+            None => {}
         }
     }
 

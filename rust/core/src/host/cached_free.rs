@@ -92,7 +92,7 @@ fn free_and_record(block: Block, queue: Option<&RemoteFrees<Block>>) -> Result<(
         }),
     };
     if let Some((heap, id, stream)) = held.filter(|_| left.is_none()) {
-        let mut event = heap.record_event(stream, spare);
+        let mut event = heap.record_at_free(stream, spare);
         // Only the table records an event that was put off.
         match (queue, &event) {
             (None, None) => drop(heap.reported()),

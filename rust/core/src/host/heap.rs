@@ -188,6 +188,14 @@ impl Heap {
         Some(StreamEvent::record(&*self.driver, stream, spare)).filter(|it| it.event.is_some())
     }
 
+    /// The same for a block that is being freed, which needs no event if its lasting stream is idle.
+    #[inline]
+    pub fn record_at_free(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
+        let checks = self.lasting_streams.idle_checks(stream);
+        let record = |spare| self.record_event(stream, spare);
+        checks.point(&*self.driver, stream, spare, record)
+    }
+
     pub fn discard(&self, event: Option<StreamEvent>) {
         (event.into_iter()).for_each(|unused| self.table.lock().holders.streams.discard(unused));
     }

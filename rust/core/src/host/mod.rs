@@ -18,6 +18,7 @@ mod exports;
 mod growth;
 mod growth_policy;
 mod heap;
+mod idle_checks;
 mod idle_period;
 mod in_place;
 mod joins;

@@ -5,6 +5,7 @@ use std::sync::OnceLock;
 use pinhold_os::sync::atomic::AtomicU16;
 use pinhold_os::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 
+use super::idle_checks::IdleChecks;
 use crate::driver::Stream;
 
 /// A block that is used on any further stream enters the table.
@@ -26,24 +27,34 @@ pub(super) enum OwnerState {
 pub(super) struct StreamNumber(u16);
 
 /// Numbers a heap's lasting streams, so that a block's state is one word.
-pub(super) struct LastingStreams(Box<[OnceLock<Stream>]>);
+pub(super) struct LastingStreams(Box<[Slot]>);
+
+type Slot = OnceLock<(Stream, Box<IdleChecks>)>;
 
 impl Default for LastingStreams {
     fn default() -> Self {
-        Self(vec![OnceLock::new(); MOST_STREAMS].into())
+        Self((0..MOST_STREAMS).map(|_| Slot::new()).collect())
     }
 }
 
 impl LastingStreams {
     #[inline]
     pub fn number(&self, stream: Stream) -> Option<StreamNumber> {
-        let is_it = |slot: &OnceLock<Stream>| *slot.get_or_init(|| stream) == stream;
+        let is_it = |slot: &Slot| slot.get_or_init(|| (stream, Box::default())).0 == stream;
         Some(StreamNumber(self.0.iter().position(is_it)? as u16))
     }
 
     #[inline]
     pub fn get(&self, number: StreamNumber) -> Stream {
-        *(self.0[usize::from(number.0)].get()).expect("a numbered stream")
+        (self.0[usize::from(number.0)].get())
+            .expect("a numbered stream")
+            .0
+    }
+
+    #[inline]
+    pub fn idle_checks(&self, stream: Stream) -> &IdleChecks {
+        let found = (self.0.iter().map_while(Slot::get)).find(|(it, _)| *it == stream);
+        &found.expect("a numbered stream").1
     }
 }
 

@@ -1,7 +1,7 @@
 //! What a thread does with no lock: reusing its last large block, and recording blocks that it knows.
 
 use std::sync::mpsc::channel;
-use std::sync::{Barrier, Mutex};
+use std::sync::{Arc, Barrier, Mutex};
 use std::thread;
 
 use pinhold_core::{Allocation, Covers, HostAllocator};
@@ -262,6 +262,57 @@ fn a_request_at_the_limit_waits_for_a_block_whose_free_is_still_recording() {
     assert!(all_are(&out.bytes(), 1));
     rig.host.trim().unwrap();
     assert_eq!(gpu.live_objects(), (0, 0));
+}
+
+/// A block of this thread's, with 1 in every byte, that goes to its cache when it is freed.
+fn repeated(host: &HostAllocator) -> Allocation {
+    (0..3).for_each(|_| drop(host.allocate(LARGE).unwrap()));
+    filled(host.allocate(LARGE).unwrap(), 1)
+}
+
+#[test]
+fn a_stream_that_was_idle_at_one_free_is_asked_again_at_the_next() {
+    let (gpu, host) = open(None);
+    let stream = gpu.stream();
+    drop(repeated(&host));
+    for _ in 0..10 {
+        let block = host.allocate(LARGE).unwrap();
+        send(&host, &block, &stream);
+        stream.synchronize().unwrap();
+    }
+    let calls = [Call::RecordEvent, Call::QueryEvent, Call::CreateEvent];
+    assert_eq!(calls.map(|call| gpu.calls(call)), [10, 10, 1]);
+    assert_eq!(host.stats().active_bytes.current, 0);
+
+    let out = send(&host, &repeated(&host), &stream);
+    overwrite_what_is_free(&host, LARGE);
+    stream.synchronize().unwrap();
+    assert!(all_are(&out.bytes(), 1));
+    host.trim().unwrap();
+    assert_eq!(gpu.live_objects(), (0, 0));
+}
+
+#[test]
+fn a_free_does_not_wait_for_a_thread_that_is_stuck_in_the_driver() {
+    let gpu = CpuDriver::default();
+    let (rig, stream) = (
+        Interrupted::before(Before::QueryEvent, &gpu),
+        Arc::new(gpu.stream()),
+    );
+    let (block, its_stream, (post, mail)) = (repeated(&rig.host), stream.clone(), channel());
+    send(&rig.host, &block, &stream);
+    stream.synchronize().unwrap();
+    let stage = move |host: &HostAllocator| {
+        post.send(send(host, &repeated(host), &its_stream)).unwrap();
+        overwrite_what_is_free(host, LARGE);
+    };
+    rig.during(
+        || drop(block),
+        move |host| thread::scope(|scope| drop(scope.spawn(|| stage(host)))),
+    );
+    overwrite_what_is_free(&rig.host, LARGE);
+    stream.synchronize().unwrap();
+    assert!(all_are(&mail.try_recv().unwrap().bytes(), 1));
 }
 
 #[test]
