@@ -150,11 +150,8 @@ impl Miss<'_> {
     }
 
     fn plan(&mut self) -> StitchPlan<usize> {
-        // A pool that has a graph releases no segment, so sparing one would only keep more pages.
-        let has_graph = || self.table.pools[self.region.key.pool].graphs > 0;
-        let takes_any = self.need == Need::Last || (self.need == Need::Urgent && has_graph());
         let cache = &mut self.table.caches[self.cache];
-        stitches::plan(cache, &self.table.graphs, self.capacity, takes_any)
+        stitches::plan(cache, &self.table.graphs, self.capacity, self.need)
     }
 
     /// False if it takes none. Pages that could not come back stay where they are if the request

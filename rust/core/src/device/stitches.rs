@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::cache::{BlockCache, CacheKey, Extent, Page, whole};
 use super::graphs::{CapturesSeen, LiveGraphs};
-use super::growth_policy::LARGEST_PAGE;
+use super::growth_policy::{LARGEST_PAGE, Need};
 use crate::driver::DriverResult;
 use crate::stitch::{Runs, StitchPlan};
 use crate::types::PoolId;
@@ -26,12 +26,12 @@ const MOST_MAPPINGS: usize = 8 << 10;
 pub(super) type Parts = SmallVec<[Extent; 1]>;
 
 /// For a block of `capacity` in the cache's free ranges, less the pages in which a graph may use a
-/// tensor that has been dropped. Unless it `takes_any`, it keeps no large segment for a small part of it.
+/// tensor that has been dropped.
 pub(super) fn plan(
     cache: &mut BlockCache,
     graphs: &LiveGraphs,
     capacity: usize,
-    takes_any: bool,
+    need: Need,
 ) -> StitchPlan<usize> {
     let mut free = Vec::new();
     for mut rest in cache.ranges_at_page_ends() {
@@ -43,8 +43,8 @@ pub(super) fn plan(
     }
     free.retain(|range| range.len > 0);
     let plan_for = |free| StitchPlan::new(free, |address| cache.page_at(address));
-    // The default pool has no large segments.
-    if cache.key.pool == PoolId::DEFAULT || takes_any {
+    // The default pool has no large segments, and a request that is about to fail takes what there is.
+    if cache.key.pool == PoolId::DEFAULT || need == Need::Last {
         return plan_for(free);
     }
     free.retain(|range| !would_keep_a_segment(cache, range));

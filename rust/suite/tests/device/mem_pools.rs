@@ -81,14 +81,23 @@ fn a_request_that_would_fail_is_stitched_from_any_segments() {
 
 #[test]
 fn but_not_one_that_the_default_pools_idle_pages_can_serve() {
-    let rig = with_a_pool(3000 * MIB);
-    let segments = [1000 * MIB; 2].map(|size| take(&rig, size));
-    rig.free([20 * MIB; 50].map(|size| rig.take(size)));
-    rig.free(segments);
-    take(&rig, 1010 * MIB);
-    assert!(rig.heap().release_pool(ID));
-    rig.heap().trim().unwrap();
-    assert!(rig.reserved() <= 1032 * MIB);
+    for (total, idle, size, has_graph) in [(3000, 50, 1010, false), (3100, 54, 1040, true)] {
+        let rig = with_a_pool(total * MIB);
+        let segments = [1000 * MIB; 2].map(|size| take(&rig, size));
+        rig.free(Vec::from_iter((0..idle).map(|_| rig.take(20 * MIB))));
+        let graph = has_graph.then(|| {
+            let graph = rig.stream.begin_capture().unwrap();
+            rig.free([take(&rig, 8)]);
+            graph.end_capture().unwrap();
+            graph
+        });
+        rig.free(segments);
+        take(&rig, size * MIB);
+        drop(graph);
+        assert!(rig.heap().release_pool(ID));
+        rig.heap().trim().unwrap();
+        assert!(rig.reserved() <= (size + 22) * MIB);
+    }
 }
 
 #[test]
@@ -195,18 +204,4 @@ fn its_stitches_serve_a_short_request_if_it_is_for_use_on_oom() {
     let stitched = take(&rig, 80 * MIB);
     rig.free([stitched]);
     assert_eq!(rig.take(80 * MIB), stitched);
-}
-
-#[test]
-fn while_it_has_a_graph_a_short_request_uses_its_segments_before_other_pools_pages() {
-    let rig = with_a_pool(3000 * MIB);
-    let segments = [1000 * MIB; 2].map(|size| take(&rig, size));
-    let others = [20 * MIB; 45].map(|size| rig.take(size));
-    rig.free(others);
-    let capture = rig.stream.begin_capture().unwrap();
-    rig.free([take(&rig, 8)]);
-    let _graph = capture.end_capture().unwrap();
-    rig.free(segments);
-    rig.free([take(&rig, 1500 * MIB)]);
-    assert_eq!(rig.take(900 * MIB), others[0]);
 }
