@@ -95,6 +95,29 @@ def test_batches_that_another_thread_pins_each_deliver_their_own_bytes(host, siz
     assert host.stats().held_bytes == 0
 
 
+@pytest.mark.parametrize("make_stream", [torch.cuda.default_stream, torch.cuda.Stream])
+def test_threads_on_a_stream_that_is_mostly_idle_deliver_their_own_bytes(host, make_stream):
+    size, rounds, stream = 256 * KIB, 250, make_stream()
+    outs = on_gpu(4 * rounds * size).view(4, rounds, size)
+
+    def stage(thread):
+        with torch.cuda.stream(stream):
+            for value, out in enumerate(outs[thread]):
+                batch, lags = pinned(size, value), value % 100 == 25 * thread + 20
+                if lags:
+                    torch.cuda._sleep(20_000_000)
+                out.copy_(batch, non_blocking=True)
+                if not lags:
+                    stream.synchronize()
+                del batch
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(stage, range(4)))
+    torch.cuda.synchronize()
+    assert (outs == torch.arange(rounds, dtype=torch.uint8, device="cuda")[:, None]).all()
+    assert host.stats().held_bytes == 0
+
+
 def test_a_dropped_destination_never_overwrites_the_next_owner():
     source = on_gpu(MIB).fill_(1)
     stall()
