@@ -8,7 +8,7 @@ use pinhold_core::{Allocation, HostAllocator};
 use pinhold_cpu::{Call, CpuDriver};
 use pinhold_suite::{Before, Interrupted, KIB, MIB, all_are, filled};
 
-use crate::thread_caches::{LARGE, SIZES, overwrite_what_is_free, send};
+use crate::thread_caches::{LARGE, SIZES, check_held_then_released, overwrite_what_is_free, send};
 use crate::{many, open, reserved};
 
 fn elsewhere<T: Send>(work: impl FnOnce() -> T + Send) -> T {
@@ -28,11 +28,7 @@ fn a_block_comes_back_to_its_thread_only_after_its_copy() {
         let (gpu, host) = open(None);
         let (stream, block) = (gpu.stream(), produced(&host, size));
         let out = elsewhere(|| send(&host, &{ block }, &stream));
-        overwrite_what_is_free(&host, size);
-        stream.synchronize().unwrap();
-        assert!(all_are(&out.bytes(), 1));
-        host.trim().unwrap();
-        assert_eq!(gpu.live_objects(), (0, 0));
+        check_held_then_released(&gpu, &host, size, &stream, &out);
     }
 }
 

@@ -47,6 +47,21 @@ pub fn overwrite_what_is_free(host: &HostAllocator, size: usize) {
     ));
 }
 
+/// Checks that a freed block is held until its copy has put 1 in all of `out`, and that nothing is left after.
+pub fn check_held_then_released(
+    gpu: &CpuDriver,
+    host: &HostAllocator,
+    size: usize,
+    stream: &SimulatedStream,
+    out: &DeviceBuffer,
+) {
+    overwrite_what_is_free(host, size);
+    stream.synchronize().unwrap();
+    assert!(all_are(&out.bytes(), 1));
+    host.trim().unwrap();
+    assert_eq!(gpu.live_objects(), (0, 0));
+}
+
 #[test]
 fn a_loop_whose_copies_finish_reuses_one_block_and_one_event() {
     let (gpu, host) = open(None);
@@ -135,11 +150,7 @@ fn a_large_block_stays_held_if_its_event_fails() {
         let out = send(&host, &block, &stream);
         gpu.fail(call, 0, 2);
         drop(block);
-        overwrite_what_is_free(&host, LARGE);
-        stream.synchronize().unwrap();
-        assert!(all_are(&out.bytes(), 1));
-        host.trim().unwrap();
-        assert_eq!(gpu.live_objects(), (0, 0));
+        check_held_then_released(&gpu, &host, LARGE, &stream, &out);
     }
 }
 
@@ -285,11 +296,7 @@ fn a_stream_that_was_idle_at_one_free_is_asked_again_at_the_next() {
     assert_eq!(host.stats().active_bytes.current, 0);
 
     let out = send(&host, &repeated(&host), &stream);
-    overwrite_what_is_free(&host, LARGE);
-    stream.synchronize().unwrap();
-    assert!(all_are(&out.bytes(), 1));
-    host.trim().unwrap();
-    assert_eq!(gpu.live_objects(), (0, 0));
+    check_held_then_released(&gpu, &host, LARGE, &stream, &out);
 }
 
 #[test]
