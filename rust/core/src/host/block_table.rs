@@ -207,7 +207,7 @@ impl BlockTable {
         }
         if let OwnerState::UsedOn(stream) = record.state.enter_table() {
             record.stream_uses.push(StreamUse {
-                stream: self.lasting_streams.get(stream),
+                stream: self.lasting_streams.get(stream).stream,
                 lasting: true,
                 has_event: false,
             });

@@ -5,20 +5,27 @@ use std::sync::Arc;
 use super::block::BlockId;
 use super::block_table::RemoteQueue;
 use super::heap::{Block, Heap, with_cache};
-use super::owner_state::OwnerState;
+use super::owner_state::{OwnerState, StreamNumber};
 use super::remote_frees::RemoteFrees;
 use crate::arena::SMALL;
 use crate::driver::Stream;
 
+#[derive(Clone, Copy)]
+struct Use {
+    stream: Stream,
+    number: StreamNumber,
+}
+
 /// `None` if the block must be freed in the table, and otherwise the stream that has used it.
 #[inline(always)]
-fn use_if_cacheable(block: &Block) -> Option<Option<Stream>> {
+fn use_if_cacheable(block: &Block) -> Option<Option<Use>> {
     match block.state.get() {
         OwnerState::InTable => None,
         OwnerState::UsedOn(number) => {
-            let stream = block.heap.lasting_streams.get(number);
+            let stream = block.heap.lasting_streams.get(number).stream;
             // Under a green context the handle means a second stream, which one event would miss.
-            (block.heap.driver.in_current_context(stream) == stream).then_some(Some(stream))
+            let is_one = block.heap.driver.in_current_context(stream) == stream;
+            is_one.then_some(Some(Use { stream, number }))
         }
         _ => Some(None),
     }
@@ -28,11 +35,13 @@ fn use_if_cacheable(block: &Block) -> Option<Option<Stream>> {
 #[inline]
 pub(super) fn free_at_once(block: Block) -> Result<(), Block> {
     let is_small = block.capacity <= SMALL;
-    let Some(Some(used_on)) = is_small.then(|| use_if_cacheable(&block)) else {
+    let Some(Some(used)) = is_small.then(|| use_if_cacheable(&block)) else {
         return Err(block);
     };
     let (heap, mut left) = (Arc::as_ptr(&block.heap), Some(block));
-    with_cache(heap, |cache| cache.push(&mut left, used_on));
+    with_cache(heap, |cache| {
+        cache.push(&mut left, used.map(|it| it.stream))
+    });
     left.map_or(Ok(()), Err)
 }
 
@@ -78,21 +87,25 @@ fn free_small(mut block: Block) -> Result<(), Block> {
 /// event is recorded, which can take long. So a request that is short finds it, and waits for it.
 #[inline(always)]
 fn free_and_record(block: Block, queue: Option<&RemoteFrees<Block>>) -> Result<(), Block> {
-    let Some(used_on) = use_if_cacheable(&block) else {
+    let Some(used) = use_if_cacheable(&block) else {
         return Err(block);
     };
-    let held = needs_event(&block, used_on);
+    let (held, used_on) = (needs_event(&block, used), used.map(|it| it.stream));
     let (heap, capacity, mut left) = (Arc::as_ptr(&block.heap), block.capacity, Some(block));
     let spare = match queue {
         None => with_cache(heap, |cache| cache.push_large(&mut left, used_on)).flatten(),
-        Some(queue) => queue.push(capacity, held.as_ref().map(|it| it.2.context()), || {
-            let mut block = left.take().expect("it is freed once");
-            block.end_ownership(used_on);
-            block
-        }),
+        Some(queue) => queue.push(
+            capacity,
+            held.as_ref().map(|it| it.2.stream.context()),
+            || {
+                let mut block = left.take().expect("it is freed once");
+                block.end_ownership(used_on);
+                block
+            },
+        ),
     };
-    if let Some((heap, id, stream)) = held.filter(|_| left.is_none()) {
-        let mut event = heap.record_at_free(stream, spare);
+    if let Some((heap, id, used)) = held.filter(|_| left.is_none()) {
+        let mut event = heap.record_at_free(used.number, spare);
         // Only the table records an event that was put off.
         match (queue, &event) {
             (None, None) => drop(heap.reported()),
@@ -107,7 +120,7 @@ fn free_and_record(block: Block, queue: Option<&RemoteFrees<Block>>) -> Result<(
 
 /// What it takes to give a block its own event once it has left. A small one joins a batch instead.
 #[inline]
-fn needs_event(block: &Block, used_on: Option<Stream>) -> Option<(Arc<Heap>, BlockId, Stream)> {
-    let stream = used_on.filter(|_| block.capacity > SMALL)?;
-    Some((block.heap.clone(), block.id, stream))
+fn needs_event(block: &Block, used: Option<Use>) -> Option<(Arc<Heap>, BlockId, Use)> {
+    let used = used.filter(|_| block.capacity > SMALL)?;
+    Some((block.heap.clone(), block.id, used))
 }

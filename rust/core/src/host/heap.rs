@@ -12,7 +12,7 @@ use super::block;
 use super::block_table::{BlockTable, Taken};
 use super::exports::Exports;
 use super::last_large::{self, LastLarge, Request};
-use super::owner_state::{LastingStreams, SharedState};
+use super::owner_state::{LastingStreams, SharedState, StreamNumber};
 use super::report;
 use super::settings::Settings;
 use super::thread_cache::{ThreadCache, ThreadCaches};
@@ -185,15 +185,15 @@ impl Heap {
     /// Records `spare`, or else a pooled event. `None` if that has to be put off.
     pub fn record_event(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
         let spare = spare.or_else(|| self.table.lock().holders.streams.spare_event(stream));
-        Some(StreamEvent::record(&*self.driver, stream, spare)).filter(|it| it.event.is_some())
+        Some(StreamEvent::record(&*self.driver, stream, spare)).filter(|it| !it.is_deferred())
     }
 
     /// The same for a block that is being freed, which needs no event if its lasting stream is idle.
     #[inline]
-    pub fn record_at_free(&self, stream: Stream, spare: Option<Event>) -> Option<StreamEvent> {
-        let checks = self.lasting_streams.idle_checks(stream);
-        let record = |spare| self.record_event(stream, spare);
-        checks.point(&*self.driver, stream, spare, record)
+    pub fn record_at_free(&self, on: StreamNumber, spare: Option<Event>) -> Option<StreamEvent> {
+        let used = self.lasting_streams.get(on);
+        let record = |spare| self.record_event(used.stream, spare);
+        (used.idle_checks).point(&*self.driver, used.stream, spare, record)
     }
 
     pub fn discard(&self, event: Option<StreamEvent>) {

@@ -26,10 +26,16 @@ pub(super) enum OwnerState {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct StreamNumber(u16);
 
+/// A stream that is never destroyed.
+pub(super) struct LastingStream {
+    pub stream: Stream,
+    pub idle_checks: Box<IdleChecks>,
+}
+
 /// Numbers a heap's lasting streams, so that a block's state is one word.
 pub(super) struct LastingStreams(Box<[Slot]>);
 
-type Slot = OnceLock<(Stream, Box<IdleChecks>)>;
+type Slot = OnceLock<LastingStream>;
 
 impl Default for LastingStreams {
     fn default() -> Self {
@@ -40,21 +46,17 @@ impl Default for LastingStreams {
 impl LastingStreams {
     #[inline]
     pub fn number(&self, stream: Stream) -> Option<StreamNumber> {
-        let is_it = |slot: &Slot| slot.get_or_init(|| (stream, Box::default())).0 == stream;
+        let new = || LastingStream {
+            stream,
+            idle_checks: Box::default(),
+        };
+        let is_it = |slot: &Slot| slot.get_or_init(new).stream == stream;
         Some(StreamNumber(self.0.iter().position(is_it)? as u16))
     }
 
     #[inline]
-    pub fn get(&self, number: StreamNumber) -> Stream {
-        (self.0[usize::from(number.0)].get())
-            .expect("a numbered stream")
-            .0
-    }
-
-    #[inline]
-    pub fn idle_checks(&self, stream: Stream) -> &IdleChecks {
-        let found = (self.0.iter().map_while(Slot::get)).find(|(it, _)| *it == stream);
-        &found.expect("a numbered stream").1
+    pub fn get(&self, number: StreamNumber) -> &LastingStream {
+        (self.0[usize::from(number.0)].get()).expect("a numbered stream")
     }
 }
 
