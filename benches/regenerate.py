@@ -53,9 +53,11 @@ def rust_paths() -> str:
     return table(["Live blocks", *(f"{count:,}" for count in LIVE_BLOCKS)], rows)
 
 
-PINNED = "hot_paths bandwidth_and_fork behind_a_busy_stream stall weights packing training"
+PINNED = "hot_paths behind_a_busy_stream stall weights packing"
+IN_USE = "bandwidth_and_fork training"
 TABLES = {
-    "pinned": script("versus_torch.py", f"--only {PINNED} --seeds 10 --rounds 1"),
+    "pinned": script("versus_torch.py", f"--only {PINNED} --seeds 10"),
+    "in-use": script("versus_torch.py", f"--only {IN_USE} --repeats 3 --rounds 3"),
     "threads": script("pinned_threads.py"),
     "counts": script("versus_torch.py", "--only counts --seeds 3 --without tuned"),
     "pools": script("pinned_pools.py"),
