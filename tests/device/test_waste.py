@@ -62,6 +62,22 @@ def test_small_survivors_keep_no_large_pages():
         torch.cuda.empty_cache()
 
 
+def test_a_step_fits_again_after_many_small_tensors_of_which_some_survive():
+    with allowed(2200 * MIB):
+        tensors = [on_gpu(500 * MIB) for _ in range(4)]
+        tensors.clear()
+        survivors = [on_gpu(MIB) for _ in range(1600)][::32]
+        tensors = [on_gpu(500 * MIB) for _ in range(4)]
+    assert sum(map(len, tensors + survivors)) == 2050 * MIB
+
+
+def test_dropping_some_of_the_tensors_that_were_loaded_together_frees_their_memory():
+    before = torch.cuda.memory_reserved()
+    kept = [on_gpu(12 * MIB) for _ in range(750)][::3]
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - before <= 1.01 * sum(map(len, kept))
+
+
 @pytest.mark.bridge
 @pytest.mark.parametrize("is_asked_inside", [False, True])
 def test_a_pool_in_use_gives_up_its_idle_memory_before_an_error(is_asked_inside):

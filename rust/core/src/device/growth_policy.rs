@@ -241,7 +241,8 @@ impl GrowthPolicy {
         let page = padding.max(loading).max(size.min(self.loaded / 2));
         let mut demand = Demand::new(peak, reserved, size, page, need);
         if need == Need::Ordinary {
-            demand.least = demand.least.max(padding.min(demand.page));
+            let most = self.most_padding(size).max(regrowth).max(rising);
+            demand.least = demand.least.max(padding.min(demand.page)).min(most);
             // Padding that is about to be used is no reason to stitch.
             let padded = regrowth.max(loading).min(LARGEST_PAGE);
             demand.slack = allowance(peak + padded).saturating_sub(reserved);
@@ -256,6 +257,16 @@ impl GrowthPolicy {
             }
         }
         demand
+    }
+
+    /// Blocks that share a page may be freed apart. torch packs medium ones in segments of one size, and
+    /// gives a segment to each large one that is loaded.
+    fn most_padding(&self, size: usize) -> usize {
+        match size {
+            ..MEDIUM_REQUEST => TORCHS_PAGE,
+            _ if self.loaded >= size => 0,
+            _ => LARGEST_PAGE,
+        }
     }
 
     /// Whether the pool has needed about as much since the last trim as before one of the last two.

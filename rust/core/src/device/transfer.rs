@@ -1,5 +1,5 @@
 //! Idle pages passing from one block cache to another. They keep their addresses, so the driver is
-//! not called.
+//! not called, unless they are too large for their new use.
 
 use std::cmp::Reverse;
 
@@ -32,7 +32,7 @@ pub(super) struct IdlePage {
 /// The idle pages of other caches that would be of use to `to`, each cache's in order.
 fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> {
     let (key, is_ordinary) = (table.caches[to].key, need == Need::Ordinary);
-    // One small block may keep a page for ever, so it gets none that is larger than its cache.
+    // A few small blocks are no reason to take a page that is larger than their cache.
     let largest = match key.size_class {
         SizeClass::Small if is_ordinary => GRANULE.max(GRANULE * table.caches[to].pages.len()),
         _ => usize::MAX,
@@ -84,6 +84,15 @@ pub(super) fn request_fence(table: &mut BlockTable, to: CacheId, need: Need) -> 
     !unfenced.is_empty()
 }
 
+/// One small block may keep a page for ever. So a cache of those takes only one that is larger than its
+/// own, and further ones go back to the driver to make room.
+fn is_releasing(table: &BlockTable, to: CacheId, need: Need) -> bool {
+    let cache = &table.caches[to];
+    cache.key.size_class == SizeClass::Small
+        && need != Need::Last
+        && cache.pages.values().any(|page| page.extent.len > GRANULE)
+}
+
 /// Pages that `to` may use at once, until they make up `missing` bytes.
 pub(super) fn choose(
     table: &mut BlockTable,
@@ -92,8 +101,12 @@ pub(super) fn choose(
     need: Need,
 ) -> Vec<IdlePage> {
     let mut idle = idle_pages(table, to, need);
-    idle.retain(|page| table.fences.is_over(page.last_use));
-    let runs = idle.chunk_by(|a, b| a.cache == b.cache && a.extent.precedes(b.extent));
+    let would_release = is_releasing(table, to, need);
+    idle.retain(|page| match would_release && page.extent.len > GRANULE {
+        true => table.fences.is_done(page.last_use),
+        false => table.fences.is_over(page.last_use),
+    });
+    let runs = idle.chunk_by_mut(|a, b| a.cache == b.cache && a.extent.precedes(b.extent));
     let mut runs: Vec<_> = runs.collect();
     // First those that rejoin its own ranges, then the least that is enough, then the largest.
     runs.sort_by_cached_key(|run| {
@@ -102,8 +115,13 @@ pub(super) fn choose(
         let excess = len.checked_sub(missing).unwrap_or(usize::MAX);
         (is_anothers, excess, Reverse(len))
     });
-    let pages = runs.into_iter().flat_map(|run| run.iter().rev().copied());
     let pool = table.caches[to].key.pool;
+    // A cache is left its lowest pages, unless they are for a private pool. That keeps what a block leaves
+    // of its last page, which must therefore adjoin the next pages.
+    if pool == PoolId::DEFAULT {
+        runs.iter_mut().for_each(|run| run.reverse());
+    }
+    let pages = runs.into_iter().flat_map(|run| run.iter().copied());
     let most_excess = match (pool, need) {
         (PoolId::DEFAULT, _) | (_, Need::Urgent | Need::Last) => usize::MAX,
         _ => ((table.pools[pool].reserved.current as usize + missing) / EXCESS_SHARE).max(GRANULE),
@@ -116,7 +134,18 @@ pub(super) fn choose(
     pages.filter(is_needed).collect()
 }
 
-pub(super) fn hand_over(table: &mut BlockTable, mut chosen: Vec<IdlePage>, to: CacheId) {
+pub(super) fn hand_over(
+    table: &mut BlockTable,
+    mut chosen: Vec<IdlePage>,
+    to: CacheId,
+    need: Need,
+) {
+    if is_releasing(table, to, need) {
+        for IdlePage { cache, extent, .. } in chosen.extract_if(.., |it| it.extent.len > GRANULE) {
+            let pending = pages::take_idle(table, cache, |_, page| page.extent == extent);
+            pages::release_at_once(table, pending);
+        }
+    }
     // One cut for each cache, since a cut reads all of its free ranges.
     chosen.sort_by_key(|page| page.cache);
     for group in chosen.chunk_by(|a, b| a.cache == b.cache) {

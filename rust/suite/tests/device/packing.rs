@@ -159,6 +159,39 @@ fn a_small_block_keeps_no_large_page() {
 }
 
 #[test]
+fn small_survivors_keep_one_large_page_at_most_however_many_were_idle() {
+    // The stream is busy or not, and the card has room or not.
+    for (is_busy, card) in [(false, CARD), (false, 4 << 30), (true, 4 << 30)] {
+        let rig = Rig::new(card);
+        rig.finish_stream_pool();
+        let large = [510 * MIB; 8].map(|size| rig.take(size));
+        if is_busy {
+            touch(&rig.stream, large[0]);
+        }
+        rig.free(large);
+        let small = Vec::from_iter((0..3200).map(|_| rig.take(MIB)));
+        assert!(share_in_use(&rig) >= 0.98, "{}", share_in_use(&rig));
+        rig.free(small.chunks(32).flat_map(|all| all[1..].to_vec()));
+        rig.heap().trim().unwrap();
+        // In torch each of the 100 keeps 2 MiB.
+        assert!(rig.reserved() <= 232 * MIB, "{}", rig.reserved() / MIB);
+    }
+}
+
+#[test]
+fn tensors_that_were_loaded_together_keep_no_more_than_in_torchs_segments() {
+    // Of each group the first `kept` stay. torch packs 4 MiB blocks in segments of 20 MiB.
+    for (size, group, kept, in_torch) in [(12, 3, 1, 4800), (14, 2, 1, 5600), (4, 24, 3, 11_200)] {
+        let rig = Rig::new(CARD);
+        let all = Vec::from_iter((0..400 * group).map(|_| rig.take(size * MIB)));
+        rig.free(all.chunks(group).flat_map(|it| it[kept..].to_vec()));
+        rig.heap().trim().unwrap();
+        let reserved = rig.reserved() / MIB;
+        assert!(reserved <= in_torch + in_torch / 100, "{size}: {reserved}");
+    }
+}
+
+#[test]
 fn a_stream_that_may_be_destroyed_stitches_its_pages_and_gives_none_away() {
     let rig = Rig::new(CARD);
     let mut queue = crate::queue(&rig.stream);

@@ -308,6 +308,22 @@ fn a_small_graph_takes_little_more_than_it_needs_from_kept_pages() {
 }
 
 #[test]
+fn a_graph_of_many_blocks_packs_them_end_to_end_in_kept_pages() {
+    let rig = Rig::new(16 << 30);
+    let (heap, copier) = (rig.heap(), CpuCopier::on(&rig.gpu));
+    let _earlier = keep_pages_of_a_warm_up(&rig, &copier, 1024 * MIB);
+    let sizes = [18 * MIB, 13 * MIB, 11 * MIB].repeat(20);
+    let _graph = PooledGraph::capture(heap, &copier, ID, || {
+        for &size in &sizes {
+            heap.allocate(size, copier.client_stream()).unwrap();
+        }
+    });
+    heap.trim().unwrap();
+    let spare = rig.reserved() - sizes.iter().sum::<usize>();
+    assert!(spare < 20 * MIB, "{}", spare / MIB);
+}
+
+#[test]
 fn a_short_request_releases_the_kept_pages_that_were_not_used_again() {
     for is_captured in [false, true] {
         let rig = Rig::new(2 << 30);
