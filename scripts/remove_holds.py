@@ -98,12 +98,6 @@ REMOVALS = {
     "device, fence between caches": Removal(
         "device", TRANSFER, "table.fences.is_over(page.last_use)", "true"
     ),
-    "device, fence before a page makes room": Removal(
-        "device", TRANSFER, "table.fences.is_done(page.last_use)", "true"
-    ),
-    "device, a barrier before a page makes room": Removal(
-        "device", "core/src/device/fences.rs", "last_use != LastUse::BeforeBarrier && ", ""
-    ),
     "device, a free after a fence": Removal("device", DEVICE, "cache.note_use(block.extent);", ""),
     "device, a held free after a fence": Removal("device", DEVICE, "self.note_use(address);", ""),
     "device, barrier": Removal(

@@ -60,22 +60,6 @@ def test_a_large_tensor_does_not_become_small_ones(make_stream):
     assert (sampled(out), sampled(small[-1])) == ({7}, {0xEE})
 
 
-def test_large_tensors_make_room_for_many_small_ones_only_once_they_are_read():
-    side, out = torch.cuda.Stream(), filled(0)
-    idle, read = ([filled(7) for _ in range(4)] for _ in range(2))
-    torch.cuda.synchronize()
-    idle.clear()
-    small = [filled(0xEE, MIB) for _ in range(48)]
-    with side:
-        stall()
-        for tensor in read:
-            out += tensor
-    del tensor, read
-    small += [filled(0xEE, MIB) for _ in range(400)]
-    torch.cuda.synchronize()
-    assert (sampled(out), sampled(small[-1])) == ({28}, {0xEE})
-
-
 def test_small_tensors_do_not_become_a_large_one():
     side, small = torch.cuda.Stream(), [filled(7, MIB) for _ in range(64)]
     out = filled(0)

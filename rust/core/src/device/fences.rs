@@ -136,11 +136,6 @@ impl DeviceFences {
         }
     }
 
-    /// Whether the work of that use is done, so that its addresses can be unmapped.
-    pub fn is_done(&self, last_use: LastUse) -> bool {
-        last_use != LastUse::BeforeBarrier && self.is_over(last_use)
-    }
-
     /// Destroys the events that are not needed.
     pub fn trim(&mut self) {
         let (driver, _relaxed) = (&*self.gpu.driver, self.gpu.relaxed());

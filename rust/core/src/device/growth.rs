@@ -168,7 +168,7 @@ impl Miss<'_> {
         let can_come_back = pool == PoolId::DEFAULT && self.need != Need::Last;
         let takes = found > 0 && (rest == 0 || can_come_back || has_room());
         if takes {
-            transfer::hand_over(table, chosen, self.cache, self.need);
+            transfer::hand_over(table, chosen, self.cache);
             self.demand = demand(table, pool, rounded(self.size), self.need);
         }
         takes

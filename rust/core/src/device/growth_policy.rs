@@ -241,7 +241,7 @@ impl GrowthPolicy {
         let page = padding.max(loading).max(size.min(self.loaded / 2));
         let mut demand = Demand::new(peak, reserved, size, page, need);
         if need == Need::Ordinary {
-            let most = self.most_padding(size).max(regrowth).max(rising);
+            let most = self.most_padding(size, regrowth.max(rising));
             demand.least = demand.least.max(padding.min(demand.page)).min(most);
             // Padding that is about to be used is no reason to stitch.
             let padded = regrowth.max(loading).min(LARGEST_PAGE);
@@ -261,11 +261,12 @@ impl GrowthPolicy {
 
     /// Blocks that share a page may be freed apart. torch packs medium ones in segments of one size, and
     /// gives a segment to each large one that is loaded.
-    fn most_padding(&self, size: usize) -> usize {
-        match size {
-            ..MEDIUM_REQUEST => TORCHS_PAGE,
-            _ if self.loaded >= size => 0,
-            _ => LARGEST_PAGE,
+    fn most_padding(&self, size: usize, soon_used: usize) -> usize {
+        match (size < MEDIUM_REQUEST, self.loaded >= size) {
+            (true, true) => TORCHS_PAGE,
+            (true, false) => TORCHS_PAGE.max(soon_used),
+            (false, true) => 0,
+            (false, false) => LARGEST_PAGE,
         }
     }
 

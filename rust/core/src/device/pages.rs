@@ -157,18 +157,13 @@ pub(super) fn release_kept(table: &mut BlockTable) -> bool {
             page.last_use == LastUse::BeforeDeviceSync && !graphs.may_use(&page.captures)
         }));
     }
-    let has_released = !pending.is_empty();
-    release_at_once(table, pending);
-    has_released
-}
-
-/// For pages whose last use is done, and that no graph may use.
-pub(super) fn release_at_once(table: &mut BlockTable, pending: Vec<PendingUnmap>) {
     // Queued work may use a stitch's other pages.
     for old in take_from_stitches(table, &pending, |_, _| false) {
         unmap_old_address(table, old);
     }
+    let has_released = !pending.is_empty();
     pending.into_iter().for_each(|page| unmap(table, page));
+    has_released
 }
 
 /// Takes the `wanted` idle pages out of a cache.

@@ -1,10 +1,10 @@
 //! Idle pages passing from one block cache to another. They keep their addresses, so the driver is
-//! not called, unless they are too large for their new use.
+//! not called.
 
 use std::cmp::Reverse;
 
 use super::block_table::BlockTable;
-use super::cache::{CacheId, Extent, LastUse, SizeClass};
+use super::cache::{BlockCache, CacheId, Extent, LastUse, SizeClass};
 use super::growth_policy::Need;
 use super::pages;
 use super::reuse::{Reuse, reusable_caches};
@@ -15,12 +15,17 @@ use crate::types::PoolId;
 
 /// A cache of small blocks would want its last idle pages back at once.
 const SMALL_PAGES_KEPT: usize = 2;
+/// If many small pages went back and forth, a loop's large blocks would be stitched anew from them at each
+/// step. So past this many, a cache of small blocks grows rather than take from large ones.
+const MOST_PAGES_OF_A_TAKER: usize = 32;
 /// A fence is an event on each of over 100 streams. So while memory is not short, one is requested only
 /// for this share of what is reserved, and once the last has passed.
 const FENCE_SHARE: usize = 512;
 /// A private pool never gives a page back. So while memory is not short, it takes none that leaves it
 /// more than this share of itself to spare.
 const EXCESS_SHARE: usize = 16;
+/// Each miss reads all idle pages. So a cache of small blocks takes this share of its pages more at once.
+const BATCH_SHARE: usize = 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct IdlePage {
@@ -29,14 +34,23 @@ pub(super) struct IdlePage {
     last_use: LastUse,
 }
 
+/// The largest page that a cache takes from one of large blocks. One small block may keep a page for ever.
+/// So their cache takes only one that is larger than its own, and while memory is not short, none that is
+/// larger than itself.
+fn largest_page(cache: &BlockCache, need: Need) -> usize {
+    match (cache.key.size_class, need) {
+        (SizeClass::Large, _) | (_, Need::Last) => usize::MAX,
+        (_, Need::Ordinary) if cache.pages.len() > MOST_PAGES_OF_A_TAKER => 0,
+        _ if cache.pages.values().any(|page| page.extent.len > GRANULE) => GRANULE,
+        (_, Need::Ordinary) => GRANULE * cache.pages.len().max(1),
+        (_, Need::Urgent) => usize::MAX,
+    }
+}
+
 /// The idle pages of other caches that would be of use to `to`, each cache's in order.
 fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> {
     let (key, is_ordinary) = (table.caches[to].key, need == Need::Ordinary);
-    // A few small blocks are no reason to take a page that is larger than their cache.
-    let largest = match key.size_class {
-        SizeClass::Small if is_ordinary => GRANULE.max(GRANULE * table.caches[to].pages.len()),
-        _ => usize::MAX,
-    };
+    let largest = largest_page(&table.caches[to], need);
     let mut all = Vec::new();
     for (id, reuse) in reusable_caches(table, |_| true) {
         if id == to || reuse != Reuse::AfterFence {
@@ -49,6 +63,7 @@ fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> 
         }
         let is_small = cache.key.size_class == SizeClass::Small;
         let keeps_some = is_small && is_ordinary && cache.key.pool == PoolId::DEFAULT;
+        let largest = largest.max(usize::from(is_small) * GRANULE);
         cache.read_frees();
         let pages = (cache.idle_pages())
             .filter(|page| page.extent.len <= largest && is_spare(&page.captures));
@@ -84,15 +99,6 @@ pub(super) fn request_fence(table: &mut BlockTable, to: CacheId, need: Need) -> 
     !unfenced.is_empty()
 }
 
-/// One small block may keep a page for ever. So a cache of those takes only one that is larger than its
-/// own, and further ones go back to the driver to make room.
-fn is_releasing(table: &BlockTable, to: CacheId, need: Need) -> bool {
-    let cache = &table.caches[to];
-    cache.key.size_class == SizeClass::Small
-        && need != Need::Last
-        && cache.pages.values().any(|page| page.extent.len > GRANULE)
-}
-
 /// Pages that `to` may use at once, until they make up `missing` bytes.
 pub(super) fn choose(
     table: &mut BlockTable,
@@ -101,11 +107,7 @@ pub(super) fn choose(
     need: Need,
 ) -> Vec<IdlePage> {
     let mut idle = idle_pages(table, to, need);
-    let would_release = is_releasing(table, to, need);
-    idle.retain(|page| match would_release && page.extent.len > GRANULE {
-        true => table.fences.is_done(page.last_use),
-        false => table.fences.is_over(page.last_use),
-    });
+    idle.retain(|page| table.fences.is_over(page.last_use));
     let runs = idle.chunk_by_mut(|a, b| a.cache == b.cache && a.extent.precedes(b.extent));
     let mut runs: Vec<_> = runs.collect();
     // First those that rejoin its own ranges, then the least that is enough, then the largest.
@@ -126,7 +128,14 @@ pub(super) fn choose(
         (PoolId::DEFAULT, _) | (_, Need::Urgent | Need::Last) => usize::MAX,
         _ => ((table.pools[pool].reserved.current as usize + missing) / EXCESS_SHARE).max(GRANULE),
     };
+    let cache = &table.caches[to];
+    let is_batched = pool == PoolId::DEFAULT && cache.key.size_class == SizeClass::Small;
+    let mut spare = usize::from(is_batched) * cache.pages.len() / BATCH_SHARE;
     let is_needed = |page: &IdlePage| {
+        if missing == 0 && spare > 0 && page.extent.len == GRANULE {
+            spare -= 1;
+            return true;
+        }
         let is_needed = missing > 0 && page.extent.len.saturating_sub(missing) < most_excess;
         missing = missing.saturating_sub(usize::from(is_needed) * page.extent.len);
         is_needed
@@ -134,18 +143,7 @@ pub(super) fn choose(
     pages.filter(is_needed).collect()
 }
 
-pub(super) fn hand_over(
-    table: &mut BlockTable,
-    mut chosen: Vec<IdlePage>,
-    to: CacheId,
-    need: Need,
-) {
-    if is_releasing(table, to, need) {
-        for IdlePage { cache, extent, .. } in chosen.extract_if(.., |it| it.extent.len > GRANULE) {
-            let pending = pages::take_idle(table, cache, |_, page| page.extent == extent);
-            pages::release_at_once(table, pending);
-        }
-    }
+pub(super) fn hand_over(table: &mut BlockTable, mut chosen: Vec<IdlePage>, to: CacheId) {
     // One cut for each cache, since a cut reads all of its free ranges.
     chosen.sort_by_key(|page| page.cache);
     for group in chosen.chunk_by(|a, b| a.cache == b.cache) {

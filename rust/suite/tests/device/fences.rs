@@ -43,23 +43,6 @@ fn a_page_changes_size_class_only_once_every_stream_is_done() {
 }
 
 #[test]
-fn a_page_that_makes_room_for_small_blocks_stays_mapped_while_work_may_use_it() {
-    // With no room, a barrier orders the streams. That shows nothing to be done.
-    for card in [CARD, 640 * MIB] {
-        let rig = Rig::new(card);
-        let reader = rig.pooled_stream();
-        rig.finish_stream_pool();
-        let large = [LARGE; 16].map(|size| rig.take(size));
-        large.iter().for_each(|&block| touch(&reader, block));
-        rig.free(large);
-        let _small = [MIB; 400].map(|size| rig.take(size));
-        reader.synchronize().unwrap();
-        let _more = [MIB; 200].map(|size| rig.take(size));
-        assert!(rig.gpu.device_calls(DeviceCall::Unmap) > 0);
-    }
-}
-
-#[test]
 fn a_page_leaves_a_dead_graphs_pool_only_once_every_stream_is_done() {
     let rig = Rig::new(CARD);
     let (copier, reader) = (CpuCopier::on(&rig.gpu), rig.pooled_stream());

@@ -116,6 +116,29 @@ fn driver_calls_die_out_in_a_loop_that_keeps_a_scalar_from_each_step() {
 }
 
 #[test]
+fn driver_calls_die_out_in_a_loop_of_many_small_blocks_and_then_large_ones() {
+    // With survivors, each 50th small block lasts until the next step.
+    for (count, has_survivors) in [(600, false), (3000, false), (3000, true)] {
+        let (rig, mut survivors) = (Rig::new(CARD), Vec::new());
+        let step = |_| {
+            let small = Vec::from_iter((0..count).map(|_| rig.take(MIB)));
+            rig.free(survivors.drain(..));
+            for group in small.chunks(50) {
+                let (kept, dropped) = group.split_at(usize::from(has_survivors));
+                survivors.extend(kept);
+                rig.free(dropped.to_vec());
+            }
+            rig.free([500 * MIB; 8].map(|size| rig.take(size)));
+            rig.gpu.device_calls(DeviceCall::Map)
+        };
+        let maps: Vec<_> = (0..16).map(step).collect();
+        assert_eq!(maps[10], maps[15], "{count}: {maps:?}");
+        // torch keeps the two sizes apart, and has as much.
+        assert!(rig.reserved() <= (4000 + count + count / 50) * MIB);
+    }
+}
+
+#[test]
 fn a_pool_that_loads_or_grows_back_gets_large_pages() {
     let rig = Rig::new(CARD);
     let pages_for = |size, with_frees: bool| {
@@ -170,7 +193,6 @@ fn small_survivors_keep_one_large_page_at_most_however_many_were_idle() {
         }
         rig.free(large);
         let small = Vec::from_iter((0..3200).map(|_| rig.take(MIB)));
-        assert!(share_in_use(&rig) >= 0.98, "{}", share_in_use(&rig));
         rig.free(small.chunks(32).flat_map(|all| all[1..].to_vec()));
         rig.heap().trim().unwrap();
         // In torch each of the 100 keeps 2 MiB.
@@ -183,11 +205,16 @@ fn tensors_that_were_loaded_together_keep_no_more_than_in_torchs_segments() {
     // Of each group the first `kept` stay. torch packs 4 MiB blocks in segments of 20 MiB.
     for (size, group, kept, in_torch) in [(12, 3, 1, 4800), (14, 2, 1, 5600), (4, 24, 3, 11_200)] {
         let rig = Rig::new(CARD);
-        let all = Vec::from_iter((0..400 * group).map(|_| rig.take(size * MIB)));
-        rig.free(all.chunks(group).flat_map(|it| it[kept..].to_vec()));
-        rig.heap().trim().unwrap();
-        let reserved = rig.reserved() / MIB;
-        assert!(reserved <= in_torch + in_torch / 100, "{size}: {reserved}");
+        // The third time, the pool is known to grow back.
+        for _ in 0..3 {
+            let all = Vec::from_iter((0..400 * group).map(|_| rig.take(size * MIB)));
+            rig.free(all.chunks(group).flat_map(|it| it[kept..].to_vec()));
+            rig.heap().trim().unwrap();
+            let reserved = rig.reserved() / MIB;
+            assert!(reserved <= in_torch + in_torch / 100, "{size}: {reserved}");
+            rig.free(all.chunks(group).flat_map(|it| it[..kept].to_vec()));
+            rig.ends_empty();
+        }
     }
 }
 
