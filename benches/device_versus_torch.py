@@ -3,6 +3,7 @@
 import argparse
 import statistics
 import sys
+import time
 from collections import defaultdict
 
 from device_peers import PEERS, Peer, started
@@ -80,6 +81,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=names, default=list(WORKLOADS))
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--runs", type=int, default=1)
+    parser.add_argument("--seconds", type=float, help="after which a workload is not run again")
     parser.add_argument("--uncapped", action="store_true", help="leave out the runs under a cap")
     parser.add_argument("--seed", type=int, default=2, help="the policy was tuned on 0 and 1")
     options = parser.parse_args()
@@ -88,9 +90,12 @@ def main() -> None:
     with started(options.peers, preload=not WORKLOADS.keys().isdisjoint(options.only)) as peers:
         try:
             for name in options.only:
+                start = time.monotonic()
                 for run in range(options.runs):
                     # In both orders, so that drift in the machine's speed falls on all.
                     run_once(peers[:: (-1) ** run], figures, name, options)
+                    if options.seconds and time.monotonic() - start > options.seconds:
+                        break
         finally:
             print_table(["Measure", *options.peers], figures.rows(options.peers))
 

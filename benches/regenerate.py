@@ -64,7 +64,7 @@ TABLES = {
     "programs": script("real_programs.py"),
     "deployments": script("deployments.py"),
     "graphs": script("versus_torch.py", "--only capture --repeats 5"),
-    "device": script("device_versus_torch.py", "--runs 2"),
+    "device": script("device_versus_torch.py", "--runs 3 --seconds 40"),
     "device-paths": script("device_versus_torch.py", "--only hot_paths regrow --runs 2"),
     "symmetric": script("symm_versus_torch.py"),
     "estimator": script("estimates.py"),

@@ -17,7 +17,7 @@ use crate::types::PoolId;
 const SMALL_PAGES_KEPT: usize = 2;
 /// If many small pages went back and forth, a loop's large blocks would be stitched anew from them at each
 /// step. So past this many, a cache of small blocks grows rather than take from large ones.
-const MOST_PAGES_OF_A_TAKER: usize = 32;
+const MANY_SMALL_PAGES: usize = 32;
 /// A fence is an event on each of over 100 streams. So while memory is not short, one is requested only
 /// for this share of what is reserved, and once the last has passed.
 const FENCE_SHARE: usize = 512;
@@ -40,7 +40,7 @@ pub(super) struct IdlePage {
 fn largest_page(cache: &BlockCache, need: Need) -> usize {
     match (cache.key.size_class, need) {
         (SizeClass::Large, _) | (_, Need::Last) => usize::MAX,
-        (_, Need::Ordinary) if cache.pages.len() > MOST_PAGES_OF_A_TAKER => 0,
+        (_, Need::Ordinary) if cache.pages.len() > MANY_SMALL_PAGES => 0,
         _ if cache.pages.values().any(|page| page.extent.len > GRANULE) => GRANULE,
         (_, Need::Ordinary) => GRANULE * cache.pages.len().max(1),
         (_, Need::Urgent) => usize::MAX,
