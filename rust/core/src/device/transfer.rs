@@ -49,7 +49,7 @@ fn largest_page(cache: &BlockCache, need: Need) -> usize {
 
 /// The idle pages of other caches that would be of use to `to`, each cache's in order.
 fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> {
-    let (key, is_ordinary) = (table.caches[to].key, need == Need::Ordinary);
+    let is_ordinary = need == Need::Ordinary;
     let largest = largest_page(&table.caches[to], need);
     let mut all = Vec::new();
     for (id, reuse) in reusable_caches(table, |_| true) {
