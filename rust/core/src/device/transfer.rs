@@ -99,7 +99,7 @@ pub(super) fn request_fence(table: &mut BlockTable, to: CacheId, need: Need) -> 
     !unfenced.is_empty()
 }
 
-/// Pages that `to` may use at once, until they make up `missing` bytes.
+/// Pages that `to` may use at once, until they make up `missing` bytes, and then any batch.
 pub(super) fn choose(
     table: &mut BlockTable,
     to: CacheId,
@@ -123,24 +123,24 @@ pub(super) fn choose(
     if pool == PoolId::DEFAULT {
         runs.iter_mut().for_each(|run| run.reverse());
     }
-    let pages = runs.into_iter().flat_map(|run| run.iter().copied());
+    let mut pages = runs.into_iter().flat_map(|run| run.iter().copied());
     let most_excess = match (pool, need) {
         (PoolId::DEFAULT, _) | (_, Need::Urgent | Need::Last) => usize::MAX,
         _ => ((table.pools[pool].reserved.current as usize + missing) / EXCESS_SHARE).max(GRANULE),
     };
+    let mut chosen = Vec::new();
+    while missing > 0
+        && let Some(page) = pages.find(|it| it.extent.len.saturating_sub(missing) < most_excess)
+    {
+        missing = missing.saturating_sub(page.extent.len);
+        chosen.push(page);
+    }
     let cache = &table.caches[to];
-    let is_batched = pool == PoolId::DEFAULT && cache.key.size_class == SizeClass::Small;
-    let mut spare = usize::from(is_batched) * cache.pages.len() / BATCH_SHARE;
-    let is_needed = |page: &IdlePage| {
-        if missing == 0 && spare > 0 && page.extent.len == GRANULE {
-            spare -= 1;
-            return true;
-        }
-        let is_needed = missing > 0 && page.extent.len.saturating_sub(missing) < most_excess;
-        missing = missing.saturating_sub(usize::from(is_needed) * page.extent.len);
-        is_needed
-    };
-    pages.filter(is_needed).collect()
+    if pool == PoolId::DEFAULT && cache.key.size_class == SizeClass::Small {
+        let small = pages.filter(|page| page.extent.len == GRANULE);
+        chosen.extend(small.take(cache.pages.len() / BATCH_SHARE));
+    }
+    chosen
 }
 
 pub(super) fn hand_over(table: &mut BlockTable, mut chosen: Vec<IdlePage>, to: CacheId) {
