@@ -235,7 +235,7 @@ impl BlockTable {
     pub fn own(&mut self, cache: CacheId, extent: Extent, is_stitched: bool, size: usize) -> usize {
         let key = self.caches[cache].key;
         let pool = self.view_of(key.pool).expect("a cache keeps its pool");
-        pool.note_taken(rounded(size));
+        pool.note_taken(rounded(size), extent.len);
         self.trace(Action::Allocate, cache, extent.start, size);
         self.stats.count(key.size_class, |gauges| {
             gauges.allocated_blocks.add(1);
@@ -337,7 +337,7 @@ impl BlockTable {
     fn count_reuse(&mut self, block: &Block) {
         let (key, size) = (self.caches[block.cache].key, rounded(block.size));
         let pool = self.view_of(key.pool).expect("a cache keeps its pool");
-        pool.note_freed(size);
+        pool.note_freed(size, block.extent.len);
         self.trace(Action::Reuse, block.cache, block.extent.start, block.size);
         self.stats.count(key.size_class, |gauges| {
             gauges.active_blocks.remove(1);

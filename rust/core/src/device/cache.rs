@@ -84,6 +84,8 @@ pub(super) struct Page {
     pub captures: CapturesSeen,
     /// As of [`BlockCache::read_frees`].
     pub last_use: LastUse,
+    /// How often it has passed to another cache, and the device's count of blocks when it last did.
+    pub transfers: (u32, i64),
 }
 
 /// A page that serves no new block, and that queued work may still use.

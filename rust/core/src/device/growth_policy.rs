@@ -9,6 +9,9 @@ use crate::stats::Gauge;
 /// idle pages.
 const SLACK_SHARE: usize = 128;
 const LEAST_SLACK: usize = 2 * GRANULE;
+/// Pages that pass between streams save memory that torch would reserve, and cost stitches. So half of
+/// that saving is slack, up to this share of the live peak.
+const SHARED_SLACK_SHARE: usize = 32;
 /// A loop must stitch anew if its large blocks lose a page. So between two large requests that miss,
 /// this many small ones get new pages whatever the slack.
 const SMALL_PAGES_GRANTED: usize = 2;
@@ -39,6 +42,10 @@ const RISING_SHARE: usize = 96;
 /// Sizes count as rising once those that are freed have risen this often, each time by up to this share.
 const LEAST_RISES: u8 = 3;
 const RISE_SHARE: usize = 32;
+/// Blocks that are kept would keep their padding. So it ends once this many rises have left more padded
+/// blocks than ever, and while this share of what is live has been loaded.
+const MOST_GAINS: u8 = 8;
+const LOADED_SHARE: usize = 8;
 
 /// How short memory is.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -133,6 +140,9 @@ impl Demand {
 struct Trend {
     size: usize,
     rises: u8,
+    /// The most padded blocks at any of those, and how many had more than all before.
+    most_padded: usize,
+    gains: u8,
 }
 
 /// The default pool's, or a `MemPool`'s.
@@ -148,8 +158,12 @@ pub(super) struct GrowthPolicy {
     live_at_trim: usize,
     /// The growth since the last free of a large block.
     loaded: usize,
+    /// The bytes that have passed to another stream since the last trim, each page once.
+    shared: usize,
     /// The small requests that have missed since the last large one did.
     small_misses: usize,
+    /// How many live blocks have padding.
+    padded: usize,
     /// For each power of two.
     trends: [Trend; usize::BITS as usize],
 }
@@ -164,43 +178,53 @@ impl Default for GrowthPolicy {
             recent_peaks: [0; 2],
             live_at_trim: 0,
             loaded: 0,
+            shared: 0,
             small_misses: 0,
+            padded: 0,
         }
     }
 }
 
 impl GrowthPolicy {
     #[inline]
-    pub fn note_taken(&mut self, size: usize) {
+    pub fn note_taken(&mut self, size: usize, capacity: usize) {
         self.live += size;
         self.peak = self.peak.max(self.live);
+        self.padded += usize::from(capacity > size);
     }
 
     #[inline]
-    pub fn note_freed(&mut self, size: usize) {
+    pub fn note_freed(&mut self, size: usize, capacity: usize) {
         self.live -= size;
-        if SizeClass::of(size) == SizeClass::Large {
-            self.loaded = 0;
+        self.padded -= usize::from(capacity > size);
+        if SizeClass::of(size) == SizeClass::Small {
+            return;
         }
+        self.loaded = 0;
         let power = size.ilog2() as usize;
         if size != self.trends[power].size {
-            let rises = self.rises_to(size);
-            self.trends[power] = Trend { size, rises };
+            let mut trend = self.trend_to(size).unwrap_or_default();
+            trend.gains = (trend.gains).saturating_add((self.padded > trend.most_padded).into());
+            trend.most_padded = trend.most_padded.max(self.padded);
+            self.trends[power] = Trend { size, ..trend };
         }
     }
 
-    /// How many small rises lead to `size`, which may have just passed a power of two.
+    /// The trend that `size` continues with one more rise. It may have just passed a power of two.
     #[inline]
-    fn rises_to(&self, size: usize) -> u8 {
+    fn trend_to(&self, size: usize) -> Option<Trend> {
         let power = size.ilog2() as usize;
-        let mut trends = self.trends[power - 1..=power].iter().rev();
-        let trend = trends.find(|t| t.size < size && size <= t.size + t.size / RISE_SHARE);
-        trend.map_or(0, |trend| trend.rises.saturating_add(1))
+        let trends = self.trends[power - 1..=power].iter().rev();
+        let mut earlier = trends.take_while(|trend| trend.size != size);
+        let &trend = earlier.find(|t| t.size < size && size <= t.size + t.size / RISE_SHARE)?;
+        let rises = trend.rises.saturating_add(1);
+        Some(Trend { rises, ..trend })
     }
 
     #[inline]
     fn is_rising(&self, size: usize) -> bool {
-        self.rises_to(size) > LEAST_RISES
+        (self.trend_to(size)).is_some_and(|it| it.rises > LEAST_RISES && it.gains < MOST_GAINS)
+            && self.loaded <= self.live / LOADED_SHARE
     }
 
     /// The capacity for a large block. A cache that is copied to grow never fits where its last
@@ -215,6 +239,10 @@ impl GrowthPolicy {
 
     pub fn note_growth(&mut self, len: usize) {
         self.loaded += len;
+    }
+
+    pub fn note_shared(&mut self, len: usize) {
+        self.shared += len;
     }
 
     pub fn note_miss(&mut self, size_class: SizeClass) {
@@ -245,7 +273,8 @@ impl GrowthPolicy {
             demand.least = demand.least.max(padding.min(demand.page)).min(most);
             // Padding that is about to be used is no reason to stitch.
             let padded = regrowth.max(loading).min(LARGEST_PAGE);
-            demand.slack = allowance(peak + padded).saturating_sub(reserved);
+            let with_saving = peak + (self.shared / 2).min(peak / SHARED_SLACK_SHARE);
+            demand.slack = (allowance(peak + padded).max(with_saving)).saturating_sub(reserved);
             let is_large = SizeClass::of(size) == SizeClass::Large;
             if !is_large && self.small_misses <= SMALL_PAGES_GRANTED {
                 demand.slack = demand.slack.max(GRANULE);
@@ -290,6 +319,7 @@ impl GrowthPolicy {
             self.recent_peaks = [self.peak, self.recent_peaks[0]];
         }
         self.earlier_peak = self.highest_peak();
-        (self.peak, self.live_at_trim, self.loaded) = (self.live, self.live, 0);
+        (self.peak, self.live_at_trim) = (self.live, self.live);
+        (self.loaded, self.shared) = (0, 0);
     }
 }

@@ -36,6 +36,7 @@ pub(super) fn add(
         serial: table.last_page,
         captures: CapturesSeen::default(),
         last_use: LastUse::Unknown,
+        transfers: (0, 0),
     });
     let key = table.caches[cache].key;
     table.stats.all.count_page(extent.len, Gauge::add);

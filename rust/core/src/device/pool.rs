@@ -99,14 +99,18 @@ pub(super) struct PoolView<'a> {
 
 impl PoolView<'_> {
     #[inline(always)]
-    pub fn note_taken(self, size: usize) {
-        self.policy.into_iter().for_each(|it| it.note_taken(size));
+    pub fn note_taken(self, size: usize, capacity: usize) {
+        self.policy
+            .into_iter()
+            .for_each(|it| it.note_taken(size, capacity));
         self.active.into_iter().for_each(|it| it.add(size));
     }
 
     #[inline(always)]
-    pub fn note_freed(self, size: usize) {
-        self.policy.into_iter().for_each(|it| it.note_freed(size));
+    pub fn note_freed(self, size: usize, capacity: usize) {
+        self.policy
+            .into_iter()
+            .for_each(|it| it.note_freed(size, capacity));
         self.active.into_iter().for_each(|it| it.remove(size));
     }
 }

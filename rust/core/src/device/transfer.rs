@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 
 use super::block_table::BlockTable;
-use super::cache::{BlockCache, CacheId, Extent, LastUse, SizeClass};
+use super::cache::{BlockCache, CacheId, Extent, LastUse, Page, SizeClass};
 use super::growth_policy::Need;
 use super::pages;
 use super::reuse::{Reuse, reusable_caches};
@@ -23,9 +23,13 @@ const MANY_SMALL_PAGES: usize = 32;
 const FENCE_SHARE: usize = 512;
 /// A private pool never gives a page back. So while memory is not short, it takes none that leaves it
 /// more than this share of itself to spare.
-const EXCESS_SHARE: usize = 16;
+const EXCESS_SHARE: usize = 128;
 /// Each miss reads all idle pages. So a cache of small blocks takes this share of its pages more at once.
 const BATCH_SHARE: usize = 16;
+/// If a loop's pages went back and forth for ever, so would its fences and stitches. So each transfer of a
+/// page multiplies the wait for its next by this. The loop's caches then come to have their own pages, and
+/// one that is no longer used still gives them up.
+const WAIT_FACTOR: u64 = 16;
 
 #[derive(Clone, Copy)]
 pub(super) struct IdlePage {
@@ -47,10 +51,18 @@ fn largest_page(cache: &BlockCache, need: Need) -> usize {
     }
 }
 
+/// Whether a page has stayed in its cache for long enough, when the device has served `blocks`.
+fn has_stayed(page: &Page, blocks: i64) -> bool {
+    let (count, last) = page.transfers;
+    blocks.abs_diff(last) >= WAIT_FACTOR.saturating_pow(count) / WAIT_FACTOR
+}
+
 /// The idle pages of other caches that would be of use to `to`, each cache's in order.
 fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> {
     let is_ordinary = need == Need::Ordinary;
     let largest = largest_page(&table.caches[to], need);
+    let takes_any = !is_ordinary || table.caches[to].key.pool != PoolId::DEFAULT;
+    let blocks = table.stats.all.allocated_blocks.added;
     let mut all = Vec::new();
     for (id, reuse) in reusable_caches(table, |_| true) {
         if id == to || reuse != Reuse::AfterFence {
@@ -66,7 +78,8 @@ fn idle_pages(table: &mut BlockTable, to: CacheId, need: Need) -> Vec<IdlePage> 
         let largest = largest.max(usize::from(is_small) * GRANULE);
         cache.read_frees();
         let pages = (cache.idle_pages())
-            .filter(|page| page.extent.len <= largest && is_spare(&page.captures));
+            .filter(|page| page.extent.len <= largest && is_spare(&page.captures))
+            .filter(|page| takes_any || has_stayed(page, blocks));
         let mut idle = Vec::from_iter(pages.map(|page| IdlePage {
             cache: id,
             extent: page.extent,
@@ -151,12 +164,18 @@ pub(super) fn hand_over(table: &mut BlockTable, mut chosen: Vec<IdlePage>, to: C
             group[0].cache,
             Vec::from_iter(group.iter().map(|page| page.extent)),
         );
-        let source = table.caches[from].key;
-        for page in table.caches[from].remove_pages(&extents) {
+        let (source, target) = (table.caches[from].key, table.caches[to].key);
+        let is_between_streams = source.stream != target.stream && source.pool == target.pool;
+        for mut page in table.caches[from].remove_pages(&extents) {
+            if is_between_streams && page.transfers.0 == 0 {
+                table.policy.note_shared(page.extent.len);
+            }
+            let blocks = table.stats.all.allocated_blocks.added;
+            page.transfers = (page.transfers.0.saturating_add(1), blocks);
             table.trace_page(from, page.extent, false);
             table.trace_page(to, page.extent, true);
             pages::count(table, source, page.extent.len, Gauge::remove);
-            pages::count(table, table.caches[to].key, page.extent.len, Gauge::add);
+            pages::count(table, target, page.extent.len, Gauge::add);
             table.caches[to].add_page(page);
         }
         if source.pool != PoolId::DEFAULT {

@@ -1,6 +1,6 @@
 //! How little is reserved, and how rarely the driver is called.
 
-use pinhold_cpu::DeviceCall;
+use pinhold_cpu::{Call, DeviceCall};
 use pinhold_suite::{KIB, MIB};
 
 use crate::{Rig, touch};
@@ -306,4 +306,80 @@ fn a_medium_block_lies_in_the_same_place_whichever_large_ones_are_alive() {
     assert_eq!(rig.take(3 * MIB), alone);
     rig.free([large, alone]);
     rig.ends_empty();
+}
+
+#[test]
+fn blocks_of_rising_size_that_are_kept_soon_have_no_padding() {
+    const STEP: usize = 16 << 10;
+    for kept_every in [1, 10] {
+        let rig = Rig::new(16 << 30);
+        let mut padded = 0;
+        for n in 2048..2400 {
+            rig.free([rig.take(n * STEP)]);
+            if n % kept_every == 0 {
+                rig.take((n + 1) * STEP);
+            }
+        }
+        for segment in rig.heap().segments(None) {
+            let inner = &segment.blocks[..segment.blocks.len() - 1];
+            padded += (inner.iter().filter(|it| it.requested == 0 && it.len < MIB)).count();
+        }
+        assert!(padded < 16, "{padded} blocks have padding");
+    }
+}
+
+#[test]
+fn blocks_that_are_loaded_just_after_sizes_rose_fill_the_card() {
+    const STEP: usize = 32 << 10;
+    let rig = Rig::new(8 << 30);
+    (1020..1026).for_each(|n| rig.free([rig.take(n * STEP)]));
+    (0..254).for_each(|_| _ = rig.take(1026 * STEP));
+}
+
+#[test]
+fn a_rise_past_a_power_of_two_ends_like_any_other() {
+    const STEP: usize = 8 << 10;
+    let rig = Rig::new(8 << 30);
+    rig.free([rig.take(4 << 30)]);
+    (2020..=2050)
+        .step_by(6)
+        .for_each(|n| rig.free([rig.take(n * STEP)]));
+    let [first, second] = [2050 * STEP; 2].map(|size| rig.take(size));
+    assert_eq!(second - first, 2050 * STEP);
+}
+
+#[test]
+fn a_loop_on_two_streams_comes_to_make_no_driver_call() {
+    for seed in 0..4 {
+        let (rig, mut rng) = (Rig::new(8 << 30), fastrand::Rng::with_seed(seed));
+        let streams = [rig.pooled_stream(), rig.pooled_stream()];
+        let mut request = || (rng.usize(..24), rng.usize(..2), rng.usize(2..256) * MIB);
+        let requests = [(); 80].map(|()| request());
+        let step = || {
+            let mut live = [None; 24];
+            for (slot, stream, size) in requests {
+                let block = rig.heap().allocate(size, crate::queue(&streams[stream]));
+                rig.free(live[slot].replace(block.unwrap()));
+            }
+            rig.free(live.into_iter().flatten());
+            (rig.heap().stats().maps, rig.gpu.calls(Call::RecordEvent))
+        };
+        let calls = Vec::from_iter((0..100).map(|_| step()));
+        assert_eq!(calls[60], calls[99], "seed {seed}");
+    }
+}
+
+#[test]
+fn pages_that_went_back_and_forth_still_leave_a_stream_that_has_stopped() {
+    let rig = Rig::new(CARD);
+    let other = rig.pooled_stream();
+    for _ in 0..100 {
+        let block = rig.heap().allocate(64 * MIB, crate::queue(&other));
+        rig.free([block.unwrap()]);
+        rig.free([rig.take(64 * MIB)]);
+    }
+    assert_eq!(rig.reserved(), 128 * MIB);
+    (0..200).for_each(|_| rig.free([rig.take(64 * MIB)]));
+    let _both = [64 * MIB; 2].map(|size| rig.take(size));
+    assert_eq!(rig.reserved(), 128 * MIB);
 }
