@@ -18,6 +18,7 @@ from typing import Any
 
 import device_replay
 import device_workloads
+import sending_measures
 import torch
 import traces
 from pinhold.torch._bridges import load_library
@@ -91,6 +92,10 @@ def regrow() -> float:
     if block.fill_(2)[:: 1 << 20].min().item() != 2:
         raise RuntimeError("the block does not keep its bytes")
     return spent
+
+
+def sending(name: str, *arguments: int) -> Any:
+    return getattr(sending_measures, name)(*arguments)
 
 
 def main() -> None:

@@ -1,14 +1,11 @@
 """pinhold beside torch's three device allocators, each alone on the card. Needs 75 GiB."""
 
 import argparse
-import statistics
-import sys
 import time
-from collections import defaultdict
 
 from device_peers import PEERS, Peer, started
 from device_workloads import WORKLOADS
-from tables import print_table
+from tables import Figures, print_table
 
 CAP = 1.04
 # The others cannot come near the cap.
@@ -18,27 +15,6 @@ HOT_ROWS = {
     "large": "Allocate and free 4 MiB (ns)",
     "mixed": "The same for mixed sizes, 100 alive (ns)",
 }
-
-
-class Figures:
-    """Of several runs, a time is the least and any other figure the median."""
-
-    def __init__(self) -> None:
-        self._all: dict[str, dict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
-
-    def note(self, peer: Peer, title: str, value: float | None) -> None:
-        self._all[title][peer.name].append(value)
-        print(f"{peer.name}, {title}: {value}", file=sys.stderr, flush=True)
-
-    def rows(self, names: list[str]) -> list[list[float | str]]:
-        def cell(title: str, name: str) -> float | str:
-            runs = self._all[title][name]
-            values = [value for value in runs if value is not None]
-            if not values or len(values) < len(runs):
-                return "fails" if runs else ""
-            return min(values) if title.endswith("s)") else statistics.median(values)
-
-        return [[title, *(cell(title, name) for name in names)] for title in self._all]
 
 
 def run_workload(
@@ -52,14 +28,16 @@ def run_workload(
     live = min(runs[peer]["live"] for peer in counted)
     for peer in counted:
         share = 100 * live / runs[peer]["reserved"]
-        figures.note(peer, f"{name}: live peak over peak reserved (%)", share)
+        figures.note(peer.name, f"{name}: live peak over peak reserved (%)", share)
     for peer, run in runs.items():
-        figures.note(peer, f"{name}: time (ms)", 1e3 * run["seconds"])
+        figures.note(peer.name, f"{name}: time (ms)", 1e3 * run["seconds"])
     results = [run["results"] for run in runs.values()]
     for peer in peers if is_capped and workload.is_eager else []:
         if peer.name in CAPPED_PEERS:
             run = peer.ask("workload", name, seed, int(CAP * live))
-            figures.note(peer, f"{name}: time under the cap (ms)", run and 1e3 * run["seconds"])
+            figures.note(
+                peer.name, f"{name}: time under the cap (ms)", run and 1e3 * run["seconds"]
+            )
             results += [run["results"]] if run else []
     if workload.is_exact and any(other != results[0] for other in results):
         raise SystemExit(f"the allocators' results differ on {name}: {results}")
@@ -70,9 +48,9 @@ def run_once(peers: list[Peer], figures: Figures, name: str, options: argparse.N
         run_workload(peers, figures, name, options.seed, not options.uncapped)
     for peer in peers if name == "hot_paths" else []:
         for key, value in peer.ask("hot_paths").items():
-            figures.note(peer, HOT_ROWS[key], value)
+            figures.note(peer.name, HOT_ROWS[key], value)
     for peer in peers if name == "regrow" else []:
-        figures.note(peer, "Taking 75% of the card after 60% (ms)", 1e3 * peer.ask("regrow"))
+        figures.note(peer.name, "Taking 75% of the card after 60% (ms)", 1e3 * peer.ask("regrow"))
 
 
 def main() -> None:

@@ -66,6 +66,7 @@ TABLES = {
     "graphs": script("versus_torch.py", "--only capture --repeats 5"),
     "device": script("device_versus_torch.py", "--runs 3 --seconds 40"),
     "device-paths": script("device_versus_torch.py", "--only hot_paths regrow --runs 2"),
+    "sending": script("sending_versus_torch.py"),
     "symmetric": script("symm_versus_torch.py"),
     "estimator": script("estimates.py"),
     "rust": rust_paths,

@@ -1,6 +1,9 @@
 """The form in which every benchmark gives its figures."""
 
 import os
+import statistics
+import sys
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 Rows = Iterable[Sequence[float | str]]
@@ -29,3 +32,24 @@ def table(columns: Sequence[str], rows: Rows) -> str:
 
 def print_table(columns: Sequence[str], rows: Rows) -> None:
     print(table(columns, rows))
+
+
+class Figures:
+    """Of several runs, a time is the least and any other figure the median."""
+
+    def __init__(self) -> None:
+        self._all: dict[str, dict[str, list[float | None]]] = defaultdict(lambda: defaultdict(list))
+
+    def note(self, peer: str, title: str, value: float | None) -> None:
+        self._all[title][peer].append(value)
+        print(f"{peer}, {title}: {value}", file=sys.stderr, flush=True)
+
+    def rows(self, names: list[str]) -> list[list[float | str]]:
+        def cell(title: str, name: str) -> float | str:
+            runs = self._all[title][name]
+            values = [value for value in runs if value is not None]
+            if not values or len(values) < len(runs):
+                return "fails" if runs else ""
+            return min(values) if title.endswith("s)") else statistics.median(values)
+
+        return [[title, *(cell(title, name) for name in names)] for title in self._all]

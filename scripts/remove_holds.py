@@ -140,6 +140,12 @@ REMOVALS = {
     "device, registration": Removal(
         "device", "core/src/pools/table.rs", "self.registrations == 0 && ", ""
     ),
+    "device, peer": Removal(
+        "sending", "core/src/device_ipc/sent.rs", "self.by.is_valid(self.lease)", "false"
+    ),
+    "device, a receiver's own work": Removal(
+        "sending", "core/src/device_ipc/importer.rs", "gpu.driver.synchronize(device)?;", ""
+    ),
     "symmetric, stream": Removal(
         "teams", "symm/src/heap.rs", "!table.will_fence(stream, &ids)", "false"
     ),

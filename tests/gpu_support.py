@@ -58,7 +58,7 @@ def held_up(stream):
     gate, wait = pinned(4, 0), ctypes.CDLL("libcuda.so.1").cuStreamWaitValue32_v2
     assert wait(*map(ctypes.c_void_p, (stream.cuda_stream, gate.data_ptr())), 1, 0) == 0
     try:
-        yield
+        yield gate
     finally:
         gate.fill_(1)
         stream.synchronize()

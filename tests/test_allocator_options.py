@@ -82,7 +82,6 @@ def test_every_other_option_warns_once_if_it_is_about_pinholds_memory():
         for _ in range(2):
             set_options(f"{later},garbage_collection_threshold:0.7")
     of_device = ["garbage_collection_threshold", "pinned_reserve_segment_size_mb"]
-    of_device += ["expandable_segments"]
     assert options == (of_device if pinhold.torch.status().device else of_device[1:2])
 
 

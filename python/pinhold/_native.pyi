@@ -4,6 +4,7 @@ from typing_extensions import disjoint_base
 
 VERSION: str
 LARGEST_SNAPSHOT: int
+HANDLE_PREFIX: bytes
 
 @disjoint_base
 class BaseBuffer:

@@ -151,8 +151,6 @@ def test_each_device_has_its_own_figures_and_limit():
 
 @pytest.mark.bridge
 def test_what_it_cannot_do_says_so():
-    with pytest.raises(RuntimeError, match=r"legacy CUDA IPC.*host-only mode.*mem_pool"):
-        on_gpu(8).untyped_storage()._share_cuda_()
     torch.cuda.memory._record_memory_history()
     on_gpu(8)
     assert not any(torch.cuda.memory._snapshot()["device_traces"])

@@ -22,6 +22,8 @@ def fuzz(words):
         f"device --seed 3 {TIGHT} --reader external",
         "device --seed 2 --reader green --debug-graphs",
         "device --seed 4 --threads 4 --bold",
+        f"stock --seed 6 {TIGHT} --partners",
+        "device --seed 7 --threads 2 --partners",
         "host --seed 5 --reader green --debug-graphs",
     ],
 )

@@ -62,7 +62,7 @@ CUresult cuDeviceGetName(char* name, int len, CUdevice) {
 }
 
 CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice device) {
-  return call([&] { std::memset(uuid->bytes, device + 1, sizeof uuid->bytes); });
+  return call([&] { std::memset(uuid->bytes, setting("FIRST_GPU") + device + 1, sizeof uuid->bytes); });
 }
 
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) {

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <sys/types.h>
 
 #include <bit>
 #include <cstdint>
@@ -144,6 +145,19 @@ bool can_access(int device, Address address, size_t len);
 // With `is_peer_copy`, each side need be accessible only to its own device.
 void copy(Address to, Address from, size_t len, CUstream stream, bool is_peer_copy);
 void connect_peers(int device, int peer);
+
+// What a legacy IPC handle has: some bytes of a process's file, which last while the process does.
+struct SharedBytes {
+  pid_t pid;
+  int file;
+  off_t offset;
+  size_t len;
+
+  // New zeros of this process.
+  static SharedBytes make(size_t len);
+  // With no address, anywhere.
+  void* map(Address address = 0) const;
+};
 
 // nccl.cpp
 

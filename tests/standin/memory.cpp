@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -17,6 +18,8 @@ constexpr size_t kGranule = 2 << 20;
 constexpr int kHost = -1;
 
 auto& used = lasting<std::map<int, size_t>>();
+// Other processes' page files.
+auto& imported_files = lasting<std::map<ino_t, int>>();
 auto& peers = lasting<std::map<int, std::set<int>>>();
 
 // All of a process's pages are in one sparse file, since descriptors are few.
@@ -37,19 +40,18 @@ struct Page {
     used[device] -= len;
     if (file == page_file() && !is_shared) {
       fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, len);
-    } else if (file >= 0 && file != page_file()) {
-      close(file);
     }
   }
 };
 
-enum class Kind { Registered, Pinned, Allocated, Mapped, Reserved };
+enum class Kind { Registered, Pinned, Allocated, Opened, Mapped, Reserved };
 
 struct Range {
   Kind kind;
   size_t len;
   Ref<Page> page = nullptr;
   std::set<int> granted = {};
+  SharedBytes shared = {};
 };
 
 using Ranges = std::map<Address, Range>;
@@ -128,6 +130,21 @@ std::function<void*()> access(int device, Address address, size_t len) {
 
 } // namespace
 
+SharedBytes SharedBytes::make(size_t len) {
+  const off_t offset = lseek(page_file(), 0, SEEK_END);
+  require(ftruncate(page_file(), offset + (len + kGranule - 1) / kGranule * kGranule) == 0);
+  return {getpid(), page_file(), offset, len};
+}
+
+void* SharedBytes::map(Address address) const {
+  const auto path = "/proc/" + std::to_string(pid) + "/fd/" + std::to_string(file);
+  const int opened = open(path.c_str(), O_RDWR);
+  require(opened >= 0, CUDA_ERROR_INVALID_HANDLE);
+  void* mapped = standin::map(address, len, PROT_READ | PROT_WRITE, opened, offset);
+  close(opened);
+  return mapped;
+}
+
 bool can_access(int device, Address address, size_t len) {
   for (const Address end = address + len; address < end;) {
     const auto* found = around(ranges, address);
@@ -199,6 +216,39 @@ CUresult cuMemFree(CUdeviceptr address) {
     tally("cuMemFree");
     wait_to_free();
     munmap(reinterpret_cast<void*>(address), remove(Kind::Allocated, address));
+  });
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* handle, CUdeviceptr address) {
+  return call([&] {
+    auto* found = around(ranges, address);
+    require(found && found->second.kind == Kind::Allocated);
+    auto& [start, range] = *found;
+    if (range.shared.len == 0) {
+      range.shared = SharedBytes::make(range.len);
+      const auto written = pwrite(page_file(), reinterpret_cast<void*>(start), range.len, range.shared.offset);
+      require(written == static_cast<ssize_t>(range.len));
+      range.shared.map(start);
+    }
+    *handle = {};
+    std::memcpy(handle, &range.shared, sizeof range.shared);
+  });
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr* address, CUipcMemHandle handle, unsigned) {
+  return call([&] {
+    SharedBytes shared;
+    std::memcpy(&shared, &handle, sizeof shared);
+    require(shared.pid != getpid(), CUDA_ERROR_INVALID_CONTEXT);
+    *address = reinterpret_cast<Address>(shared.map());
+    ranges[*address] = {Kind::Opened, shared.len, take_bytes(current_context().device, 0)};
+  });
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr address) {
+  return call([&] {
+    wait_to_free();
+    munmap(reinterpret_cast<void*>(address), remove(Kind::Opened, address));
   });
 }
 
@@ -322,8 +372,15 @@ CUresult cuMemImportFromShareableHandle(
     CUmemGenericAllocationHandle* handle, void* descriptor, CUmemAllocationHandleType) {
   return call([&] {
     const auto page = take_bytes(current_context().device, 0);
-    page->file = fcntl(reinterpret_cast<intptr_t>(descriptor), F_DUPFD_CLOEXEC, 0);
-    require((page->offset = lseek(page->file, 0, SEEK_CUR)) >= 0);
+    const int given = reinterpret_cast<intptr_t>(descriptor);
+    struct stat status;
+    require(fstat(given, &status) == 0 && (page->offset = lseek(given, 0, SEEK_CUR)) >= 0);
+    if (!imported_files.contains(status.st_ino)) {
+      const int copy = fcntl(given, F_DUPFD_CLOEXEC, 0);
+      require(copy >= 0, CUDA_ERROR_OPERATING_SYSTEM);
+      imported_files[status.st_ino] = copy;
+    }
+    page->file = imported_files[status.st_ino];
     *handle = pages.add(page);
   });
 }

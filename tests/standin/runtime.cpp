@@ -144,6 +144,18 @@ cudaError_t cudaFree(void* address) {
   return address ? drive(cuMemFree, address) : run([] {});
 }
 
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t* handle, void* address) {
+  return drive(cuIpcGetMemHandle, handle, address);
+}
+
+cudaError_t cudaIpcOpenMemHandle(void** address, cudaIpcMemHandle_t handle, unsigned flags) {
+  return drive(cuIpcOpenMemHandle, address, std::bit_cast<CUipcMemHandle>(handle), flags);
+}
+
+cudaError_t cudaIpcCloseMemHandle(void* address) {
+  return drive(cuIpcCloseMemHandle, address);
+}
+
 cudaError_t cudaHostAlloc(void** address, size_t len, unsigned flags) {
   return drive(cuMemHostAlloc, address, len, flags);
 }
@@ -231,6 +243,14 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned flags) {
   return flags ? noted(CUDA_ERROR_NOT_SUPPORTED) : cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaIpcGetEventHandle(cudaIpcEventHandle_t* handle, cudaEvent_t event) {
+  return drive(cuIpcGetEventHandle, handle, event);
+}
+
+cudaError_t cudaIpcOpenEventHandle(cudaEvent_t* event, cudaIpcEventHandle_t handle) {
+  return drive(cuIpcOpenEventHandle, event, std::bit_cast<CUipcEventHandle>(handle));
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {

@@ -1,8 +1,11 @@
 // Streams, events, and the running of work. Work runs as soon as nothing is ahead of it, so a test
 // holds a stream up as it would on a GPU: with a wait for a value in pinned memory.
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <atomic>
+#include <cstring>
 #include <utility>
 
 #include "machine.h"
@@ -23,12 +26,16 @@ class Point {
     }
   }
 
+  // Another process's, which sets the flag.
+  explicit Point(Ref<std::atomic<bool>> flag) : flag_(flag) {}
+
   bool operator()() const {
-    return std::ranges::all_of(ends_, [](const auto& end) { return end.first->done >= end.second; });
+    return flag_ ? flag_->load() : std::ranges::all_of(ends_, [](const auto& end) { return end.first->done >= end.second; });
   }
 
  private:
   std::vector<std::pair<Ref<Stream>, uint64_t>> ends_;
+  Ref<std::atomic<bool>> flag_;
 };
 
 struct Event {
@@ -105,6 +112,10 @@ Point point_of(CUevent handle) {
   }
   forbid_unless_relaxed();
   return event->point;
+}
+
+Ref<std::atomic<bool>> flag_in(const SharedBytes& bytes) {
+  return {static_cast<std::atomic<bool>*>(bytes.map()), [](void* flag) { munmap(flag, 1); }};
 }
 
 template <typename Word>
@@ -227,6 +238,27 @@ CUresult cuCtxRecordEvent(CUcontext context, CUevent handle) {
     require(event->context->handle == context, CUDA_ERROR_INVALID_HANDLE);
     forbid_in_any_capture(event->context->device);
     *event = {event->context, point_of(event->context->device)};
+  });
+}
+
+// It stands for the last record so far.
+CUresult cuIpcGetEventHandle(CUipcEventHandle* out, CUevent handle) {
+  return call([&] {
+    static const auto of_done_events = SharedBytes::make(1);
+    const auto event = events[handle];
+    const auto bytes = event->point() ? of_done_events : SharedBytes::make(1);
+    const auto set = [point = event->point, flag = flag_in(bytes)] { return point() && (*flag = true); };
+    enqueue(std::make_shared<Stream>(Stream{event->context, false}), set);
+    *out = {};
+    std::memcpy(out, &bytes, sizeof bytes);
+  });
+}
+
+CUresult cuIpcOpenEventHandle(CUevent* event, CUipcEventHandle handle) {
+  return call([&] {
+    SharedBytes bytes;
+    std::memcpy(&bytes, &handle, sizeof bytes);
+    *event = events.add(std::make_shared<Event>(Event{&current_context(), Point(flag_in(bytes))}));
   });
 }
 

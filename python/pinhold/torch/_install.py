@@ -134,6 +134,7 @@ def _apply(bridges: _Bridges, sizes: _Sizes, timeout: float) -> None:
         os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
         _patches.patch_streams(device)
         _patches.patch_graph_entry(device)
+        _patches.patch_receiving(device)
     if symmetric:
         has_symmetric = True
         _patches.patch_symmetric_mem_pool(symmetric.attach_tracker)

@@ -12,6 +12,7 @@ from typing import Any
 from pinhold import _native
 from pinhold._capture import ending_capture
 from pinhold.torch import _compat, _debug_mode
+from pinhold.torch._receiving import Receiver
 
 
 @functools.cache
@@ -111,6 +112,15 @@ def patch_streams(device_bridge: ctypes.CDLL) -> None:
     stream_type.__new__ = staticmethod(new_stream)
     for kind in _compat.green_context_classes():
         kind.set_context = reporting(kind.set_context)
+
+
+@functools.cache
+def patch_receiving(device_bridge: ctypes.CDLL) -> None:
+    """torch takes the sender's ordinal for the device, and loses a dead receiver's blocks."""
+    import torch
+
+    receiver = Receiver(device_bridge, getattr(torch.UntypedStorage, _compat.OPEN_SHARED_CUDA))
+    setattr(torch.UntypedStorage, _compat.OPEN_SHARED_CUDA, staticmethod(receiver.open))
 
 
 @functools.cache

@@ -52,6 +52,9 @@ mod _native {
     #[pymodule_export]
     const LARGEST_SNAPSHOT: u64 = pinhold_replay::MOST_BYTES;
 
+    #[pymodule_export]
+    const HANDLE_PREFIX: &[u8] = pinhold_core::device_ipc::HANDLE_PREFIX;
+
     /// Its own name is that of the pinned one.
     #[pymodule_init]
     fn add_symmetric_buffer(module: &Bound<'_, PyModule>) -> PyResult<()> {

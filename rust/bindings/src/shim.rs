@@ -84,10 +84,13 @@ pub(crate) fn heap(device: c_int) -> Result<&'static Heap> {
 /// The device bridge's allocator, once it has a `MemPool`. Only it hears which peers torch enables.
 pub(crate) static TORCH_ALLOCATOR: OnceLock<&DeviceAllocator> = OnceLock::new();
 
+pub(crate) fn started_heap(device: u32) -> Option<&'static Heap> {
+    ALLOCATOR.heaps().find(|heap| heap.ordinal() == device)
+}
+
 /// Follows a grant of that allocator.
 pub(crate) fn grant_peer(device: u32, peer: u32) -> Result<()> {
-    let heap = ALLOCATOR.heaps().find(|heap| heap.ordinal() == device);
-    heap.map_or(Ok(()), |heap| heap.grant_peer(peer))
+    started_heap(device).map_or(Ok(()), |heap| heap.grant_peer(peer))
 }
 
 /// torch tries a failed request again, and once is enough to say why. The messages may differ, since

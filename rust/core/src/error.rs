@@ -70,6 +70,9 @@ pub enum Error {
         "an allocator can have {0} shared buffers at once, and has that many alive or open in other processes: put several arrays in one buffer"
     )]
     TooManyShared(usize),
+    /// A device block cannot be sent to another process, or opened here. The text says why.
+    #[error("{0}")]
+    DeviceIpc(String),
     /// The caller's [`Interrupt`](crate::Interrupt) ended a wait.
     #[error("the wait was interrupted")]
     Interrupted,

@@ -46,6 +46,8 @@ mod budget;
 mod collective;
 #[doc(hidden)]
 pub mod device;
+#[doc(hidden)]
+pub mod device_ipc;
 pub mod driver;
 #[doc(hidden)]
 mod ended_pools;

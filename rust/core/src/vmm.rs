@@ -69,7 +69,7 @@ impl Gpu<dyn SharingDriver> {
         self.driver.export_page(self.device, &page.handle)
     }
 
-    fn upcast(&self) -> Gpu {
+    pub(crate) fn upcast(&self) -> Gpu {
         let (driver, device) = (self.driver.clone(), self.device);
         Gpu { driver, device }
     }
@@ -80,6 +80,16 @@ pub struct PhysicalPage {
     gpu: Gpu,
     handle: PageHandle,
     len: usize,
+}
+
+impl PhysicalPage {
+    pub(crate) fn size(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn device(&self) -> u32 {
+        self.gpu.device
+    }
 }
 
 impl Drop for PhysicalPage {
@@ -149,6 +159,27 @@ impl PageMapping {
     pub fn alone(page: Arc<PhysicalPage>, peers: &Peers) -> DriverResult<Self> {
         let range = page.gpu.reserve(page.len)?;
         Self::new(page, &range, range.start, peers)
+    }
+
+    /// Maps some pages end to end, in an address range of their own. After an error none is mapped.
+    pub(crate) fn end_to_end(
+        gpu: &Gpu,
+        pages: &[Arc<PhysicalPage>],
+        peers: &Peers,
+    ) -> DriverResult<Vec<Self>> {
+        let range = gpu.reserve(pages.iter().map(|page| page.len).sum())?;
+        let (mut mappings, mut at) = (Vec::<Self>::new(), range.start);
+        for page in pages {
+            match Self::new(page.clone(), &range, at, peers) {
+                Ok(mapping) => mappings.push(mapping),
+                Err(error) => {
+                    mappings.into_iter().for_each(|unused| _ = unused.unmap());
+                    return Err(error);
+                }
+            }
+            at += page.len;
+        }
+        Ok(mappings)
     }
 
     pub fn size(&self) -> usize {

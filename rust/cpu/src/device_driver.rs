@@ -60,6 +60,9 @@ impl DeviceDriver for CpuDriver {
     fn create_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
         let devices = &mut self.machine().devices;
         devices.admit(device, len)?;
+        if devices.are_exportable {
+            return devices.add_exportable_page(device, len);
+        }
         let failed = |error| DriverError::os("creating a page", &error);
         let file = devices.file.take().map_or_else(PageFile::new, Ok);
         let extent = file.and_then(|file| devices.file.insert(file).extend(len));

@@ -38,6 +38,8 @@ pub(crate) struct Mapped {
 pub(crate) struct Devices {
     pub count: u32,
     pub bytes_each: usize,
+    /// Whether each page gets a file of its own, which takes a descriptor.
+    pub are_exportable: bool,
     pub file: Option<PageFile>,
     pub pages: HashMap<u64, Page>,
     pub last_page: u64,
@@ -51,6 +53,7 @@ impl Default for Devices {
         Self {
             count: 2,
             bytes_each: 16 << 30,
+            are_exportable: false,
             file: None,
             pages: HashMap::new(),
             last_page: 0,
@@ -130,6 +133,12 @@ impl Devices {
             return Err(DriverError::out_of_memory("the simulated device is full"));
         }
         Ok(())
+    }
+
+    pub fn add_exportable_page(&mut self, device: u32, len: usize) -> DriverResult<PageHandle> {
+        let made = PageFile::sealed(len);
+        let (file, all) = made.map_err(|error| DriverError::os("creating a page", &error))?;
+        Ok(self.add_page(device, Some(file), all))
     }
 
     pub fn add_page(&mut self, device: u32, file: Option<PageFile>, extent: Extent) -> PageHandle {

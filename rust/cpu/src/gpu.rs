@@ -107,6 +107,12 @@ impl CpuDriver {
         (devices.count, devices.bytes_each) = (count, bytes_each);
     }
 
+    /// Lets every later page be exported, as a GPU's can.
+    #[doc(hidden)]
+    pub fn make_pages_exportable(&self) {
+        self.machine().devices.are_exportable = true;
+    }
+
     /// How often `call` has been made.
     pub fn device_calls(&self, call: DeviceCall) -> usize {
         self.machine().devices.faults[call as usize].calls

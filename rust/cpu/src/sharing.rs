@@ -28,9 +28,7 @@ impl SharingDriver for CpuDriver {
     fn create_shared_page(&self, device: u32, len: usize) -> DriverResult<PageHandle> {
         let devices = &mut self.machine().devices;
         devices.admit(device, len)?;
-        let made = PageFile::sealed(len);
-        let (file, all) = made.map_err(|error| DriverError::os("creating a page", &error))?;
-        Ok(devices.add_page(device, Some(file), all))
+        devices.add_exportable_page(device, len)
     }
 
     fn export_page(&self, _: u32, page: &PageHandle) -> DriverResult<OwnedFd> {

@@ -37,6 +37,17 @@ pub(crate) fn wait_as_a_free_does<'a>(
     Ok(())
 }
 
+/// Makes no context.
+pub(crate) fn synchronize_contexts(gpu: &Gpu) -> DriverResult<()> {
+    if let Some(context) = gpu.secondary() {
+        synchronize(context)?;
+    }
+    match gpu.is_in_use() {
+        true => synchronize(gpu.primary()?),
+        false => Ok(()),
+    }
+}
+
 fn allocate_a_byte(context: Context) -> DriverResult<u64> {
     let mut address = 0;
     // SAFETY: the pointer is to a live local.

@@ -1,4 +1,4 @@
-//! The driver calls for symmetric memory.
+//! The driver calls for memory that other processes use.
 
 use std::ffi::{c_int, c_void};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -13,6 +13,7 @@ use pinhold_core::driver::{DriverError, DriverResult, Stream, StreamRef};
 use pinhold_os::Mapping;
 
 use crate::context::{Gpu, inside};
+use crate::device_sync::synchronize_contexts;
 use crate::driver::{CudaDriver, with_stream};
 use crate::handles::PAGES;
 use crate::library::call;
@@ -123,6 +124,10 @@ impl SharingDriver for CudaDriver {
             call!(cuMemImportFromShareableHandle(&mut page, file, AS_FILE))
         })?;
         Ok(PageHandle(PAGES.add(page as usize) as u64))
+    }
+
+    fn synchronize(&self, device: u32) -> DriverResult<()> {
+        synchronize_contexts(self.gpus.get(device)?)
     }
 
     fn register_flags(&self, device: u32, flags: &Mapping) -> DriverResult<()> {

@@ -9,5 +9,6 @@ pub mod fd_passing;
 pub mod leases;
 pub mod liveness;
 pub mod shared_blocks;
+pub mod socket;
 
 pub use error::{Doing, Error};

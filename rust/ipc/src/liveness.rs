@@ -2,8 +2,10 @@
 
 use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
 
 /// A descriptor for others to watch this process by, if the kernel has them. A process sends its
@@ -33,14 +35,26 @@ impl Liveness {
 
     /// Asks the kernel. It never waits.
     pub fn poll(&self) {
-        let Some(pidfd) = self.pidfd.as_ref().filter(|_| !self.is_dead()) else {
-            return;
-        };
-        let mut watched = [PollFd::new(pidfd, PollFlags::IN)];
-        let _ = poll(&mut watched, Some(&Timespec::default()));
-        if watched[0].revents().contains(PollFlags::IN) {
+        if self.pidfd.is_some() && !self.is_dead() {
+            self.wait(Instant::now());
+        }
+    }
+
+    /// Waits until the process is dead, or the deadline.
+    pub fn wait(&self, deadline: Instant) {
+        self.wait_for_input(None, Some(deadline));
+    }
+
+    /// The same, or until `file` can be read, which is what it returns.
+    pub(crate) fn wait_for_input(&self, file: Option<&OwnedFd>, deadline: Option<Instant>) -> bool {
+        let files = file.into_iter().chain(&self.pidfd);
+        let mut watched = Vec::from_iter(files.map(|file| PollFd::new(file, PollFlags::IN)));
+        let left = || Timespec::try_from(deadline?.saturating_duration_since(Instant::now())).ok();
+        while poll(&mut watched, left().as_ref()) == Err(Errno::INTR) {}
+        if self.pidfd.is_some() && watched[watched.len() - 1].revents().contains(PollFlags::IN) {
             self.is_dead.store(true, Ordering::Release);
         }
+        file.is_some() && !watched[0].revents().is_empty()
     }
 }
 

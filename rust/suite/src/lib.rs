@@ -8,6 +8,7 @@ mod ordinary;
 mod soak;
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use pinhold_core::Allocation;
 use pinhold_core::device::ClientStream;
@@ -102,4 +103,16 @@ pub fn all_are(bytes: &[u8], value: u8) -> bool {
     bytes
         .first()
         .is_none_or(|&first| first == value && bytes[1..] == bytes[..bytes.len() - 1])
+}
+
+/// Waits for something that another thread or process does in its own time.
+pub fn eventually(mut condition: impl FnMut() -> bool) -> bool {
+    let deadline = Instant::now() + Duration::from_secs(20);
+    while !condition() {
+        if Instant::now() > deadline {
+            return false;
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+    true
 }

@@ -13,7 +13,7 @@ use pinhold_os::sync::{Mutex, MutexGuard, lock};
 use crate::block_table::{BlockTable, Id, Ids};
 use crate::error::{Error, Result};
 use crate::peer::Peer;
-use crate::rank_info::{self, RankInfo};
+use crate::rank_info::RankInfo;
 use crate::segment::Gpu;
 use crate::watchdog::Watchdog;
 
@@ -45,7 +45,7 @@ impl Heap {
         if let Some(stream) = gpu.driver.default_stream(device)? {
             table.fences.include(stream);
         }
-        let server_name = rank_info::random()?;
+        let server_name = pinhold_ipc::socket::random()?;
         let taken = || Error::Team("the name of this process's socket is taken: try again".into());
         let server = FdServer::open(&server_name.to_string())?.ok_or_else(taken)?;
         let (leases, watchdog) = (Leases::new()?, Watchdog::start()?);

@@ -4,11 +4,6 @@ use std::fmt;
 use std::os::unix::fs::MetadataExt;
 use std::{env, fs};
 
-use pinhold_ipc::Doing;
-use rustix::rand::{GetRandomFlags, getrandom};
-
-use crate::error::Result;
-
 /// Changes with this format, the control block and every message. None of them is ever stored for
 /// long.
 const PROTOCOL: &str = "pinhold-symm-1";
@@ -25,12 +20,6 @@ pub(crate) struct RankInfo {
     pub backend: String,
     pub node: String,
     pub host: String,
-}
-
-pub(crate) fn random() -> Result<u64> {
-    let mut bytes = [0; 8];
-    getrandom(&mut bytes, GetRandomFlags::empty()).doing("getting a random number")?;
-    Ok(u64::from_ne_bytes(bytes))
 }
 
 /// One short word of printable characters.

@@ -59,7 +59,7 @@ impl RankTable {
             rank,
             size,
             server: heap.server_name,
-            nonce: rank_info::random()?,
+            nonce: pinhold_ipc::socket::random()?,
             gpu: heap.uuid,
             backend: heap.gpu.driver.name().into(),
             node: rank_info::node(),

@@ -38,6 +38,7 @@ def parse_options():
         help="the kind of the stream that never allocates; green also makes its context current",
     )
     add("--debug-graphs", action="store_true", help="turn on torch's debug mode for graphs")
+    add("--partners", action="store_true", help="give each thread a process to send tensors to")
     add("--skip", type=lambda text: text.split(","), default=[], help="operations to leave out")
     add("--bold", action="store_true", help="add what only pinhold promises, which stock fails")
     add("--sabotage", action="store_true", help="leave out record_stream, which must fail")

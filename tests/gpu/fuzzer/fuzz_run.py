@@ -15,6 +15,7 @@ import torch
 from fuzz_device import DeviceOps
 from fuzz_graphs import GraphOps
 from fuzz_pools import PoolOps
+from fuzz_processes import ProcessOps
 from fuzz_state import MIB
 
 WEIGHTS = {
@@ -25,13 +26,15 @@ WEIGHTS = {
     "brief_thread": 0.5, "green_upload": 2, "repeated_uploads": 1, "wide_buffer": 1,
     "capture": 1.2, "replay": 5, "destroy": 1.0,
     "pool_new": 2, "pool_drop": 0.15,
+    "export": 6, "import": 2, "kill_partner": 0.05,
     "empty_cache": 0.1, "empty_host_cache": 0.1, "exhaust": 0.1, "stats": 0.2, "catch_up": 0.6,
 }  # fmt: skip
 # These free memory that queued work still uses.
 RISKY = {
     "free", "recorded", "wait_then_free", "free_then_wait", "copy_on_reader", "receive", "destroy",
-    "pool_drop",
+    "pool_drop", "export",
 }  # fmt: skip
+WITH_A_PARTNER = {"export", "import", "kill_partner"}
 MOST_FAILURES = 10
 # A page of small blocks for each thread's log, and for the generator's state.
 MOST_LEFT_MIB = 16
@@ -61,13 +64,15 @@ class Gate:
             yield
 
 
-class Worker(DeviceOps, GraphOps, PoolOps):
+class Worker(DeviceOps, GraphOps, PoolOps, ProcessOps):
     def main(self):
         ops = [op for op in WEIGHTS if op not in self.options.skip]
+        ops = [op for op in ops if self.options.partners or op not in WITH_A_PARTNER]
         weights = [WEIGHTS[op] * self.rng.choice([0.2, 1, 1, 3]) for op in ops]
         try:
             while time.monotonic() < self.run.deadline and len(self.run.failures) < MOST_FAILURES:
                 self.perform("catch_up" if self.is_behind() else self.rng.choices(ops, weights)[0])
+            self.drop_there(0)
             self.op_catch_up()
         except BaseException:
             self.run.fail("error", self.index, self.op, self.step, traceback.format_exc())
@@ -122,7 +127,14 @@ class Run:
     def summary(self, workers):
         counts = sum((worker.counts for worker in workers), collections.Counter())
         stats = torch.cuda.memory_stats()
-        shown = ("device checks", "host checks", "capture", "out of memory")
+        shown = (
+            "device checks",
+            "host checks",
+            "receiver checks",
+            "deaths",
+            "capture",
+            "out of memory",
+        )
         return {
             "steps": sum(worker.step for worker in workers),
             **{key: counts[key] for key in shown},
@@ -138,6 +150,7 @@ class Run:
             gc.collect()
             torch.cuda.synchronize()
             time.sleep(0.1)
+            torch.cuda.ipc_collect()
             torch.cuda.empty_cache()
             torch._C._host_emptyCache()
         left = {"device": torch.cuda.memory_reserved()}

@@ -32,6 +32,12 @@ enum class Action {
   RemoveSegment,
 };
 
+enum class LegacyPools {
+  NoPool,
+  Private,
+  All,
+};
+
 enum class BlockState {
   Free,
   Held,
@@ -56,6 +62,8 @@ struct DeviceAllocator;
 struct Endpoint;
 
 struct HostAllocator;
+
+struct OpenBlock;
 
 struct Team;
 
@@ -144,9 +152,24 @@ struct Place {
   size_t stream;
 };
 
+using TorchError = const char*;
+
+struct TorchHooks {
+  TorchContext context;
+  bool supplies;
+  TorchError (*supply)(void *context, size_t len, Address *out);
+  TorchError (*added)(void *context, Address at, size_t len, size_t stream);
+  void (*removing)(void *context, Address at, size_t len, size_t stream);
+};
+
+using ChangeCounter = bool(*)(const char *file, uint64_t index, int64_t added, int64_t most);
+
 struct TorchClient {
   size_t (*streams)(int device, StreamHandles *out);
   void (*trace)(int device, Action action, const Place *place);
+  TorchHooks (*legacy_hooks)(int device, PoolId pool);
+  void (*free_memory)();
+  ChangeCounter change_counter;
 };
 
 struct Device {
@@ -165,6 +188,24 @@ struct Origin {
   PoolId pool;
   size_t stream;
   uint64_t capture;
+};
+
+struct TorchBytes {
+  const char *data;
+  size_t len;
+};
+
+template<typename T>
+struct Sink {
+  void *context;
+  void (*push)(void *context, const T *item);
+};
+
+struct Message {
+  TorchBytes handle;
+  size_t end;
+  const char *counter_file;
+  uint64_t counter_index;
 };
 
 struct Gauges {
@@ -195,12 +236,6 @@ struct PoolRow {
   Gauge reserved[3];
 };
 
-template<typename T>
-struct Sink {
-  void *context;
-  void (*push)(void *context, const T *item);
-};
-
 struct BlockInfo {
   size_t len;
   size_t requested;
@@ -220,16 +255,6 @@ struct SegmentRow {
   size_t block_count;
 };
 
-using TorchError = const char*;
-
-struct TorchHooks {
-  TorchContext context;
-  bool supplies;
-  TorchError (*supply)(void *context, size_t len, Address *out);
-  TorchError (*added)(void *context, Address at, size_t len, size_t stream);
-  void (*removing)(void *context, Address at, size_t len, size_t stream);
-};
-
 struct DeviceTable {
   Base base;
   const DeviceAllocator *all;
@@ -245,6 +270,13 @@ struct DeviceTable {
   Status (*origin)(const DeviceAllocator *all, Address address, uint32_t *device, Origin *out);
   Status (*empty_cache)(const DeviceAllocator *all, PoolId pool, bool is_for_a_capture);
   Status (*grant_peer)(Device device, uint32_t peer);
+  Status (*set_legacy)(Device device, LegacyPools pools);
+  Status (*export_block)(const DeviceAllocator *all, Address address, Sink<TorchBytes> handle, Address *segment);
+  Status (*is_own_handle)(TorchBytes handle);
+  Status (*device_for)(TorchBytes handle, int64_t named, uint32_t *out);
+  Status (*open_block)(const Message *message, uint32_t device, Option<Box<OpenBlock>> *out, Address *at);
+  Status (*has_lost_sender)(const OpenBlock *block);
+  Status (*close_block)(Option<Box<OpenBlock>> block);
   Status (*set_fraction)(Device device, double fraction);
   Status (*set_reuse_in_capture)(Device device, bool is_on);
   Status (*fraction)(Device device, double *out);
@@ -315,4 +347,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0x561023fe
+#define PINHOLD_ABI_VERSION 0xbbcdbb08

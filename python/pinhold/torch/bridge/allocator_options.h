@@ -5,6 +5,7 @@
 #include <c10/core/AllocatorConfig.h>
 #include <c10/util/env.h>
 
+#include <array>
 #include <map>
 #include <mutex>
 #include <set>
@@ -51,18 +52,14 @@ inline const char* advice_on(const std::string& option, const std::string& value
   };
   static const std::map<std::string, const char*> kAdvice{
       {"backend", "pinhold is the backend. For torch's, install it without device=True"},
-      {"expandable_segments",
-       "its device memory is always virtual memory, which legacy CUDA IPC cannot export"},
       {"garbage_collection_threshold",
        "it reuses idle pages before it grows, and releases them only on a shortage or "
        "empty_cache()"},
       {"pinned_max_cached_size_mb", "set its max_idle or limit instead"},
       {"pinned_reserve_segment_size_mb", "set its reserve instead"},
   };
-  const bool is_so_already = option == "backend" ? value == "native"
-      : option == "expandable_segments"          ? value == "True"
-                                                 : value == "False";
-  const bool is_honoured =
+  const bool is_so_already = value == (option == "backend" ? "native" : "False");
+  const bool is_honoured = option == "expandable_segments" ||
       option == "per_process_memory_fraction" || option == "graph_capture_record_stream_reuse";
   if (is_so_already || is_honoured || kWithoutMeaning.contains(option)) {
     return nullptr;
@@ -87,11 +84,18 @@ inline void warn_of_options(const std::string& text, Memory memory) {
   }
 }
 
-// For a bridge's first use, which is when torch would read the variables too.
+// For a bridge's first use, which is when torch would read the variables too. The later text wins.
+inline std::array<std::string, 2> earlier_options() {
+  const auto text = c10::utils::get_env("PYTORCH_CUDA_ALLOC_CONF");
+  return {
+      text ? *text : c10::utils::get_env("PYTORCH_ALLOC_CONF").value_or(""),
+      c10::CachingAllocator::getAllocatorSettings()};
+}
+
 inline void warn_of_earlier_options(Memory memory) {
-  auto text = c10::utils::get_env("PYTORCH_CUDA_ALLOC_CONF");
-  warn_of_options(text ? *text : c10::utils::get_env("PYTORCH_ALLOC_CONF").value_or(""), memory);
-  warn_of_options(c10::CachingAllocator::getAllocatorSettings(), memory);
+  for (const auto& text : earlier_options()) {
+    warn_of_options(text, memory);
+  }
 }
 
 #if PINHOLD_HAS_OPTIONS_HOOK

@@ -8,7 +8,7 @@
 #include "allocator_options.h"
 #include "common.h"
 #include "device_blocks.h"
-#include "device_reports.h"
+#include "device_ipc.h"
 #include "device_uncached.h"
 #include "stream_pool.h"
 
@@ -31,9 +31,9 @@ size_t list_streams(int device, StreamHandles* handles) noexcept {
 // The graph's pool, while this thread is in `torch.cuda.graph.__enter__`. It is zero for a new one.
 thread_local std::optional<MempoolId_t> entering_graph;
 
-class DeviceBridge final : public ReportingAllocator {
+class DeviceBridge final : public SendingAllocator {
  public:
-  explicit DeviceBridge(CUDAAllocator* previous) : previous_(previous) {}
+  using SendingAllocator::SendingAllocator;
 
   std::string name() override {
     return is_parsing_options_ ? previous_->name() : "pinhold";
@@ -49,6 +49,8 @@ class DeviceBridge final : public ReportingAllocator {
     if (caching::CUDAAllocatorConfig::graph_capture_record_stream_reuse()) {
       apply_configured_reuse();
     }
+    apply_configured_legacy();
+    explain_failed_exports_at_exit(is_legacy_);
     start_tracing();
   }
 
@@ -57,6 +59,10 @@ class DeviceBridge final : public ReportingAllocator {
     parse_options_with([&] { torchs ? torchs(text) : void(); });
     warn_of_options(text, Memory::Device);
     const auto options = parse_options(text);
+    if (options.contains("expandable_segments")) {
+      has_set_segments_ = true;
+      apply_configured_legacy();
+    }
     if (options.contains("per_process_memory_fraction")) {
       apply_configured_fraction();
     }
@@ -181,20 +187,6 @@ class DeviceBridge final : public ReportingAllocator {
     *largest = ask<size_t>(table.headroom, on(device));
   }
 
-  caching::ShareableHandle shareIpcHandle(void*) override {
-    TORCH_CHECK(
-        false,
-        "pinhold: this CUDA tensor cannot be sent to another process, because legacy CUDA IPC "
-        "cannot export virtual memory. Send a CPU tensor, or use host-only mode: install() without "
-        "device=True. There, pinhold.torch.mem_pool still serves the tensors that are not sent.");
-  }
-
-  // What another process sends is not this allocator's memory.
-  std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
-    std::call_once(previous_started_, [&] { previous_->init(device_count_); });
-    return previous_->getIpcDevPtr(std::move(handle));
-  }
-
   void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
     const c10::cuda::CUDAGuard guard(device);
     // For what the runtime has allocated, such as the segments of a MemPool's allocator.
@@ -257,6 +249,17 @@ class DeviceBridge final : public ReportingAllocator {
     }
   }
 
+  // torch's default is False too, but only a program that says so is asking for legacy memory.
+  void apply_configured_legacy() {
+    const auto names_it = [](auto& text) { return parse_options(text).contains("expandable_segments"); };
+    is_legacy_ = (has_set_segments_ || std::ranges::any_of(earlier_options(), names_it)) &&
+        !c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
+    const LegacyPools otherwise = is_malloc_hooked() ? LegacyPools::Private : LegacyPools::NoPool;
+    for (DeviceIndex device = 0; device < device_count_; ++device) {
+      check(table.set_legacy(on(device), is_legacy_ ? LegacyPools::All : otherwise));
+    }
+  }
+
   // Asking the runtime costs as much as all the rest of a cached request.
   DeviceIndex current_device() const {
     return device_count_ == 1 ? 0 : c10::cuda::current_device();
@@ -264,8 +267,7 @@ class DeviceBridge final : public ReportingAllocator {
 
   static inline thread_local bool is_parsing_options_ = false;
 
-  CUDAAllocator* const previous_;
-  std::once_flag previous_started_;
+  std::atomic<bool> has_set_segments_ = false;
   std::atomic<bool> is_enabled_ = true;
 };
 
@@ -303,9 +305,17 @@ PINHOLD_EXPORT const char* pinhold_install_device(const pinhold::DeviceTable* ta
     return "another allocator has been plugged into torch; give it to a MemPool instead";
   }
   pinhold::table = *table;
-  table->set_client({&list_streams, [](int device, Action action, const Place* place) noexcept {
-                       trackers.queue(device, action, *place);
-                     }});
+  table->set_client({
+      &list_streams,
+      [](int device, Action action, const Place* place) noexcept {
+        trackers.queue(device, action, *place);
+      },
+      [](int device, PoolId pool) noexcept {
+        return PoolHooks{static_cast<DeviceIndex>(device), torch_id(pool), nullptr, trackers, true}.for_core();
+      },
+      []() noexcept { quietly(run_free_memory_callbacks); },
+      &change_ref_counter,
+  });
   // Never deleted: tensors are freed until the process ends.
   auto* allocator = new DeviceBridge(previous);
   // torch.accelerator asks the first, and torch.cuda the second.

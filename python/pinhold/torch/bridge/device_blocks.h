@@ -94,7 +94,8 @@ bool is_cached(void* address) {
   return table.usage(table.all, address, &usage) == Status::Ok;
 }
 
-// Libraries register callbacks that free the tensors which they cache.
+// Libraries register callbacks that free the tensors which they cache. torch's own frees the sent tensors
+// that have been closed. They run at each miss, and once more before a request fails.
 bool run_free_memory_callbacks() {
   bool has_freed = false;
   for (const auto& name : c10::FreeCudaMemoryCallbacksRegistry()->Keys()) {

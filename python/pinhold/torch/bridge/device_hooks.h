@@ -1,5 +1,5 @@
-// Takes a MemPool's segments from its allocator, and tells torch's trackers of them. NCCL's tracker
-// is what registers the later segments of a registered pool.
+// Takes a pool's segments from its allocator or the runtime, and tells torch's trackers of them. NCCL's
+// tracker is what registers the later segments of a registered pool.
 #pragma once
 
 #include <c10/cuda/CUDACachingAllocator.h>
@@ -7,6 +7,7 @@
 
 #include <cstring>
 
+#include "device_legacy.h"
 #include "device_trace.h"
 
 namespace pinhold {
@@ -28,6 +29,8 @@ struct PoolHooks {
   c10::MempoolId_t pool;
   std::shared_ptr<caching::CUDAAllocator> allocator;
   Trackers& trackers;
+  // Whether they come from cudaMalloc.
+  bool is_legacy = false;
 
   void track(TraceEntry::Action action, void* address, size_t len, size_t stream) const {
     trackers.tell(action, device, {reinterpret_cast<size_t>(address), len, id_of(pool), stream});
@@ -40,11 +43,12 @@ struct PoolHooks {
   TorchHooks for_core() const {
     return {
         give_to_core(*this),
-        allocator != nullptr,
+        is_legacy || allocator != nullptr,
         [](void* context, size_t len, void** address) noexcept {
           return failure_of([&] {
             try {
-              *address = of(context).allocator->raw_alloc(len);
+              const PoolHooks& its = of(context);
+              *address = its.is_legacy ? runtime_segment(its.device, len) : its.allocator->raw_alloc(len);
             } catch (const c10::OutOfMemoryError&) {
               *address = nullptr;
             }
@@ -58,6 +62,8 @@ struct PoolHooks {
           quietly([&] { of(context).track(TraceEntry::SEGMENT_FREE, address, len, stream); });
           if (const auto& allocator = of(context).allocator) {
             quietly([&] { allocator->raw_delete(address); });
+          } else if (of(context).is_legacy) {
+            quietly([&] { C10_CUDA_CHECK(cudaFree(address)); });
           }
         },
     };

@@ -101,6 +101,8 @@ class ReportingAllocator : public PoolingAllocator {
     info.device_traces.resize(device_count_);
     info.config_metadata.last_allocator_settings = c10::CachingAllocator::getAllocatorSettings();
     info.config_metadata.max_split_size = SIZE_MAX;
+    // Libraries read this to learn whether they must turn it off for legacy IPC, and on again.
+    info.config_metadata.expandable_segments = !is_legacy_;
     return info;
   }
 
@@ -161,6 +163,8 @@ class ReportingAllocator : public PoolingAllocator {
   }
 
   std::atomic<int> device_count_ = 0;
+  // Whether expandable_segments:False is set.
+  std::atomic<bool> is_legacy_ = false;
 
  private:
   static std::vector<caching::SegmentInfo> segments(MempoolId_t pool) {

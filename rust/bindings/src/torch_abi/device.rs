@@ -4,14 +4,16 @@ use std::ffi::{c_int, c_void};
 use std::sync::{Arc, OnceLock};
 
 use pinhold_core::device::{
-    BlockInfo, Checkpoint, Client, ClientStream, DeviceAllocator, DeviceStats, Heap, Origin,
-    SegmentHooks, StreamList,
+    BlockInfo, Checkpoint, Client, ClientStream, DeviceAllocator, DeviceStats, Export, Heap,
+    LegacyPools, Origin, SegmentHooks, StreamList,
 };
+use pinhold_core::device_ipc::{HANDLE_PREFIX, OpenBlock};
 use pinhold_core::driver::{DriverError, DriverResult};
 use pinhold_core::history::{Action, Place};
 use pinhold_core::{Error, Gauge, PoolId};
 use pyo3::pyfunction;
 
+use super::device_ipc::{ChangeCounter, Message, TorchBytes, exporter, importer};
 use super::table::{BASE, Base, Status, table};
 use super::types::{Address, TorchContext, TorchError, TorchFilter, TorchStream, lasting_streams};
 use crate::backend::{Backend, device_allocator};
@@ -78,12 +80,15 @@ impl SegmentHooks for TorchHooks {
 /// Room for more streams than torch has on a device.
 type StreamHandles = [usize; 256];
 
-/// What the core asks of torch, and tells it, under a device's lock.
+/// What the core asks of torch, and tells it.
 #[repr(C)]
 struct TorchClient {
     /// Returns how many it has written.
     streams: extern "C" fn(device: c_int, out: &mut StreamHandles) -> usize,
     trace: extern "C" fn(device: c_int, action: Action, place: &Place),
+    legacy_hooks: extern "C" fn(device: c_int, pool: PoolId) -> TorchHooks,
+    free_memory: extern "C" fn(),
+    change_counter: ChangeCounter,
 }
 
 /// Set by the bridge, before torch makes a request.
@@ -107,6 +112,19 @@ impl Client for Torch {
     fn trace(&self, device: u32, action: Action, place: Place) {
         if let Some(torch) = CLIENT.get() {
             (torch.trace)(device as c_int, action, &place);
+        }
+    }
+
+    fn legacy_hooks(&self, device: u32, pool: PoolId) -> Option<Arc<dyn SegmentHooks>> {
+        Some(Arc::new((CLIENT.get()?.legacy_hooks)(
+            device as c_int,
+            pool,
+        )))
+    }
+
+    fn free_memory(&self) {
+        if let Some(torch) = CLIENT.get() {
+            (torch.free_memory)();
         }
     }
 }
@@ -222,6 +240,45 @@ table! {
         let heap = device.heap()?;
         heap.grant_peer(peer)?;
         shim::grant_peer(heap.ordinal(), peer)?;
+        importer()?.grant_peer(heap.ordinal(), peer)?;
+    }
+
+    fn set_legacy(device: Device, pools: LegacyPools) {
+        device.heap()?.set_legacy(pools);
+    }
+
+    /// Gives either a handle, or the start of a segment that is not pinhold's.
+    fn export_block(all: &DeviceAllocator, address: Address, handle: Sink<TorchBytes>, segment: &mut Address) {
+        let exporter = || exporter(CLIENT.get().expect("the bridge is installed").change_counter);
+        let export = |heap: &Heap| heap.export(address, shim::started_heap(heap.ordinal()), exporter);
+        let export = all.heaps().find_map(|heap| export(heap).transpose()).transpose()?;
+        match &export {
+            Some(Export::Handle(bytes)) => handle.extend([TorchBytes::of(bytes)]),
+            Some(Export::InSegment(start)) => *segment = *start,
+            None => {}
+        }
+        export.is_some()
+    }
+
+    fn is_own_handle(handle: TorchBytes) {
+        handle.get().starts_with(HANDLE_PREFIX)
+    }
+
+    fn device_for(handle: TorchBytes, named: i64, out: &mut u32) {
+        *out = importer()?.device_for(handle.get(), named)?;
+    }
+
+    fn open_block(message: &Message, device: u32, out: &mut Option<Box<OpenBlock>>, at: &mut Address) {
+        let block = importer()?.open(message.handle.get(), device, message.end, message.counter())?;
+        (*at, *out) = (block.address, Some(Box::new(block)));
+    }
+
+    fn has_lost_sender(block: &OpenBlock) {
+        block.has_lost_sender()
+    }
+
+    fn close_block(block: Option<Box<OpenBlock>>) {
+        drop(block);
     }
 
     fn set_fraction(device: Device, fraction: f64) {

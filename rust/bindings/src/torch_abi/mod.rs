@@ -4,6 +4,7 @@
 //! place for the hazard check or the history, and to look for Ctrl-C while it waits for other ranks.
 
 pub(crate) mod device;
+mod device_ipc;
 pub(crate) mod host;
 pub(crate) mod symmetric;
 

@@ -8,20 +8,21 @@ use slotmap::SlotMap;
 
 use super::addresses::Addresses;
 use super::cache::{
-    BlockCache, CacheId, CacheKey, Extent, PendingUnmap, SizeClass, is_aligned, rounded,
+    Backing, BlockCache, CacheId, CacheKey, Extent, PendingUnmap, SizeClass, is_aligned, rounded,
 };
-use super::client::{Client, ClientStream};
+use super::client::{Client, ClientStream, SegmentHooks};
+use super::export::Exports;
 use super::fences::DeviceFences;
 use super::graphs::{CaptureOrder, LiveGraphs};
 use super::growth_policy::GrowthPolicy;
-use super::pool::{DevicePool, Layout, PoolView};
+use super::pool::{DevicePool, Layout, LegacyPools, PoolView};
 use super::stats::{DeviceStats, ReservedByPool};
 use super::stitches::{Parts, Stitches};
 use super::trace::{Tracer, place};
 use crate::driver::{Capture, DriverResult, Stream};
 use crate::history::Action;
 use crate::holds::{Graph, HoldTracker, Holders, Holds, PendingEvent, streams_at_free};
-use crate::pools::{PoolTable, PoolTracker};
+use crate::pools::{PoolMemory, PoolTable, PoolTracker};
 use crate::types::PoolId;
 use crate::vmm::{Gpu, Peers};
 
@@ -61,10 +62,12 @@ pub(super) struct BlockTable {
     pub stitches: Stitches,
     pub pools: PoolTable<DevicePool>,
     pub policy: GrowthPolicy,
+    pub legacy: LegacyPools,
     /// While a request is short, no other is served.
     pub is_short: bool,
 
     pub holders: Holders<usize>,
+    pub exports: Exports,
     pub graphs: LiveGraphs,
     /// `None` unless recorded blocks are reused within a capture.
     pub capture_order: Option<CaptureOrder>,
@@ -94,8 +97,10 @@ impl BlockTable {
             stitches: Stitches::default(),
             pools: PoolTable::default(),
             policy: GrowthPolicy::default(),
+            legacy: LegacyPools::NoPool,
             is_short: false,
             holders: Holders::new(gpu.driver.clone()),
+            exports: Exports::default(),
             graphs: LiveGraphs::default(),
             capture_order: None,
             kept_for_graphs: 0,
@@ -114,24 +119,60 @@ impl BlockTable {
         }
     }
 
+    #[inline(always)]
+    pub fn key(&self, pool: PoolId, size: usize, on: ClientStream) -> CacheKey {
+        CacheKey {
+            pool,
+            stream: on.identity(),
+            size_class: SizeClass::of(size),
+            is_legacy: self.is_legacy(pool),
+        }
+    }
+
+    /// Whether a pool's new blocks come from `cudaMalloc`.
+    #[inline(always)]
+    pub fn is_legacy(&self, pool: PoolId) -> bool {
+        #[cold]
+        fn has_its_own(table: &BlockTable, pool: PoolId) -> bool {
+            (table.pools.peek(pool))
+                .is_some_and(|it| it.memory.is_external() || it.registrations > 0)
+        }
+        match (self.legacy, pool) {
+            (LegacyPools::NoPool, _) => false,
+            (legacy, PoolId::DEFAULT) => legacy == LegacyPools::All,
+            _ => !has_its_own(self, pool),
+        }
+    }
+
+    /// How a cache's memory is made up.
+    pub fn layout(&self, key: CacheKey) -> Layout {
+        match self.pools[key.pool].memory.layout {
+            Layout::Pages if key.is_legacy => Layout::Segments,
+            layout => layout,
+        }
+    }
+
+    /// Who hears of a cache's segments, and may supply them.
+    pub fn hooks(&self, key: CacheKey) -> Option<Arc<dyn SegmentHooks>> {
+        match key.is_legacy {
+            true => (self.tracer.client.as_ref()?).legacy_hooks(self.gpu.device, key.pool),
+            false => self.pools[key.pool].memory.hooks.clone(),
+        }
+    }
+
     /// The cache for a request, if it has been made.
     #[inline]
     pub fn find_cache(&self, pool: PoolId, size: usize, on: ClientStream) -> Option<CacheId> {
-        self.cache_ids.get(&key(pool, size, on)).copied()
+        self.cache_ids.get(&self.key(pool, size, on)).copied()
     }
 
     /// The cache for a request to a pool that is open.
-    pub fn open_cache(
-        &mut self,
-        pool: PoolId,
-        size: usize,
-        on: ClientStream,
-    ) -> DriverResult<CacheId> {
+    pub fn open_cache(&mut self, key: CacheKey, on: ClientStream) -> DriverResult<CacheId> {
         self.fences.include(on)?;
-        let (key, stream) = (key(pool, size, on), self.fences.resolve(on.stream)?);
+        let stream = self.fences.resolve(on.stream)?;
         let id = *self.cache_ids.entry(key).or_insert_with(|| {
             let id = self.caches.insert(BlockCache::new(key, stream));
-            self.pools[pool].memory.caches.push(id);
+            self.pools[key.pool].memory.caches.push(id);
             id
         });
         self.caches[id].lasting |= on.lasting;
@@ -163,6 +204,7 @@ impl BlockTable {
     #[inline]
     pub fn capacity(&mut self, pool: PoolId, size: usize) -> usize {
         if SizeClass::of(size) == SizeClass::Large
+            && !self.is_legacy(pool)
             && let Some(pool) = self.view_of(pool)
             && let (Layout::Pages, Some(policy)) = (pool.layout, pool.policy)
         {
@@ -299,8 +341,26 @@ impl BlockTable {
         let streams = Vec::from_iter(streams).into_iter();
         let pending = streams.map(|stream| self.hold_for_stream([address].into(), stream));
         let pending = pending.collect();
-        self.update(address, |holds| holds.owners = 0);
+        let peers = u32::from(self.exports.free(address));
+        self.update(address, |holds| {
+            (holds.owners, holds.peers) = (0, holds.peers - peers)
+        });
         pending
+    }
+
+    /// Ends the holds of streams, graphs and receivers that are over.
+    pub fn poll_all(&mut self) {
+        for address in self.exports.take_ended() {
+            self.update(address, |holds| holds.peers -= 1);
+        }
+        let _ = self.poll();
+    }
+
+    /// The size and the pages of an owned block.
+    pub fn backing(&self, address: usize) -> Option<(usize, Result<Backing, usize>)> {
+        let block = self.owned(address)?;
+        let backing = Backing::of(&self.caches[block.cache], &self.parts(block));
+        Some((block.size, backing))
     }
 
     /// Notes that work on a block may have been queued until now.
@@ -422,15 +482,6 @@ impl BlockTable {
             let key = self.caches[cache].key;
             (self.tracer).note(&self.pools[key.pool], action, place(key, address, size));
         }
-    }
-}
-
-#[inline]
-fn key(pool: PoolId, size: usize, on: ClientStream) -> CacheKey {
-    CacheKey {
-        pool,
-        stream: on.identity(),
-        size_class: SizeClass::of(size),
     }
 }
 

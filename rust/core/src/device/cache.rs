@@ -3,12 +3,13 @@
 //! the two uses.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use crate::arena::MAX_CAPACITY;
 use crate::driver::{GRANULE, Stream};
 use crate::holds::Fence;
 use crate::types::PoolId;
-use crate::vmm::PageMapping;
+use crate::vmm::{PageMapping, PhysicalPage};
 
 pub(super) use super::free_ranges::Extent;
 use super::free_ranges::FreeRanges;
@@ -59,6 +60,8 @@ pub(super) struct CacheKey {
     pub pool: PoolId,
     pub stream: usize,
     pub size_class: SizeClass,
+    /// Whether it has segments from the client's `cudaMalloc`, whatever its pool has otherwise.
+    pub is_legacy: bool,
 }
 
 /// What is known to come after the work on the blocks that were freed in a page.
@@ -305,5 +308,24 @@ impl BlockCache {
         for page in self.pages.values_mut() {
             page.last_use = new(page.last_use).unwrap_or(page.last_use);
         }
+    }
+}
+
+/// Pages end to end, and where a block starts in them.
+pub(super) struct Backing {
+    pub pages: Vec<Arc<PhysicalPage>>,
+    pub offset: usize,
+}
+
+impl Backing {
+    /// For a block's `parts`. An error has the start of another allocator's segment.
+    pub fn of(cache: &BlockCache, parts: &[Extent]) -> Result<Self, usize> {
+        let first = cache.page_at(parts[0].start).start;
+        let pages = parts.iter().flat_map(|&part| cache.pages_under(part));
+        let pages = pages.map(|page| Some(page.mapping.as_ref()?.page.clone()));
+        Ok(Self {
+            pages: pages.collect::<Option<_>>().ok_or(first)?,
+            offset: parts[0].start - first,
+        })
     }
 }

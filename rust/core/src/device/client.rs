@@ -1,8 +1,10 @@
 //! The library that the allocator serves, such as torch: its streams, and its callbacks.
 
+use std::sync::Arc;
+
 use crate::driver::{DriverResult, Stream, StreamRef};
 use crate::history::{Action, Place};
-use crate::types::next_serial;
+use crate::types::{PoolId, next_serial};
 
 /// The stream that a block is for.
 #[derive(Clone, Copy, Debug)]
@@ -39,12 +41,19 @@ pub struct StreamList {
     pub is_final: bool,
 }
 
-/// Its methods are called under a heap's lock, so they may not call the allocator or block.
+/// All its methods but the last are called under a heap's lock, so they may not call the allocator or
+/// block.
 pub trait Client: Send + Sync {
     /// Its streams on a device.
     fn streams(&self, device: u32) -> StreamList;
     /// Hears of a block or a page, after [`Heap::start_tracing`](super::Heap::start_tracing).
     fn trace(&self, _device: u32, _action: Action, _place: Place) {}
+    /// Hooks that supply a pool with segments from `cudaMalloc`.
+    fn legacy_hooks(&self, _device: u32, _pool: PoolId) -> Option<Arc<dyn SegmentHooks>> {
+        None
+    }
+    /// A request has missed, so it frees the blocks that it can do without.
+    fn free_memory(&self) {}
 }
 
 /// Hears of a pool's segments, each with the handle of its stream, and may supply them. It is

@@ -5,16 +5,18 @@ use std::sync::{Arc, Once, Weak};
 use pinhold_os::sync::{Mutex, lock};
 
 use super::block_table::{BlockTable, Origin};
-use super::cache::rounded;
+use super::cache::{Backing, rounded};
 use super::checkpoint::{Checkpoint, Restored};
 use super::client::{Client, ClientStream, SegmentHooks};
+use super::export::Export;
 use super::locks::{Locks, Table};
 use super::pages::Release;
-use super::pool::{DevicePool, Layout, Registration};
+use super::pool::{DevicePool, Layout, LegacyPools, Registration};
 use super::slow_path::{self, Served};
 use super::stats::DeviceStats;
 use super::{barrier, needless_holds, pages, release, report, routing};
 use crate::budget::{Budget, Effort, Reclaim};
+use crate::device_ipc::Exporter;
 use crate::driver::{Capture, CurrentContext, DriverError, Memory, Stream, StreamRef};
 use crate::history;
 use crate::holds::{HoldTracker, Keys, TableLock};
@@ -135,6 +137,46 @@ impl Heap {
     /// that it is capturing. False if no live block starts at `address`.
     pub fn record_stream(&self, address: usize, on: ClientStream) -> Result<bool> {
         Ok(self.table().record_stream(address, on)?)
+    }
+
+    /// Lets other processes open a live block, which gets a peer hold. `None` if no live block starts at
+    /// `address`. A segment that came from the `supplier` is sent as this heap's own are.
+    pub fn export<'a>(
+        &self,
+        address: usize,
+        supplier: Option<&Self>,
+        exporter: impl FnOnce() -> Result<&'a Exporter>,
+    ) -> Result<Option<Export>> {
+        let known = |table: &Table| Some(table.exports.owned.get(&address)?.handle.clone());
+        if let Some(handle) = known(&self.table()) {
+            return Ok(Some(Export::Handle(handle)));
+        }
+        let Some((size, backing)) = self.table().backing(address) else {
+            return Ok(None);
+        };
+        let supplied = |segment| {
+            let found = supplier.and_then(|heap| heap.table().backing(segment)?.1.ok());
+            let Backing { pages, offset } = found.ok_or(segment)?;
+            let offset = offset + (address - segment);
+            Ok(Backing { pages, offset })
+        };
+        let Backing { pages, offset } = match backing.or_else(supplied) {
+            Ok(backing) => backing,
+            Err(segment) => return Ok(Some(Export::InSegment(segment))),
+        };
+        let (exporter, mut table) = (exporter()?, self.table());
+        // Another thread may have sent it meanwhile.
+        if known(&table).is_none() && table.owned(address).is_some() {
+            let sent = exporter.add(self.ordinal(), &pages, offset, size)?;
+            table.update(address, |holds| holds.peers += 1);
+            table.exports.owned.insert(address, sent);
+        }
+        Ok(known(&table).map(Export::Handle))
+    }
+
+    /// Says which pools get their new blocks from [`Client::legacy_hooks`], in torch's segments.
+    pub fn set_legacy(&self, pools: LegacyPools) {
+        self.table().legacy = pools;
     }
 
     /// Makes fences wait for a stream of this device, though it has no block, and for the calling
@@ -434,7 +476,7 @@ fn not_free(address: usize, size: usize) -> DriverError {
 impl Reclaim for Heap {
     fn release_idle(&self, effort: Effort) -> bool {
         match effort {
-            Effort::NoWait => pages::release_kept(&mut self.table()),
+            Effort::NoWait => release::release_kept(&self.locks),
             Effort::MaySync => self.trim().is_ok_and(|released| released > 0),
         }
     }

@@ -34,7 +34,7 @@ impl Locks {
     /// The table, told of the holds that have ended. It only queries events, which cannot block.
     pub fn polled(&self) -> Table<'_> {
         let mut table = self.table.lock();
-        let _ = table.poll();
+        table.poll_all();
         table
     }
 
@@ -43,7 +43,7 @@ impl Locks {
     pub fn processed(&self) -> Table<'_> {
         let _relaxed = self.gpu.relaxed();
         let mut table = self.record_fence(self.table.record_deferred(self.table.lock()));
-        let _ = table.poll();
+        table.poll_all();
         for old in table.fences.poll() {
             pages::unmap_old_address(&mut table, old);
         }

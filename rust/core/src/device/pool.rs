@@ -25,6 +25,19 @@ pub(super) enum Layout {
     FreshSegments,
 }
 
+/// Which pools get their new blocks from the client's `cudaMalloc`. Those with an allocator of their own
+/// or a registration never do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub enum LegacyPools {
+    /// None.
+    NoPool,
+    /// All but the default pool.
+    Private,
+    /// All.
+    All,
+}
+
 /// How a communicator has registered a pool. Its memory stays mapped where it is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Registration {

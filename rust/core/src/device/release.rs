@@ -11,6 +11,7 @@ use super::pages::{self, Release};
 use super::pool::Layout;
 use super::{barrier, growth};
 use crate::collective::poll_deferred_collectives;
+use crate::device_ipc::tell_receivers_of_releases;
 use crate::vmm::PageMapping;
 use crate::{PoolId, Result};
 
@@ -49,8 +50,8 @@ pub(super) fn trim_for_capture(locks: &Locks, graph_pool: PoolId) -> Result<usiz
 
 fn should_keep_idle_pages(table: &mut BlockTable, graph_pool: PoolId) -> Result<bool> {
     // No page passes to a pool of segments.
-    let can_pass_on =
-        (table.pools.get(graph_pool)).is_none_or(|pool| pool.memory.layout == Layout::Pages);
+    let can_pass_on = !table.is_legacy(graph_pool)
+        && (table.pools.get(graph_pool)).is_none_or(|pool| pool.memory.layout == Layout::Pages);
     if !(table.graphs.are_any() && table.policy.has_repeated_its_peak() && can_pass_on) {
         return Ok(false);
     }
@@ -121,12 +122,22 @@ pub(super) fn release(
     let released = pending.iter().map(|page| page.extent.len).sum();
     let (own, external): (Vec<_>, _) = (pending.into_iter()).partition(|p| p.mapping.is_some());
     own.into_iter().for_each(|each| unmap(locks, each));
+    tell_receivers_of_releases();
     let _no_capture = locks.budget.for_external_frees(capture_lock);
     if !external.is_empty() {
         before_external_frees();
     }
     external.into_iter().for_each(|each| unmap(locks, each));
     Ok(released)
+}
+
+/// Releases the pages that were kept for a capture, which needs no wait for the GPU. False if there are none.
+pub(super) fn release_kept(locks: &Locks) -> bool {
+    let has_released = pages::release_kept(&mut locks.table.lock());
+    if has_released {
+        tell_receivers_of_releases();
+    }
+    has_released
 }
 
 /// Or, if the device was not `synced`, leaves them to a later fence.
@@ -159,7 +170,7 @@ fn wait_for_holds(locks: &Locks) -> Result<()> {
 fn unmap(locks: &Locks, pending: PendingUnmap) {
     let PendingUnmap { key, extent, .. } = pending;
     let table = locks.table.lock();
-    let hooks = table.pools[key.pool].memory.hooks.clone();
+    let hooks = table.hooks(key);
     let is_a_segment = table.addresses.is_a_segment(extent);
     drop(table);
     if let Some(hooks) = hooks.as_ref().filter(|_| is_a_segment) {

@@ -52,7 +52,7 @@ pub(super) fn segments(table: &BlockTable, pool: Option<PoolId>) -> Vec<SegmentI
                 len: run.len,
                 serial,
                 small: cache.key.size_class == SizeClass::Small,
-                paged: table.pools[cache.key.pool].memory.layout == Layout::Pages,
+                paged: table.layout(cache.key) == Layout::Pages,
                 blocks: block_infos(run, &blocks[from(run.start)..from(run.end())]),
             });
         }

@@ -29,7 +29,9 @@ pub(super) enum Reuse {
 fn when_reusable(pool: &PoolState<DevicePool>, cache: &BlockCache) -> Reuse {
     match pool.is_freeable() {
         false => Reuse::Never,
-        true if cache.lasting && pool.memory.passes_pages_on() => Reuse::AfterFence,
+        true if cache.lasting && !cache.key.is_legacy && pool.memory.passes_pages_on() => {
+            Reuse::AfterFence
+        }
         true => Reuse::AfterDeviceSync,
     }
 }
@@ -54,5 +56,6 @@ pub(super) fn caches_of_last_resort(table: &BlockTable) -> Vec<CacheId> {
         .filter(|pool| pool.graphs + pool.registrations == 0 && !pool.memory.is_external());
     let pools =
         pools.filter(|pool| pool.is_private() && !table.graphs.may_use(&pool.memory.captures));
-    pools.flat_map(|pool| pool.memory.caches.clone()).collect()
+    let caches = pools.flat_map(|pool| pool.memory.caches.clone());
+    (caches.filter(|&id| !table.caches[id].key.is_legacy)).collect()
 }

@@ -1,7 +1,7 @@
 //! Making room in a block cache of separate segments. The thread must be relaxed.
 
 use super::block_table::BlockTable;
-use super::cache::{CacheId, SizeClass, rounded, whole};
+use super::cache::{CacheId, CacheKey, SizeClass, rounded, whole};
 use super::free_ranges::MEDIUM_REQUEST;
 use super::growth::{Failure, check_room};
 use super::pages;
@@ -34,9 +34,10 @@ pub(super) fn turn_to_pages(table: &mut BlockTable, id: PoolId, size: usize) -> 
 }
 
 /// The size of the segment for a request to a pool of segments, if the pool may have it.
-pub(super) fn plan(table: &BlockTable, pool: PoolId, size: usize) -> Result<usize, Failure> {
-    let (memory, capacity) = (&table.pools[pool].memory, rounded(size));
-    let is_torchs_size = memory.layout == Layout::Segments || memory.is_external();
+pub(super) fn plan(table: &BlockTable, key: CacheKey, size: usize) -> Result<usize, Failure> {
+    let (pool, capacity) = (key.pool, rounded(size));
+    let is_external = key.is_legacy || table.pools[pool].memory.is_external();
+    let is_torchs_size = table.layout(key) == Layout::Segments || is_external;
     let is_medium = SizeClass::of(capacity) == SizeClass::Large && capacity < MEDIUM_REQUEST;
     let len = match is_torchs_size && is_medium {
         true => MEDIUM_SEGMENT,
@@ -63,7 +64,7 @@ pub(super) fn add(
         segment = whole(mapping.address, len);
         pages::add(table, cache, segment, Some(mapping));
     }
-    let block = match table.pools[table.caches[cache].key.pool].memory.layout {
+    let block = match table.layout(table.caches[cache].key) {
         Layout::Segments => segment.clip(0, segment.start + rounded(size)),
         _ => segment,
     };

@@ -3,7 +3,7 @@
 use pinhold_os::sync::{MutexGuard, lock};
 
 use super::block_table::BlockTable;
-use super::cache::rounded;
+use super::cache::{CacheKey, rounded};
 use super::client::{ClientStream, SegmentHooks};
 use super::growth::{self, Failure, Growth};
 use super::growth_policy::Need;
@@ -99,7 +99,7 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
         result = request.lock_shortage().attempt(Need::Urgent);
     }
     // Release the pages that were kept for a capture, which a pool of segments cannot use.
-    if is_short(&result) && pages::release_kept(&mut locks.table.lock()) {
+    if is_short(&result) && release::release_kept(locks) {
         result = request.lock_shortage().attempt(Need::Urgent);
     }
     // Take what the GPU's other allocators can release at once.
@@ -146,13 +146,15 @@ impl<'a> Request<'a> {
     fn attempt(&mut self, need: Need) -> Attempt {
         let (locks, pool, size, on) = (self.locks, self.pool, self.size, self.on);
         let (_relaxed, mut may_fence) = (locks.gpu.relaxed(), true);
+        let mut may_call_client = self.shortage.is_none();
         loop {
             let mut table = locks.processed();
             if table.is_short && self.shortage.is_none() {
                 return Err(Failure::MustWait);
             }
-            let layout = table.pools.get(pool).ok_or(Failure::NoPool)?.memory.layout;
-            let cache = table.open_cache(pool, size, on)?;
+            table.pools.get(pool).ok_or(Failure::NoPool)?;
+            let key = table.key(pool, size, on);
+            let cache = table.open_cache(key, on)?;
             let stream = table.caches[cache].stream;
             let capacity = match need {
                 Need::Ordinary => table.capacity(pool, size),
@@ -161,8 +163,16 @@ impl<'a> Request<'a> {
             if let Some(address) = table.take_anywhere(cache, size, capacity) {
                 return Ok((address, stream));
             }
-            if layout != Layout::Pages && !segments::turn_to_pages(&mut table, pool, size) {
-                return Ok((self.add_segment(table)?, stream));
+            if std::mem::take(&mut may_call_client)
+                && let Some(client) = table.tracer.client.clone()
+            {
+                drop(table);
+                client.free_memory();
+                continue;
+            }
+            let has_segments = table.layout(key) != Layout::Pages;
+            if key.is_legacy || has_segments && !segments::turn_to_pages(&mut table, pool, size) {
+                return Ok((self.add_segment(table, key)?, stream));
             }
             let may_fence = std::mem::take(&mut may_fence);
             let address = match growth::grow(&mut table, cache, size, capacity, need, may_fence) {
@@ -179,11 +189,15 @@ impl<'a> Request<'a> {
     }
 
     /// Serves the request from a new segment.
-    fn add_segment(&mut self, mut table: Table<'a>) -> std::result::Result<usize, Failure> {
+    fn add_segment(
+        &mut self,
+        mut table: Table<'a>,
+        key: CacheKey,
+    ) -> std::result::Result<usize, Failure> {
         let (locks, pool, size, on) = (self.locks, self.pool, self.size, self.on);
 
-        let len = segments::plan(&table, pool, size)?;
-        let hooks = table.pools[pool].memory.hooks.clone();
+        let len = segments::plan(&table, key, size)?;
+        let hooks = table.hooks(key);
         let supplier = hooks.as_ref().filter(|hooks| hooks.supplies());
         let (mut supplied, stream) = (None, on.stream.handle());
         if let Some(supplier) = supplier {
@@ -201,7 +215,7 @@ impl<'a> Request<'a> {
             supplied = Some(address);
         }
         // A trim may have closed the cache while the supplier ran.
-        let cache = match table.open_cache(pool, size, on) {
+        let cache = match table.open_cache(key, on) {
             Ok(cache) => cache,
             Err(error) => {
                 drop(table);
@@ -276,8 +290,9 @@ impl<'a> Request<'a> {
     }
 
     fn is_paged(&self) -> bool {
-        let mut table = self.locks.table.lock();
-        (table.pools.get(self.pool)).is_some_and(|pool| pool.memory.layout == Layout::Pages)
+        let table = self.locks.table.lock();
+        let key = table.key(self.pool, self.size, self.on);
+        table.pools.peek(self.pool).is_some() && table.layout(key) == Layout::Pages
     }
 
     /// Queues a barrier, and keeps what that frees for this request.
@@ -382,7 +397,12 @@ impl<'a> Request<'a> {
             Failure::Driver(error) => return error.into(),
             Failure::NoPool => return Error::PoolClosed(name.clone()),
             Failure::MustWait => unreachable!("a request with the shortage lock waits for none"),
-            Failure::DeviceFull => "Free some tensors, or use a smaller batch".into(),
+            Failure::Supplier { .. } if !table.is_legacy(self.pool) => {
+                format!("The allocator of {name} refused")
+            }
+            Failure::DeviceFull | Failure::Supplier { .. } => {
+                "Free some tensors, or use a smaller batch".into()
+            }
             Failure::Limit => format!(
                 "The process may have {}: raise its memory fraction, or free some tensors",
                 Bytes(self.locks.default.limit())
@@ -395,7 +415,6 @@ impl<'a> Request<'a> {
                 "The pool {name:?} has a symmetric registration, so it cannot grow past its {has}: \
                  allocate all that it needs before registering it"
             ),
-            Failure::Supplier { .. } => format!("The allocator of {name} refused"),
         };
         table.stats.ooms += 1;
         let all = table.stats.all;
@@ -408,7 +427,7 @@ impl<'a> Request<'a> {
         // Libraries that retry with a smaller batch look for the first sentence.
         Error::DeviceOutOfMemory(format!(
             "CUDA out of memory. Tried to allocate {}. GPU {} has {free} free. pinhold has reserved \
-             {}, of which {} is allocated and {} is held by streams, graphs and collectives. {cause}",
+             {}, of which {} is allocated and {} is held by streams, graphs, collectives and other processes. {cause}",
             Bytes(self.size),
             gpu.device,
             Bytes(reserved),

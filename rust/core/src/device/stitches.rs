@@ -5,12 +5,10 @@
 //! other block, and only its address is the stitch's. So a stitch can stay mapped, and serves again
 //! with no driver call whenever enough of its bytes are free.
 
-use std::sync::Arc;
-
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};
 
-use super::cache::{BlockCache, CacheKey, Extent, Page, whole};
+use super::cache::{Backing, BlockCache, CacheKey, Extent, whole};
 use super::graphs::{CapturesSeen, LiveGraphs};
 use super::growth_policy::{LARGEST_PAGE, Need};
 use crate::driver::DriverResult;
@@ -88,24 +86,15 @@ impl Stitch {
         cache: &BlockCache,
         parts: &[Extent],
     ) -> DriverResult<(Self, Extent)> {
-        let pages: Vec<&Page> = parts.iter().flat_map(|&p| cache.pages_under(p)).collect();
-        let range = gpu.reserve(pages.iter().map(|page| page.extent.len).sum())?;
-        let (mut mappings, mut at) = (Vec::<(_, PageMapping)>::new(), range.start);
-        for page in &pages {
-            let physical = &page.mapping.as_ref().expect("a page of our own").page;
-            match PageMapping::new(Arc::clone(physical), &range, at, peers) {
-                Ok(mapping) => mappings.push((page.extent, mapping)),
-                Err(error) => {
-                    (mappings.into_iter()).for_each(|(_, unused)| _ = unused.unmap());
-                    return Err(error);
-                }
-            }
-            at += page.extent.len;
-        }
-        let start = range.start + (parts[0].start - pages[0].extent.start);
-        let block = Extent::new(range.start, start, parts.iter().map(|part| part.len).sum());
+        let Backing { pages, offset } = Backing::of(cache, parts).expect("pages of our own");
+        let mappings = PageMapping::end_to_end(gpu, &pages, peers)?;
+        let addresses = whole(mappings[0].address, pages.iter().map(|it| it.size()).sum());
+        let extents = (parts.iter().flat_map(|&part| cache.pages_under(part))).map(|it| it.extent);
+        let mappings = Vec::from_iter(extents.zip(mappings));
+        let len = parts.iter().map(|part| part.len).sum();
+        let block = Extent::new(addresses.start, addresses.start + offset, len);
         let stitch = Self {
-            addresses: whole(range.start, range.len),
+            addresses,
             runs: runs_of(&mappings),
             mappings,
             taken: 0,

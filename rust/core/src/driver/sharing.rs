@@ -1,4 +1,4 @@
-//! What symmetric memory needs from a GPU.
+//! What symmetric memory, and blocks that are sent to other processes, need from a GPU.
 
 use std::os::fd::OwnedFd;
 
@@ -27,7 +27,7 @@ pub enum Content<'a> {
     Words(&'a [u64]),
 }
 
-/// A driver whose pages can go to other processes. No call waits for GPU work.
+/// A driver whose pages can go to other processes. Only `synchronize` waits for GPU work.
 pub trait SharingDriver: DeviceDriver {
     /// The calling thread's device.
     fn current_device(&self) -> DriverResult<u32>;
@@ -42,6 +42,11 @@ pub trait SharingDriver: DeviceDriver {
     fn export_page(&self, device: u32, page: &PageHandle) -> DriverResult<OwnedFd>;
     /// An exported page. If it is not one of `len` bytes, this or mapping it fails.
     fn import_page(&self, device: u32, file: OwnedFd, len: usize) -> DriverResult<PageHandle>;
+    /// Waits for the work of this device alone. It is much quicker than
+    /// [`device_sync`](DeviceDriver::device_sync), and breaks every capture there.
+    fn synchronize(&self, device: u32) -> DriverResult<()> {
+        self.device_sync(device)
+    }
 
     /// [`register`](super::host::Driver::register), with a context on no other device.
     fn register_flags(&self, device: u32, flags: &Mapping) -> DriverResult<()>;

@@ -116,6 +116,10 @@ impl<M: PoolMemory> PoolTable<M> {
         self.all.get_mut(&id)
     }
 
+    pub fn peek(&self, id: PoolId) -> Option<&PoolState<M>> {
+        self.all.get(&id)
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &PoolState<M>> {
         self.all.values()
     }

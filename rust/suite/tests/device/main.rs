@@ -8,6 +8,7 @@ mod mem_pools;
 mod oracle;
 mod packing;
 mod pools;
+mod sending;
 mod shadow;
 mod shortage;
 mod stitches;
