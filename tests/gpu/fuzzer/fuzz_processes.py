@@ -19,6 +19,8 @@ def partner(pipe, allocator):
     kept, side = [], torch.cuda.Stream()
     while True:
         match pipe.recv():
+            case None:
+                return
             case "keep", tensor, start:
                 kept.append((tensor, start))
                 del tensor
@@ -71,6 +73,12 @@ class ProcessOps(State):
                 self.run.fail("wrong data in a receiver", self.index, self.step)
             self.kept_there -= 1
             self.counts["receiver checks"] += 1
+
+    def end_partner(self):
+        self.drop_there(0)
+        if self.pipe:
+            self.pipe.send(None)
+            self.process.join()
 
     def op_import(self, after_opening=lambda: None):
         home, start = self.stream(), self.value()

@@ -72,7 +72,7 @@ class Worker(DeviceOps, GraphOps, PoolOps, ProcessOps):
         try:
             while time.monotonic() < self.run.deadline and len(self.run.failures) < MOST_FAILURES:
                 self.perform("catch_up" if self.is_behind() else self.rng.choices(ops, weights)[0])
-            self.drop_there(0)
+            self.end_partner()
             self.op_catch_up()
         except BaseException:
             self.run.fail("error", self.index, self.op, self.step, traceback.format_exc())

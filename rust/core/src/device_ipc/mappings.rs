@@ -16,6 +16,8 @@ use crate::vmm::{Gpu, PageMapping, Peers, PhysicalPage};
 /// A page may be in the blocks at both of its ends, and in those that lie inside it. Past this many
 /// mappings for each page, the idle ones that served longest ago are unmapped.
 const MAPPINGS_PER_PAGE: usize = 3;
+/// But this many stay in any case, since blocks of changing size use a few pages in many orders.
+const LEAST_KEPT: usize = 1 << 10;
 
 /// A sender's name, and its id for a page.
 pub(super) type PageKey = (u64, u64);
@@ -117,8 +119,8 @@ impl Mappings {
     }
 
     fn evict(&mut self) {
-        let excess =
-            (self.by_address.len()).saturating_sub(MAPPINGS_PER_PAGE * self.addresses.len());
+        let kept = LEAST_KEPT.max(MAPPINGS_PER_PAGE * self.addresses.len());
+        let excess = self.by_address.len().saturating_sub(kept);
         if excess > 0 {
             let idle = self.by_address.iter().filter(|(_, it)| it.users == 0);
             let mut idle = Vec::from_iter(idle.map(|(&address, it)| (it.last_used, address)));

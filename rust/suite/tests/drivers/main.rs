@@ -13,7 +13,6 @@ mod oracle;
 mod pools;
 mod stress;
 
-use std::time::{Duration, Instant};
 
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId, PoolReport};
 use pinhold_suite::{Copier, filled};
@@ -56,15 +55,8 @@ fn ends_empty(host: &HostAllocator) {
 }
 
 /// Waits for something that a driver thread does in its own time.
-fn eventually(mut condition: impl FnMut() -> bool) {
-    let started = Instant::now();
-    while !condition() {
-        assert!(
-            started.elapsed() < Duration::from_secs(20),
-            "it never happened"
-        );
-        std::thread::sleep(Duration::from_millis(1));
-    }
+fn eventually(condition: impl FnMut() -> bool) {
+    assert!(pinhold_suite::eventually(condition), "it never happened");
 }
 
 macro_rules! on_both_drivers {
