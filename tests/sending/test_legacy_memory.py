@@ -89,12 +89,23 @@ def test_legacy_memory_has_torchs_segments_and_a_stock_receiver_opens_it():
     assert output_of(sys.executable, "-c", RECEIVE, dumps(tensors[3]).hex()).startswith("tensor(3,")
 
 
+@under("stock", "device", PYTORCH_ALLOC_CONF="expandable_segments:True")
+def test_legacy_segments_serve_after_the_setting_is_back():
+    pool = torch.cuda.MemPool()
+    for is_expandable in (False, True):
+        set_segments(is_expandable)
+        for scope in (nullcontext(), torch.cuda.use_mem_pool(pool)):
+            with scope:
+                on_gpu(200 * MIB)
+    assert torch.cuda.memory_reserved() == 400 * MIB
+
+
 @under("device")
 def test_each_kind_of_idle_memory_makes_room_for_the_other():
     torch.cuda.set_per_process_memory_fraction(300 * MIB / torch.cuda.mem_get_info()[1])
-    for is_expandable in (True, False, True, False):
+    for size, is_expandable in enumerate([True, False, True, False], 100):
         set_segments(is_expandable)
-        assert has_legacy_handle(on_gpu(200 * MIB)) != is_expandable
+        assert has_legacy_handle(on_gpu(2 * size * MIB)) != is_expandable
     with pytest.raises(torch.OutOfMemoryError, match="memory fraction"):
         on_gpu(400 * MIB)
     torch.cuda.set_per_process_memory_fraction(1.0)

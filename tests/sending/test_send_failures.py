@@ -5,6 +5,7 @@ import random
 import resource
 import sys
 
+import pinhold.torch
 import pytest
 import torch
 from gpu_support import held_up, uploaded, values
@@ -117,7 +118,29 @@ def test_too_few_descriptors(side):
 
 
 @under("device")
+def test_a_block_comes_back_however_often_its_message_opens_or_fails():
+    sender, receiver, failing = Process(), Process(), Process()
+    message = sender("dumps(uploaded(1, 64 * MIB))")
+    receiver("tensors = [loads(m) for _ in range(3)]", m=message)
+    failing("_ = uploaded(0, 8); files = leave_descriptors(1)")
+    for _ in range(2):
+        with pytest.raises(RemoteError, match="ulimit -n"):
+            failing("loads(m)", m=message)
+    assert sender("active_after_collecting()") == 64 * MIB
+    receiver("del tensors")
+    assert sender("active_after_collecting()") == 0
+
+
+@under("device")
 def test_a_receiver_with_torchs_allocator_gets_an_exception():
     receive = "import pickle, sys, torch; pickle.loads(bytes.fromhex(sys.argv[1]))"
     done = run(sys.executable, "-c", receive, dumps(uploaded(1, 8)).hex())
     assert (done.returncode, "shareable handle type" in done.stderr) == (1, True), done.stderr
+
+
+@under("host")
+def test_a_mem_pool_under_torchs_allocator_says_how_it_can_be_sent():
+    with torch.cuda.use_mem_pool(pinhold.torch.mem_pool("sent")):
+        tensor = uploaded(1, 8)
+    with pytest.raises(RuntimeError, match="pinhold run --device"):
+        dumps(tensor)

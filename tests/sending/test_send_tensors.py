@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pinhold.torch
@@ -219,6 +220,34 @@ def test_a_close_waits_for_the_receivers_other_streams():
     assert receiver("side.query(), values(out)") == (True, {1})
 
 
+def in_another_threads_capture(call):
+    graph, cell = torch.cuda.CUDAGraph(), uploaded(0, 8)
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph):
+        cell.clone()
+        result = thread.submit(call).result()
+    graph.replay()
+    return result
+
+
+@under("device")
+def test_an_open_spares_another_threads_capture():
+    sender, receiver = Process(), Process()
+    message = sender("dumps(uploaded(1, 64 * MIB))")
+    assert receiver("values(in_another_threads_capture(lambda: loads(m)))", m=message) == {1}
+
+
+@under("device")
+def test_a_sender_drops_a_much_sent_tensor_as_its_receiver_ends():
+    sender, receiver = Process(), Process()
+    # More than one file of torch's counters.
+    sender("x = on_gpu(MIB)")
+    messages = sender("[dumps(x) for _ in range(10_100)]")
+    assert receiver("sum(len(loads(m)) for m in messages)", messages=messages) == 10_100 * MIB
+    receiver.kill()
+    sender("del x")
+    assert eventually(lambda: sender("active_after_collecting()") == 0)
+
+
 @under("device")
 def test_descriptors_and_mappings_stay_flat_and_few_descriptors_are_enough():
     sender, receiver = Process(), Process()
@@ -247,7 +276,9 @@ def test_devices_are_matched_by_uuid():
     message = sees_both("dumps(pinned(MIB, 2).to('cuda:1'))")
     assert sees_one("(x := loads(m)).device.index, values(x)", m=message) == (0, {2})
     with pytest.raises(RemoteError, match=r"UUID (02){16}.*CUDA_VISIBLE_DEVICES"):
-        Process(STANDIN_GPUS=1)("loads(m)", m=message)
+        Process(STANDIN_GPUS=1)("loads(m)", m=sees_both("dumps(pinned(MIB, 3).to('cuda:1'))"))
+    sees_one("del x")
+    assert sees_both("torch.cuda.ipc_collect() or torch.cuda.memory_allocated(1)") == 0
 
 
 @on_standin("device")

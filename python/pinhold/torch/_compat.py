@@ -51,8 +51,8 @@ FIRST_WITH_DEVICE = "2.11.0"
 
 # The methods of `UntypedStorage` that move it to shared memory, one for each sharing strategy.
 SHARE_BY_FD, SHARE_BY_NAME = "_share_fd_cpu_", "_share_filename_cpu_"
-# Its method that opens a CUDA storage from another process.
-OPEN_SHARED_CUDA = "_new_shared_cuda"
+# Its methods that send a CUDA storage to another process, and open it there.
+SHARE_CUDA, OPEN_SHARED_CUDA = "_share_cuda_", "_new_shared_cuda"
 # The switch in the module of `symmetric_memory()` that makes its `empty()` enter a `MemPool`.
 USE_IMPLICIT_MEM_POOL = "_use_implicit_mempool"
 _COLLECTIVES = ("_c10d_functional.", "_c10d_functional_autograd.", "c10d_functional.")

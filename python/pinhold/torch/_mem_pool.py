@@ -9,6 +9,7 @@ from pinhold._pools import check_name
 from pinhold._registry import pools
 from pinhold._sizes import Size, parse_limit
 from pinhold.torch._compat import check_device_memory, pluggable_allocator
+from pinhold.torch._patches import patch_sending
 
 if TYPE_CHECKING:
     import torch
@@ -49,6 +50,7 @@ def mem_pool(name: str, limit: Size | None = None) -> "torch.cuda.MemPool":
     pool = torch.cuda.MemPool(pluggable_allocator(*native.entry_points()))
     native.open(device, pool.id, name, most)
     setattr(pool, _OURS, native)
+    patch_sending()
     return pool
 
 

@@ -124,6 +124,28 @@ def patch_receiving(device_bridge: ctypes.CDLL) -> None:
 
 
 @functools.cache
+def patch_sending() -> None:
+    """torch's own allocator cannot send a tensor of `mem_pool`, and gives only CUDA's error."""
+    import torch
+
+    share = getattr(torch.UntypedStorage, _compat.SHARE_CUDA)
+
+    @functools.wraps(share)
+    def share_or_explain(storage: Any) -> Any:
+        try:
+            return share(storage)
+        except RuntimeError as error:
+            if torch.cuda.get_allocator_backend() != "pinhold":
+                error.add_note(
+                    "A tensor of pinhold.torch.mem_pool can be sent only under pinhold run "
+                    "--device or install(device=True). Otherwise send a copy from outside the pool"
+                )
+            raise
+
+    setattr(torch.UntypedStorage, _compat.SHARE_CUDA, share_or_explain)
+
+
+@functools.cache
 def patch_storage_sharing(before_sharing: Callable[[Any, str], None]) -> None:
     """Sharing moves a storage, and if it is pinned in place the GPU goes on using the old pages."""
     import torch

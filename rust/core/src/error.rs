@@ -21,7 +21,7 @@ pub enum Error {
     DeviceOutOfMemory(String),
     /// A device pool cannot be put back as a checkpoint has it.
     #[error(
-        "pool {0} cannot be restored: it has been released, or a graph or a capture holds some of its blocks. Keep a graph of the pool alive, and restore it outside any capture"
+        "pool {0} cannot be restored: it has been released, or a graph, a capture or another process holds some of its blocks. Keep a graph of the pool alive, restore it outside any capture, and send only copies of its tensors"
     )]
     StaleCheckpoint(PoolId),
     /// The driver failed.

@@ -26,7 +26,7 @@ WEIGHTS = {
     "brief_thread": 0.5, "green_upload": 2, "repeated_uploads": 1, "wide_buffer": 1,
     "capture": 1.2, "replay": 5, "destroy": 1.0,
     "pool_new": 2, "pool_drop": 0.15,
-    "export": 6, "import": 2, "kill_partner": 0.05,
+    "export": 6, "import": 2, "kill_partner": 0.4,
     "empty_cache": 0.1, "empty_host_cache": 0.1, "exhaust": 0.1, "stats": 0.2, "catch_up": 0.6,
 }  # fmt: skip
 # These free memory that queued work still uses.

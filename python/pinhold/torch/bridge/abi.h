@@ -162,7 +162,7 @@ struct TorchHooks {
   void (*removing)(void *context, Address at, size_t len, size_t stream);
 };
 
-using ChangeCounter = bool(*)(const char *file, uint64_t index, int64_t added, int64_t most);
+using ChangeCounter = bool(*)(const char *file, uint64_t index, int64_t added, int64_t least, int64_t most);
 
 struct TorchClient {
   size_t (*streams)(int device, StreamHandles *out);
@@ -347,4 +347,4 @@ struct SymmetricTable {
 
 }  // namespace pinhold
 
-#define PINHOLD_ABI_VERSION 0xbbcdbb08
+#define PINHOLD_ABI_VERSION 0x5277f3cf

@@ -1,41 +1,30 @@
 // The allocator's methods for sending tensors to other processes. Only the device bridge includes this.
 #pragma once
 
-#include <ATen/MapAllocator.h>
-
 #include "device_legacy.h"
 #include "device_reports.h"
+#include "ref_counters.h"
 
 namespace pinhold {
 namespace {
 
-// How many counters torch has in each file of them.
-constexpr uint64_t kRefCounters = 10000;
-
-// Changes one of the counters by which torch keeps a sent tensor's block. False if its file is gone,
-// or there is no descriptor to open it with.
-bool change_ref_counter(const char* file, uint64_t index, int64_t added, int64_t most) noexcept {
-  return index < kRefCounters && quietly([&] {
-    const int flags = at::ALLOCATOR_MAPPED_SHAREDMEM | at::ALLOCATOR_MAPPED_NOCREATE;
-    const c10::DataPtr all = at::RefcountedMapAllocator::makeDataPtr(
-        file, flags, sizeof(int64_t) * kRefCounters, nullptr);
-    const std::atomic_ref counter(static_cast<int64_t*>(all.get())[index]);
-    for (int64_t seen = counter; !counter.compare_exchange_weak(seen, std::min(seen + added, most));) {
-    }
-  });
-}
-
 struct ReceivedBlock {
-  ReceivedBlock(const Message& message, uint32_t device) {
+  ReceivedBlock(const Message& message, uint32_t device)
+      : counter_file(message.counter_file ? message.counter_file : ""), counter_index(message.counter_index) {
     check(table.open_block(&message, device, &block, &address));
   }
 
   ReceivedBlock(const ReceivedBlock&) = delete;
 
+  // torch subtracts from the counter next. That may be 0 already, if the message has been opened twice here
+  // or has failed to open.
   ~ReceivedBlock() {
     table.close_block(block);
+    change_ref_counter(counter_file.c_str(), counter_index, 0, 1, INT64_MAX);
   }
 
+  const std::string counter_file;
+  const uint64_t counter_index;
   OpenBlock* block = nullptr;
   void* address = nullptr;
 };
@@ -81,19 +70,22 @@ class SendingAllocator : public ReportingAllocator {
 } // namespace
 } // namespace pinhold
 
-// These serve `_receiving.py`. The first two return null, or why they have failed.
+// These serve `_receiving.py`.
 
-PINHOLD_EXPORT const char* pinhold_choose_device(const char* handle, size_t len, int64_t* device) noexcept {
-  using namespace pinhold;
-  return failure_of([&] { *device = ask<uint32_t>(table.device_for, TorchBytes{handle, len}, *device); });
-}
-
-// Opens the block for this thread's next `getIpcDevPtr`.
+// Corrects `device`, and opens the block for this thread's next `getIpcDevPtr`. Returns null, or why not.
 PINHOLD_EXPORT const char* pinhold_open_ahead(
-    const char* handle, size_t len, int64_t device, size_t end, const char* file, uint64_t index) noexcept {
+    const char* handle, size_t len, int64_t* device, size_t end, const char* file, uint64_t index) noexcept {
   using namespace pinhold;
   const Message message{{handle, len}, end, file, index};
-  return failure_of([&] { opened_ahead = std::make_shared<ReceivedBlock>(message, device); });
+  return failure_of([&] {
+    *device = ask<uint32_t>(table.device_for, message.handle, *device);
+    opened_ahead = std::make_shared<ReceivedBlock>(message, *device);
+  });
+}
+
+PINHOLD_EXPORT cudaStreamCaptureMode pinhold_exchange_capture_mode(cudaStreamCaptureMode mode) noexcept {
+  static_cast<void>(cudaThreadExchangeStreamCaptureMode(&mode));
+  return mode;
 }
 
 PINHOLD_EXPORT bool pinhold_has_lost_sender() noexcept {
@@ -107,6 +99,5 @@ PINHOLD_EXPORT void pinhold_close_ahead() noexcept {
 
 // False if it should be tried again.
 PINHOLD_EXPORT bool pinhold_release_counter(const char* file, uint64_t index) noexcept {
-  errno = 0;
-  return pinhold::change_ref_counter(file, index, -1, INT64_MAX) || errno != EMFILE;
+  return pinhold::change_ref_counter(file, index, -1, 0, INT64_MAX);
 }

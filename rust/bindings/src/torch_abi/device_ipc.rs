@@ -50,17 +50,17 @@ impl Message {
     }
 }
 
-/// Adds to one of torch's counters, and limits the sum.
+/// Adds to one of torch's counters, and brings the sum within bounds.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
 pub(super) struct ChangeCounter(
-    extern "C" fn(file: *const c_char, index: u64, added: i64, most: i64) -> bool,
+    extern "C" fn(file: *const c_char, index: u64, added: i64, least: i64, most: i64) -> bool,
 );
 
 impl ChangeCounter {
     fn call(&self, counter: &RefCounter, added: i64, most: i64) {
         if let Ok(file) = CString::new(&*counter.file) {
-            self.0(file.as_ptr(), counter.index, added, most);
+            self.0(file.as_ptr(), counter.index, added, 0, most);
         }
     }
 }

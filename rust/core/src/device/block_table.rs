@@ -234,6 +234,12 @@ impl BlockTable {
         })
     }
 
+    /// Takes an owned block from the segments that a pool, stream and size class have had from `cudaMalloc`.
+    pub fn take_from_legacy(&mut self, mut key: CacheKey, size: usize) -> Option<usize> {
+        key.is_legacy = true;
+        self.take(*self.cache_ids.get(&key)?, size, rounded(size))
+    }
+
     /// Takes the owned block that starts at `address`, if all of it is free in the cache.
     pub fn take_at(&mut self, id: CacheId, address: usize, size: usize) -> Option<usize> {
         let cache = &mut self.caches[id];

@@ -163,6 +163,9 @@ impl<'a> Request<'a> {
             if let Some(address) = table.take_anywhere(cache, size, capacity) {
                 return Ok((address, stream));
             }
+            if let Some(address) = table.take_from_legacy(key, size) {
+                return Ok((address, stream));
+            }
             if std::mem::take(&mut may_call_client)
                 && let Some(client) = table.tracer.client.clone()
             {

@@ -94,7 +94,7 @@ fn ask(
             Received::Timeout => {
                 return Err(format!(
                     "its sender has not answered in {patience:?}. It may be stopped, or have no \
-                     descriptor left. Let it go on, and open the tensor again"
+                     descriptor left. Let it go on, and send the tensor again"
                 ));
             }
         };

@@ -22,6 +22,9 @@ use crate::{Error, Result};
 const LONGEST_DEATH: Duration = Duration::from_secs(5);
 /// For receivers to unmap the pages that have been released. One that is stopped does so later.
 const LONGEST_UNMAP: Duration = Duration::from_secs(2);
+/// When the last exported descriptor closes, driver 580 spends 0.7 ms, and as much on the next export. So
+/// one stays open for this long. It keeps its page, in a forked child too.
+const DESCRIPTOR_KEPT: Duration = Duration::from_millis(20);
 
 /// Any allocator of the process may release a page that was sent.
 static SENDERS: PerProcess<Mutex<Vec<Weak<Sender>>>> = PerProcess::new();
@@ -47,6 +50,8 @@ struct Receiver {
     liveness: Liveness,
     /// The second socket, and how many notices it has yet to answer.
     notices: Mutex<(Socket, usize)>,
+    /// The last that it was sent, and until when that stays open.
+    descriptor: Mutex<Option<(OwnedFd, Instant)>>,
 }
 
 /// A block that receivers can open, until [`try_end`](Self::try_end) succeeds.
@@ -141,8 +146,13 @@ fn living<T>(all: &Mutex<Vec<Weak<T>>>) -> Vec<Arc<T>> {
 }
 
 impl Receiver {
+    fn keep(&self, file: Option<OwnedFd>) {
+        *lock_anyway(&self.descriptor) = file.map(|file| (file, Instant::now() + DESCRIPTOR_KEPT));
+    }
+
     /// False if it is not worth a wait, as when it has not answered the last.
     fn send_notice(&self) -> bool {
+        self.keep(None);
         self.take_answers(Instant::now());
         let (socket, unanswered) = &mut *lock_anyway(&self.notices);
         *unanswered += usize::from(matches!(socket.send(NOTICE, &[]), Ok(true)));
@@ -182,8 +192,12 @@ impl Sender {
             Err(error) => return answer(socket, 0, Err(failed(error))),
         };
         loop {
-            match socket.receive(&receiver.liveness, None) {
+            let deadline = lock_anyway(&receiver.descriptor)
+                .as_ref()
+                .map(|kept| kept.1);
+            match socket.receive(&receiver.liveness, deadline) {
                 Ok(Received::Closed) => break,
+                Ok(Received::Timeout) => receiver.keep(None),
                 Ok(Received::Packet(packet)) => {
                     if let Ok((number, request)) = protocol::decode(&packet)
                         && let Some(done) = unless_exiting(|| self.grant(&receiver, request))
@@ -192,9 +206,10 @@ impl Sender {
                     }
                 }
                 // Its holds stay, and the request runs out of time.
-                Ok(Received::Timeout) | Err(_) => {}
+                Err(_) => {}
             }
         }
+        receiver.keep(None);
         receiver.liveness.wait(Instant::now() + LONGEST_DEATH);
         unless_exiting(|| lock_anyway(&self.blocks).forget(&receiver.leases, &*self.counters));
     }
@@ -212,6 +227,7 @@ impl Sender {
             leases: Arc::new(leases),
             liveness,
             notices: Mutex::new((notices.into(), 0)),
+            descriptor: Mutex::default(),
         });
         let mut all = lock_anyway(&self.receivers);
         all.retain(|each| each.strong_count() > 0);
@@ -236,7 +252,9 @@ impl Sender {
                     let page = lock_anyway(&self.blocks).page(serial, index);
                     self.export(&*page.ok_or(Refusal::Stale)?)
                 };
-                pages.into_iter().map(export).collect()
+                let files: Vec<_> = pages.into_iter().map(export).collect::<Answer>()?;
+                receiver.keep(files.last().and_then(|file| file.try_clone().ok()));
+                Ok(files)
             }
             _ => Err(failed(pinhold_ipc::Error::Malformed)),
         }

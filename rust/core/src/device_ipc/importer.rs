@@ -39,6 +39,8 @@ struct Imports {
     budget: Budget,
     /// Nothing waits for a sender or the GPU under this lock.
     mappings: Mutex<Mappings>,
+    /// Of the blocks that were closed in a capture. While there are any, a thread tries to end them.
+    deferred: Mutex<Vec<PeerHold>>,
 }
 
 struct Source {
@@ -75,6 +77,7 @@ impl Importer {
                 gpu: Gpu { driver, device },
                 uuid,
                 mappings: Mutex::default(),
+                deferred: Mutex::default(),
             }))
         };
         Ok(Self {
@@ -248,6 +251,16 @@ impl Imports {
         added.map_err(refused)
     }
 
+    fn end_deferred_holds(&self) {
+        let next = || lock_anyway(&self.deferred).pop();
+        while let Some(hold) = next() {
+            if let Some(hold) = unless_exiting(|| hold.try_end()).flatten() {
+                lock_anyway(&self.deferred).push(hold);
+                std::thread::sleep(CAPTURE_POLL);
+            }
+        }
+    }
+
     /// Waits for all work that could use a mapping. False if that would break a capture.
     fn synchronize(&self, devices: &[Arc<Imports>]) -> DriverResult<bool> {
         let peers = lock_anyway(&self.mappings).peers();
@@ -285,10 +298,12 @@ impl PeerHold {
     }
 
     fn end_after_capture(self) {
-        let mut left = Some(self);
-        while let Some(hold) = left {
-            std::thread::sleep(CAPTURE_POLL);
-            left = unless_exiting(|| hold.try_end()).flatten();
+        let imports = self.imports.clone();
+        let mut deferred = lock_anyway(&imports.deferred);
+        deferred.push(self);
+        if deferred.len() == 1 {
+            let imports = imports.clone();
+            let _ = protocol::spawn("pinhold-close", move || imports.end_deferred_holds());
         }
     }
 }
@@ -306,7 +321,7 @@ impl Drop for OpenBlock {
         if !self.opened_in.is_current() {
             std::mem::forget(hold);
         } else if let Some(hold) = hold.try_end() {
-            let _ = protocol::spawn("pinhold-close", || hold.end_after_capture());
+            hold.end_after_capture();
         }
     }
 }

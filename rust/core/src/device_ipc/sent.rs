@@ -109,15 +109,16 @@ impl SentBlocks {
 
     /// Ends the holds of a receiver that has died.
     pub fn forget(&mut self, receiver: &ReceiverLeases, counters: &dyn RefCounters) {
+        let mut limits = Vec::new();
         for (counter, opens) in self.blocks.values_mut().flat_map(|it| &mut it.opens) {
             let had_it = opens.extract_if(.., |open| open.is_by(receiver)).count() > 0;
             if let Some(counter) = counter.as_ref().filter(|_| had_it) {
-                counters.limit(
-                    counter,
-                    opens.iter().filter(|it| it.is_open()).count() as u64,
-                );
+                limits.push((counter, opens.iter().filter(|it| it.is_open()).count()));
             }
         }
+        // So that each file is mapped once.
+        limits.sort_unstable_by_key(|&(counter, _)| &counter.file);
+        (limits.into_iter()).for_each(|(counter, most)| counters.limit(counter, most as u64));
     }
 
     /// Ends the leases of the pages that have been released. False if there are none.

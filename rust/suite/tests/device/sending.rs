@@ -93,23 +93,22 @@ fn pages_that_have_been_opened_need_no_driver_call_again() {
 }
 
 #[test]
-fn a_receivers_mappings_are_bounded_by_the_senders_pages() {
+fn a_receivers_mappings_are_bounded() {
     let (pair, mut rng) = (Pair::new(), fastrand::Rng::with_seed(0));
-    pair.rig.free([pair.rig.take(200 * MIB)]);
     let mut blocks = [0; 4].map(|_| pair.rig.take(2 * MIB));
     for _ in 0..1000 {
         let slot = rng.usize(..blocks.len());
         pair.rig.free([blocks[slot]]);
         blocks[slot] = pair.rig.take(rng.usize(2..50) * MIB);
         drop(pair.open(blocks[slot]));
-        let pages = pair.rig.heap().stats().all.reserved_pages.current as usize;
         assert!(
             pair.theirs
                 .live_device_objects()
-                .into_iter()
-                .all(|count| count <= 3 * pages)
+                .iter()
+                .all(|&count| count <= 1024)
         );
     }
+    assert!(pair.theirs.device_calls(DeviceCall::Unmap) > 0);
 }
 
 #[test]

@@ -13,7 +13,6 @@ mod oracle;
 mod pools;
 mod stress;
 
-
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId, PoolReport};
 use pinhold_suite::{Copier, filled};
 
