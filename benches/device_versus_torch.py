@@ -57,6 +57,7 @@ def main() -> None:
     names = [*WORKLOADS, "hot_paths", "regrow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=list(WORKLOADS))
+    parser.add_argument("--without", nargs="+", choices=names, default=[])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--runs", type=int, default=1)
     parser.add_argument("--seconds", type=float, help="after which a workload is not run again")
@@ -67,7 +68,7 @@ def main() -> None:
     figures = Figures()
     with started(options.peers, preload=not WORKLOADS.keys().isdisjoint(options.only)) as peers:
         try:
-            for name in options.only:
+            for name in [name for name in options.only if name not in options.without]:
                 start = time.monotonic()
                 for run in range(options.runs):
                     # In both orders, so that drift in the machine's speed falls on all.

@@ -55,6 +55,7 @@ def rust_paths() -> str:
 
 PINNED = "hot_paths behind_a_busy_stream stall weights packing"
 IN_USE = "bandwidth_and_fork training"
+STREAMS = "fsdp side_streams"
 TABLES = {
     "pinned": script("versus_torch.py", f"--only {PINNED} --seeds 10"),
     "in-use": script("versus_torch.py", f"--only {IN_USE} --repeats 3 --rounds 3"),
@@ -64,7 +65,8 @@ TABLES = {
     "programs": script("real_programs.py"),
     "deployments": script("deployments.py"),
     "graphs": script("versus_torch.py", "--only capture --repeats 5"),
-    "device": script("device_versus_torch.py", "--runs 3 --seconds 40"),
+    "device": script("device_versus_torch.py", f"--without {STREAMS} --runs 3 --seconds 40"),
+    "device-streams": script("device_versus_torch.py", f"--only {STREAMS} --runs 2"),
     "device-paths": script("device_versus_torch.py", "--only hot_paths regrow --runs 2"),
     "sending": script("sending_versus_torch.py"),
     "symmetric": script("symm_versus_torch.py"),

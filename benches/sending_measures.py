@@ -68,18 +68,18 @@ def _full(count: int, value: float) -> torch.Tensor:
     return torch.full((count,), value, dtype=torch.bfloat16, device="cuda")
 
 
-def model() -> dict[str, float]:
+def model() -> list[float]:
+    """The milliseconds of the first time, and of a later one."""
     with _receiver() as receiver:
         tensors = [_full(count, 1) for count in MODEL]
         torch.cuda.synchronize()
         first, *later = (1e3 * _send(receiver, tensors, 1) for _ in range(4))
-    return {
-        "A model's 290 tensors, the first time (ms)": first,
-        "The same again (ms)": statistics.median(later),
-    }
+    return [first, statistics.median(later)]
 
 
-def buckets(steps: int) -> dict[str, float]:
+def buckets(steps: int) -> list[float]:
+    """The microseconds of a step, and then how much each figure of usage has grown."""
+
     def usage() -> list[float]:
         receiver.send([])
         return [*_usage(), torch.cuda.memory_reserved() / 2**20, *receiver.recv()]
@@ -92,20 +92,15 @@ def buckets(steps: int) -> dict[str, float]:
             bucket = [_full((1 + step * 7 % 16) << 21, step % 100)]
             times.append(_send(receiver, bucket, step % 100))
         gains = [late - early for early, late in zip(before, usage(), strict=True)]
-    kinds = ["descriptors", "mappings", "resident MiB"]
-    titles = [f"the sender's {kind}" for kind in [*kinds, "reserved MiB"]]
-    titles += [f"the receiver's {kind}" for kind in kinds]
-    figures = {f"Growth of {title}": gain for title, gain in zip(titles, gains, strict=True)}
-    return {"A new bucket at each step (µs)": 1e6 * statistics.median(times)} | figures
+    return [1e6 * statistics.median(times), *gains]
 
 
-def few_descriptors() -> dict[str, float | None]:
+def few_descriptors() -> list[float | None]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
     with _receiver() as receiver:
         tensors = [_full(1 << 29, 1) for _ in range(40)]
         torch.cuda.synchronize()
         try:
-            spent = 1e3 * _send(receiver, tensors, 1)
+            return [1e3 * _send(receiver, tensors, 1)]
         except RuntimeError:
-            spent = None
-    return {"40 GiB, with 1,024 descriptors allowed (ms)": spent}
+            return [None]

@@ -6,6 +6,16 @@ from device_peers import started
 from tables import Figures, print_table
 
 NAMES = ["native", "expandable", "pinhold"]
+USAGE = ["descriptors", "mappings", "resident MiB"]
+TITLES = {
+    "model": ["A model's 290 tensors, the first time (ms)", "The same again (ms)"],
+    "buckets": [
+        "A new bucket at each step (µs)",
+        *(f"Growth of the sender's {kind}" for kind in [*USAGE, "reserved MiB"]),
+        *(f"Growth of the receiver's {kind}" for kind in USAGE),
+    ],
+    "few_descriptors": ["40 GiB, with 1,024 descriptors allowed (ms)"],
+}
 
 
 def main() -> None:
@@ -15,11 +25,13 @@ def main() -> None:
     options = parser.parse_args()
 
     figures = Figures()
-    commands = [["model"]] * options.runs + [["buckets", options.steps], ["few_descriptors"]]
+    names = ["model"] * options.runs + ["buckets", "few_descriptors"]
     with started(NAMES, preload=False) as peers:
-        for turn, command in enumerate(commands):
+        for turn, name in enumerate(names):
+            arguments = [options.steps] * (name == "buckets")
             for peer in peers[:: (-1) ** turn]:
-                for title, value in peer.ask("sending", *command).items():
+                values = peer.ask("sending", name, *arguments)
+                for title, value in zip(TITLES[name], values, strict=True):
                     figures.note(peer.name, title, value)
     print_table(["Measure", *NAMES], figures.rows(NAMES))
 

@@ -45,7 +45,8 @@ def test_every_table_is_one_that_is_regenerated(benches):
 def test_the_row_titles_are_the_scripts(benches, table):
     measure = benches("regenerate").TABLES[table]
     script = ROOT / "benches/regenerate.py" if table == "rust" else measure.args[1]
-    titles = titles_of(script, benches("device_workloads").WORKLOADS if table == "device" else [])
+    has_workloads = table in ("device", "device-streams")
+    titles = titles_of(script, benches("device_workloads").WORKLOADS if has_workloads else [])
     assert [title for title, *_ in rows(benches, table) if not titles.fullmatch(title)] == []
 
 

@@ -13,6 +13,11 @@ from processes import dumps
 from support import MIB, PINHOLD, needs_device_mode, on_standin, output_of, run, under
 
 pytestmark = needs_device_mode
+# To export such segments, newer releases of torch would ask NVML, which the stand-in lacks.
+EXPANDABLE = {
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": 0,
+}
 RECEIVE = "import pickle, sys, torch; print(pickle.loads(bytes.fromhex(sys.argv[1])).cpu().max())"
 HOOK = """
 #include <dlfcn.h>
@@ -58,7 +63,7 @@ def runtime_name():
     return f"libcudart.so.{torch.version.cuda.split('.')[0]}"
 
 
-@under("stock", "device", PYTORCH_ALLOC_CONF="expandable_segments:True")
+@under("stock", "device", **EXPANDABLE)
 def test_new_blocks_of_every_pool_follow_the_setting():
     pool, kept = torch.cuda.MemPool(), []
     for is_expandable in (True, False):
@@ -89,7 +94,7 @@ def test_legacy_memory_has_torchs_segments_and_a_stock_receiver_opens_it():
     assert output_of(sys.executable, "-c", RECEIVE, dumps(tensors[3]).hex()).startswith("tensor(3,")
 
 
-@under("stock", "device", PYTORCH_ALLOC_CONF="expandable_segments:True")
+@under("stock", "device", **EXPANDABLE)
 def test_legacy_segments_serve_after_the_setting_is_back():
     pool = torch.cuda.MemPool()
     for is_expandable in (False, True):

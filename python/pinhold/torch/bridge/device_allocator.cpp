@@ -255,8 +255,12 @@ class DeviceBridge final : public SendingAllocator {
     is_legacy_ = (has_set_segments_ || std::ranges::any_of(earlier_options(), names_it)) &&
         !c10::CachingAllocator::AcceleratorAllocatorConfig::use_expandable_segments();
     const LegacyPools otherwise = is_malloc_hooked() ? LegacyPools::Private : LegacyPools::NoPool;
-    for (DeviceIndex device = 0; device < device_count_; ++device) {
-      check(table.set_legacy(on(device), is_legacy_ ? LegacyPools::All : otherwise));
+    const LegacyPools pools = is_legacy_ ? LegacyPools::All : otherwise;
+    // Telling the core starts each device's heap.
+    if (initialized() && legacy_pools_.exchange(pools) != pools) {
+      for (DeviceIndex device = 0; device < device_count_; ++device) {
+        check(table.set_legacy(on(device), pools));
+      }
     }
   }
 
@@ -268,6 +272,7 @@ class DeviceBridge final : public SendingAllocator {
   static inline thread_local bool is_parsing_options_ = false;
 
   std::atomic<bool> has_set_segments_ = false;
+  std::atomic<LegacyPools> legacy_pools_ = LegacyPools::NoPool;
   std::atomic<bool> is_enabled_ = true;
 };
 

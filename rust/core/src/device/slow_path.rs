@@ -430,7 +430,8 @@ impl<'a> Request<'a> {
         // Libraries that retry with a smaller batch look for the first sentence.
         Error::DeviceOutOfMemory(format!(
             "CUDA out of memory. Tried to allocate {}. GPU {} has {free} free. pinhold has reserved \
-             {}, of which {} is allocated and {} is held by streams, graphs, collectives and other processes. {cause}",
+             {}, of which {} is allocated and {} is held by streams, graphs, collectives and \
+             other processes. {cause}",
             Bytes(self.size),
             gpu.device,
             Bytes(reserved),

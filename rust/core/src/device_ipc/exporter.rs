@@ -87,7 +87,7 @@ impl Exporter {
         let served = sender.clone();
         let server = Server::open(&protocol::server_name(sender.name), move |caller| {
             let sender = served.clone();
-            let _ = protocol::spawn("pinhold-sender", move || _ = sender.serve(&caller));
+            let _ = protocol::spawn("pinhold-sender", move || sender.serve(&caller));
         });
         let server = server.map_err(failed)?;
         let _server = server.ok_or_else(|| cannot_send("the name of its socket is taken"))?;
@@ -129,7 +129,7 @@ impl Exporter {
 /// A page's memory is free only once its receivers have unmapped it too. So this tells them of the pages
 /// that have been released, and waits for that. The caller must not hold a block table's lock.
 pub(crate) fn tell_receivers_of_releases() {
-    let senders = SENDERS.get().map(|all| living(all)).unwrap_or_default();
+    let senders = SENDERS.get().map(living).unwrap_or_default();
     for sender in senders {
         if lock_anyway(&sender.blocks).end_released_pages() {
             let (all, deadline) = (living(&sender.receivers), Instant::now() + LONGEST_UNMAP);
