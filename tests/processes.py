@@ -78,6 +78,12 @@ def dumps(value):
     return bytes(ForkingPickler.dumps(value))
 
 
+def stock_receiver(tensor):
+    """A command that opens the tensor with torch's own allocator, and prints its largest value."""
+    code = "import pickle, sys, torch; print(pickle.loads(bytes.fromhex(sys.argv[1])).cpu().max())"
+    return sys.executable, "-c", code, dumps(tensor).hex()
+
+
 def is_mapped(address):
     ask, memory_type = ctypes.CDLL("libcuda.so.1").cuPointerGetAttribute, ctypes.c_int()
     return ask(ctypes.byref(memory_type), 2, ctypes.c_size_t(address)) == 0

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gpu_support import on_gpu, pool_of, uploaded
 from pinhold.torch import _build
-from processes import dumps
+from processes import dumps, stock_receiver
 from support import MIB, PINHOLD, needs_device_mode, on_standin, output_of, run, under
 
 pytestmark = needs_device_mode
@@ -18,7 +18,6 @@ EXPANDABLE = {
     "PYTORCH_ALLOC_CONF": "expandable_segments:True",
     "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": 0,
 }
-RECEIVE = "import pickle, sys, torch; print(pickle.loads(bytes.fromhex(sys.argv[1])).cpu().max())"
 HOOK = """
 #include <dlfcn.h>
 #include <stddef.h>
@@ -91,7 +90,7 @@ def test_legacy_memory_has_torchs_segments_and_a_stock_receiver_opens_it():
     assert sorted(segments) == [(size * MIB, False) for size in (2, 20, 30)]
     _, handle, _, offset, *_ = tensors[3].untyped_storage()._share_cuda_()
     assert (len(handle), handle[1:2], offset) == (66, b"c", 3 * MIB)
-    assert output_of(sys.executable, "-c", RECEIVE, dumps(tensors[3]).hex()).startswith("tensor(3,")
+    assert output_of(*stock_receiver(tensors[3])).startswith("tensor(3,")
 
 
 @under("stock", "device", **EXPANDABLE)
@@ -133,7 +132,7 @@ def test_a_pool_on_another_librarys_allocator_is_sent_as_torch_sends_it():
     pool = torch.cuda.MemPool(torch._C._cuda_customAllocator(*functions))
     with torch.cuda.use_mem_pool(pool):
         tensors = [uploaded(value, 3 * MIB) for value in (1, 2)]
-    assert output_of(sys.executable, "-c", RECEIVE, dumps(tensors[1]).hex()).startswith("tensor(2,")
+    assert output_of(*stock_receiver(tensors[1])).startswith("tensor(2,")
 
 
 @on_standin("device")

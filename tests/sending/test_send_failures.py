@@ -3,13 +3,12 @@
 import os
 import random
 import resource
-import sys
 
 import pinhold.torch
 import pytest
 import torch
 from gpu_support import held_up, uploaded, values
-from processes import Process, RemoteError, active_after_collecting, dumps
+from processes import Process, RemoteError, active_after_collecting, dumps, stock_receiver
 from support import MIB, needs_device_mode, run, under
 
 # For the code that the processes run.
@@ -133,8 +132,7 @@ def test_a_block_comes_back_however_often_its_message_opens_or_fails():
 
 @under("device")
 def test_a_receiver_with_torchs_allocator_gets_an_exception():
-    receive = "import pickle, sys, torch; pickle.loads(bytes.fromhex(sys.argv[1]))"
-    done = run(sys.executable, "-c", receive, dumps(uploaded(1, 8)).hex())
+    done = run(*stock_receiver(uploaded(1, 8)))
     assert (done.returncode, "shareable handle type" in done.stderr) == (1, True), done.stderr
 
 

@@ -128,6 +128,9 @@ def patch_sending() -> None:
     """torch's own allocator cannot send a tensor of `mem_pool`, and gives only CUDA's error."""
     import torch
 
+    # `mem_pool` has started CUDA, so this can no longer change.
+    if torch.cuda.get_allocator_backend() == "pinhold":
+        return
     share = getattr(torch.UntypedStorage, _compat.SHARE_CUDA)
 
     @functools.wraps(share)
@@ -135,11 +138,10 @@ def patch_sending() -> None:
         try:
             return share(storage)
         except RuntimeError as error:
-            if torch.cuda.get_allocator_backend() != "pinhold":
-                error.add_note(
-                    "A tensor of pinhold.torch.mem_pool can be sent only under pinhold run "
-                    "--device or install(device=True). Otherwise send a copy from outside the pool"
-                )
+            error.add_note(
+                "A tensor of pinhold.torch.mem_pool can be sent only under pinhold run "
+                "--device or install(device=True). Otherwise send a copy from outside the pool"
+            )
             raise
 
     setattr(torch.UntypedStorage, _compat.SHARE_CUDA, share_or_explain)

@@ -29,9 +29,7 @@ pub(crate) fn wait_as_a_free_does<'a>(
     let kept = lock_anyway(&gpu.kept_byte).take();
     match kept.or_else(|| allocate_a_byte(primary).ok()) {
         Some(byte) => free(primary, byte)?,
-        None => ([vec![gpu], peers()].concat().iter())
-            .filter(|gpu| gpu.is_in_use())
-            .try_for_each(|gpu| synchronize(gpu.primary()?))?,
+        None => ([gpu].into_iter().chain(peers())).try_for_each(synchronize_if_in_use)?,
     }
     keep_a_byte(gpu);
     Ok(())
@@ -42,6 +40,10 @@ pub(crate) fn synchronize_contexts(gpu: &Gpu) -> DriverResult<()> {
     if let Some(context) = gpu.secondary() {
         synchronize(context)?;
     }
+    synchronize_if_in_use(gpu)
+}
+
+fn synchronize_if_in_use(gpu: &Gpu) -> DriverResult<()> {
     match gpu.is_in_use() {
         true => synchronize(gpu.primary()?),
         false => Ok(()),

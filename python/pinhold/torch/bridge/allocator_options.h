@@ -84,7 +84,7 @@ inline void warn_of_options(const std::string& text, Memory memory) {
   }
 }
 
-// For a bridge's first use, which is when torch would read the variables too. The later text wins.
+// For a bridge's first use, which is when torch would read the variables too.
 inline std::array<std::string, 2> earlier_options() {
   const auto text = c10::utils::get_env("PYTORCH_CUDA_ALLOC_CONF");
   return {

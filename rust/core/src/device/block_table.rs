@@ -347,10 +347,10 @@ impl BlockTable {
         let streams = Vec::from_iter(streams).into_iter();
         let pending = streams.map(|stream| self.hold_for_stream([address].into(), stream));
         let pending = pending.collect();
-        let peers = u32::from(self.exports.free(address));
-        self.update(address, |holds| {
-            (holds.owners, holds.peers) = (0, holds.peers - peers)
-        });
+        if self.exports.free(address) {
+            self.update(address, |holds| holds.peers -= 1);
+        }
+        self.update(address, |holds| holds.owners = 0);
         pending
     }
 
