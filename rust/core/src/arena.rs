@@ -2,6 +2,9 @@
 //!
 //! The arena knows only what is free. Adding memory and freeing a block are the same operation. Its
 //! choices do not depend on the order of frees, so a program that repeats gets the same addresses.
+//!
+//! Equal fits are ordered by segment first. Pinned and symmetric memory name a segment by an id, so
+//! there the choices do not depend on where it is mapped either.
 
 use std::collections::BTreeMap;
 

@@ -37,7 +37,8 @@ pub trait Driver: Send + Sync {
     /// bytes. `read_only` is for a shared mapping alone: on a private one CUDA never returns.
     ///
     /// A driver implements this, and callers use [`register_range`](Self::register_range), whose
-    /// condition holds here too.
+    /// condition holds here too. This one is stable API and so cannot be `unsafe`, though a
+    /// simulated copy into bytes that are borrowed or freed is undefined.
     #[deprecated = "call the unsafe register_range, whose condition this has too"]
     fn register_in_place(
         &self,

@@ -4,6 +4,9 @@
 //! records one event when it has enough, and reuses them all when that is complete. The event comes
 //! after every free, so it can only be late. Emptying a cache hands its batches to the block table
 //! as ordinary holds.
+//!
+//! A late event can follow unrelated work on the stream. So up to a cache's size for each thread
+//! may be held longer than its copies need, and a request at the limit may wait for that work.
 
 use std::collections::VecDeque;
 

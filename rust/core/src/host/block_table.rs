@@ -434,7 +434,8 @@ impl PoolTracker for BlockTable {
         self.pools[id].reserved.current == 0
     }
 
-    /// The owners of the pool's blocks can use them in the capture, in kernels that tell nobody.
+    /// The owners of the pool's blocks can use them in the capture, in kernels that tell nobody. In
+    /// a pool that graphs share, this costs a hold for each graph and live block.
     fn capture_begins(&mut self, pool: PoolId, graph: Graph) {
         for id in Vec::from_iter(self.pools[pool].memory.owned.iter().copied()) {
             self.hold_for_graph(id, graph);

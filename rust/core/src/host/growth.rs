@@ -181,6 +181,8 @@ fn register(heap: &Heap, growth: &Growth, len: usize) -> DriverResult<(Pinned, O
     let new_pages = new_pages.transpose()?;
     let pages = [&growth.pages[0], new_pages.as_slice(), &growth.pages[1]].concat();
     let registered = file.map(&pages).map_err(failed).and_then(|mapping| {
+        // An idle ceiling unpins while the program runs. It cannot wait for an idle context, since
+        // no call tells of one without breaking other threads' captures.
         match heap.settings.max_idle() {
             usize::MAX => heap.driver.register(&mapping),
             _ => heap.driver.register_aside(&mapping),

@@ -13,8 +13,8 @@ use super::segments::{LEAST_STITCHED, Placement, Segments};
 use crate::arena::{MAX_CAPACITY, PAGE, SMALL};
 use crate::stitch::StitchPlan;
 
-/// A registration costs kernel memory until a trim. So segments together come to no more than this
-/// many times what is pinned.
+/// A registration costs kernel memory until a trim, about 1.5% of its length. So segments together
+/// come to no more than this many times what is pinned.
 const MAPPED_PER_PINNED: usize = 10;
 /// Linux allows a process 65,530 mappings by default, and a stitch takes one for each run of pages. So
 /// past this many a stitch is made only when memory is short, and past twice as many not at all.
@@ -31,7 +31,8 @@ const SLACK_SHARE: usize = 16;
 const SAVING_SHARE: usize = 16;
 /// It leaves the rest of the bound on mappings to joins, which last.
 const MAPPED_PER_PINNED_FOR_SAVING: usize = 9;
-/// What rounding to huge pages leaves over is used once it comes to a page, and to this share of the heap.
+/// What rounding to huge pages leaves over is used once it comes to a page, and to this share of
+/// the heap. It adds up where blocks are kept, as when weights are loaded.
 const ROUNDING_SHARE: usize = 512;
 
 /// What a growth is for.

@@ -3,6 +3,9 @@
 //! The driver takes its calls one at a time. So while one thread records and queries an event, the others
 //! wait here, and not in the driver. An event that is complete answers every free that began before it was
 //! recorded. One that is not serves only its own thread.
+//!
+//! The gain is in the calls that are saved. A plain spin lock in front of the driver's calls makes
+//! threads slower.
 
 use pinhold_os::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use pinhold_os::sync::atomic::{AtomicBool, AtomicU64};

@@ -1,4 +1,7 @@
 //! Pinning memory that others have mapped.
+//!
+//! It is pinned in the primary context, even under an idle ceiling. Its user may copy it at any
+//! time and record nothing, and only there does unpinning wait for that copy.
 
 use std::ops::Range;
 use std::sync::Arc;

@@ -4,6 +4,9 @@
 //! that thread next allocates or frees in the table, and the others before any request of a new large size. Until
 //! then the table counts them as in use, so the limit and the peaks cover them. Each one's event is recorded
 //! at its free, as any large block's is.
+//!
+//! Caching large blocks of every size would take at most a third off the time of 8 threads that
+//! contend for the table's lock, and would hide free blocks from the best fit.
 
 use std::sync::Arc;
 

@@ -18,7 +18,8 @@ use crate::registry::{self, Allocator};
 use crate::report::{Detail, UsageByPool};
 use crate::{Covers, Hazard, PoolId, Result};
 
-/// Heaps that no user can reach, with blocks that something still holds.
+/// Heaps that no user can reach, with blocks that something still holds. Their segments stay pinned
+/// until the holds have ended and some host allocator trims, runs short or is dropped.
 static ABANDONED: PerProcess<Mutex<Vec<Arc<Heap>>>> = PerProcess::new();
 
 /// Lists a heap in the registry.

@@ -86,8 +86,9 @@ impl<S: Copy + Eq> Plan<S> {
     /// Makes a free range of `capacity`, joining what is worth it.
     pub fn preferred(edges: &[Edges<S>], capacity: usize, reserved: usize, most: usize) -> Self {
         // Where idle segments serve half of a request, busy ones are left alone. Buffers of like
-        // sizes then keep a segment each. In one long segment, first-in, first-out traffic would
-        // waste a buffer's worth at the wrap.
+        // sizes then keep a segment each, and waste only the spread of their sizes and the rounding
+        // to huge pages. In one long segment, first-in, first-out traffic would waste a buffer's
+        // worth at the wrap.
         let idle_only = Self::joining(edges, capacity, most, |_, _| false);
         if idle_only.needed <= capacity / 2 {
             return idle_only;

@@ -13,7 +13,8 @@ pub(super) const WIDE: usize = 64 << 20;
 
 /// A block would keep a wide segment pinned for too little if it is no more than this share of it.
 const KEPT_SHARE: usize = 8;
-/// A segment from which so many stitches have been wanted is in real use.
+/// A segment from which so many stitches have been wanted is in real use. Its blocks then get no
+/// more, since a block in a stitch is slower to serve.
 const MOST_NARROW_STITCHES: usize = 32;
 /// Page-table entries that were dropped must be faulted in again. So they then stay while the heap
 /// serves this many times the segment's length.

@@ -5,6 +5,11 @@
 //! registered as a new segment. The arenas have each free byte once, at its page's home. A *join*
 //! becomes the home of all its pages, and a *stitch* only of its new ones. A block may lie in any
 //! segment, and takes its bytes from their homes.
+//!
+//! CUDA's mapped host pages (`cuMemCreate` on a host location) would coalesce without this. But on
+//! driver 580, `cudaHostGetDevicePointer` on them succeeds and returns the start of the mapping,
+//! whatever the offset, so a kernel would silently read another block. They also slow `fork` in
+//! proportion to their size.
 
 use std::sync::Arc;
 

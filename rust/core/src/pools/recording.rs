@@ -1,9 +1,9 @@
 //! Routing by stream: the time between a pool's `begin` and its `end`.
 //!
 //! torch announces a capture with `begin`, just before it starts. If the capture fails, `end` may
-//! never come, and the filter then points into a graph that is gone. So a graph's filter is never
-//! called. It would accept the streams that are in the capture, and the driver can tell those, and
-//! can tell when the capture is over.
+//! never come, as in torch 2.11, and the filter then points into a graph that is gone. So a graph's
+//! filter is never called. It would accept the streams that are in the capture, and the driver can
+//! tell those, and can tell when the capture is over.
 
 use std::sync::Arc;
 
@@ -220,7 +220,8 @@ impl Recording {
         (self.announced.as_ref()?.nodes <= affordable).then(|| self.count_nodes(driver))?
     }
 
-    /// Whether the graph still has that many, so that no replay can touch the block.
+    /// Whether the graph still has that many, so that no replay can touch the block. The stream's
+    /// own dependencies would be cheaper to compare, but would miss a kernel on a forked stream.
     pub fn is_unchanged(&mut self, driver: &dyn Driver, nodes: usize) -> bool {
         self.announced.as_ref().is_some_and(|a| a.nodes == nodes)
             && self.count_nodes(driver) == Some(nodes)
