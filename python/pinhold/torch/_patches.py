@@ -177,6 +177,8 @@ def patch_streams(device_bridge: ctypes.CDLL) -> None:
             report_once(stream_id, stream.device_index)
         return stream
 
+    # Asking for the thread's context at each free would need no patch, but would put a driver call
+    # on the cached path.
     def reporting(enter: Callable[[object], None]) -> Callable[[object], None]:
         @functools.wraps(enter)
         def set_context(context: object) -> None:

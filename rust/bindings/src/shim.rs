@@ -117,6 +117,7 @@ unsafe fn malloc(pool: PoolId, size: isize, device: c_int, stream: *mut c_void) 
         Ok(0) => Ok(0),
         Ok(len) => heap(device)
             .inspect(|heap| {
+                // torch does not tell a pluggable allocator which peers it enables.
                 heap.offer_to_peers(|| TORCH_ALLOCATOR.get()?.device(device.into()).ok())
             })
             .and_then(|heap| heap.allocate_in(pool, len, ClientStream { stream, lasting }))

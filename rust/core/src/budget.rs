@@ -3,6 +3,12 @@
 //!
 //! A process has up to three on a device: torch's, the C entry points' and symmetric memory's. Each
 //! keeps its own limit and its own way to retry, and asks here before it fails.
+//!
+//! One limit and one retry would not do: torch must count a `mem_pool` segment once, and the peers
+//! of symmetric memory unmap late. A limit is no shortage of the device, so reaching one takes
+//! nothing from the others.
+//!
+//! The host has no budget: one allocator serves torch, and others share only the machine with it.
 
 use std::sync::{Arc, TryLockError, Weak};
 use std::time::Duration;

@@ -3,6 +3,9 @@
 //! torch waits before it releases a segment only because `cudaFree` does. Freeing one byte waits for
 //! the same work, that of peers too, and spares a capture on another stream, which
 //! `cuCtxSynchronize` would break. A release is most needed when no byte is free, so one is kept.
+//!
+//! The kept byte costs up to 2 MiB. If its room is taken before it is allocated again, the next
+//! sync on a full device synchronizes the context and its peers', which breaks any capture.
 
 use pinhold_core::driver::{Context, DriverResult};
 use pinhold_os::sync::lock_anyway;

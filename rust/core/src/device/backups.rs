@@ -11,10 +11,12 @@ use pinhold_os::sync::lock_anyway;
 use crate::driver::{Content, DriverResult, Relaxed, SharingDriver, Stream};
 use crate::{Allocation, HostAllocator, PoolId, Result};
 
-/// The driver registers one range at a time, so meanwhile the others' pages are faulted in.
+/// Pinning takes longer than copying. The driver registers one range at a time, so meanwhile the
+/// other threads' pages are faulted in.
 const PINNING_THREADS: usize = 4;
 
-/// Of some device bytes.
+/// Of some device bytes. Each block has its own, so that a free gives it back and `get_cpu_backup`
+/// needs no copy.
 #[derive(Clone)]
 pub(super) struct Backup {
     pub device: u32,

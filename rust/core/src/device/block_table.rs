@@ -198,7 +198,9 @@ impl BlockTable {
         })
     }
 
-    /// Whether a graph may read any byte of the pool, freed or not.
+    /// Whether a graph may read any byte of the pool, freed or not. `torch.compile` keeps live
+    /// values in blocks that the table takes for free, and a capture may leave state in a tensor
+    /// that it has dropped.
     pub fn replays_read(&self, pool: PoolId) -> bool {
         (self.pools.peek(pool)).is_some_and(|pool| pool.graphs > 0 && pool.is_private())
     }

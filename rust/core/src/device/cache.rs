@@ -64,6 +64,7 @@ pub(super) struct CacheKey {
     pub stream: usize,
     pub size_class: SizeClass,
     /// Whether it has segments from the client's `cudaMalloc`, whatever its pool has otherwise.
+    /// Such caches are in each pool, so that their blocks keep its id, holds and stats.
     pub is_legacy: bool,
 }
 

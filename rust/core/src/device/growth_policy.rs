@@ -18,8 +18,9 @@ const SMALL_PAGES_GRANTED: usize = 2;
 /// A stitch maps all of a block's pages, so it must save this share of the block.
 const SAVING_SHARE: usize = 32;
 
-/// A page costs the same to map whatever its size, and only whole pages can be stitched or released.
-/// So a page is this share of the live peak, or the next of its request.
+/// A page costs the same to create and map whatever its size: about 36 µs on driver 580, up to
+/// 128 MiB. Large pages take fewer calls, and small ones waste less, since only whole pages can be
+/// stitched or released. So a page is this share of the live peak, or the next of its request.
 const PAGE_SHARE: usize = 256;
 const REQUEST_SHARE: usize = 32;
 /// A block that lives long keeps all of its pages. So one request makes none larger than those of

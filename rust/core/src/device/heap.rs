@@ -424,6 +424,9 @@ impl Heap {
 
     /// The most that a request to the default pool could get. With spill on it is what one is sure to get
     /// of the device, since a caller that asks would rather fall back than have host pages.
+    ///
+    /// torch asks this, as `cacheInfo`, to bound cuDNN's workspace. Refusing to spill the next
+    /// request would be simpler, but when cuDNN needs no workspace that request is an ordinary one.
     pub fn headroom(&self) -> Result<usize> {
         let (free, _relaxed) = (self.memory()?.free, self.locks.gpu.relaxed());
         let mut table = self.table();

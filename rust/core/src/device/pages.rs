@@ -25,7 +25,8 @@ pub(super) fn create(table: &mut BlockTable, cache: CacheId, at: Extent) -> Driv
     Ok(())
 }
 
-/// Maps a new host page, in an address range of its own.
+/// Maps a new host page, in an address range of its own. So when a device page takes its place, its
+/// free ranges change arena without touching a neighbour's.
 pub(super) fn map_on_host(
     table: &mut BlockTable,
     cache: CacheId,

@@ -17,7 +17,7 @@ pub(super) enum Layout {
     /// Pages end to end, which blocks may cross, as in torch's expandable segments.
     #[default]
     Pages,
-    /// Separate segments of one page each, which is what NCCL can register.
+    /// Separate segments of one page each. NCCL cannot register a buffer that spans pages.
     Segments,
     /// The same, with one block to a segment.
     WholeSegments,

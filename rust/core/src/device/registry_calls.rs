@@ -89,8 +89,9 @@ impl Allocator for Heap {
         [address as u64].into()
     }
 
-    /// A block serves only its own stream, so a wait there is enough. After a captured wait, the
-    /// graph holds a block of the default pool.
+    /// A block serves only its own stream, so a wait there is enough. After a wait on another it
+    /// needs an event, since its own stream is not ordered behind the collective. After a captured
+    /// wait, the graph holds a block of the default pool.
     fn end_collective(&self, key: u64, waiter: Option<StreamRef>) -> Result<()> {
         let (address, driver) = (key as usize, self.locks.table.driver());
         let waiter = waiter.map(|stream| driver.resolve(stream)).transpose()?;

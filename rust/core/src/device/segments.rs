@@ -19,6 +19,9 @@ const MEDIUM_SEGMENT: usize = 20 << 20;
 const FREED_BEFORE_PAGES: usize = 64 << 20;
 
 /// Turns a pool to pages if that is due, and could serve a request that it has no room for.
+///
+/// Its segments stay, as pages. NCCL is then shown none of the pool, since otherwise each block's
+/// place would decide whether it is registered.
 pub(super) fn turn_to_pages(table: &mut BlockTable, id: PoolId, size: usize) -> bool {
     let pool = &table.pools[id];
     let idle = (pool.reserved.current - pool.active.current) as usize;

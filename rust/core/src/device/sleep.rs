@@ -3,6 +3,12 @@
 //! While either is under way a pool serves no request and gives up no page. So the copies need no lock,
 //! and a block may be freed meanwhile. [`sleeping_pools`](super::sleeping_pools) has each heap's steps,
 //! [`sleeping_pages`] what they do to its block table, and [`backups`] the copies.
+//!
+//! A sleeping pool keeps its blocks, free ranges and stitches, and only its mappings lose their
+//! pages. So addresses, holds and stats need no second form, and a free takes its usual path.
+//!
+//! A failure loses nothing, because no page is unmapped until every copy is done, and no backup is
+//! dropped until every page is restored.
 
 use std::collections::HashMap;
 use std::ops::Range;

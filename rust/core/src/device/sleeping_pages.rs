@@ -108,7 +108,9 @@ pub(super) fn pages_of(table: &BlockTable, pools: &Pools, is_asleep: bool) -> Ve
     Vec::from_iter(pages.map(|page| (page.extent, page.mapping.is_some())))
 }
 
-/// Unmaps some of the pools' pages from every address that they have. No work may use them.
+/// Unmaps some of the pools' pages from every address that they have. No work may use them. It
+/// reads every pool's stitches, since a page that has passed to another pool may still be in those
+/// of its old one.
 pub(super) fn unmap(table: &mut BlockTable, pools: &Pools, chosen: &Pages) -> DriverResult<()> {
     for (page, mapping) in table.stitches.mappings_mut() {
         if chosen.contains(&page) && mapping.page().is_some() {

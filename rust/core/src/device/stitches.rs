@@ -4,6 +4,9 @@
 //! A stitch owns no memory. A block in one takes its *parts* out of the cache's free ranges like any
 //! other block, and only its address is the stitch's. So a stitch can stay mapped, and serves again
 //! with no driver call whenever enough of its bytes are free.
+//!
+//! A page keeps its first address for life, and free ranges are kept at those addresses alone. So
+//! making a stitch unmaps nothing, and needs no fence.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::{SmallVec, smallvec};

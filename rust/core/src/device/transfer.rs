@@ -15,8 +15,10 @@ use crate::types::PoolId;
 
 /// A cache of small blocks would want its last idle pages back at once.
 const SMALL_PAGES_KEPT: usize = 2;
-/// If many small pages went back and forth, a loop's large blocks would be stitched anew from them at each
-/// step. So past this many, a cache of small blocks grows rather than take from large ones.
+/// If many small pages went back and forth, a loop's large blocks would be stitched anew from them
+/// at each step. So past this many, a cache of small blocks grows rather than take from large ones.
+/// Releasing large pages to make room would save that memory, but large blocks would then be
+/// stitched from hundreds of small pages at each step.
 const MANY_SMALL_PAGES: usize = 32;
 /// A fence is an event on each of over 100 streams. So while memory is not short, one is requested only
 /// for this share of what is reserved, and once the last has passed.

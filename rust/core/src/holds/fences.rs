@@ -3,6 +3,9 @@
 //! An event on a block's own stream would do for programs that record every other use. But torch
 //! hands a block only to its own stream, so many programs order just that stream behind the others,
 //! some time after the free. Unmapping, and reuse anywhere else, must not outrun those.
+//!
+//! The stream that receives the memory is not left out, since a new tensor may first be written on
+//! another. An event on an idle stream is complete at once, so a fence costs an idle GPU no wait.
 
 use std::collections::VecDeque;
 
