@@ -119,7 +119,8 @@ pub(crate) fn exit_report(py: Python<'_>) -> String {
     without_gil(py, || report(pinhold_core::pools))
 }
 
-/// Prints the report before SIGTERM's default action, while it is running.
+/// Prints the report before SIGTERM's default action, while it is running. Python does not know of
+/// the handler, so a library that installs its own only over the default still does.
 #[pyclass(module = "pinhold._native")]
 #[derive(Default)]
 pub(crate) struct SigtermReport(Option<SigtermWatcher>);

@@ -1,4 +1,7 @@
 //! Answering `pinhold top` and `pinhold dump`, and asking for them. Each answer is JSON.
+//!
+//! They are for processes that are stuck, so no answer depends on the GIL. A snapshot tries for it
+//! only to describe torch's stacks, and otherwise goes without them.
 
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
 

@@ -13,7 +13,8 @@ use crate::heap::Heap;
 
 /// How often each rank's background thread ends holds.
 pub(crate) const PERIOD: Duration = Duration::from_millis(20);
-/// After a release, peers get this long to unmap.
+/// After a release, peers get this long to unmap. The memory is back only once all have, and
+/// nothing says when that is.
 const PEER_LAG: Duration = PERIOD.saturating_mul(10);
 /// How many control blocks of closed teams may stay pinned until the next trim.
 const MOST_PENDING_UNPINS: usize = 16;
@@ -96,6 +97,8 @@ fn unpin_control_blocks(mut table: MutexGuard<'_, BlockTable>) {
     drop(flags);
 }
 
+/// torch's own allocator calls its free-memory callbacks at every miss, and does not give the size.
+/// So this goes by how much it could release.
 pub(crate) fn for_other_allocator(heap: &Heap) -> Result<()> {
     let _relaxed = heap.gpu.relaxed();
     let releasable = heap.table().releasable_bytes();

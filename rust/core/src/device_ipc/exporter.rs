@@ -1,4 +1,8 @@
 //! The sender's side: handles for its blocks, and a thread that answers each receiver.
+//!
+//! torch's expandable segments keep a descriptor open for each page, which the receiver takes with
+//! `pidfd_getfd`. Here a page is exported only when a receiver asks. So no descriptor stays open
+//! for each page and no privilege is needed, but the sender must be running.
 
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, Weak};

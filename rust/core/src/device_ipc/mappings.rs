@@ -1,7 +1,8 @@
 //! A receiver's mappings of its senders' pages on one device.
 //!
-//! A mapping costs no memory while the sender has the page. So it stays after its tensor is closed, and
-//! the next tensor there needs no driver call.
+//! Importing and mapping a page costs far more than opening a legacy handle does for a whole
+//! segment, and a mapping costs no memory while the sender has the page. So it stays after its
+//! tensor is closed, and the next tensor there needs no driver call.
 
 use std::collections::BTreeMap;
 use std::ops::Range;

@@ -1,4 +1,8 @@
 //! What a sender knows of its sent blocks: their pages, and who has them open.
+//!
+//! Two things keep a sent block. torch's counter keeps it while a message is on its way, which only
+//! torch can know. The peer hold keeps it while any receiver has it open, which the counter gets
+//! wrong if one message is opened twice.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;

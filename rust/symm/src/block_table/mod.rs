@@ -5,6 +5,9 @@
 //! reference, a fence and any streams, graphs and collectives hold it. Then it is *unused*: this
 //! process is done with it. An unused pairing ends its lease, and is over once every other member
 //! has ended theirs. An unused block is free once its pairings are over.
+//!
+//! Every free waits for the fence, since torch reports streams only to its own allocator. An event
+//! for the whole context would cover more streams than a fence does, but would break any capture.
 
 mod entry;
 mod report;
