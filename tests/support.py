@@ -37,11 +37,11 @@ def filled(host, size, value):
     return array
 
 
-def run(*command, **variables):
+def run(*command, timeout=100, **variables):
     """Runs a command with more environment variables, and never raises for its status."""
     environment = os.environ | {name: str(value) for name, value in variables.items()}
     words = [str(word) for word in command]
-    return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=100)
+    return subprocess.run(words, env=environment, capture_output=True, text=True, timeout=timeout)
 
 
 def output_of(*command, **variables):

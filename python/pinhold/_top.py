@@ -12,20 +12,10 @@ from pinhold import _native
 from pinhold._inspection import list_processes
 from pinhold._native import format_bytes
 
-_HEADINGS = [
-    "pid",
-    "rank",
-    "memory",
-    "pool",
-    "live",
-    "held",
-    "reserved",
-    "peak",
-    "spilled",
-    "command",
-]
+# These columns are left out while they are empty.
+_RARE = ["asleep", "spilled"]
+_HEADINGS = ["pid", "rank", "memory", "pool", "live", "held", "reserved", "peak", *_RARE, "command"]
 _FIGURES = ("requested_bytes", "held_bytes", "reserved_bytes", "peak_reserved_bytes")
-_SPILLED = _HEADINGS.index("spilled")
 _LONGEST_COMMAND = 40
 _PERIOD = 1.0
 
@@ -61,8 +51,8 @@ def _repeat() -> None:
 def _text() -> str:
     if not (rows := [row for process in list_processes() for row in _rows(process)]):
         return "No process of this user runs under pinhold run or has called install()."
-    has_spilled = any(row[_SPILLED] for row in rows)
-    rows = [row if has_spilled else row[:_SPILLED] + row[-1:] for row in [_HEADINGS, *rows]]
+    columns = [it for it in zip(_HEADINGS, *rows, strict=True) if it[0] not in _RARE or any(it[1:])]
+    rows = [list(row) for row in zip(*columns, strict=True)]
     return _native.table(rows, [2, 3, len(rows[0]) - 1])
 
 
@@ -76,18 +66,16 @@ def _rows(process: dict[str, Any]) -> Iterator[list[str]]:
     ]
     if not pools:
         state = "no memory yet" if process["answering"] else "not answering"
-        yield [*who, "-", state, *[""] * len(_FIGURES), "", command]
+        yield [*who, "-", state, *[""] * (len(_FIGURES) + len(_RARE)), command]
     for number, pool in enumerate(pools):
         memory = pool["kind"] + ("" if pool["device"] is None else f" {pool['device']}")
         figures = [format_bytes(pool["stats"][name]) for name in _FIGURES]
-        yield [
-            *who,
-            memory,
-            pool["name"],
-            *figures,
-            _spilled(pool["stats"]),
-            "" if number else command,
-        ]
+        rare = [_asleep(pool["stats"]), _spilled(pool["stats"])]
+        yield [*who, memory, pool["name"], *figures, *rare, "" if number else command]
+
+
+def _asleep(stats: dict[str, int]) -> str:
+    return format_bytes(stats["sleeping_bytes"]) if stats["sleeping_bytes"] else ""
 
 
 def _spilled(stats: dict[str, int]) -> str:
