@@ -7,10 +7,11 @@ VALGRIND := valgrind --quiet --error-exitcode=1 --fair-sched=yes
 export VIRTUAL_ENV := $(abspath $(VENV))
 export PYO3_PYTHON := $(VIRTUAL_ENV)/bin/python
 
-.PHONY: run test test-releases test-engines wheel lint soak valgrind bench develop gpu-bundle clean
+.PHONY: run test test-releases test-engines wheel lint soak valgrind bench docs develop gpu-bundle clean
 
 run: develop
-	$(BIN)/python examples/staging.py
+	if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet -c requirements-dev.txt torch; fi
+	$(BIN)/python benches/compare.py
 
 test: develop $(VENV)/.dev
 	cargo test --locked
@@ -45,6 +46,9 @@ valgrind:
 
 bench:
 	cargo bench --locked
+
+docs: $(VENV)/.dev
+	$(BIN)/python benches/publish.py
 
 develop: $(VENV)/.base
 	$(BIN)/maturin develop --locked --release --quiet

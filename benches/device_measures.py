@@ -8,14 +8,17 @@ import gc
 import json
 import multiprocessing
 import random
+import runpy
 import statistics
 import sys
 import time
 import warnings
+from collections.abc import Iterable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import compare
 import device_replay
 import device_workloads
 import sending_measures
@@ -49,6 +52,23 @@ def workload(name: str, seed: int, cap: int | None) -> Figures:
     start = time.perf_counter()
     results = [result.item() for result in chosen.start(seed)]
     return {"seconds": time.perf_counter() - start, "results": results} | _peaks()
+
+
+def _peaks_of_each(steps: Iterable[object]) -> list[Figures]:
+    peaks = []
+    for _ in steps:
+        peaks.append(_peaks())
+        torch.cuda.reset_peak_memory_stats()
+    return peaks
+
+
+def timeline(name: str, seed: int) -> list[Figures]:
+    return _peaks_of_each(it.item() for it in device_workloads.WORKLOADS[name].start(seed))
+
+
+def example() -> list[Figures]:
+    job = runpy.run_path(str(compare.JOB))
+    return _peaks_of_each(job["train"](job["STEPS"]))
 
 
 def trace(path: str, scale: float, cap: int | None, in_mem_pool: bool) -> Figures:

@@ -39,9 +39,10 @@ def main() -> None:
     parser.add_argument("--scales", nargs="+", type=float, default=[1], help="of every size")
     parser.add_argument("--cap", type=float, help="on memory, as a multiple of the live peak")
     parser.add_argument("--mem-pool", action="store_true", help="allocate in a torch.cuda.MemPool")
+    parser.add_argument("--seed", default="*", help="of the traces that are taken with no file")
     options = parser.parse_args()
 
-    files = options.files or sorted(traces.FOLDER.iterdir())
+    files = options.files or sorted(traces.FOLDER.glob(f"*-{options.seed}.xz"))
     with started(options.peers, preload=False) as peers:
         cases = [(path, scale) for path in files for scale in options.scales]
         rows = [

@@ -86,7 +86,7 @@ def run_rank(rank: int, folder: str) -> None:
         graph = make_fx(function, tracing_mode="fake")(*inputs)
         peaks = [estimate_memory(graph).peak_bytes, measured_peak(graph, inputs)]
         peaks.append(estimate_memory(graph, "last_use").peak_bytes)
-        rows.append([name, *(f"{peak / 2**20:.1f}" for peak in peaks)])
+        rows.append([name, *(peak / 2**20 for peak in peaks)])
     dist.destroy_process_group()
     if rank == 0:
         print_table(["Peak (MiB)", "Estimated", "Measured", "By `last_use`"], rows)

@@ -1,6 +1,10 @@
-"""How the time and memory of `pinhold replay` grow with a snapshot. It loads it: give your own."""
+"""`pinhold replay` on the snapshots in $SNAPSHOTS, and on the first as it grows.
 
-import argparse
+It loads them with pickle, so give only files that you trust.
+"""
+
+import json
+import os
 import pickle
 import subprocess
 import sys
@@ -8,17 +12,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from tables import print_table
+
 APART = 2**44
 # The figures leave out starting Python.
 MEASURE = """
-import pathlib, sys, time
+import json, pathlib, sys, time
 from pinhold import _native
 def peak():
     status = pathlib.Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 before, started = peak(), time.perf_counter()
-_native.replay(open(sys.argv[1], "rb"))
-print(f"{(time.perf_counter() - started) * 1e3:.0f} | {peak() - before:.0f}")
+(row,) = _native.replay(open(sys.argv[1], "rb"))
+costs = [(time.perf_counter() - started) * 1e3, peak() - before]
+keys = "peak_live_bytes", "recorded_reserved_bytes", "peak_reserved_bytes"
+print(json.dumps([*(row[key] / 2**20 for key in keys), *costs]))
 """
 
 
@@ -49,18 +57,23 @@ def wider(snapshot: Any, times: int) -> Any:
     }
 
 
+def figures(snapshot: Any) -> list[float | str]:
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(pickle.dumps(snapshot))
+        printed = subprocess.check_output([sys.executable, "-c", MEASURE, file.name])
+    return [sum(map(len, snapshot["device_traces"])), *json.loads(printed)]
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
-    snapshot = pickle.loads(parser.parse_args().file.read_bytes())
-    print("| Snapshot | Events | Time (ms) | Memory (MiB) |\n|---|--:|--:|--:|")
-    for grow, times in [(longer, 1), (longer, 10), (longer, 40), (wider, 10), (wider, 40)]:
-        grown = grow(snapshot, times)
-        with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(pickle.dumps(grown))
-            figures = subprocess.check_output([sys.executable, "-c", MEASURE, file.name], text=True)
-        events = sum(map(len, grown["device_traces"]))
-        print(f"| {times} times {grow.__name__} | {events:,} | {figures.strip()} |")
+    if not (files := sorted(Path(os.environ.get("SNAPSHOTS", "snapshots")).glob("*.pickle"))):
+        raise SystemExit("set SNAPSHOTS to a folder of torch's snapshots, named *.pickle")
+    snapshots = [pickle.loads(file.read_bytes()) for file in files]
+    rows = [[f"`{file.stem}`", *figures(it)] for file, it in zip(files, snapshots, strict=True)]
+    for grow in (longer, wider):
+        events, _, _, _, *costs = figures(grow(snapshots[0], 40))
+        rows.append([f"The first, 40 times {grow.__name__}", events, "", "", "", *costs])
+    sizes = ["Peak live (MiB)", "torch reserved", "pinhold would, simulated"]
+    print_table(["Snapshot", "Events", *sizes, "Time to replay (ms)", "Memory for it (MiB)"], rows)
 
 
 if __name__ == "__main__":

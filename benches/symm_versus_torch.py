@@ -26,9 +26,9 @@ ROWS = {
     "cached_us": "Rendezvous again (µs)",
     "memory_mib": "GPU memory for 1,000 buffers of 1 KiB, a rank (MiB)",
     "barrier_us": "Stream barrier (µs)",
-    "replayed_us": "The same in a graph (µs)",
+    "replayed_us": "Stream barrier in a graph (µs)",
     "round_trip_us": "Dispatch and combine 4,096 rows of 8 KiB (µs)",
-    "replayed_trip_us": "The same in a graph (µs)",
+    "replayed_trip_us": "Dispatch and combine in a graph (µs)",
     "copies_us": "For scale: four `clone()` of those rows, in a graph (µs)",
 }
 BUFFERS = 1000

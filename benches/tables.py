@@ -1,11 +1,14 @@
 """The form in which every benchmark gives its figures."""
 
+import json
 import os
 import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+# record_results.py sets this variable.
+AS_JSON = "BENCHMARK_AS_JSON"
 Rows = Iterable[Sequence[float | str]]
 
 
@@ -20,18 +23,11 @@ def markdown(columns: Sequence[str], rows: Rows) -> str:
     return "\n".join([lines[0], "|---|" + "--:|" * (len(columns) - 1), *lines[1:]])
 
 
-def table(columns: Sequence[str], rows: Rows) -> str:
-    """Markdown, under a line that names the machine."""
-    import torch
-
-    machine = f"{torch.cuda.get_device_name()} with {os.cpu_count()} cores"
-    if machine.startswith("Stand-in"):
-        machine = "simulated GPU of the tests' stand-in"
-    return f"On one {machine}, and torch {torch.__version__}:\n\n{markdown(columns, rows)}"
-
-
 def print_table(columns: Sequence[str], rows: Rows) -> None:
-    print(table(columns, rows))
+    if os.environ.get(AS_JSON):
+        print(json.dumps({"columns": columns, "rows": list(rows)}))
+    else:
+        print(markdown(columns, rows))
 
 
 class Figures:

@@ -30,5 +30,6 @@ for seed in range(3):
     torch.cuda.empty_cache()
 
 graphs = sum(1 for _ in get_manager(0, create_if_none_exists=False).get_roots())
-assert graphs > 0 == counters["inductor"]["cudagraph_skips"]
+assert graphs > 0
+assert counters["inductor"]["cudagraph_skips"] == 0
 small_llama.report(turns=turns, graphs=graphs)
