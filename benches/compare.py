@@ -26,7 +26,7 @@ def measured() -> Curves:
     with started(PEERS, preload=False) as peers:
         runs = {PEERS[peer.name]: peer.ask("example") for peer in peers}
     if None in runs.values():
-        raise SystemExit("The job ran out of memory: it needs a GPU with 12 GiB free.")
+        raise SystemExit("The job ran out of memory: it needs a GPU with 16 GiB free.")
     live = {LIVE: [step["live"] for step in runs["pinhold"]]}
     return live | {name: [step["reserved"] for step in run] for name, run in runs.items()}
 

@@ -28,13 +28,13 @@ sleep 3
 TRANSCRIPTS = {
     "make-run": [Command("make run", context="python ../benches/compare.py")],
     "fragmented": [
-        Command("python ragged.py --gib 11", OUT_OF_MEMORY, fails=True),
-        Command("pinhold run --device ragged.py --gib 11"),
+        Command("python ragged.py --gib 12", OUT_OF_MEMORY, fails=True),
+        Command("pinhold run --device ragged.py --gib 12"),
     ],
-    "would-it-fit": [Command("pinhold replay ragged.pickle.gz --capacity 11GiB")],
+    "would-it-fit": [Command("pinhold replay ragged.pickle.gz --capacity 12GiB")],
     "long-batch": [
-        Command("pinhold run --device ragged.py --gib 9", OUT_OF_MEMORY, fails=True),
-        Command("pinhold run --device --spill 4GiB ragged.py --gib 9"),
+        Command("pinhold run --device ragged.py --gib 10", OUT_OF_MEMORY, fails=True),
+        Command("pinhold run --device --spill 4GiB ragged.py --gib 10"),
     ],
     "pin-weights": [
         Command("python pin_weights.py"),
