@@ -42,7 +42,7 @@ TRANSCRIPTS = {
         Command("pinhold run pin_weights.py"),
     ],
     "turns": [Command("pinhold run --device update_weights.py", "turn 2")],
-    "leak": [Command("PINHOLD_HISTORY=1 pinhold run --device leak.py", "GPU 0 ", fails=True)],
+    "leak": [Command("PINHOLD_HISTORY=1 pinhold run --device leak.py", "pinhold: GPU 0", fails=True)],
     "top": [Command("pinhold top --once", context=DURING_A_JOB)],
     "launchers": [
         Command("pinhold run --device --report -- torchrun --standalone ragged.py"),
@@ -67,7 +67,7 @@ def output_of(command: Command) -> str:
     start = starts[-1] if command.shown_from else 0
     text = "...\n" * bool(start) + done.stdout[start:].rstrip()
     # Where the files lie differs from one machine to the next.
-    return re.sub(r"(?<![\w.])/(?:[\w.+-]+/)+", ".../", text)
+    return re.sub(r"(?<![\w.:/])/(?:[\w.+-]+/)+", ".../", text)
 
 
 def main() -> None:
