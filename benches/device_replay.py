@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-# What each call costs on a GPU, in microseconds for each page. docs/benchmarks.md has the source.
+# What each call costs, in microseconds for each page, as measured on a GPU with driver 580.
 PRICES = {
     "cuMemCreate": 9,
     "cuMemMap": 1,

@@ -1,92 +1,101 @@
-"""The README's figures and the plot, both taken from the tables of docs/benchmarks.md."""
+"""The README's figures: each beside torch's default and its best peer. Less is better in all."""
 
-from pages import PAGE, ROOT, cells, replace
-from tables import markdown
+from typing import NamedTuple
+
+from layouts import DEVICE, stacked, with_means
+from results import Row, Run
+from tables import cell, markdown
 
 EFFICIENCY = "live peak over peak reserved (%)"
-# By table and pinhold's column, the rows' titles. Those before it are torch's, default first.
-HEADLINES = {
-    ("pinned", 2): {
-        "Qwen2.5-7B weights: pinned over requested": "Pinned over requested, Qwen2.5-7B weights",
-        "Qwen2.5-7B weights: time to pin (s)": "Time to pin them (s)",
-        "Ragged buffers: peak pinned over peak live": "Peak pinned over peak live, ragged buffers",
-        "Allocate and free 4 KiB, 1 thread (ns)": "Pinned: allocate and free 4 KiB (ns)",
-        "The same on each of 8 threads (ns)": "The same on each of 8 threads (ns)",
-        "Longest launch stall meanwhile (ms)": "Longest launch stall while pinning 4 GiB (ms)",
-    },
-    ("programs", 1): {
-        "`offload_activations`: peak pinned (MiB)": "Peak pinned, offloading activations (MiB)",
-    },
-    ("device", 3): {
-        f"ragged: {EFFICIENCY}": "Device: peak reserved over peak live, GPT-2 on ragged batches",
-        f"experts: {EFFICIENCY}": "The same for a mixture of experts",
-    },
-    ("device-paths", 3): {"Allocate and free 4 KiB (ns)": "Device: allocate and free 4 KiB (ns)"},
-    ("symmetric", 1): {
-        "Allocate 1 KiB and rendezvous (µs) | 2": (
-            "Symmetric, 2 ranks sharing a GPU: allocate and rendezvous (µs)"
-        ),
-        "GPU memory for 1,000 buffers of 1 KiB, a rank (MiB) | 2": (
-            "GPU memory for 1,000 such buffers of 1 KiB (MiB)"
-        ),
-    },
-}
-COLUMNS = ["torch", "torch, best setting", "pinhold"]
-COUNTS = [
-    "Qwen2.5-7B weights: pinned over requested",
-    "Ragged buffers: peak pinned over peak live",
-    "Ragged buffers: requests that pin memory, of 2,000",
+WASTE = "peak reserved over peak live"
+
+
+class Headline(NamedTuple):
+    title: str
+    parts: str
+    row: Row
+    ours: str = "pinhold"
+
+
+HEADLINES = [
+    Headline(
+        f"Device: {WASTE}, mean of 13 workloads", DEVICE.parts, [f"geometric mean: {EFFICIENCY}"]
+    ),
+    Headline("The same workloads' traces", "traces", [f"geometric mean: {EFFICIENCY}"]),
+    Headline(
+        "Device: allocate and free 4 KiB (ns)", "device-paths", ["Allocate and free 4 KiB (ns)"]
+    ),
+    Headline(
+        "Device: time, mean of 13 workloads (ms)", DEVICE.parts, ["geometric mean: time (ms)"]
+    ),
+    Headline(
+        "Device: time to capture 16 growing graphs (ms)", "device-llama", ["graphs: time (ms)"]
+    ),
+    Headline("Device: time from an empty cache (ms)", "device-loading", ["cold: time (ms)"]),
+    Headline("Time to pin Qwen2.5-7B (s)", "pinned-paths", ["Qwen2.5-7B weights: time to pin (s)"]),
+    Headline(
+        "Pinned over requested, Qwen2.5-7B",
+        "pinned-counts",
+        ["Qwen2.5-7B weights: pinned over requested"],
+    ),
+    Headline(
+        "Ragged buffers: peak pinned over peak live",
+        "pinned-counts",
+        ["Ragged buffers: peak pinned over peak live"],
+    ),
+    Headline(
+        "Ragged buffers: requests that pin memory, of 2,000",
+        "pinned-counts",
+        ["Ragged buffers: requests that pin memory, of 2,000"],
+    ),
+    Headline(
+        "Pinned: allocate and free 4 KiB on 8 threads (ns)", "threads", ["4 KiB, one stream", "8"]
+    ),
+    Headline(
+        "Pinned: 4 MiB blocks of varying size on 16 threads (ns)",
+        "threads",
+        ["4 MiB, in pairs, 8 sizes", "16"],
+    ),
+    Headline("First sleep of 15 GiB (s)", "sleep", ["First sleep (s)"], "pinhold, `--device`"),
+    Headline("Discarding 40 GiB (s)", "sleep", ["Discard 40 GiB (s)"], "pinhold, `--device`"),
+    Headline(
+        "Sending a model to another process, the first time (ms)",
+        "sending",
+        ["A model's 290 tensors, the first time (ms)"],
+    ),
+    Headline(
+        "Symmetric: allocate and rendezvous, 2 ranks on a GPU (µs)",
+        "symmetric",
+        ["Allocate 1 KiB and rendezvous (µs)", 2],
+        "pinhold as torch's backend",
+    ),
 ]
+TORCHS_DEFAULTS = {"native", "stock", "torch"}
 
 
-def number(text: str) -> float:
-    return float(text.replace(",", ""))
+def _row(headline: Headline, all_runs: dict[str, Run]) -> tuple[bool, Row]:
+    """Whether pinhold is ahead of every peer, and the row."""
+    runs, length = [all_runs[part] for part in headline.parts.split()], len(headline.row)
+    title = str(headline.row[0])
+    columns, rows = with_means(runs) if title.startswith("geometric mean") else stacked(runs)
+    (row,) = [row for row in rows if row[:length] == headline.row]
+    figures = {
+        column: 100 / value if title.endswith(EFFICIENCY) else value
+        for column, value in zip(columns[length:], row[length:], strict=True)
+        if not isinstance(value, str)
+    }
+    ours = figures[headline.ours]
+    peers = {name: value for name, value in figures.items() if not name.startswith("pinhold")}
+    best = min(peers, key=peers.__getitem__)
+    default = next((peers[name] for name in peers.keys() & TORCHS_DEFAULTS), "")
+    machine = runs[0].hardware.removeprefix("NVIDIA ").split()[0].rstrip(",")
+    name = "default" if best in TORCHS_DEFAULTS else best
+    cells: Row = [default, f"{cell(peers[best])}, {name}", ours, f"{runs[0].torch}, {machine}"]
+    return ours < peers[best], [headline.title, *cells]
 
 
-def rows() -> list[list[str]]:
-    def figures(table: str, row: str, column: int) -> list[str]:
-        found = cells(table, row)
-        if row.endswith(EFFICIENCY):
-            # So that less is better in every row.
-            found = [f"{100 / number(each):.2f}" for each in found]
-        return [found[0], min(found[:column], key=number), found[column]]
-
-    return [
-        [title, *figures(table, row, column)]
-        for (table, column), titles in HEADLINES.items()
-        for row, title in titles.items()
-    ]
-
-
-def table() -> str:
-    return markdown(["Measure", *COLUMNS], rows())
-
-
-def counts() -> str:
-    columns = ["Measure, simulated", "torch", "unrounded", "uncached", "pinhold"]
-    return markdown(columns, ([row, *cells("counts", row)] for row in COUNTS))
-
-
-def plot() -> None:
-    """A panel for each, since their units differ. Every axis starts at zero."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    figure = Figure((12, 8), layout="constrained")
-    panels = figure.subplots(len(rows()) // 2, 2, squeeze=False).T.flat
-    for panel, (title, *texts) in zip(panels, rows(), strict=True):
-        values = [number(text) for text in texts]
-        bars = panel.barh(COLUMNS, values, color=["#bdbdbd", "#858585", "#1f6fb2"])
-        panel.bar_label(bars, texts, padding=4)
-        panel.set(xticks=[], xlim=(0, 1.15 * max(values)), ylim=(2.5, -0.5))
-        panel.set_title(title, loc="left", fontsize=10)
-        panel.spines[["top", "right", "bottom"]].set_visible(False)
-    # These keep the file small, and the same for the same figures.
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "pinhold"}):
-        figure.savefig(PAGE.with_suffix(".svg"), metadata={"Date": None, "Creator": None})
-
-
-def publish() -> None:
-    replace(ROOT / "README.md", "headlines", table())
-    replace(ROOT / "README.md", "counts", counts())
-    plot()
+def table(runs: dict[str, Run], where_ahead: bool) -> str:
+    rows = [_row(headline, runs) for headline in HEADLINES]
+    corner = "pinhold is ahead" if where_ahead else "A peer is ahead"
+    columns = [corner, "torch's default", "The best setting or peer", "pinhold", "torch and GPU"]
+    return markdown(columns, (row for is_ahead, row in rows if is_ahead == where_ahead))

@@ -37,7 +37,8 @@ def record(name: str) -> None:
     environment = os.environ | {AS_JSON: "1"}
     if part.machine == "stand-in":
         command = [sys.executable, "tests/standin", *command]
-        environment["STANDIN_GIB"] = "200"
+        # Newer expandable segments would ask NVML how to export pages, and the stand-in has none.
+        environment |= {"STANDIN_GIB": "200", "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0"}
     printed = subprocess.check_output(command, cwd=results.ROOT, env=environment, text=True)
     torch = "" if part.machine == "processor" else version("torch")
     table = json.loads(printed.splitlines()[-1])

@@ -23,7 +23,7 @@ def peak():
     status = pathlib.Path("/proc/self/status").read_text()
     return int(status.partition("VmHWM:")[2].split()[0]) / 1024
 before, started = peak(), time.perf_counter()
-(row,) = _native.replay(open(sys.argv[1], "rb"))
+(row,) = _native.replay(open(sys.argv[1], "rb"), None)
 costs = [(time.perf_counter() - started) * 1e3, peak() - before]
 keys = "peak_live_bytes", "recorded_reserved_bytes", "peak_reserved_bytes"
 print(json.dumps([*(row[key] / 2**20 for key in keys), *costs]))

@@ -42,7 +42,9 @@ TRANSCRIPTS = {
         Command("pinhold run pin_weights.py"),
     ],
     "turns": [Command("pinhold run --device update_weights.py", "turn 2")],
-    "leak": [Command("PINHOLD_HISTORY=1 pinhold run --device leak.py", "pinhold: GPU 0", fails=True)],
+    "leak": [
+        Command("PINHOLD_HISTORY=1 pinhold run --device leak.py", "pinhold: GPU 0", fails=True)
+    ],
     "top": [Command("pinhold top --once", context=DURING_A_JOB)],
     "launchers": [
         Command("pinhold run --device --report -- torchrun --standalone ragged.py"),

@@ -3,20 +3,22 @@
 import ctypes
 import gzip
 import importlib.util
+import inspect
 import os
 import re
 import shlex
 import sys
+from pathlib import Path
 
 import pinhold.cupy
 import pinhold.testing
 import pinhold.torch
 import pytest
-from pinhold import _settings, symm
+from pinhold import symm
 from ranks import gloo, nccl, on_ranks, values
 from support import PINHOLD, ROOT, output_of, run
 
-PAGES = {path.stem: path for path in [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]}
+PAGES = {path.stem: path for path in [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]}
 ONE_RANK = (
     "import os; os.environ.update(RANK='0', WORLD_SIZE='1', MASTER_ADDR='127.0.0.1', "
     "MASTER_PORT='0', NCCL_SOCKET_IFNAME='lo')"
@@ -24,31 +26,23 @@ ONE_RANK = (
 
 # What is true after each example, and what it takes for granted.
 ANYWHERE = {
-    ("README", 0): ("pinhold.torch.status().installed", ""),
-    ("cupy", 0): ("pinhold.host().stats().requested_bytes == batch.nbytes", ""),
-    ("estimate", 0): ("estimate.peak_node == 'relu'", ""),
-    ("host", 0): ("host.stats().requested_bytes == batch.nbytes", ""),
-    ("pools", 0): ("host.stats().requested_bytes == batch.nbytes", ""),
-    ("pools", 1): ("pool['bytes_by_hold']['idle'] > 0", "import pinhold; pinhold.host().empty(1)"),
-    ("snapshots", 0): ("b'<module>' in open('snapshot.pickle', 'rb').read()", ""),
-    ("testing", 0): ("host.stats().held_bytes == 0", ""),
-    ("torch", 0): ("pinhold.host().limit == 2**34", ""),
+    ("reference", 1): ("host.stats().requested_bytes == batch.nbytes", ""),
+    ("reference", 4): ("host.stats().held_bytes == 0", ""),
 }
 ON_A_GPU = {
-    ("device", 0): ("torch.cuda.get_allocator_backend() == 'pinhold'", "import torch"),
-    ("graphs", 0): ("out.sum().item() == 1024", ""),
-    ("graphs", 1): ("pinhold.snapshot()[0]['blocks'][0]['holds'] == ['owner', 'graph']", ""),
-    ("in-place", 0): ("weight.cpu().equal(model.weight)", ""),
-    ("mem-pools", 0): ("any(p.stats.reserved_bytes >= cache.nbytes for p in pinhold.pools())", ""),
-    ("mem-pools", 1): ("not bucket.any().item()", ONE_RANK),
-    ("mem-pools", 2): ("torch.ones(9).cuda().sum().item() == 9 and bool(pinhold.pools())", ""),
-    ("sleep", 0): ("weights.sum().item() == 2**24", ""),
-    ("sleep", 1): ("weights.sum().item() == 2**24", ""),
-    ("spill", 0): ("state.all() and not torch.cuda.memory_stats()['spilled_bytes.current']", ""),
-    ("sharing", 0): ("Path('weight.bin').read_bytes() == weight.cpu().numpy().tobytes()", ""),
+    ("out-of-memory", 0): ("torch.cuda.get_allocator_backend() == 'pinhold'", "import torch"),
+    ("pinned-memory", 0): ("weight.cpu().equal(model.weight)", ""),
+    ("reference", 0): ("not bucket.any().item()", ONE_RANK),
+    ("taking-turns", 0): ("weights.all() and not cache.any()", ""),
 }
-ON_RANKS = [("symmetric", 0), ("dispatch", 0), ("symmetric", 1), ("collectives", 0)]
+HOLD, SYMMETRIC = ("reference", 2), ("reference", 3)
 
+SNAPSHOT = """
+import pinhold
+pinhold.record_history()
+batch = pinhold.host().allocate("4MiB")
+pinhold.dump_snapshot("snapshot.pickle")
+"""
 # It stands for the user's program, and knows pinhold only to say what it has been given.
 PROGRAM = """
 import sys, torch, pinhold.torch
@@ -68,6 +62,7 @@ COMMANDS = {
     "pinhold run --report -- torchrun --standalone --nproc-per-node 2 train.py": (
         r"(?s)(ran with host.*){2}pinhold \(rank 1, "
     ),
+    "srun pinhold run --device --report train.py": r"(?s)ran with host device.*pinhold \(rank 3, ",
     "pinhold replay snapshot.pickle": r"device 0 \(host\) +4.00 MiB",
     "pinhold replay snapshot.pickle --capacity 80GiB": r"device 0 \(host\) +4.00 MiB",
     "pinhold top": r"reserved|No process",
@@ -114,10 +109,11 @@ def run_example(page, number):
 
 def test_every_example_has_a_test():
     found = {(page, number) for page in PAGES for number in range(len(examples(page)))}
-    assert found == {*ANYWHERE, *ON_A_GPU, *ON_RANKS}
-    assert {*COMMANDS, PLOT, *PREBUILT} <= shell_lines()
-    # A `text` block is output.
-    assert {kind for page in PAGES for kind, _ in snippets(page)} <= {"python", "sh", "c", "text"}
+    assert found == {*ANYWHERE, *ON_A_GPU, HOLD, SYMMETRIC}
+    assert {TRACES, *PREBUILT} <= shell_lines()
+    # A `console` block is generated, and a `text` block is a diagram.
+    kinds = {kind for page in PAGES for kind, _ in snippets(page)}
+    assert kinds <= {"python", "sh", "c", "console", "text"}
 
 
 @pytest.mark.parametrize(
@@ -135,15 +131,8 @@ def test_an_example_runs_as_a_program(page, number, tmp_path, monkeypatch):
 @on_ranks(3)
 def test_the_examples_give_the_right_results(rank, size, folder):
     gloo(rank, size, folder)
-    assert values(run_example(*ON_RANKS[0])["total"]) == {0 + 1 + 2}
-    assert values(run_example(*ON_RANKS[1])["x"].grad) == {2}
-
-
-@pytest.mark.kernels
-@on_ranks(2)
-def test_the_example_of_torchs_backend_gives_the_right_result(rank, size, folder):
-    gloo(rank, size, folder)
-    assert values(run_example(*ON_RANKS[2])["tensor"]) == {2}
+    names = run_example(*SYMMETRIC)
+    assert (values(names["total"]), values(names["x"].grad)) == ({0 + 1 + 2}, {2})
 
 
 @pytest.mark.kernels
@@ -151,7 +140,7 @@ def test_the_example_of_torchs_backend_gives_the_right_result(rank, size, folder
 def test_the_example_of_a_hold_gives_the_right_result(rank, size, folder):
     pinhold.torch.install(device=True)
     nccl(rank, size, folder / "nccl")
-    assert values(run_example(*ON_RANKS[3])["whole"]) == {1}
+    assert values(run_example(*HOLD)["whole"]) == {1}
 
 
 @pytest.fixture
@@ -162,14 +151,15 @@ def shell(tmp_path, monkeypatch):
         (tmp_path / folder).mkdir()
     for file in ("train.py", "my_package/serve.py"):
         (tmp_path / file).write_text(PROGRAM)
-    output_of(sys.executable, "-c", examples("snapshots")[0])
+    output_of(sys.executable, "-c", SNAPSHOT)
     snapshot = (tmp_path / "snapshot.pickle").read_bytes()
     (tmp_path / "snapshot.pickle.gz").write_bytes(gzip.compress(snapshot))
     # The GPU bundle unpacks the wheel, and so installs no command.
     commands = {"python": "", "pinhold": "-m pinhold", "torchrun": "-m torch.distributed.run"}
-    for name, words in commands.items():
+    commands = {name: f"{shlex.quote(sys.executable)} {words}" for name, words in commands.items()}
+    for name, words in (commands | {"srun": "env SLURM_PROCID=3"}).items():
         command = tmp_path / "bin" / name
-        command.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {words} "$@"\n')
+        command.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
         command.chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
@@ -245,18 +235,50 @@ def test_the_c_declarations_are_of_symbols_that_the_library_exports():
         assert hasattr(library, re.fullmatch(r"void\*? (\w+)\(.*\);", line)[1])
 
 
-def test_every_public_name_option_and_variable_is_mentioned():
-    names = {value for value in vars(_settings).values() if str(value).startswith("PINHOLD_")}
+def public_names():
+    """Each name of the Python API, with its members and the parameters that have defaults."""
     for module in (pinhold, pinhold.cupy, pinhold.testing, pinhold.torch, symm):
         for name in module.__all__:
-            names.add(name)
-            if isinstance(kind := getattr(module, name), type):
-                members = [*vars(kind), *getattr(kind, "__dataclass_fields__", ())]
-                names |= {member for member in members if not member.startswith("_")}
-    for command in ([], ["run"], ["replay"], ["top"], ["dump"], ["build-bridge"], ["doctor"]):
-        names |= set(re.findall(r"--[\w-]+", output_of(*PINHOLD, *command, "--help"))) - {"--help"}
-    manual = "\n".join(path.read_text() for path in PAGES.values())
-    code = " ".join(re.findall(r"```.*?```|`.*?`", manual, re.S))
+            value = getattr(module, name)
+            is_plain = inspect.isfunction(value) or inspect.isbuiltin(value)
+            members = {*dir(value), *getattr(value, "__dataclass_fields__", ())}
+            members = () if is_plain else members - set(dir(Exception))
+            members = [member for member in members if not member.startswith("_")]
+            yield from [name, *members]
+            for call in [value, *(getattr(value, member, None) for member in members)]:
+                if inspect.isfunction(call) and value is not pinhold.torch.memory_saver:
+                    parameters = inspect.signature(call).parameters.values()
+                    yield from (it.name for it in parameters if it.default is not it.empty)
+
+
+def commands_and_flags():
+    (commands,) = set(re.findall(r"{([\w,-]+)}", output_of(*PINHOLD, "--help")))
+    yield from commands.split(",")
+    for command in [[], *([name] for name in commands.split(","))]:
+        yield from set(re.findall(r"--[\w-]+", output_of(*PINHOLD, *command, "--help"))) - {
+            "--help"
+        }
+
+
+def variables():
+    """Those that the package's Python and its extension module name."""
+    package = Path(pinhold.__file__).parent
+    for file in package.rglob("*.py"):
+        yield from re.findall(r'"(PINHOLD_[A-Z_]+)"', file.read_text())
+    for file in (ROOT / "rust").glob("*/src/**/*.rs"):
+        yield from re.findall(r'var(?:_os)?\("(PINHOLD_[A-Z_]+)"', file.read_text())
+
+
+def c_symbols():
+    listed = output_of("nm", "--dynamic", "--defined-only", pinhold.torch.library_path())
+    return re.findall(r" T (pinhold_\w+)", listed)
+
+
+@pytest.mark.parametrize("find", [public_names, commands_and_flags, variables, c_symbols])
+def test_the_reference_leaves_nothing_public_out(find):
+    code = " ".join(re.findall(r"```.*?```|`.*?`", PAGES["reference"].read_text(), re.S))
+    names = set(find())
+    assert len(names) >= 2
     assert names - set(re.findall(r"[\w-]+", code)) == set()
 
 
@@ -271,10 +293,3 @@ def test_every_link_leads_somewhere(page):
         target = PAGES[page].parent / file if file else PAGES[page]
         assert os.path.exists(target), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
-
-
-def test_the_readmes_figures_are_those_of_the_benchmarks(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benches")
-    headlines, pages = map(importlib.import_module, ["headlines", "pages"])
-    assert pages.part(PAGES["README"], "headlines") == headlines.table()
-    assert pages.part(PAGES["README"], "counts") == headlines.counts()

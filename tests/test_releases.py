@@ -49,7 +49,7 @@ def test_compat_h_alone_looks_at_torchs_version_and_names_each_difference():
 
 
 def test_the_docs_and_the_development_tools_name_the_tables_releases():
-    manual = (ROOT / "docs/torch.md").read_text()
+    manual = (ROOT / "docs/reference.md").read_text()
     rows = re.findall(r"^\| torch (2\.\d+)(?: to (2\.\d+))? ", manual, re.M)
     spans = [(_compat.series(first)[1], _compat.series(last or first)[1]) for first, last in rows]
     named = {(2, minor) for first, last in spans for minor in range(first, last + 1)}

@@ -1,5 +1,5 @@
 // The options of PYTORCH_ALLOC_CONF. Each is honoured, has no meaning under pinhold, or is warned
-// of once. docs/settings.md has the same list.
+// of once. docs/reference.md has the same list.
 #pragma once
 
 #include <c10/core/AllocatorConfig.h>
