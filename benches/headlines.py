@@ -25,9 +25,7 @@ HEADLINES = [
     Headline(
         "Device: allocate and free 4 KiB (ns)", "device-paths", ["Allocate and free 4 KiB (ns)"]
     ),
-    Headline(
-        "Device: time, mean of 13 workloads (ms)", DEVICE.parts, ["geometric mean: time (ms)"]
-    ),
+    Headline("Device: time for 12 steps of FSDP2 (ms)", "device-streams", ["fsdp: time (ms)"]),
     Headline(
         "Device: time to capture 16 growing graphs (ms)", "device-llama", ["graphs: time (ms)"]
     ),
