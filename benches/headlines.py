@@ -47,10 +47,12 @@ HEADLINES = [
         ["Ragged buffers: requests that pin memory, of 2,000"],
     ),
     Headline(
-        "Pinned: allocate and free 4 KiB on 8 threads (ns)", "threads", ["4 KiB, one stream", "8"]
+        "Pinned: allocate, record and free 4 KiB on 8 threads (ns)",
+        "threads",
+        ["4 KiB, one stream", "8"],
     ),
     Headline(
-        "Pinned: 4 MiB blocks of varying size on 16 threads (ns)",
+        "Pinned: 4 MiB of varying size, between 8 pairs of threads (ns)",
         "threads",
         ["4 MiB, in pairs, 8 sizes", "16"],
     ),
