@@ -7,6 +7,7 @@ import argparse
 import gzip
 import pickle
 import runpy
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -71,13 +72,14 @@ def main() -> None:
     parser.add_argument("--record", action="store_true", help="write the snapshot anew, on a GPU")
     if parser.parse_args().record:
         record_snapshot()
-    elif pinhold.host().backend == "cuda":
+    elif pinhold.host().backend == "cuda" and find_spec("torch"):
         print("examples/ragged.py trains a transformer on batches of varying size. It reserves:")
         print(chart(measured()))
     else:
-        print("SIMULATED, since there is no GPU: a replay of examples/ragged.py's snapshot. That")
-        print("job trains a transformer on batches of varying size. It reserves:")
+        print("SIMULATED, for lack of a GPU or of torch: a replay of examples/ragged.py, which")
+        print("trains a transformer on batches of varying size. On a GPU of 80 GiB it reserves:")
         print(chart(replayed()))
+        print("torch's expandable segments come much closer. The README has all three, measured.")
 
 
 if __name__ == "__main__":

@@ -45,7 +45,9 @@ class Peer:
         assert self.process.stdin
         assert self.process.stdout
         print(json.dumps(command), file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
+        if not (answer := self.process.stdout.readline()):
+            raise SystemExit(f"the process for {self.name} has ended in {command[0]}")
+        return json.loads(answer)
 
 
 @contextmanager

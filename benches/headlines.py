@@ -19,9 +19,15 @@ class Headline(NamedTuple):
 
 HEADLINES = [
     Headline(
-        f"Device: {WASTE}, mean of 13 workloads", DEVICE.parts, [f"geometric mean: {EFFICIENCY}"]
+        f"Device: {WASTE}, geometric mean of 13 workloads",
+        DEVICE.parts,
+        [f"geometric mean: {EFFICIENCY}"],
     ),
-    Headline("The same workloads' traces", "traces", [f"geometric mean: {EFFICIENCY}"]),
+    Headline(
+        "The same, on the traces that pinhold was tuned on",
+        "traces",
+        [f"geometric mean: {EFFICIENCY}"],
+    ),
     Headline(
         "Device: allocate and free 4 KiB (ns)", "device-paths", ["Allocate and free 4 KiB (ns)"]
     ),
@@ -47,6 +53,11 @@ HEADLINES = [
         ["Ragged buffers: requests that pin memory, of 2,000"],
     ),
     Headline(
+        "Drifting batches: requests that pin memory, of 2,000",
+        "pinned-counts",
+        ["Drifting batches: requests that pin memory, of 2,000"],
+    ),
+    Headline(
         "Pinned: allocate, record and free 4 KiB on 8 threads (ns)",
         "threads",
         ["4 KiB, one stream", "8"],
@@ -57,6 +68,7 @@ HEADLINES = [
         ["4 MiB, in pairs, 8 sizes", "16"],
     ),
     Headline("First sleep of 15 GiB (s)", "sleep", ["First sleep (s)"], "pinhold, `--device`"),
+    Headline("A later sleep (s)", "sleep", ["A later sleep (s)"], "pinhold, `--device`"),
     Headline("Discarding 40 GiB (s)", "sleep", ["Discard 40 GiB (s)"], "pinhold, `--device`"),
     Headline(
         "Sending a model to another process, the first time (ms)",
@@ -89,7 +101,7 @@ def _row(headline: Headline, all_runs: dict[str, Run]) -> tuple[bool, Row]:
     best = min(peers, key=peers.__getitem__)
     default = next((peers[name] for name in peers.keys() & TORCHS_DEFAULTS), "")
     machine = runs[0].hardware.removeprefix("NVIDIA ").split()[0].rstrip(",")
-    name = "default" if best in TORCHS_DEFAULTS else best
+    name = "default" if best in TORCHS_DEFAULTS else best.replace("the same", columns[length])
     cells: Row = [default, f"{cell(peers[best])}, {name}", ours, f"{runs[0].torch}, {machine}"]
     return ours < peers[best], [headline.title, *cells]
 

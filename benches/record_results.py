@@ -31,7 +31,9 @@ def hardware(machine: Machine) -> str:
 
 
 def record(name: str) -> None:
-    part, commit = PARTS[name], results.commit()
+    part = PARTS[name]
+    torch = "" if part.machine == "processor" else version("torch")
+    origin = results.commit(), hardware(part.machine), torch
     script, *arguments = part.command.split()
     command = [sys.executable, f"benches/{script}", *arguments]
     environment = os.environ | {AS_JSON: "1"}
@@ -40,9 +42,8 @@ def record(name: str) -> None:
         # Newer expandable segments would ask NVML how to export pages, and the stand-in has none.
         environment |= {"STANDIN_GIB": "200", "TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC": "0"}
     printed = subprocess.check_output(command, cwd=results.ROOT, env=environment, text=True)
-    torch = "" if part.machine == "processor" else version("torch")
     table = json.loads(printed.splitlines()[-1])
-    results.save(results.Run(name, commit, hardware(part.machine), torch, **table))
+    results.save(results.Run(name, *origin, **table))
 
 
 def main() -> int:

@@ -1,8 +1,13 @@
 """Runs the commands that the README and the guides show, and gives each with its output."""
 
 import argparse
+import os
 import re
+import shlex
 import subprocess
+import sys
+import tempfile
+from pathlib import Path
 from typing import NamedTuple
 
 from results import ROOT
@@ -54,15 +59,31 @@ TRANSCRIPTS = {
 }
 
 
+def write_commands(folder: Path) -> None:
+    """Those that the docs name, for this interpreter. The GPU bundle installs none."""
+    modules = {
+        "python": "",
+        "pinhold": "-m pinhold",
+        "torchrun": "-m torch.distributed.run",
+        "accelerate": "-m accelerate.commands.accelerate_cli",
+    }
+    for name, words in modules.items():
+        (folder / name).write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {words} "$@"\n')
+        (folder / name).chmod(0o755)
+
+
 def output_of(command: Command) -> str:
-    done = subprocess.run(
-        ["bash", "-ec", command.context.format(command.line)],
-        cwd=ROOT / "examples",
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        timeout=200,
-    )
+    with tempfile.TemporaryDirectory() as folder:
+        write_commands(Path(folder))
+        done = subprocess.run(
+            ["bash", "-ec", command.context.format(command.line)],
+            cwd=ROOT / "examples",
+            env=os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            timeout=200,
+        )
     starts = [it.start() for it in re.finditer(f"^{command.shown_from}", done.stdout, re.M)]
     if bool(done.returncode) != command.fails or not starts:
         raise SystemExit(f"{command.line} ended with {done.returncode}:\n{done.stdout}")

@@ -52,6 +52,13 @@ def test_the_guides_show_the_commands_that_are_run(benches):
         assert [line for line, _ in runs[name].rows] == [command.line for command in commands]
 
 
+def test_the_output_that_needs_no_gpu_is_still_what_its_command_prints(benches):
+    (command,) = benches.transcripts.TRANSCRIPTS["would-it-fit"]
+    ((_, shown),) = benches.results.load()["would-it-fit"].rows
+    assert benches.transcripts.output_of(command) == shown
+    assert "fits in 12.00 GiB" in shown
+
+
 def test_no_table_of_figures_and_no_output_is_written_by_hand(benches):
     for page in benches.publish.PAGES:
         prose = benches.publish.BLOCK.sub("", page.read_text())

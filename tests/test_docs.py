@@ -154,20 +154,17 @@ def shell(tmp_path, monkeypatch):
     output_of(sys.executable, "-c", SNAPSHOT)
     snapshot = (tmp_path / "snapshot.pickle").read_bytes()
     (tmp_path / "snapshot.pickle.gz").write_bytes(gzip.compress(snapshot))
-    # The GPU bundle unpacks the wheel, and so installs no command.
-    commands = {"python": "", "pinhold": "-m pinhold", "torchrun": "-m torch.distributed.run"}
-    commands = {name: f"{shlex.quote(sys.executable)} {words}" for name, words in commands.items()}
-    for name, words in (commands | {"srun": "env SLURM_PROCID=3"}).items():
-        command = tmp_path / "bin" / name
-        command.write_text(f'#!/bin/sh\nexec {words} "$@"\n')
-        command.chmod(0o755)
+    monkeypatch.syspath_prepend(ROOT / "benches")
+    importlib.import_module("transcripts").write_commands(tmp_path / "bin")
+    (tmp_path / "bin/srun").write_text('#!/bin/sh\nSLURM_PROCID=3 exec "$@"\n')
+    (tmp_path / "bin/srun").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path / "bin"), prepend=os.pathsep)
     monkeypatch.setenv("PET_LOCAL_ADDR", "127.0.0.1")
     return lambda *lines, **variables: run("sh", "-ec", "\n".join(lines), **variables)
 
 
 @pytest.mark.parametrize("line", COMMANDS)
-def test_a_command_does_what_its_page_says(shell, line):
+def test_a_command_does_what_the_manual_says(shell, line):
     done = shell(line)
     said = done.stdout + done.stderr
     assert (done.returncode, bool(re.search(COMMANDS[line], said))) == (0, True), said

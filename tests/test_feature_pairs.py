@@ -3,7 +3,9 @@
 import json
 import os
 import pickle
+import sys
 import tempfile
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -134,6 +136,17 @@ def test_the_history_goes_on_across_a_sleep_and_a_wake(in_a_pool):
     assert torch.cuda._memory_viz.trace(awake)
 
 
+@under("device")
+def test_a_replay_counts_sleeping_tensors_as_if_they_were_awake():
+    torch.cuda.memory._record_memory_history()
+    with torch.cuda.use_mem_pool(pool := mem_pool("p")):
+        _sleeping = weights()
+    sleep(pool)
+    _awake = cache()
+    assert torch.cuda.memory_reserved() < 64 * MIB
+    assert replayed(torch.cuda.memory._snapshot())["peak_live_bytes"] == 96 * MIB
+
+
 def as_top_shows_it():
     """The reserved and the sleeping bytes of this process's device memory."""
     rows = json.loads(output_of(*PINHOLD, "top", "--json"))
@@ -151,7 +164,12 @@ def dumped_sizes():
     return [block["requested_size"] for block in blocks if block["state"] == "active_allocated"]
 
 
-@under("host", "device")
+def is_in_sleep():
+    stacks = map(traceback.walk_stack, sys._current_frames().values())
+    return any(frame.f_code is sleep.__code__ for stack in stacks for frame, _ in stack)
+
+
+@under("host", "device", RANK="5")
 def test_top_and_dump_answer_while_a_sleep_waits_and_while_it_lasts():
     with torch.cuda.use_mem_pool(pool := mem_pool("p")):
         tensor = weights()
@@ -159,13 +177,13 @@ def test_top_and_dump_answer_while_a_sleep_waits_and_while_it_lasts():
     with ThreadPoolExecutor() as thread, held_up(side), side:
         tensor.copy_(source, non_blocking=True)
         sleeping = thread.submit(sleep, pool)
-        assert eventually(sleeping.running)
+        assert eventually(is_in_sleep)
         assert (as_top_shows_it(), dumped_sizes()) == ([64 * MIB, 0], [64 * MIB])
         assert not sleeping.done()
     assert sleeping.result().released_bytes == 64 * MIB
     assert (as_top_shows_it(), dumped_sizes()) == ([0, 64 * MIB], [64 * MIB])
     headings, *rows = (" ".join(it.split()) for it in output_of(*PINHOLD, "top").splitlines())
     assert "reserved peak asleep" in headings
-    assert f"{os.getpid()} - device 0 p 64.00 MiB 0 B 0 B 64.00 MiB 64.00 MiB" in rows
+    assert f"{os.getpid()} 5 device 0 p 64.00 MiB 0 B 0 B 64.00 MiB 64.00 MiB" in rows
     wake(pool)
     assert (as_top_shows_it(), values(tensor)) == ([64 * MIB, 0], {2})
