@@ -14,6 +14,7 @@ from typing import Any
 import pinhold
 from device_peers import started
 from pinhold import _native
+from pinhold._snapshot_files import open_pickle
 
 JOB = Path(__file__).parent.parent / "examples" / "ragged.py"
 SNAPSHOT = JOB.with_suffix(".pickle.gz")
@@ -33,7 +34,7 @@ def measured() -> Curves:
 
 
 def replayed() -> Curves:
-    with gzip.open(SNAPSHOT) as file:
+    with open_pickle(str(SNAPSHOT)) as file:
         (device,) = _native.replay(file, None)
     _, _, *curves = map(list, zip(*device["samples"], strict=True))
     return dict(zip([LIVE, "torch, as recorded", "pinhold, simulated"], curves, strict=True))

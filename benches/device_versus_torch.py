@@ -1,7 +1,6 @@
 """pinhold beside torch's three device allocators, each alone on the card. Needs 75 GiB."""
 
 import argparse
-import time
 
 from device_peers import PEERS, Peer, started
 from device_workloads import WORKLOADS
@@ -68,10 +67,8 @@ def main() -> None:
     names = [*WORKLOADS, "hot_paths", "history", "regrow"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=names, default=list(WORKLOADS))
-    parser.add_argument("--without", nargs="+", choices=names, default=[])
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--runs", type=int, default=1)
-    parser.add_argument("--seconds", type=float, help="after which a workload is not run again")
     parser.add_argument("--uncapped", action="store_true", help="leave out the runs under a cap")
     parser.add_argument("--seed", type=int, default=2, help="the policy was tuned on 0 and 1")
     options = parser.parse_args()
@@ -79,13 +76,10 @@ def main() -> None:
     figures = Figures()
     with started(options.peers, preload=not WORKLOADS.keys().isdisjoint(options.only)) as peers:
         try:
-            for name in [name for name in options.only if name not in options.without]:
-                start = time.monotonic()
+            for name in options.only:
                 for run in range(options.runs):
                     # In both orders, so that drift in the machine's speed falls on all.
                     run_once(peers[:: (-1) ** run], figures, name, options)
-                    if options.seconds and time.monotonic() - start > options.seconds:
-                        break
         finally:
             print_table(["Measure", *options.peers], figures.rows(options.peers))
 

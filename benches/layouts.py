@@ -18,7 +18,7 @@ def stacked(runs: list[Run]) -> Table:
     return Table(columns, [[row.get(column, "") for column in columns] for row in cells])
 
 
-def _pivoted(table: Table, corner: str = "") -> Table:
+def _pivoted(table: Table) -> Table:
     """The second column's values become groups of columns. Those with no figure are left out."""
     first, _, *peers = table.columns
     figures = {
@@ -35,7 +35,7 @@ def _pivoted(table: Table, corner: str = "") -> Table:
     ]
     names = dict.fromkeys(row[0] for row in table.rows)
     rows = [[name, *(figures.get((name, *key), "") for key in kept)] for name in names]
-    return Table([corner or first, *headings], rows)
+    return Table([first, *headings], rows)
 
 
 def by_count(runs: list[Run]) -> Table:
