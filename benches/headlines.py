@@ -101,7 +101,7 @@ def _row(headline: Headline, all_runs: dict[str, Run]) -> tuple[bool, Row]:
     best = min(peers, key=peers.__getitem__)
     default = next((peers[name] for name in peers.keys() & TORCHS_DEFAULTS), "")
     machine = runs[0].hardware.removeprefix("NVIDIA ").split()[0].rstrip(",")
-    name = "default" if best in TORCHS_DEFAULTS else best.replace("the same", columns[length])
+    name = "default" if best in TORCHS_DEFAULTS else best
     cells: Row = [default, f"{cell(peers[best])}, {name}", ours, f"{runs[0].torch}, {machine}"]
     return ours < peers[best], [headline.title, *cells]
 

@@ -55,7 +55,7 @@ def everything() -> Peer:
 
 PEERS: dict[str, Callable[[], Peer]] = {
     "torch_memory_saver": lambda: saver(False),
-    "the same, retaining its backup": lambda: saver(True),
+    "torch_memory_saver, retaining its backup": lambda: saver(True),
     "pinhold, `mem_pool`": pools,
     "pinhold, `--device`": everything,
 }

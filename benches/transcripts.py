@@ -24,6 +24,7 @@ class Command(NamedTuple):
 
 
 OUT_OF_MEMORY = "torch.OutOfMemoryError"
+EXPANDABLE = "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True"
 TUNED = "PYTORCH_ALLOC_CONF=pinned_use_cuda_host_register:True,pinned_num_register_threads:8"
 DURING_A_JOB = """pinhold run --device ragged.py --steps 100000 &
 trap "kill $!" EXIT
@@ -35,6 +36,7 @@ TRANSCRIPTS = {
     "fragmented": [
         Command("python ragged.py --gib 12", OUT_OF_MEMORY, fails=True),
         Command("pinhold run --device ragged.py --gib 12"),
+        Command(f"{EXPANDABLE} python ragged.py --gib 12"),
     ],
     "would-it-fit": [Command("pinhold replay ragged.pickle.gz --capacity 12GiB")],
     "long-batch": [
