@@ -1,18 +1,21 @@
 """Tensors that do not fit, and lie partly in host memory."""
 
+import ctypes
 import json
 import os
 import pickle
 import sys
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pinhold
 import pinhold.torch
 import pytest
 import torch
-from gpu_support import leave_room, on_gpu, on_host, pinned, spilled, uploaded, values
+from gpu_support import held_up, leave_room, on_gpu, on_host, pinned, spilled, uploaded, values
 from pinhold.torch import explain, mem_pool, sleep, wake
-from processes import Process, dumps
+from processes import Process, dumps, stock_receiver
 from support import MIB, PINHOLD, needs_device_mode, output_of, run, under
 
 pytestmark = needs_device_mode
@@ -83,6 +86,25 @@ def test_pools_and_captures_get_the_error():
         with scope, pytest.raises(torch.OutOfMemoryError, match="is not for the pools of graphs"):
             on_gpu(100 * MIB)
     assert spilled("peak") == 0
+
+
+@spilling
+def test_a_request_that_waits_while_legacy_memory_is_turned_on_leaves_that_no_pages():
+    side, raw = torch.cuda.Stream(), ctypes.c_void_p()
+    on_gpu(1)
+    assert ctypes.CDLL("libcuda.so.1").cuStreamCreate(ctypes.byref(raw), 1) == 0
+    leave_room(8 * MIB)
+    # Only a wait for the device makes this stream's idle pages another's.
+    with torch.cuda.stream(torch.cuda.ExternalStream(raw.value)):
+        on_gpu(8 * MIB)
+    with ThreadPoolExecutor() as thread, held_up(side):
+        request = thread.submit(lambda: on_host(on_gpu(32 * MIB)))
+        time.sleep(0.5)
+        assert not request.done()
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    assert request.result() > 0
+    torch.cuda.set_per_process_memory_fraction(1.0)
+    assert output_of(*stock_receiver(_kept := uploaded(3, 4 * MIB))).startswith("tensor(3,")
 
 
 @spilling

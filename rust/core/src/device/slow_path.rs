@@ -68,6 +68,9 @@ struct Request<'a> {
     /// Let go before a hook or another allocator is called, which may need the GIL or come back.
     shortage: Option<ShortageGuard<'a>>,
     may_spill: bool,
+    /// Whether it could spill when it began. Then it keeps to pages, though legacy memory is turned on while it
+    /// waits: a legacy cache must get no page, and no supplier is called under the capture lock.
+    keeps_to_pages: bool,
     /// Why it may not, if spill is on.
     refusal: Option<Refusal>,
 }
@@ -82,11 +85,13 @@ pub(super) fn serve(locks: &Locks, pool: PoolId, size: usize, on: ClientStream) 
         on,
         shortage: None,
         may_spill: false,
+        keeps_to_pages: false,
         refusal: None,
     };
     if locks.table.lock().spill_size() > 0 {
         request.refusal = request.exclusion().map(Refusal::Excluded);
         request.may_spill = request.refusal.is_none();
+        request.keeps_to_pages = request.may_spill;
     }
     // Grow, or use idle pages as the growth policy says.
     let mut result = request.attempt(Need::Ordinary);
@@ -143,7 +148,13 @@ impl<'a> Request<'a> {
     }
 
     fn key(&self) -> CacheKey {
-        self.locks.table.lock().key(self.pool, self.size, self.on)
+        self.key_in(&self.locks.table.lock())
+    }
+
+    fn key_in(&self, table: &BlockTable) -> CacheKey {
+        let mut key = table.key(self.pool, self.size, self.on);
+        key.is_legacy &= !self.keeps_to_pages;
+        key
     }
 
     /// What keeps it from spilling. A graph would be slow at each replay, and NCCL may yet register
@@ -169,7 +180,7 @@ impl<'a> Request<'a> {
                 return Err(Failure::MustWait);
             }
             table.pools.get(pool).ok_or(Failure::NoPool)?;
-            let key = table.key(pool, size, on);
+            let key = self.key_in(&table);
             let cache = open_cache(&mut table, key, on)?;
             let stream = table.caches[cache].stream;
             let capacity = match need {
@@ -323,8 +334,7 @@ impl<'a> Request<'a> {
 
     fn is_paged(&self) -> bool {
         let table = self.locks.table.lock();
-        let key = table.key(self.pool, self.size, self.on);
-        table.pools.peek(self.pool).is_some() && table.layout(key) == Layout::Pages
+        table.pools.peek(self.pool).is_some() && table.layout(self.key_in(&table)) == Layout::Pages
     }
 
     /// Queues a barrier, and keeps what that frees for this request. Where there can be none, one that may

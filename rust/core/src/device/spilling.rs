@@ -3,9 +3,9 @@
 //!
 //! A host page belongs to a block cache like any other. So it is reused only where torch would
 //! reuse its bytes, and holds, frees and exports need no second form. Only this step offers its
-//! free ranges to a request, so no block gets one while the device has room, at no cost to a hit. A
-//! block with both kinds of page is a stitch, which is found again by its parts, so a step that
-//! spills as the last one did creates and maps nothing.
+//! free ranges to a request that names no address, so no block gets one while the device has room, at
+//! no cost to a hit. A block with both kinds of page is a stitch, which is found again by its parts, so
+//! a step that spills as the last one did creates and maps nothing.
 //!
 //! Only new blocks spill. Spilling those that are seldom used would cost less, but moving a live
 //! block is safe only while no thread launches work on it, which a request cannot know.
