@@ -5,14 +5,17 @@ import os
 import pickle
 import sys
 import tempfile
+import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
+import pinhold.torch
 import torch
 from gpu_support import held_up, leave_room, on_gpu, on_host, pinned, spilled, uploaded, values
 from pinhold.torch import mem_pool, sleep, wake
-from processes import Process
+from pinhold.torch._sent_messages import sent_messages
+from processes import Process, dumps
 from support import MIB, PINHOLD, eventually, needs_device_mode, output_of, run, under
 
 pytestmark = needs_device_mode
@@ -40,6 +43,38 @@ def test_a_receiver_sleeps_and_its_graph_reads_what_the_sender_wrote_meanwhile(d
         sender("wake()")
         receiver("wake(); graph.replay()")
         assert receiver("values(output)") == {value}
+
+
+def on_host_pages(value):
+    leave_room(0)
+    tensor = uploaded(value, 32 * MIB)
+    leave_room(None)
+    return tensor
+
+
+@under("device", cases=[("sleep", 1), ("wake", 1), ("wake", 0)], PINHOLD_SPILL="256MiB")
+def test_a_message_opens_that_was_made_while_a_sleep_or_wake_waited(case):
+    """As `Queue.put` makes it, on a thread of its own."""
+    (call, earlier_messages), receiver = case, Process()
+    tensor = on_host_pages(1)
+    for _ in range(earlier_messages):
+        assert receiver("values(loads(m))", m=dumps(tensor)) == {1}
+    with ThreadPoolExecutor() as threads, held_up(torch.cuda.Stream()):
+        waiting = threads.submit(getattr(pinhold.torch, call))
+        time.sleep(0.5)
+        wait([message := threads.submit(dumps, tensor)], timeout=10)
+        assert not waiting.done()
+    waiting.result()
+    assert receiver("values(loads(m))", m=message.result()) == {1}
+    wake()
+    assert (values(tensor), on_host(tensor)) == ({1}, 0)
+
+
+@under("device", cases=["sleep", "wake"], PINHOLD_SPILL="256MiB")
+def test_a_message_opens_that_was_half_made_when_a_sleep_or_wake_began(call):
+    receiver, add = Process(), sent_messages.add
+    sent_messages.add = lambda *message: (getattr(pinhold.torch, call)(), add(*message))
+    assert receiver("values(loads(m))", m=dumps(_kept := on_host_pages(1))) == {1}
 
 
 @spilling

@@ -211,9 +211,10 @@ def patch_messages(device_bridge: ctypes.CDLL) -> None:
 
     @functools.wraps(share)
     def share_and_note(storage: Any) -> Any:
-        _, handle, _, _, file, index, _, _ = message = share(storage)
-        if handle and handle.startswith(_native.HANDLE_PREFIX):
-            sent_messages.add(device_bridge, storage.data_ptr(), file, index)
+        with sent_messages.sending(address := storage.data_ptr()):
+            _, handle, _, _, file, index, _, _ = message = share(storage)
+            if handle and handle.startswith(_native.HANDLE_PREFIX):
+                sent_messages.add(device_bridge, address, file, index)
         return message
 
     setattr(torch.UntypedStorage, _compat.SHARE_CUDA, share_and_note)

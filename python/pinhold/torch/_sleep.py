@@ -46,7 +46,8 @@ def wake(*pools: "MemPool") -> None:
     """
     wake_pools(_ids(pools))
     if not pools and _install.has_device and _has_started():
-        _native.end_spills(sent_messages.awaited_blocks())
+        with sent_messages.awaited_blocks() as awaited:
+            _native.end_spills(awaited)
 
 
 def sleep_pools(
@@ -67,14 +68,14 @@ def sleep_pools(
             RuntimeWarning,
             stacklevel=3,
         )
-    with _pool_scopes.kept_out(ids) as live:
+    with _pool_scopes.kept_out(ids) as live, sent_messages.awaited_blocks() as awaited:
         released, copied, kept = _native.sleep(
             process_allocator(),
             ids,
             discarded_pools,
             set(discarded_blocks),
             live,
-            sent_messages.awaited_blocks(),
+            awaited,
             are_registered=bool(groups) and _compat.nccl_registers_every_pool(),
         )
     return describe(released, copied, kept, is_everything=ids is None)

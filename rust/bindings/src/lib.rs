@@ -53,8 +53,8 @@ mod _native {
         replay::replay,
         simulated::{Gpu, GpuBuffer, GpuGraph, GpuStream},
         sleep::{
-            Backup, end_spills, is_asleep, note_deregistered, sleep, sleeping_segments, use_pages,
-            wake,
+            AwaitedBlocks, Backup, end_spills, is_asleep, note_deregistered, sleep,
+            sleeping_segments, use_pages, wake,
         },
         snapshot::snapshot,
         spill::{set_spill_size, spilled, try_host_pages},

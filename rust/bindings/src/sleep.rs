@@ -1,10 +1,11 @@
 //! Sleep and wake, for the pools of both device allocators.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use pinhold_core::device::{Heap, Kept, SleepRequest, Sleeper};
 use pinhold_core::{Allocation, PoolId, Result};
+use pinhold_os::sync::lock_anyway;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
@@ -36,6 +37,28 @@ fn torch_heaps() -> impl Iterator<Item = &'static Heap> {
         .flat_map(|all| all.heaps())
 }
 
+/// The sent blocks that have a message on its way. Other threads add to it during a sleep or a wake.
+#[pyclass(frozen, module = "pinhold._native")]
+pub(crate) struct AwaitedBlocks(Mutex<HashSet<usize>>);
+
+#[pymethods]
+impl AwaitedBlocks {
+    #[new]
+    fn new() -> Self {
+        Self(Mutex::default())
+    }
+
+    fn add(&self, addresses: Vec<usize>) {
+        lock_anyway(&self.0).extend(addresses);
+    }
+}
+
+impl AwaitedBlocks {
+    fn has(&self, address: usize) -> bool {
+        lock_anyway(&self.0).contains(&address)
+    }
+}
+
 /// The bytes released and copied, and those kept by their reasons. `live` has the starts and ends of the
 /// blocks that torch's own allocator has in some segments.
 #[pyfunction]
@@ -45,7 +68,7 @@ pub(crate) fn sleep(
     discarded_pools: Pools,
     discarded_blocks: HashSet<usize>,
     live: HashMap<usize, Vec<(usize, usize)>>,
-    awaited_blocks: HashSet<usize>,
+    awaited_blocks: &AwaitedBlocks,
     are_registered: bool,
 ) -> PyResult<(usize, usize, HashMap<&'static str, usize>)> {
     let ranges = |all: Vec<_>| all.into_iter().map(|(start, end)| start..end).collect();
@@ -59,7 +82,7 @@ pub(crate) fn sleep(
             wanted: &|pool| has(&pools, pool),
             is_discarded: &|pool, at| has(&discarded_pools, pool) || discarded_blocks.contains(&at),
             live: &live,
-            is_awaited: &|at| awaited_blocks.contains(&at),
+            is_awaited: &|at| awaited_blocks.has(at),
             are_registered,
         };
         sleeper()?.sleep(host, &request)
@@ -80,10 +103,8 @@ pub(crate) fn wake(py: Python<'_>, pools: Pools) -> PyResult<()> {
 }
 
 #[pyfunction]
-pub(crate) fn end_spills(py: Python<'_>, awaited_blocks: HashSet<usize>) -> PyResult<()> {
-    detached(py, || {
-        sleeper()?.end_spills(&|at| awaited_blocks.contains(&at))
-    })
+pub(crate) fn end_spills(py: Python<'_>, awaited_blocks: &AwaitedBlocks) -> PyResult<()> {
+    detached(py, || sleeper()?.end_spills(&|at| awaited_blocks.has(at)))
 }
 
 #[pyfunction]

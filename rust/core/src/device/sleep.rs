@@ -7,7 +7,7 @@
 //! A sleeping pool keeps its blocks, free ranges and stitches, and only its mappings lose their
 //! pages. So addresses, holds and stats need no second form, and a free takes its usual path.
 //!
-//! A failure loses nothing, because no page is unmapped until every copy is done, and no backup is
+//! A failure loses no bytes, because no page is unmapped until every copy is done, and no backup is
 //! dropped until every page is restored.
 
 use std::collections::HashMap;
@@ -47,7 +47,8 @@ pub struct SleepRequest<'a> {
     pub is_discarded: &'a dyn Fn(PoolId, usize) -> bool,
     /// The live bytes of some supplied segments that another caller has split, by the segments' addresses.
     pub live: &'a HashMap<usize, Vec<Range<usize>>>,
-    /// Whether a message for the sent block at an address has yet to be opened.
+    /// Whether a message for the sent block at an address has yet to be opened. It is asked under the lock
+    /// that an export takes, so a block that becomes awaited before its export keeps a valid handle.
     pub is_awaited: &'a dyn Fn(usize) -> bool,
     /// Whether a communicator has registered every pool that has segments.
     pub are_registered: bool,

@@ -58,7 +58,7 @@ pub(super) fn bring_to_device(
 /// For the oldest host pages that may move, as far as there is room.
 fn new_pages(table: &mut BlockTable, awaits: &dyn Fn(usize) -> bool) -> DriverResult<Vec<Move>> {
     let mut room = growth::room_to_spare(table)?;
-    // The handle of a block that does not move stays good.
+    // A handle stays good if its block has no host page, or the device has no room at all.
     let may_move = |it: &Block| room > 0 && table.caches[it.cache].spilled_in(&table.parts(it)) > 0;
     let exported = table.exports.owned.keys().copied();
     let movable = Vec::from_iter(exported.filter(|at| may_move(&table.blocks[at]) && !awaits(*at)));
