@@ -100,6 +100,14 @@ def test_an_unmodified_program_sends_by_arguments_queues_and_pipes(torch_gpus, t
     assert printed == output_of(PINHOLD[0], program, **torch_gpus) == "[2, 2, 2, 9]"
 
 
+@under("stock", "device")
+def test_a_zero_tensor_is_sent_though_it_has_no_block():
+    sender, receiver = Process(), Process()
+    sender("x = torch.empty(4, device='cuda', requires_grad=True)")
+    message = sender("dumps(torch.autograd.grad(x.sgn(), x, torch.empty_like(x))[0])")
+    assert receiver("loads(m).cpu().tolist()", m=message) == [0] * 4
+
+
 @under("device")
 def test_every_kind_of_block_is_shared_with_no_copy():
     sender, receiver = Process(), Process()

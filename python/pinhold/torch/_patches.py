@@ -211,7 +211,12 @@ def patch_messages(device_bridge: ctypes.CDLL) -> None:
 
     @functools.wraps(share)
     def share_and_note(storage: Any) -> Any:
-        with sent_messages.sending(address := storage.data_ptr()):
+        try:
+            address = storage.data_ptr()
+        except RuntimeError:
+            # torch sends a storage that has a size but no block, as autograd's zero tensors do.
+            return share(storage)
+        with sent_messages.sending(address):
             _, handle, _, _, file, index, _, _ = message = share(storage)
             if handle and handle.startswith(_native.HANDLE_PREFIX):
                 sent_messages.add(device_bridge, address, file, index)

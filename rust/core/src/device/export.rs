@@ -8,7 +8,7 @@ use crate::device_ipc::SentBlock;
 /// How a block goes to another process.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Export {
-    /// By this handle, which is the same for as long as the block lives.
+    /// By this handle, which is the same until the block is freed, or a sleep or a wake ends its peer hold.
     Handle(Vec<u8>),
     /// By legacy CUDA IPC, if at all. It lies in another allocator's segment, which starts here.
     InSegment(usize),
