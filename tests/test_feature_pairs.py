@@ -7,8 +7,9 @@ import sys
 import tempfile
 import time
 import traceback
-from concurrent.futures import ThreadPoolExecutor, wait
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from subprocess import PIPE, Popen
 
 import pinhold.torch
 import torch
@@ -54,18 +55,21 @@ def on_host_pages(value):
 
 @under("device", cases=[("sleep", 1), ("wake", 1), ("wake", 0)], PINHOLD_SPILL="256MiB")
 def test_a_message_opens_that_was_made_while_a_sleep_or_wake_waited(case):
-    """As `Queue.put` makes it, on a thread of its own."""
+    """The driver can make torch's send wait too, with the GIL. So a read opens the gate."""
     (call, earlier_messages), receiver = case, Process()
     tensor = on_host_pages(1)
     for _ in range(earlier_messages):
         assert receiver("values(loads(m))", m=dumps(tensor)) == {1}
-    with ThreadPoolExecutor() as threads, held_up(torch.cuda.Stream()):
+    opener = Popen(["sh", "-c", "cat; sleep 2; echo"], bufsize=0, stdin=PIPE, stdout=PIPE)
+    with ThreadPoolExecutor() as threads, opener, held_up(torch.cuda.Stream()) as gate:
+        threads.submit(opener.stdout.readinto, gate.numpy())
         waiting = threads.submit(getattr(pinhold.torch, call))
         time.sleep(0.5)
-        wait([message := threads.submit(dumps, tensor)], timeout=10)
         assert not waiting.done()
+        opener.stdin.close()
+        message = dumps(tensor)
     waiting.result()
-    assert receiver("values(loads(m))", m=message.result()) == {1}
+    assert receiver("values(loads(m))", m=message) == {1}
     wake()
     assert (values(tensor), on_host(tensor)) == ({1}, 0)
 

@@ -3,9 +3,8 @@
 Only torch's counter of each message knows. A receiver that has the tensor open already takes a
 later message from its cache, and the allocator hears of nothing.
 
-`Queue.put` makes its message on another thread, which may be during a sleep or a wake. That thread
-waits for neither, since the work that they wait for may need the receiver to have the message. So
-each side lists itself before it looks for the other, and at least one of them sees the other.
+`Queue.put` makes its message on another thread, which may be during a sleep or a wake. Each side
+lists itself before it looks for the other, so with no lock at least one of them sees the other.
 """
 
 import ctypes
