@@ -39,7 +39,7 @@ PARTS = {
     "device-loading": _device("offload cold --runs 2"),
     "device-streams": _device("fsdp side_streams --runs 2"),
     "device-generation": _device("generation"),
-    "device-convnext": _device("convnext"),
+    "device-convnext": _device("convnext --runs 2"),
     "device-paths": _device("hot_paths regrow --runs 2"),
     "history": _device("history --peers native pinhold --runs 8"),
     "traces": Part(_TRACES, "stand-in"),
