@@ -40,3 +40,8 @@ def registrations():
     take = ctypes.CFUNCTYPE(None, ctypes.c_size_t, ctypes.c_size_t)(lambda *r: found.append(r))
     ctypes.CDLL("libcuda.so.1").standin_list_registrations(take)
     return sorted(found)
+
+
+def ids_asked_by_other_threads():
+    """How often a capture's id has gone to a thread that did not begin it."""
+    return ctypes.CDLL("libcuda.so.1").standin_ids_asked_by_other_threads()

@@ -1,6 +1,7 @@
 // Captures, graphs and user objects. A graph's nodes run in the order in which they were captured.
 
 #include <algorithm>
+#include <atomic>
 #include <optional>
 
 #include "machine.h"
@@ -35,6 +36,7 @@ auto& nodes = lasting<Table<CUgraphNode, Node>>();
 auto& graphs = lasting<Table<CUgraph, Graph>>();
 auto& executables = lasting<Table<CUgraphExec, Executable>>();
 auto& captures = lasting<std::vector<Ref<Capture>>>();
+std::atomic<int> ids_asked_by_other_threads = 0;
 thread_local CUstreamCaptureMode threads_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 CUgraphNode add(CUgraph graph, Node node) {
@@ -131,6 +133,10 @@ using namespace standin;
 
 extern "C" {
 
+int standin_ids_asked_by_other_threads() {
+  return ids_asked_by_other_threads;
+}
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   std::swap(*mode, threads_mode);
   return CUDA_SUCCESS;
@@ -177,6 +183,7 @@ CUresult cuStreamGetCaptureInfo_v2(
                              : CU_STREAM_CAPTURE_STATUS_ACTIVE;
     if (capture && id) {
       *id = capture->id;
+      ids_asked_by_other_threads += capture->thread != std::this_thread::get_id();
     }
     if (capture && graph) {
       *graph = capture->graph;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pinhold_os::sync::{Mutex, lock};
 use pinhold_os::{PerProcess, Process};
 
-use crate::driver::{Capture, Driver, DriverError, Event, Relaxed, StreamRef};
+use crate::driver::{CaptureStatus, Driver, DriverError, Event, Relaxed, StreamRef};
 use crate::error::{Error, Result};
 use crate::registry::{self, Allocator};
 use crate::types::Covers;
@@ -64,11 +64,11 @@ impl Collective {
     pub fn run_on(&mut self, driver: Arc<dyn Driver>, name: StreamRef) -> Result<()> {
         poll_deferred_collectives();
         let stream = driver.resolve(name)?;
-        let capture = driver.capture(stream)?;
-        if capture == Capture::Blocked {
+        let status = driver.capture_status(stream)?;
+        if status == CaptureStatus::Blocked {
             return Err(Error::Capturing);
         }
-        let is_captured = capture != Capture::None;
+        let is_captured = status != CaptureStatus::None;
         let finish = self.finish.insert(Finish {
             driver,
             name,
@@ -142,8 +142,8 @@ impl Finish {
 
     /// Whether it is eager work on a stream that has begun a capture since.
     fn is_behind_a_capture(&self) -> bool {
-        let capture = (self.driver.resolve(self.name)).and_then(|s| self.driver.capture(s));
-        !self.is_captured && matches!(capture, Ok(Capture::Active(_) | Capture::Broken))
+        let status = (self.driver.resolve(self.name)).and_then(|s| self.driver.capture_status(s));
+        !self.is_captured && matches!(status, Ok(CaptureStatus::Active | CaptureStatus::Broken))
     }
 }
 

@@ -203,7 +203,8 @@ pub fn record_anywhere(address: usize, stream: StreamRef, covers: Covers) -> Res
 /// To be called just before `stream`'s capture is ended, on the thread that ends it. Returns the
 /// capture's hazards, in the allocators that [look for them](crate::HostAllocator::check_hazards).
 ///
-/// It also lets an announced capture that never called its allocator be watched like any other.
+/// It also lets an announced capture that never called its allocator be watched like any other, and
+/// keeps other threads away from its graph from now on.
 pub fn before_capture_ends(stream: StreamRef) -> Vec<Hazard> {
     (allocators(None).flat_map(|each| each.before_capture_ends(stream))).collect()
 }

@@ -11,8 +11,8 @@ use cudarc::driver::sys::{
 };
 use pinhold_core::Driver;
 use pinhold_core::driver::{
-    Capture, CaptureMode, Context, DriverError, DriverResult, Event, LARGEST_REGISTRATION,
-    RegisterError, SeenNodes, Stream, StreamRef,
+    Capture, CaptureMode, CaptureStatus, Context, DriverError, DriverResult, Event,
+    LARGEST_REGISTRATION, RegisterError, SeenNodes, Stream, StreamRef,
 };
 use pinhold_os::sync::lock_anyway;
 use pinhold_os::{Mapping, Placement, page_size, populate};
@@ -114,38 +114,47 @@ fn checked_stream(handle: usize) -> DriverResult<CUstream> {
     is_a_pointer.then_some(handle as _).ok_or_else(refuse)
 }
 
-/// The capture state, and the graph being captured if `graph` is not null.
-fn capture_info(stream: Stream, graph: *mut CUgraph) -> DriverResult<Capture> {
-    with_stream(stream, |handle| {
-        let (mut status, mut id) = (CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE, 0);
-        // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
-        let result = unsafe {
-            raw_call!(cuStreamGetCaptureInfo_v2(
-                handle,
-                &mut status,
-                &mut id,
-                graph,
-                ptr::null_mut(),
-                ptr::null_mut(),
-            ))
-        };
-        if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
-            return Ok(Capture::Blocked);
-        }
-        check("cuStreamGetCaptureInfo", result)?;
-        Ok(match status {
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => Capture::None,
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => Capture::Active(id),
-            CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => Capture::Broken,
-        })
+/// The status that `call` gives for a stream's handle.
+#[inline]
+fn status_by(
+    name: &str,
+    stream: Stream,
+    call: impl FnOnce(CUstream, &mut CUstreamCaptureStatus) -> CUresult,
+) -> DriverResult<CaptureStatus> {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let result = with_stream(stream, |handle| Ok(call(handle, &mut status)))?;
+    if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+        return Ok(CaptureStatus::Blocked);
+    }
+    check(name, result)?;
+    Ok(match status {
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => CaptureStatus::None,
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => CaptureStatus::Active,
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => CaptureStatus::Broken,
     })
+}
+
+/// The status, and the graph if it is active. Only asking for the `id` makes driver 580 read the
+/// graph, which `cuStreamEndCapture` on another thread sets to null.
+fn capture_info(stream: Stream, id: Option<&mut u64>) -> DriverResult<(CaptureStatus, CUgraph)> {
+    let (id, mut graph) = (id.map_or(ptr::null_mut(), ptr::from_mut), ptr::null_mut());
+    let (nodes, len) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
+    let status = status_by("cuStreamGetCaptureInfo", stream, |handle, status| unsafe {
+        raw_call!(cuStreamGetCaptureInfo_v2(
+            handle, status, id, &mut graph, nodes, len
+        ))
+    })?;
+    Ok((status, graph))
 }
 
 /// The graph, and the id of its capture.
 pub(crate) fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
-    let mut graph = ptr::null_mut();
-    let capture = capture_info(stream, &mut graph)?.id();
-    (Some(graph).zip(capture)).ok_or_else(|| DriverError::new("the stream is not capturing"))
+    let mut id = 0;
+    match capture_info(stream, Some(&mut id))? {
+        (CaptureStatus::Active, graph) => Ok((graph, id)),
+        _ => Err(DriverError::new("the stream is not capturing")),
+    }
 }
 
 impl Driver for CudaDriver {
@@ -251,18 +260,33 @@ impl Driver for CudaDriver {
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
-        let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
         // This is the cheaper call, and nearly always the only one.
-        let result = with_stream(stream, |handle| {
-            // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
-            Ok(unsafe { raw_call!(cuStreamIsCapturing(handle, &mut status)) })
-        })?;
-        match (result, status) {
-            (CUresult::CUDA_SUCCESS, CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) => {
-                Ok(Capture::None)
-            }
-            _ => capture_info(stream, ptr::null_mut()),
+        let (mut status, mut id) = (self.capture_status(stream)?, 0);
+        if status == CaptureStatus::Active {
+            (status, _) = capture_info(stream, Some(&mut id))?;
         }
+        Ok(match status {
+            CaptureStatus::None => Capture::None,
+            CaptureStatus::Active => Capture::Active(id),
+            CaptureStatus::Broken => Capture::Broken,
+            CaptureStatus::Blocked => Capture::Blocked,
+        })
+    }
+
+    #[inline]
+    fn capture_status(&self, stream: Stream) -> DriverResult<CaptureStatus> {
+        // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
+        status_by("cuStreamIsCapturing", stream, |handle, status| unsafe {
+            raw_call!(cuStreamIsCapturing(handle, status))
+        })
+    }
+
+    fn share_a_capture(&self, one: Stream, other: Stream) -> bool {
+        let graph = |stream| match capture_info(stream, None) {
+            Ok((CaptureStatus::Active, graph)) if !graph.is_null() => Some(graph),
+            _ => None,
+        };
+        graph(one).is_some_and(|one| graph(other) == Some(one))
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {

@@ -36,7 +36,7 @@ pub(super) fn end_holds(table: &mut BlockTable, stream: Stream) -> DriverResult<
         }
         let last_nodes = match order.last_nodes.entry((address, other)) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(_) if driver.capture(other)? != Capture::Active(capture) => continue,
+            Entry::Vacant(_) if !driver.share_a_capture(stream, other) => continue,
             Entry::Vacant(new) => new.insert(driver.last_captured_nodes(other)?),
         };
         let is_its_own = table.caches[block.cache].stream == stream;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use super::cache::LastUse;
 use super::client::{Client, ClientStream};
 use super::mapping::Mapping;
-use crate::driver::{Capture, CurrentContext, DriverResult, Event, Stream, StreamRef};
-use crate::holds::{Fence, Fences, PendingEvent};
+use crate::driver::{CurrentContext, DriverResult, Event, Stream, StreamRef};
+use crate::holds::{Fence, Fences, PendingEvent, is_eager};
 use crate::vmm::Gpu;
 
 /// With external streams, a fence is an event for the whole context. That would break a capture
@@ -124,7 +124,7 @@ impl DeviceFences {
     }
 
     fn are_eager<'a>(&self, mut streams: impl Iterator<Item = &'a Stream>) -> bool {
-        streams.all(|&stream| matches!(self.gpu.driver.capture(stream), Ok(Capture::None)))
+        streams.all(|&stream| is_eager(&*self.gpu.driver, stream))
     }
 
     /// Whether work that any stream is given from now on comes after that use.

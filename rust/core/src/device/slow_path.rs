@@ -13,9 +13,9 @@ use super::trace::place;
 use super::{barrier, needless_holds, out_of_memory, pages, release, segments, transfer};
 use crate::arena::GRAIN;
 use crate::budget::Effort;
-use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream};
+use crate::driver::{Driver, DriverError, DriverResult, Stream};
 use crate::history::Action;
-use crate::holds::HoldTracker;
+use crate::holds::{HoldTracker, is_eager};
 use crate::wait::{Backoff, LONGEST_WAIT};
 use crate::{PoolId, Result};
 
@@ -427,8 +427,7 @@ impl<'a> Request<'a> {
 
     fn may_sync(&self) -> bool {
         let driver = &self.locks.gpu.driver;
-        let capture = (driver.resolve(self.on.stream)).and_then(|stream| driver.capture(stream));
-        matches!(capture, Ok(Capture::None))
+        (driver.resolve(self.on.stream)).is_ok_and(|stream| is_eager(&**driver, stream))
     }
 
     fn take_from_use_on_oom_pools(&self) -> Option<Served> {

@@ -122,6 +122,16 @@ impl Capture {
     }
 }
 
+/// A [`Capture`] without its id.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CaptureStatus {
+    None,
+    Active,
+    Broken,
+    Blocked,
+}
+
 /// The nodes of a graph that have been looked at, by the driver's handles.
 pub type SeenNodes = HashSet<usize>;
 

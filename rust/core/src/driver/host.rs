@@ -5,7 +5,9 @@ use std::ops::Range;
 use pinhold_os::Mapping;
 
 use super::error::{DriverError, DriverResult, RegisterError};
-use super::handles::{Capture, CaptureMode, Context, Event, SeenNodes, Stream, StreamRef};
+use super::handles::{
+    Capture, CaptureMode, CaptureStatus, Context, Event, SeenNodes, Stream, StreamRef,
+};
 
 /// From driver 580, a registration of 512 GiB fails: its table of pages is too large for the kernel.
 pub const LARGEST_REGISTRATION: usize = 511 << 30;
@@ -81,8 +83,25 @@ pub trait Driver: Send + Sync {
     fn in_current_context(&self, stream: Stream) -> Stream {
         stream
     }
-    /// The stream's capture state.
+    /// The capture state of a stream that the caller queues work on. No other thread may be ending
+    /// the capture: CUDA reads the id from the graph, and crashes if that has just been taken away.
     fn capture(&self, stream: Stream) -> DriverResult<Capture>;
+    /// That of any stream, at any time.
+    #[doc(hidden)]
+    fn capture_status(&self, stream: Stream) -> DriverResult<CaptureStatus> {
+        Ok(match self.capture(stream)? {
+            Capture::None => CaptureStatus::None,
+            Capture::Active(_) => CaptureStatus::Active,
+            Capture::Broken => CaptureStatus::Broken,
+            Capture::Blocked => CaptureStatus::Blocked,
+        })
+    }
+    /// Whether any two streams are in one active capture, at any time.
+    #[doc(hidden)]
+    fn share_a_capture(&self, one: Stream, other: Stream) -> bool {
+        let id = |stream| self.capture(stream).ok()?.id();
+        id(one).is_some_and(|one| id(other) == Some(one))
+    }
     /// Calls `done`, on any thread, once the graph that `stream` is capturing and all its
     /// executables are gone and idle. `done` must not call the driver or block. After an error
     /// it is never called.

@@ -13,5 +13,5 @@ pub use self::counts::Holds;
 pub use self::fences::{Fence, Fences};
 pub use self::graphs::Graph;
 pub use self::streams::{Keys, PendingEvent};
-pub(crate) use self::streams::{StreamEvent, streams_at_free};
+pub(crate) use self::streams::{StreamEvent, is_eager, streams_at_free};
 pub use self::tracker::{HoldTracker, Holders, TableLock};

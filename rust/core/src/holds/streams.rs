@@ -6,7 +6,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use crate::driver::{Capture, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream};
+use crate::driver::{
+    CaptureStatus, Context, Driver, DriverError, DriverResult, Event, Relaxed, Stream,
+};
 
 /// Blocks that share an event, which comes after each one's last use.
 pub type Keys<K> = SmallVec<[K; 1]>;
@@ -16,6 +18,12 @@ pub type Keys<K> = SmallVec<[K; 1]>;
 pub(crate) fn streams_at_free(driver: &dyn Driver, stream: Stream) -> impl Iterator<Item = Stream> {
     let current = Some(driver.in_current_context(stream)).filter(|&current| current != stream);
     std::iter::once(stream).chain(current)
+}
+
+/// Whether work that is queued on the stream now would run. Any thread may ask.
+#[inline]
+pub(crate) fn is_eager(driver: &dyn Driver, stream: Stream) -> bool {
+    matches!(driver.capture_status(stream), Ok(CaptureStatus::None))
 }
 
 /// A point in a stream's work.
@@ -68,7 +76,7 @@ impl StreamEvent {
     /// This needs no lock, which matters because recording blocks when a stream's queue is full.
     pub fn record(driver: &dyn Driver, stream: Stream, spare: Option<Event>) -> Self {
         let _relaxed = Relaxed::enter(driver);
-        let eager = || matches!(driver.capture(stream), Ok(Capture::None));
+        let eager = || is_eager(driver, stream);
         let mut event = spare.or_else(|| driver.create_event(stream.context()).ok());
         // Asked twice, since another thread may begin a capture in between, and querying a
         // captured event would break it.
@@ -186,8 +194,7 @@ impl<K: Copy + Eq> StreamHolds<K> {
         if self.deferred.is_empty() {
             return Vec::new();
         }
-        let eager =
-            |stream: &Stream, _: &mut _| matches!(driver.capture(*stream), Ok(Capture::None));
+        let eager = |stream: &Stream, _: &mut _| is_eager(driver, *stream);
         let ready: Vec<_> = self.deferred.extract_if(eager).collect();
         let begin = |(stream, keys)| self.begin(keys, stream);
         ready.into_iter().map(begin).collect()

@@ -11,7 +11,7 @@ use super::heap::Heap;
 use super::idle_period::Timer;
 use super::settings::Settings;
 use super::{background, growth, in_place, lifetime, release, report, routing, slow_path, streams};
-use crate::driver::{Driver, DriverResult, StreamRef};
+use crate::driver::{CaptureStatus, Driver, DriverResult, StreamRef};
 use crate::history::{self, MemoryKind};
 use crate::info::{AllocatorInfo, RoutingFlag};
 use crate::pools::{Filter, Pool, PoolTracker};
@@ -270,7 +270,7 @@ impl HostAllocator {
             return Ok(false);
         }
         let driver = &self.heap()?.driver;
-        Ok(driver.capture(driver.resolve(stream)?)?.id().is_some())
+        Ok(driver.capture_status(driver.resolve(stream)?)? == CaptureStatus::Active)
     }
 
     /// From now on, finds the hazards that [`before_capture_ends`](crate::before_capture_ends)

@@ -113,7 +113,7 @@ impl Allocator for Heap {
     }
 
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
-        lock(&self.captures).watch_graphs_that_hold(&self.table);
+        lock(&self.captures).before_capture_ends(&self.table, stream);
         let mut table = self.table.lock();
         if table.hazards.is_empty() {
             return Vec::new();

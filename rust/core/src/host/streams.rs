@@ -8,8 +8,8 @@ use super::block_table::{BlockTable, Record, StreamUse};
 use super::heap::{Block, Heap, Table};
 use super::last_large;
 use super::owner_state::{OwnerState, SharedState, StreamNumber};
-use crate::driver::{Capture, Driver, DriverError, DriverResult, Stream, StreamRef};
-use crate::holds::{HoldTracker, PendingEvent, streams_at_free};
+use crate::driver::{Capture, CaptureStatus, Driver, DriverError, DriverResult, Stream, StreamRef};
+use crate::holds::{HoldTracker, PendingEvent, is_eager, streams_at_free};
 use crate::wait::{Backoff, Interrupt};
 use crate::{Covers, Error, Hazard, Result};
 
@@ -39,10 +39,10 @@ pub(super) fn record(
 #[inline]
 fn eager_until_free(heap: &Heap, stream: StreamRef) -> Option<StreamNumber> {
     let stream = heap.driver.resolve(stream).ok()?;
-    let is_eager = stream.handle() != Stream::PER_THREAD
+    let can_defer = stream.handle() != Stream::PER_THREAD
         && heap.driver.in_primary_context(stream) == stream
         && matches!(own_capture(&*heap.driver, stream), Ok(Capture::None));
-    is_eager.then(|| heap.lasting_streams.number(stream))?
+    can_defer.then(|| heap.lasting_streams.number(stream))?
 }
 
 /// The default stream has none. Asking takes the driver's lock on the stream, which all threads share.
@@ -146,8 +146,7 @@ pub(super) fn hold_for_uses(
     }
     let mut due = SmallVec::<[Stream; 1]>::new();
     for used in &mut table.uncacheable(id).stream_uses {
-        let can_record =
-            || used.lasting || matches!(driver.capture(used.stream), Ok(Capture::None));
+        let can_record = || used.lasting || is_eager(driver, used.stream);
         if (at_free || !used.has_event) && can_record() {
             due.extend(streams_at_free(driver, used.stream));
             used.has_event = true;
@@ -207,7 +206,7 @@ pub(super) fn wait_until_idle(heap: &Heap, id: BlockId, interrupt: Interrupt<'_>
             return Err(Error::InFlight);
         }
         if let Some(stream) = table.holders.streams.deferred_on(id) {
-            if heap.driver.capture(stream)? != Capture::None {
+            if heap.driver.capture_status(stream)? != CaptureStatus::None {
                 return Err(Error::Capturing);
             }
             // Once may be a capture that has only just ended.

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use pinhold_os::sync::thread::{self, ThreadId};
 
 use super::scope::Route;
-use crate::driver::{Capture, Driver, Relaxed, Stream, StreamRef};
+use crate::driver::{Capture, CaptureStatus, Driver, Relaxed, Stream, StreamRef};
 use crate::holds::Graph;
 use crate::info::{PoolInfo, RoutingFlag};
 use crate::types::next_serial;
@@ -54,13 +54,19 @@ struct Announced {
     id: Option<u64>,
     /// The last count of the graph's nodes.
     nodes: usize,
+    /// The thread that has said that it is about to end the capture.
+    ended_by: Option<ThreadId>,
 }
 
 impl Announced {
+    fn is_the_callers(&self) -> bool {
+        self.thread == thread::current().id()
+    }
+
     /// To any other thread, the handle of a per-thread stream means another stream.
     fn outermost_here(&self) -> Option<Stream> {
         let is_shared = self.outermost.handle() != Stream::PER_THREAD;
-        (is_shared || self.thread == thread::current().id()).then_some(self.outermost)
+        (is_shared || self.is_the_callers()).then_some(self.outermost)
     }
 }
 
@@ -98,6 +104,10 @@ fn capturable(driver: &dyn Driver, filter: &dyn Filter) -> Option<Stream> {
     driver.resolve(stream).ok()
 }
 
+fn is_active(driver: &dyn Driver, stream: Stream) -> bool {
+    matches!(driver.capture_status(stream), Ok(CaptureStatus::Active))
+}
+
 impl Recording {
     pub fn new(driver: &dyn Driver, pool: Arc<PoolInfo>, filter: Box<dyn Filter>) -> Self {
         let origin = filter
@@ -107,10 +117,11 @@ impl Recording {
             origin,
             outermost: origin,
             thread: thread::current().id(),
-            resumed: matches!(driver.capture(origin), Ok(Capture::Active(_))),
+            resumed: is_active(driver, origin),
             body: None,
             id: None,
             nodes: 0,
+            ended_by: None,
         });
         Self {
             _routing: RoutingFlag::new(&pool.allocator, RoutingFlag::RECORDING),
@@ -151,13 +162,38 @@ impl Recording {
     /// The stream of the outermost capture, if that is still under way.
     pub fn unfinished_capture(&self, driver: &dyn Driver) -> Option<Stream> {
         let outermost = self.announced.as_ref().map(|announced| announced.outermost);
-        outermost.filter(|&stream| matches!(driver.capture(stream), Ok(Capture::Active(_))))
+        outermost.filter(|&stream| is_active(driver, stream))
     }
 
     /// Whether this was announced on the stream that `later` is about to capture on.
     pub fn is_displaced_by(&self, later: &Self) -> bool {
         matches!((&self.announced, &later.announced),
             (Some(old), Some(new)) if old.outermost_here() == Some(new.origin) && !new.resumed)
+    }
+
+    /// Notes that the calling thread ends this capture next, if it began on `stream`.
+    pub fn before_capture_ends(&mut self, driver: &dyn Driver, stream: StreamRef) {
+        if let Some(announced) = &mut self.announced
+            && stream.can_capture()
+            && (driver.resolve(stream)).is_ok_and(|it| announced.outermost_here() == Some(it))
+        {
+            announced.ended_by = Some(thread::current().id());
+        }
+    }
+
+    /// Whether another thread is ending this capture.
+    pub fn is_ending_elsewhere(&self) -> bool {
+        let ended_by = self.announced.as_ref().and_then(|a| a.ended_by);
+        ended_by.is_some_and(|thread| thread != thread::current().id())
+    }
+
+    /// Whether `stream` is in this capture, or the calling thread began it. That thread may be in the
+    /// body of a conditional node, which is another graph.
+    pub fn may_have(&self, driver: &dyn Driver, stream: Stream) -> bool {
+        self.announced.as_ref().is_some_and(|a| {
+            let shares = |outermost| driver.share_a_capture(stream, outermost);
+            a.is_the_callers() || a.outermost_here().is_some_and(shares)
+        })
     }
 
     /// Asks the driver how the capture is going.
@@ -168,23 +204,27 @@ impl Recording {
         let (origin, Some(outermost)) = (announced.origin, announced.outermost_here()) else {
             return Progress::Unchanged;
         };
-        match (driver.capture(outermost), announced.id) {
+        match driver.capture_status(outermost) {
+            Ok(CaptureStatus::Active) if !self.is_ending_elsewhere() => {}
+            // The thread that announced it starts it before it does anything else.
+            Ok(CaptureStatus::None) if announced.id.is_some() || announced.is_the_callers() => {
+                return Progress::Over;
+            }
+            _ => return Progress::Unchanged,
+        }
+        // Only a thread in the capture can be sure that the graph is not being taken away.
+        let is_in_it = |&it: &Stream| it == origin || driver.share_a_capture(it, outermost);
+        let Some(stream) = self.current_stream(driver).filter(is_in_it) else {
+            return Progress::Unchanged;
+        };
+        match (driver.capture(stream), announced.id) {
             (Ok(Capture::Active(now)), Some(id)) if now != id && origin == outermost => {
                 Progress::Over
             }
-            (Ok(Capture::None), Some(_)) => Progress::Over,
-            // The thread that announced it starts it before it does anything else.
-            (Ok(Capture::None), None) if announced.thread == thread::current().id() => {
-                Progress::Over
+            (Ok(Capture::Active(current)), None) => {
+                self.announced.iter_mut().for_each(|a| a.id = Some(current));
+                Progress::Started(graph, stream)
             }
-            // Only a thread in the capture can be sure that the graph is not being destroyed.
-            (Ok(Capture::Active(id)), None) => match self.current_capture(driver) {
-                Some((stream, current)) if current == id || stream == origin => {
-                    self.announced.iter_mut().for_each(|a| a.id = Some(current));
-                    Progress::Started(graph, stream)
-                }
-                _ => Progress::Unchanged,
-            },
             _ => Progress::Unchanged,
         }
     }
@@ -195,7 +235,7 @@ impl Recording {
         }
         let (_, id) = self.current_capture(driver)?;
         let announced = self.announced.as_mut()?;
-        let goes_on_here = announced.resumed && announced.thread == thread::current().id();
+        let goes_on_here = announced.resumed && announced.is_the_callers();
         announced.body = announced.body.or(goes_on_here.then_some(id));
         if announced.id == Some(id) {
             Some(Fit::Exact)
@@ -209,6 +249,7 @@ impl Recording {
     }
 
     /// The id of the outermost capture, if this may be recording a conditional node's body in it.
+    /// The calling thread's request must [`fit`](Self::fit).
     pub fn outermost_capture(&self, driver: &dyn Driver) -> Option<u64> {
         let announced = self.announced.as_ref().filter(|a| a.resumed)?;
         driver.capture(announced.outermost).ok()?.id()
@@ -241,9 +282,14 @@ impl Recording {
         self.announced.as_ref()?.id
     }
 
-    /// The calling thread's stream and the id of its capture, if it is in one.
+    /// The calling thread's stream, if it is one that can capture.
+    pub fn current_stream(&self, driver: &dyn Driver) -> Option<Stream> {
+        capturable(driver, &*self.filter)
+    }
+
+    /// That stream and the id of its capture, if it is in one. The thread must be queuing work there.
     pub fn current_capture(&self, driver: &dyn Driver) -> Option<(Stream, u64)> {
-        let stream = capturable(driver, &*self.filter)?;
+        let stream = self.current_stream(driver)?;
         Some((stream, driver.capture(stream).ok()?.id()?))
     }
 }

@@ -1,12 +1,104 @@
-//! A short soak.
+//! A short soak, and races with the end of a capture.
 
-use pinhold_suite::{Copier, Soak};
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::eventually;
+use pinhold_core::device::{DeviceAllocator, Heap};
+use pinhold_core::driver::CaptureStatus;
+use pinhold_core::{HostAllocator, PoolId};
+use pinhold_suite::{Copier, KIB, Listener, PooledGraph, Soak, with_current_stream};
+
+use crate::{ends_empty, eventually, new};
+
+/// Asking for the id of a capture as it ends crashes driver 580 within a few hundred.
+const CAPTURES: usize = 3000;
 
 pub fn threads_never_see_each_others_bytes<C: Copier + Sync>() {
     let soak = Soak::<C, 8>::open();
     soak.round(1, 3000, 1);
     soak.round(2, 30_000, 64);
     eventually(|| soak.leftover() == 0);
+}
+
+/// Repeats `capture`, while another thread repeats `meanwhile`.
+fn race(capture: impl Fn(), meanwhile: impl Fn() + Sync) {
+    let is_over = AtomicBool::new(false);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_over.load(Ordering::Relaxed) {
+                meanwhile();
+            }
+        });
+        let captures = std::panic::AssertUnwindSafe(|| (0..CAPTURES).for_each(|_| capture()));
+        let outcome = std::panic::catch_unwind(captures);
+        is_over.store(true, Ordering::Relaxed);
+        outcome.unwrap();
+    });
+}
+
+pub fn any_thread_may_ask_for_the_status_of_a_capture_as_it_ends<C: Copier + Sync>() {
+    let (driver, [copier, branch, eager]) = C::open();
+    let [origin, forked, other] =
+        [&copier, &branch, &eager].map(|it| driver.resolve(it.stream()).unwrap());
+    let capture = || {
+        let graph = copier.capture(|| {
+            assert!(!driver.share_a_capture(origin, forked));
+            copier.fork(&branch, || assert!(driver.share_a_capture(origin, forked)));
+            assert_eq!(
+                driver.capture_status(forked).unwrap(),
+                CaptureStatus::Active
+            );
+        });
+        assert!(graph.is_some() && !driver.share_a_capture(origin, forked));
+    };
+    race(capture, || {
+        let status = driver.capture_status(origin).unwrap();
+        assert!(matches!(
+            status,
+            CaptureStatus::None | CaptureStatus::Active
+        ));
+        assert!(!driver.share_a_capture(origin, other) && !driver.share_a_capture(forked, other));
+    });
+}
+
+/// torch announces a capture to both of its allocators.
+struct Both<'a>(&'a HostAllocator, &'a Heap);
+
+impl Listener for Both<'_> {
+    fn begin(&self, pool: PoolId) {
+        self.0.begin(pool);
+        self.1.begin(pool);
+    }
+
+    fn end(&self, pool: PoolId) -> bool {
+        self.0.end(pool) & self.1.end(pool)
+    }
+
+    fn release(&self, pool: PoolId) -> bool {
+        self.0.release(pool) & self.1.release(pool)
+    }
+}
+
+pub fn another_thread_may_allocate_record_and_free_as_a_capture_ends<C: Copier + Sync>() {
+    let (driver, [copier, loader]) = C::open();
+    let (host, device) = (
+        HostAllocator::new(driver.clone()),
+        DeviceAllocator::new(driver),
+    );
+    let (heap, source) = (device.device(0).unwrap(), new(&host, KIB, 1));
+    let take = || heap.allocate(KIB, loader.client_stream()).unwrap();
+    let kept = take();
+    let capture = || {
+        let send = || copier.send(&source);
+        assert!(PooledGraph::capture(&Both(&host, heap), &copier, PoolId(0, 1), send).is_some());
+    };
+    race(capture, || {
+        drop(new(&host, KIB, 2));
+        assert!(heap.record_stream(kept, copier.client_stream()).unwrap());
+        let block = take();
+        with_current_stream(copier.stream(), || assert!(heap.free(block)));
+    });
+    drop(source);
+    assert!(heap.free(kept));
+    ends_empty(&host);
+    eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
 }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use pinhold_core::PoolId;
-use pinhold_core::driver::{Capture, Stream};
+use pinhold_core::driver::{CaptureStatus, Stream};
 use pinhold_core::history::{self, Action};
 use pinhold_core::parts::{
     AddressMap, AllocatorInfo, Fence, Fences, HoldTracker, Holders, Holds, PendingEvent,
@@ -298,7 +298,8 @@ impl BlockTable {
 
     pub fn is_capturing(&self) -> bool {
         let driver = &self.holders.driver;
-        let is_active = |&stream: &Stream| matches!(driver.capture(stream), Ok(Capture::Active(_)));
+        let is_active =
+            |&it: &Stream| matches!(driver.capture_status(it), Ok(CaptureStatus::Active));
         self.fences.streams().iter().any(is_active)
     }
 
