@@ -3,12 +3,13 @@
 The stand-in counts such calls, so these need no race. `rust/suite/tests/drivers` has the race.
 """
 
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
+import pinhold
 import standin
 import torch
 from gpu_support import on_gpu, pinned
-from pinhold import _native
 from support import MIB, on_standin
 
 
@@ -64,23 +65,67 @@ def test_nor_does_a_thread_with_a_capture_of_its_own():
         assert standin.ids_asked_by_other_threads() == 0
 
 
-@on_standin("stock", "device")
-def test_nor_does_a_thread_that_names_the_stream_of_a_capture_which_is_ending():
-    stream, results = torch.cuda.Stream(), [on_gpu(MIB), on_gpu(MIB)]
+def begin(stream):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="relaxed")
+    return graph
+
+
+def end(graph, stream):
+    with torch.cuda.stream(stream):
+        graph.capture_end()
+
+
+@on_standin("stock", "host", "device", STANDIN_GPUS=2)
+def test_nor_does_a_thread_that_names_the_streams_of_a_capture_which_is_ending():
+    origin, branch, own = (torch.cuda.Stream() for _ in range(3))
+    kept, results = [on_gpu(MIB), torch.empty(8, device="cuda:1")], [on_gpu(MIB)]
 
     def finish():
-        results[0].record_stream(stream)
-        with torch.cuda.stream(stream):
-            results.pop()
-            torch.cuda.memory_stats()
+        graph = begin(own)
+        for tensor, stream in itertools.product(kept, [origin, branch]):
+            tensor.record_stream(stream)
+        with torch.cuda.stream(origin):
+            results.clear()
             torch.cuda.memory_snapshot()
+        end(graph, own)
 
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
-        on_gpu(MIB).copy_(results[0])
-        # The first thing that `capture_end` does.
-        _native.before_capture_ends(stream)
-        on_another_thread(finish)
+    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=origin, capture_error_mode="relaxed"):
+        branch.wait_stream(origin)
+        origin.wait_stream(branch)
+        results.append(pinned(MIB, 1))
+        with pinhold.ending_capture(origin):
+            on_another_thread(finish)
         assert standin.ids_asked_by_other_threads() == 0
+
+
+@on_standin("device", cases=["of another capture", "that is over"])
+def test_a_block_is_still_held_beside_an_end(case):
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    source, out, earlier = on_gpu(MIB).copy_(pinned(MIB, 7)), on_gpu(MIB), begin(first)
+    graph = begin(second)
+
+    def copy(tensor=source):
+        with torch.cuda.stream(second):
+            out.copy_(tensor)
+        tensor.record_stream(second)
+
+    if case == "of another capture":
+        with pinhold.ending_capture(first):
+            on_another_thread(copy)
+        end(earlier, first)
+    else:
+        end(earlier, first)
+        end(graph, second)
+        graph = begin(second)
+        on_another_thread(copy)
+    end(graph, second)
+    del source, copy
+    torch.cuda.synchronize()
+    others = [on_gpu(MIB).copy_(pinned(MIB, 9)) for _ in range(8)]
+    graph.replay()
+    assert (out.cpu().unique().tolist(), others[0].cpu().unique().tolist()) == ([7], [9])
 
 
 @on_standin("stock", "device")

@@ -1,10 +1,34 @@
 //! The end of a capture.
 
 use pyo3::prelude::*;
+use pyo3::types::PyTuple;
 
 use crate::backend::Backend;
 use crate::gil::{detached, without_gil};
 use crate::stream;
+
+/// Keeps other threads away from the graph of `stream`'s capture, until the end of a `with`.
+#[pyclass(module = "pinhold._native")]
+pub(crate) struct EndingCapture(Option<pinhold_cuda::EndingCapture>);
+
+#[pymethods]
+impl EndingCapture {
+    #[new]
+    fn new(stream: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let (py, stream) = (stream.py(), stream::extract(stream)?);
+        Ok(without_gil(py, || {
+            Self(pinhold_cuda::EndingCapture::new(stream))
+        }))
+    }
+
+    fn __enter__(&self) {}
+
+    #[pyo3(signature = (*raised))]
+    fn __exit__(&mut self, raised: &Bound<'_, PyTuple>) {
+        let ending = self.0.take();
+        without_gil(raised.py(), || drop(ending));
+    }
+}
 
 /// The capture's hazards, in words.
 #[pyfunction]

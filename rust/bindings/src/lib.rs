@@ -40,7 +40,9 @@ mod _native {
     use crate::{
         allocator::Allocator,
         buffer::{Buffer, open_buffer, send_buffer},
-        captures::{after_capture_fails, before_capture_ends, capture_id, release_from_graph},
+        captures::{
+            EndingCapture, after_capture_fails, before_capture_ends, capture_id, release_from_graph,
+        },
         card::{card_memory, card_users, torch_heap},
         collective::Collective,
         device_pool::DevicePool,

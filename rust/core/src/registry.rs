@@ -203,8 +203,10 @@ pub fn record_anywhere(address: usize, stream: StreamRef, covers: Covers) -> Res
 /// To be called just before `stream`'s capture is ended, on the thread that ends it. Returns the
 /// capture's hazards, in the allocators that [look for them](crate::HostAllocator::check_hazards).
 ///
-/// It also lets an announced capture that never called its allocator be watched like any other, and
-/// keeps other threads away from its graph from now on.
+/// It also lets an announced capture that never called its allocator be watched like any other.
+///
+/// It takes each allocator's locks in turn. A thread that records or frees a block holds one from
+/// the time that it finds the capture active, so it has finished by the time that this returns.
 pub fn before_capture_ends(stream: StreamRef) -> Vec<Hazard> {
     (allocators(None).flat_map(|each| each.before_capture_ends(stream))).collect()
 }

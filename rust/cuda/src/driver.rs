@@ -6,9 +6,7 @@ use std::ops::Range;
 use std::ptr;
 use std::sync::Mutex;
 
-use cudarc::driver::sys::{
-    self, CUgraph, CUresult, CUstream, CUstreamCaptureMode, CUstreamCaptureStatus,
-};
+use cudarc::driver::sys::{self, CUresult, CUstreamCaptureMode};
 use pinhold_core::Driver;
 use pinhold_core::driver::{
     Capture, CaptureMode, CaptureStatus, Context, DriverError, DriverResult, Event,
@@ -17,9 +15,11 @@ use pinhold_core::driver::{
 use pinhold_os::sync::lock_anyway;
 use pinhold_os::{Mapping, Placement, page_size, populate};
 
+use crate::capture::{self, captured_graph};
 use crate::context::{self, Gpu, Gpus, inside};
 use crate::handles::{Events, known_context};
 use crate::library::{self, call, check};
+use crate::stream::{checked_stream, with_stream};
 use crate::symbols::raw_call;
 use crate::{nodes, user_objects};
 
@@ -92,69 +92,6 @@ fn blame_size(mut error: DriverError, len: usize) -> DriverError {
         error.message += ". From driver 580, one buffer must be below 512 GiB: use several";
     }
     error
-}
-
-/// A default handle means a stream of the thread's context. Any other carries its own.
-pub(crate) fn with_stream<T>(
-    stream: Stream,
-    f: impl FnOnce(CUstream) -> DriverResult<T>,
-) -> DriverResult<T> {
-    match stream.handle() {
-        handle @ ..=Stream::PER_THREAD => inside(stream.context(), || f(handle as CUstream)),
-        handle => f(checked_stream(handle)?),
-    }
-}
-
-/// A handle is a pointer that the driver follows unchecked, so this refuses what cannot be one.
-/// Those of simulated streams, which safe code can get, are among them.
-#[inline]
-fn checked_stream(handle: usize) -> DriverResult<CUstream> {
-    let refuse = || DriverError::new(format!("{handle:#x} is not the handle of a CUDA stream"));
-    let is_a_pointer = (1 << 16..1 << 57).contains(&handle) && handle.is_multiple_of(8);
-    is_a_pointer.then_some(handle as _).ok_or_else(refuse)
-}
-
-/// The status that `call` gives for a stream's handle.
-#[inline]
-fn status_by(
-    name: &str,
-    stream: Stream,
-    call: impl FnOnce(CUstream, &mut CUstreamCaptureStatus) -> CUresult,
-) -> DriverResult<CaptureStatus> {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let result = with_stream(stream, |handle| Ok(call(handle, &mut status)))?;
-    if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
-        return Ok(CaptureStatus::Blocked);
-    }
-    check(name, result)?;
-    Ok(match status {
-        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => CaptureStatus::None,
-        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => CaptureStatus::Active,
-        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => CaptureStatus::Broken,
-    })
-}
-
-/// The status, and the graph if it is active. Only asking for the `id` makes driver 580 read the
-/// graph, which `cuStreamEndCapture` on another thread sets to null.
-fn capture_info(stream: Stream, id: Option<&mut u64>) -> DriverResult<(CaptureStatus, CUgraph)> {
-    let (id, mut graph) = (id.map_or(ptr::null_mut(), ptr::from_mut), ptr::null_mut());
-    let (nodes, len) = (ptr::null_mut(), ptr::null_mut());
-    // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
-    let status = status_by("cuStreamGetCaptureInfo", stream, |handle, status| unsafe {
-        raw_call!(cuStreamGetCaptureInfo_v2(
-            handle, status, id, &mut graph, nodes, len
-        ))
-    })?;
-    Ok((status, graph))
-}
-
-/// The graph, and the id of its capture.
-pub(crate) fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
-    let mut id = 0;
-    match capture_info(stream, Some(&mut id))? {
-        (CaptureStatus::Active, graph) => Ok((graph, id)),
-        _ => Err(DriverError::new("the stream is not capturing")),
-    }
 }
 
 impl Driver for CudaDriver {
@@ -260,33 +197,15 @@ impl Driver for CudaDriver {
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
-        // This is the cheaper call, and nearly always the only one.
-        let (mut status, mut id) = (self.capture_status(stream)?, 0);
-        if status == CaptureStatus::Active {
-            (status, _) = capture_info(stream, Some(&mut id))?;
-        }
-        Ok(match status {
-            CaptureStatus::None => Capture::None,
-            CaptureStatus::Active => Capture::Active(id),
-            CaptureStatus::Broken => Capture::Broken,
-            CaptureStatus::Blocked => Capture::Blocked,
-        })
+        capture::state(stream)
     }
 
-    #[inline]
     fn capture_status(&self, stream: Stream) -> DriverResult<CaptureStatus> {
-        // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
-        status_by("cuStreamIsCapturing", stream, |handle, status| unsafe {
-            raw_call!(cuStreamIsCapturing(handle, status))
-        })
+        capture::status(stream)
     }
 
     fn share_a_capture(&self, one: Stream, other: Stream) -> bool {
-        let graph = |stream| match capture_info(stream, None) {
-            Ok((CaptureStatus::Active, graph)) if !graph.is_null() => Some(graph),
-            _ => None,
-        };
-        graph(one).is_some_and(|one| graph(other) == Some(one))
+        capture::graph_of(one).is_some_and(|graph| capture::graph_of(other) == Some(graph))
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {

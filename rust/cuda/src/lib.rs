@@ -2,6 +2,7 @@
 //!
 //! `libcuda` is loaded at run time, so building needs no toolkit.
 
+mod capture;
 mod context;
 mod device_sync;
 mod driver;
@@ -13,9 +14,12 @@ mod nodes;
 mod nvml;
 mod pages;
 mod sharing;
+mod stream;
 mod symbols;
 mod user_objects;
 
+#[doc(hidden)]
+pub use capture::EndingCapture;
 pub use driver::CudaDriver;
 pub use library::{Device, Survey, survey};
 #[doc(hidden)]

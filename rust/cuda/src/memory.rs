@@ -6,12 +6,14 @@ use pinhold_core::driver::{
     SeenNodes, Stream,
 };
 
+use crate::capture::captured_graph;
 use crate::context::{Gpu, inside};
 use crate::device_sync::{free_kept_byte, keep_a_byte, wait_as_a_free_does};
-use crate::driver::{CudaDriver, captured_graph, with_stream};
+use crate::driver::CudaDriver;
 use crate::handles::PAGES;
 use crate::library::{call, check};
 use crate::pages::{self, PageKind};
+use crate::stream::with_stream;
 use crate::symbols::raw_call;
 use crate::{node_addresses, nodes};
 

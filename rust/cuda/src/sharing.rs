@@ -14,10 +14,11 @@ use pinhold_os::Mapping;
 
 use crate::context::{Gpu, inside};
 use crate::device_sync::synchronize_contexts;
-use crate::driver::{CudaDriver, with_stream};
+use crate::driver::CudaDriver;
 use crate::handles::PAGES;
 use crate::library::call;
 use crate::memory::create_page;
+use crate::stream::with_stream;
 
 const AS_FILE: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;

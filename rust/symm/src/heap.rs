@@ -149,8 +149,8 @@ impl Heap {
         stream: Stream,
         choose: impl FnOnce(&BlockTable) -> Ids,
     ) -> pinhold_core::Result<bool> {
-        let capture = self.gpu.driver.capture(stream)?;
         let mut table = self.table();
+        let capture = self.gpu.driver.capture(stream)?;
         let ids = choose(&table);
         if ids.is_empty() {
             return Ok(false);

@@ -70,7 +70,7 @@ impl Allocator for Heap {
         if stream.can_capture() {
             let _ = needless_holds::find(&self.locks, stream);
         }
-        lock(&self.locks.captures).before_capture_ends(&self.locks.table, stream);
+        lock(&self.locks.captures).watch_graphs_that_hold(&self.locks.table);
         Vec::new()
     }
 

@@ -7,9 +7,9 @@ use super::capture_order;
 use super::client::ClientStream;
 use super::locks::Locks;
 use super::slow_path::Served;
-use crate::driver::{Capture, DriverResult, Stream};
+use crate::driver::{Capture, Stream};
 use crate::holds::HoldTracker;
-use crate::pools::{Captures, Fit, PoolTracker, Recording};
+use crate::pools::{Fit, PoolTracker, Recording};
 use crate::{PoolId, Result};
 
 /// Has `serve` take a block from the pool that the calling thread's requests go to.
@@ -90,24 +90,8 @@ fn end_holds_within_capture(locks: &Locks, on: ClientStream) {
 pub(super) fn hold_if_capturing(locks: &Locks, address: usize) {
     let captures = lock(&locks.captures);
     let announced = captures.recordings.iter().find(|each| each.is_a_capture());
-    if let Some(stream) = announced.and_then(|r| r.current_stream(locks.table.driver())) {
-        let _ = hold_used_on(locks, &captures, address, stream);
-    }
-}
-
-/// Holds a block for the graph that `stream` is capturing. The caller may have queued nothing there.
-#[cold]
-pub(super) fn hold_used_on(
-    locks: &Locks,
-    captures: &Captures,
-    address: usize,
-    stream: Stream,
-) -> DriverResult<()> {
-    let driver = locks.table.driver();
-    if !captures.may_be_ending(driver, stream)
-        && let Capture::Active(capture) = driver.capture(stream)?
+    if let Some((stream, capture)) = announced.and_then(|r| r.current_capture(locks.table.driver()))
     {
         (locks.table.lock()).hold_used_in_capture(address, stream, capture);
     }
-    Ok(())
 }

@@ -108,7 +108,8 @@ pub enum Capture {
     Active(u64),
     /// It is dropped, because the stream's capture has failed.
     Broken,
-    /// It would break another stream's capture. Only a default stream is ever in this state.
+    /// It would break a capture: another stream's, if this is a default stream, or one that another
+    /// thread is ending.
     Blocked,
 }
 

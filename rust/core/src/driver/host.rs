@@ -83,8 +83,8 @@ pub trait Driver: Send + Sync {
     fn in_current_context(&self, stream: Stream) -> Stream {
         stream
     }
-    /// The capture state of a stream that the caller queues work on. No other thread may be ending
-    /// the capture: CUDA reads the id from the graph, and crashes if that has just been taken away.
+    /// The capture state of a stream that the caller uses. CUDA crashes if another thread is ending
+    /// the capture unannounced, since it reads the id from the graph.
     fn capture(&self, stream: Stream) -> DriverResult<Capture>;
     /// That of any stream, at any time.
     #[doc(hidden)]

@@ -113,7 +113,7 @@ impl Allocator for Heap {
     }
 
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
-        lock(&self.captures).before_capture_ends(&self.table, stream);
+        lock(&self.captures).watch_graphs_that_hold(&self.table);
         let mut table = self.table.lock();
         if table.hazards.is_empty() {
             return Vec::new();
@@ -137,8 +137,8 @@ impl Allocator for Heap {
     /// The CPU writes at once, so even the waiting stream's next user needs an event.
     fn end_collective(&self, key: u64, waiter: Option<StreamRef>) -> Result<()> {
         let waiter = waiter.map(|it| self.driver.resolve(it)).transpose()?;
-        let waiter = waiter.zip(waiter.map(|it| self.driver.capture(it)).transpose()?);
         let mut table = self.table.lock();
+        let waiter = waiter.zip(waiter.map(|it| self.driver.capture(it)).transpose()?);
         let id = table.block_at(key as usize).expect("a held block");
         let pending = table.end_collective(id, waiter);
         self.table.record(table, pending);

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::recording::{Filter, Fit, Progress, Recording};
 use super::table::PoolTracker;
-use crate::driver::{Driver, Stream, StreamRef};
+use crate::driver::{Driver, Stream};
 use crate::holds::TableLock;
 use crate::info::{AllocatorInfo, PoolInfo};
 use crate::registry;
@@ -123,14 +123,6 @@ impl Captures {
         }
     }
 
-    /// The calling thread is about to end the capture that began on `stream`.
-    pub fn before_capture_ends(&mut self, table: &TableLock<impl PoolTracker>, stream: StreamRef) {
-        self.watch_graphs_that_hold(table);
-        for recording in &mut self.recordings {
-            recording.before_capture_ends(table.driver(), stream);
-        }
-    }
-
     /// The innermost of the `wanted` recordings that accept the calling thread's request.
     pub fn best_fit(
         &mut self,
@@ -141,14 +133,6 @@ impl Captures {
         let fits = fits.filter_map(|recording| Some((recording.fit(driver)?, recording)));
         // Of equals this takes the last.
         fits.max_by_key(|&(fit, _)| fit)
-    }
-
-    /// Whether another thread may be ending the capture that `stream` is in, so that its graph must
-    /// be left alone. If not, no announced capture can start to end while these are locked.
-    pub fn may_be_ending(&self, driver: &dyn Driver, stream: Stream) -> bool {
-        let goes_on = |r: &Recording| !r.is_ending_elsewhere() && r.may_have(driver, stream);
-        self.recordings.iter().any(Recording::is_ending_elsewhere)
-            && !self.recordings.iter().any(goes_on)
     }
 
     /// Ends the use of each such recording, and its graph if that was never watched.

@@ -54,8 +54,6 @@ struct Announced {
     id: Option<u64>,
     /// The last count of the graph's nodes.
     nodes: usize,
-    /// The thread that has said that it is about to end the capture.
-    ended_by: Option<ThreadId>,
 }
 
 impl Announced {
@@ -121,7 +119,6 @@ impl Recording {
             body: None,
             id: None,
             nodes: 0,
-            ended_by: None,
         });
         Self {
             _routing: RoutingFlag::new(&pool.allocator, RoutingFlag::RECORDING),
@@ -171,31 +168,6 @@ impl Recording {
             (Some(old), Some(new)) if old.outermost_here() == Some(new.origin) && !new.resumed)
     }
 
-    /// Notes that the calling thread ends this capture next, if it began on `stream`.
-    pub fn before_capture_ends(&mut self, driver: &dyn Driver, stream: StreamRef) {
-        if let Some(announced) = &mut self.announced
-            && stream.can_capture()
-            && (driver.resolve(stream)).is_ok_and(|it| announced.outermost_here() == Some(it))
-        {
-            announced.ended_by = Some(thread::current().id());
-        }
-    }
-
-    /// Whether another thread is ending this capture.
-    pub fn is_ending_elsewhere(&self) -> bool {
-        let ended_by = self.announced.as_ref().and_then(|a| a.ended_by);
-        ended_by.is_some_and(|thread| thread != thread::current().id())
-    }
-
-    /// Whether `stream` is in this capture, or the calling thread began it. That thread may be in the
-    /// body of a conditional node, which is another graph.
-    pub fn may_have(&self, driver: &dyn Driver, stream: Stream) -> bool {
-        self.announced.as_ref().is_some_and(|a| {
-            let shares = |outermost| driver.share_a_capture(stream, outermost);
-            a.is_the_callers() || a.outermost_here().is_some_and(shares)
-        })
-    }
-
     /// Asks the driver how the capture is going.
     pub fn review(&mut self, driver: &dyn Driver) -> Progress {
         let (Some(graph), Some(announced)) = (self.graph(), &self.announced) else {
@@ -205,7 +177,7 @@ impl Recording {
             return Progress::Unchanged;
         };
         match driver.capture_status(outermost) {
-            Ok(CaptureStatus::Active) if !self.is_ending_elsewhere() => {}
+            Ok(CaptureStatus::Active) => {}
             // The thread that announced it starts it before it does anything else.
             Ok(CaptureStatus::None) if announced.id.is_some() || announced.is_the_callers() => {
                 return Progress::Over;
@@ -214,7 +186,7 @@ impl Recording {
         }
         // Only a thread in the capture can be sure that the graph is not being taken away.
         let is_in_it = |&it: &Stream| it == origin || driver.share_a_capture(it, outermost);
-        let Some(stream) = self.current_stream(driver).filter(is_in_it) else {
+        let Some(stream) = capturable(driver, &*self.filter).filter(is_in_it) else {
             return Progress::Unchanged;
         };
         match (driver.capture(stream), announced.id) {
@@ -249,7 +221,6 @@ impl Recording {
     }
 
     /// The id of the outermost capture, if this may be recording a conditional node's body in it.
-    /// The calling thread's request must [`fit`](Self::fit).
     pub fn outermost_capture(&self, driver: &dyn Driver) -> Option<u64> {
         let announced = self.announced.as_ref().filter(|a| a.resumed)?;
         driver.capture(announced.outermost).ok()?.id()
@@ -282,14 +253,9 @@ impl Recording {
         self.announced.as_ref()?.id
     }
 
-    /// The calling thread's stream, if it is one that can capture.
-    pub fn current_stream(&self, driver: &dyn Driver) -> Option<Stream> {
-        capturable(driver, &*self.filter)
-    }
-
-    /// That stream and the id of its capture, if it is in one. The thread must be queuing work there.
+    /// The calling thread's stream and the id of its capture, if it is in one.
     pub fn current_capture(&self, driver: &dyn Driver) -> Option<(Stream, u64)> {
-        let stream = self.current_stream(driver)?;
+        let stream = capturable(driver, &*self.filter)?;
         Some((stream, driver.capture(stream).ok()?.id()?))
     }
 }

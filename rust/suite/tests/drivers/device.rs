@@ -5,7 +5,7 @@ use std::sync::Arc;
 use pinhold_core::device::{Client, DeviceAllocator, Heap, StreamList};
 use pinhold_core::driver::Relaxed;
 use pinhold_core::driver::{DeviceDriver, GRANULE, StreamRef};
-use pinhold_core::{Allocation, Detail, HostAllocator, PoolId, before_capture_ends};
+use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
 use pinhold_suite::{Copier, KIB, MIB, PooledGraph, all_are};
 
 use crate::{address, eventually, new};
@@ -311,28 +311,6 @@ pub fn a_block_that_is_freed_or_recorded_in_a_capture_is_held<C: Copier>() {
     drop(graph);
     rig.free_all(later);
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
-}
-
-pub fn another_thread_can_record_in_one_capture_while_a_second_ends<C: Copier + Sync>() {
-    let (rig, [copier, second]) = open::<C, 2>();
-    let recorded = rig.filled(&copier, SIZE, 7);
-    copier.finish(1);
-    let record = || _ = (rig.heap().record_stream(recorded, copier.client_stream())).unwrap();
-    let end_second = || {
-        let graph = PooledGraph::capture(rig.heap(), &second, PoolId(2, 0), || {
-            before_capture_ends(second.stream());
-            std::thread::scope(|scope| drop(scope.spawn(record)));
-        });
-        assert!(graph.is_some());
-    };
-    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
-        rig.read(&copier, recorded);
-        std::thread::scope(|scope| drop(scope.spawn(end_second)));
-    });
-    rig.free(recorded);
-    rig.filled(&copier, SIZE, 9);
-    copier.replay(&graph.as_ref().unwrap().graph);
-    assert!(rig.delivers(&copier, 7));
 }
 
 pub fn a_short_request_gets_a_dropped_block_only_if_no_node_refers_to_it<C: Copier>() {

@@ -102,7 +102,6 @@ on_both_drivers![
     device::a_short_request_gets_a_dropped_block_only_if_no_node_refers_to_it,
     device::a_capture_reuses_a_recorded_block_once_it_has_joined_the_branch,
     device::a_block_that_is_freed_or_recorded_in_a_capture_is_held,
-    device::another_thread_can_record_in_one_capture_while_a_second_ends,
     device::a_capture_that_nobody_announced_holds_its_blocks,
     device::another_thread_may_grow_stitch_and_trim_during_a_capture,
     device::a_failed_capture_gives_its_pool_back,
@@ -149,5 +148,5 @@ on_both_drivers![
     spill::a_graph_reads_across_both_kinds_of_page_before_and_after_their_move,
     stress::threads_never_see_each_others_bytes,
     stress::any_thread_may_ask_for_the_status_of_a_capture_as_it_ends,
-    stress::another_thread_may_allocate_record_and_free_as_a_capture_ends,
+    stress::another_thread_may_allocate_and_free_as_a_capture_ends,
 ];

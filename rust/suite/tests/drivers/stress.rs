@@ -4,8 +4,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use pinhold_core::device::{DeviceAllocator, Heap};
 use pinhold_core::driver::CaptureStatus;
-use pinhold_core::{HostAllocator, PoolId};
-use pinhold_suite::{Copier, KIB, Listener, PooledGraph, Soak, with_current_stream};
+use pinhold_core::{HostAllocator, PoolId, before_capture_ends};
+use pinhold_cuda::EndingCapture;
+use pinhold_suite::{Copier, CudaCopier, KIB, Listener, PooledGraph, Soak};
 
 use crate::{ends_empty, eventually, new};
 
@@ -78,27 +79,45 @@ impl Listener for Both<'_> {
     }
 }
 
-pub fn another_thread_may_allocate_record_and_free_as_a_capture_ends<C: Copier + Sync>() {
+pub fn another_thread_may_allocate_and_free_as_a_capture_ends<C: Copier + Sync>() {
     let (driver, [copier, loader]) = C::open();
     let (host, device) = (
         HostAllocator::new(driver.clone()),
         DeviceAllocator::new(driver),
     );
     let (heap, source) = (device.device(0).unwrap(), new(&host, KIB, 1));
-    let take = || heap.allocate(KIB, loader.client_stream()).unwrap();
-    let kept = take();
     let capture = || {
         let send = || copier.send(&source);
         assert!(PooledGraph::capture(&Both(&host, heap), &copier, PoolId(0, 1), send).is_some());
     };
     race(capture, || {
         drop(new(&host, KIB, 2));
-        assert!(heap.record_stream(kept, copier.client_stream()).unwrap());
-        let block = take();
-        with_current_stream(copier.stream(), || assert!(heap.free(block)));
+        assert!(heap.free(heap.allocate(KIB, loader.client_stream()).unwrap()));
     });
     drop(source);
-    assert!(heap.free(kept));
     ends_empty(&host);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn another_thread_may_record_the_streams_of_a_capture_whose_end_is_announced() {
+    let (driver, [copier, branch, loader]) = CudaCopier::open();
+    let device = DeviceAllocator::new(driver);
+    let heap = device.device(0).unwrap();
+    let block = heap.allocate(KIB, loader.client_stream()).unwrap();
+    let capture = || {
+        let mut _ending = None;
+        let graph = copier.capture(|| {
+            copier.fork(&branch, || branch.copy(block, block + KIB / 2, KIB / 2));
+            _ending = EndingCapture::new(copier.stream());
+            before_capture_ends(copier.stream());
+        });
+        assert!(graph.is_some());
+    };
+    for recorded in [&copier, &branch] {
+        let record = || heap.record_stream(block, recorded.client_stream()).unwrap();
+        race(capture, || assert!(record()));
+    }
+    assert!(heap.free(block));
     eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
 }

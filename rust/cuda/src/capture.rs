@@ -1,0 +1,142 @@
+//! Asking about a stream's capture, which another thread may be ending.
+//!
+//! In driver 580, `cuStreamEndCapture` first sets the capture's graph to null, and then takes the
+//! streams out of the capture. Asking for the id reads the graph, and so crashes in between. Asking
+//! for the status or for the graph's handle is safe at any time.
+
+use std::ptr;
+use std::sync::{PoisonError, RwLock};
+use std::thread::{self, ThreadId};
+
+use cudarc::driver::sys::{CUgraph, CUresult, CUstream, CUstreamCaptureStatus};
+use pinhold_core::driver::{
+    Capture, CaptureStatus, Context, DriverError, DriverResult, Stream, StreamRef,
+};
+use pinhold_os::PerProcess;
+
+use crate::library::check;
+use crate::stream::with_stream;
+use crate::symbols::raw_call;
+
+/// The stream that a capture began on, and the thread that is ending it.
+type Ending = (Stream, ThreadId);
+
+fn endings() -> &'static RwLock<Vec<Ending>> {
+    static ALL: PerProcess<RwLock<Vec<Ending>>> = PerProcess::new();
+    ALL.get_or_init(RwLock::default)
+}
+
+/// While this lives, other threads find the capture [`Capture::Blocked`], and leave its graph alone.
+/// Make it before [`pinhold_core::before_capture_ends`], and drop it once the capture has ended.
+pub struct EndingCapture(Ending);
+
+impl EndingCapture {
+    /// `origin` must outlive the result. `None` for a default handle, which means another stream to
+    /// other threads.
+    pub fn new(origin: StreamRef) -> Option<Self> {
+        // Any other handle carries its own context.
+        let ending = (origin.in_context(Context(0)), thread::current().id());
+        (origin.handle() > Stream::PER_THREAD).then(|| {
+            (endings().write().unwrap_or_else(PoisonError::into_inner)).push(ending);
+            Self(ending)
+        })
+    }
+}
+
+impl Drop for EndingCapture {
+    fn drop(&mut self) {
+        let mut all = endings().write().unwrap_or_else(PoisonError::into_inner);
+        if let Some(at) = all.iter().position(|&each| each == self.0) {
+            all.swap_remove(at);
+        }
+    }
+}
+
+/// The status that `call` gives for a stream's handle.
+#[inline]
+fn status_by(
+    name: &str,
+    stream: Stream,
+    call: impl FnOnce(CUstream, &mut CUstreamCaptureStatus) -> CUresult,
+) -> DriverResult<CaptureStatus> {
+    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
+    let result = with_stream(stream, |handle| Ok(call(handle, &mut status)))?;
+    if result == CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT {
+        return Ok(CaptureStatus::Blocked);
+    }
+    check(name, result)?;
+    Ok(match status {
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE => CaptureStatus::None,
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE => CaptureStatus::Active,
+        CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => CaptureStatus::Broken,
+    })
+}
+
+/// The status, and the graph if it is active.
+fn info(stream: Stream, id: Option<&mut u64>) -> DriverResult<(CaptureStatus, CUgraph)> {
+    let (id, mut graph) = (id.map_or(ptr::null_mut(), ptr::from_mut), ptr::null_mut());
+    let (nodes, len) = (ptr::null_mut(), ptr::null_mut());
+    // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
+    let status = status_by("cuStreamGetCaptureInfo", stream, |handle, status| unsafe {
+        raw_call!(cuStreamGetCaptureInfo_v2(
+            handle, status, id, &mut graph, nodes, len
+        ))
+    })?;
+    Ok((status, graph))
+}
+
+#[inline]
+pub(crate) fn status(stream: Stream) -> DriverResult<CaptureStatus> {
+    // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
+    status_by("cuStreamIsCapturing", stream, |handle, status| unsafe {
+        raw_call!(cuStreamIsCapturing(handle, status))
+    })
+}
+
+/// The graph of an active capture, only to be compared with another.
+pub(crate) fn graph_of(stream: Stream) -> Option<CUgraph> {
+    match info(stream, None) {
+        Ok((CaptureStatus::Active, graph)) if !graph.is_null() => Some(graph),
+        _ => None,
+    }
+}
+
+#[inline]
+pub(crate) fn state(stream: Stream) -> DriverResult<Capture> {
+    // This is the cheaper call, and nearly always the only one.
+    let (status, id) = match status(stream)? {
+        CaptureStatus::Active => status_and_id(stream)?,
+        other => (other, 0),
+    };
+    Ok(match status {
+        CaptureStatus::None => Capture::None,
+        CaptureStatus::Active => Capture::Active(id),
+        CaptureStatus::Broken => Capture::Broken,
+        CaptureStatus::Blocked => Capture::Blocked,
+    })
+}
+
+fn status_and_id(stream: Stream) -> DriverResult<(CaptureStatus, u64)> {
+    let endings = endings().read().unwrap_or_else(PoisonError::into_inner);
+    let may_be_in = |&(origin, thread): &Ending| {
+        thread != thread::current().id() && {
+            // In this order, a graph that is gone from the origin is gone from its branches too.
+            let ending = graph_of(origin);
+            graph_of(stream).is_none_or(|graph| Some(graph) == ending)
+        }
+    };
+    if endings.iter().any(may_be_in) {
+        return Ok((CaptureStatus::Blocked, 0));
+    }
+    let mut id = 0;
+    Ok((info(stream, Some(&mut id))?.0, id))
+}
+
+/// The graph, and the id of its capture, which the caller has found active under an allocator's lock.
+pub(crate) fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
+    let mut id = 0;
+    match info(stream, Some(&mut id))? {
+        (CaptureStatus::Active, graph) => Ok((graph, id)),
+        _ => Err(DriverError::new("the stream is not capturing")),
+    }
+}
