@@ -6,16 +6,16 @@ The stand-in counts such calls, so these need no race. `rust/suite/tests/drivers
 import itertools
 from concurrent.futures import ThreadPoolExecutor
 
-import pinhold
 import standin
 import torch
 from gpu_support import on_gpu, pinned
+from pinhold import _native
 from support import MIB, on_standin
 
 
 def on_another_thread(body):
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(body).result()
+        return thread.submit(body).result()
 
 
 def load():
@@ -77,7 +77,7 @@ def end(graph, stream):
         graph.capture_end()
 
 
-@on_standin("stock", "host", "device", STANDIN_GPUS=2)
+@on_standin("host", "device", STANDIN_GPUS=2)
 def test_nor_does_a_thread_that_names_the_streams_of_a_capture_which_is_ending():
     origin, branch, own = (torch.cuda.Stream() for _ in range(3))
     kept, results = [on_gpu(MIB), torch.empty(8, device="cuda:1")], [on_gpu(MIB)]
@@ -91,41 +91,70 @@ def test_nor_does_a_thread_that_names_the_streams_of_a_capture_which_is_ending()
             torch.cuda.memory_snapshot()
         end(graph, own)
 
-    with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=origin, capture_error_mode="relaxed"):
+    before_capture_ends, asked = _native.before_capture_ends, []
+
+    def let_another_thread_in(stream):
+        hazards = before_capture_ends(stream)
+        _native.before_capture_ends = before_capture_ends
+        on_another_thread(finish)
+        asked.append(standin.ids_asked_by_other_threads())
+        return hazards
+
+    graph = begin(origin)
+    with torch.cuda.stream(origin):
         branch.wait_stream(origin)
         origin.wait_stream(branch)
         results.append(pinned(MIB, 1))
-        with pinhold.ending_capture(origin):
-            on_another_thread(finish)
-        assert standin.ids_asked_by_other_threads() == 0
+    _native.before_capture_ends = let_another_thread_in
+    end(graph, origin)
+    assert asked == [0]
 
 
-@on_standin("device", cases=["of another capture", "that is over"])
-def test_a_block_is_still_held_beside_an_end(case):
-    first, second = torch.cuda.Stream(), torch.cuda.Stream()
-    source, out, earlier = on_gpu(MIB).copy_(pinned(MIB, 7)), on_gpu(MIB), begin(first)
-    graph = begin(second)
+@on_standin("device", cases=["on another stream", "on the same stream"])
+def test_a_capture_has_its_pool_and_its_holds_while_another_thread_ends_one(case):
+    first, out = torch.cuda.Stream(), on_gpu(MIB)
+    second = first if case == "on the same stream" else torch.cuda.Stream()
+    sources, earlier = [on_gpu(MIB).copy_(pinned(MIB, 7))], begin(first)
 
-    def copy(tensor=source):
-        with torch.cuda.stream(second):
-            out.copy_(tensor)
-        tensor.record_stream(second)
-
-    if case == "of another capture":
-        with pinhold.ending_capture(first):
-            on_another_thread(copy)
-        end(earlier, first)
-    else:
-        end(earlier, first)
-        end(graph, second)
+    def capture():
         graph = begin(second)
-        on_another_thread(copy)
-    end(graph, second)
-    del source, copy
-    torch.cuda.synchronize()
-    others = [on_gpu(MIB).copy_(pinned(MIB, 9)) for _ in range(8)]
+        with torch.cuda.stream(second):
+            out.copy_(on_gpu(MIB).copy_(sources.pop()))
+        end(graph, second)
+        return graph
+
+    with _native.EndingCapture(first):
+        if second == first:
+            end(earlier, first)
+        graph = on_another_thread(capture)
+    if second != first:
+        end(earlier, first)
+    others = []
+    for stream in [torch.cuda.current_stream(), second]:
+        with torch.cuda.stream(stream):
+            others += [on_gpu(MIB).copy_(pinned(MIB, 9)) for _ in range(8)]
     graph.replay()
-    assert (out.cpu().unique().tolist(), others[0].cpu().unique().tolist()) == ([7], [9])
+    assert [each.cpu().unique().tolist() for each in [out, *others]] == [[7]] + [[9]] * 16
+
+
+@on_standin("stock", "device")
+def test_a_subclass_may_wait_for_a_thread_in_the_capture_before_it_ends():
+    stream, made = torch.cuda.Stream(), []
+
+    def allocate():
+        with torch.cuda.stream(stream):
+            made.append(on_gpu(MIB))
+
+    class Graph(torch.cuda.CUDAGraph):
+        def capture_end(self):
+            on_another_thread(allocate)
+            super().capture_end()
+
+    with torch.cuda.graph(graph := Graph(), stream=stream):
+        pass
+    segments = torch.cuda.memory_snapshot()
+    (home,) = (s for s in segments if 0 <= made[0].data_ptr() - s["address"] < s["total_size"])
+    assert home["segment_pool_id"] == graph.pool()
 
 
 @on_standin("stock", "device")

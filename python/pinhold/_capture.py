@@ -15,13 +15,12 @@ def ending_capture(stream: object) -> Iterator[None]:
 
     It finds any only under PINHOLD_CHECK=hazards. torch's and simulated captures need no help.
     """
-    with _native.EndingCapture(stream):
-        hazards = _native.before_capture_ends(stream)
-        try:
-            yield
-        except BaseException:
-            _native.after_capture_fails()
-            raise
+    hazards = _native.before_capture_ends(stream)
+    try:
+        yield
+    except BaseException:
+        _native.after_capture_fails()
+        raise
     if hazards:
         more = [f"and {len(hazards) - _MOST_NAMED} more"] if len(hazards) > _MOST_NAMED else []
         raise CaptureError(

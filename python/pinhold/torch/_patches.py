@@ -37,7 +37,11 @@ def patch_graphs() -> None:
     @functools.wraps(end)
     def capture_end(self: Any, *arguments: Any, **options: Any) -> Any:
         stream = torch.cuda.current_stream()
-        with ending_capture(stream), _debug_mode.leaving_holds_to_executable(self, stream):
+        with (
+            _native.EndingCapture(stream),
+            ending_capture(stream),
+            _debug_mode.leaving_holds_to_executable(self, stream),
+        ):
             return end(self, *arguments, **options)
 
     # This takes the hazards before `capture_end` can, and raises with the caller's stream restored.

@@ -5,7 +5,8 @@
 //! for the status or for the graph's handle is safe at any time.
 
 use std::ptr;
-use std::sync::{PoisonError, RwLock};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, PoisonError, RwLock};
 use std::thread::{self, ThreadId};
 
 use cudarc::driver::sys::{CUgraph, CUresult, CUstream, CUstreamCaptureStatus};
@@ -18,26 +19,39 @@ use crate::library::check;
 use crate::stream::with_stream;
 use crate::symbols::raw_call;
 
-/// The stream that a capture began on, and the thread that is ending it.
-type Ending = (Stream, ThreadId);
+/// A capture that a thread is ending.
+struct Ending {
+    origin: Stream,
+    thread: ThreadId,
+    /// `origin` has left it, and may have begun another. Its branches may still be leaving.
+    is_over: AtomicBool,
+}
 
-fn endings() -> &'static RwLock<Vec<Ending>> {
-    static ALL: PerProcess<RwLock<Vec<Ending>>> = PerProcess::new();
+/// How many [`endings`] there are, so that most calls take no lock.
+static ENDING_COUNT: AtomicUsize = AtomicUsize::new(0);
+
+fn endings() -> &'static RwLock<Vec<Arc<Ending>>> {
+    static ALL: PerProcess<RwLock<Vec<Arc<Ending>>>> = PerProcess::new();
     ALL.get_or_init(RwLock::default)
 }
 
 /// While this lives, other threads find the capture [`Capture::Blocked`], and leave its graph alone.
 /// Make it before [`pinhold_core::before_capture_ends`], and drop it once the capture has ended.
-pub struct EndingCapture(Ending);
+pub struct EndingCapture(Arc<Ending>);
 
 impl EndingCapture {
     /// `origin` must outlive the result. `None` for a default handle, which means another stream to
     /// other threads.
     pub fn new(origin: StreamRef) -> Option<Self> {
-        // Any other handle carries its own context.
-        let ending = (origin.in_context(Context(0)), thread::current().id());
         (origin.handle() > Stream::PER_THREAD).then(|| {
-            (endings().write().unwrap_or_else(PoisonError::into_inner)).push(ending);
+            let ending = Arc::new(Ending {
+                // Such a handle carries its own context.
+                origin: origin.in_context(Context(0)),
+                thread: thread::current().id(),
+                is_over: AtomicBool::new(false),
+            });
+            (endings().write().unwrap_or_else(PoisonError::into_inner)).push(ending.clone());
+            ENDING_COUNT.fetch_add(1, SeqCst);
             Self(ending)
         })
     }
@@ -46,9 +60,8 @@ impl EndingCapture {
 impl Drop for EndingCapture {
     fn drop(&mut self) {
         let mut all = endings().write().unwrap_or_else(PoisonError::into_inner);
-        if let Some(at) = all.iter().position(|&each| each == self.0) {
-            all.swap_remove(at);
-        }
+        all.retain(|each| !Arc::ptr_eq(each, &self.0));
+        ENDING_COUNT.fetch_sub(1, SeqCst);
     }
 }
 
@@ -85,8 +98,32 @@ fn info(stream: Stream, id: Option<&mut u64>) -> DriverResult<(CaptureStatus, CU
     Ok((status, graph))
 }
 
+/// The allocators ask this as torch announces a capture, so an earlier one is known to be over by then.
 #[inline]
 pub(crate) fn status(stream: Stream) -> DriverResult<CaptureStatus> {
+    let status = is_capturing(stream)?;
+    if status == CaptureStatus::None && ENDING_COUNT.load(SeqCst) > 0 {
+        note_capture_over(stream);
+    }
+    Ok(status)
+}
+
+#[cold]
+fn note_capture_over(stream: Stream) {
+    let endings = endings().read().unwrap_or_else(PoisonError::into_inner);
+    for ending in endings
+        .iter()
+        .filter(|it| it.origin.handle() == stream.handle())
+    {
+        // It may be of a capture that began after the caller asked.
+        if matches!(is_capturing(stream), Ok(CaptureStatus::None)) {
+            ending.is_over.store(true, SeqCst);
+        }
+    }
+}
+
+#[inline]
+fn is_capturing(stream: Stream) -> DriverResult<CaptureStatus> {
     // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
     status_by("cuStreamIsCapturing", stream, |handle, status| unsafe {
         raw_call!(cuStreamIsCapturing(handle, status))
@@ -118,11 +155,11 @@ pub(crate) fn state(stream: Stream) -> DriverResult<Capture> {
 
 fn status_and_id(stream: Stream) -> DriverResult<(CaptureStatus, u64)> {
     let endings = endings().read().unwrap_or_else(PoisonError::into_inner);
-    let may_be_in = |&(origin, thread): &Ending| {
-        thread != thread::current().id() && {
+    let may_be_in = |ending: &Arc<Ending>| {
+        ending.thread != thread::current().id() && {
             // In this order, a graph that is gone from the origin is gone from its branches too.
-            let ending = graph_of(origin);
-            graph_of(stream).is_none_or(|graph| Some(graph) == ending)
+            let its = graph_of(ending.origin).filter(|_| !ending.is_over.load(SeqCst));
+            graph_of(stream).is_none_or(|graph| Some(graph) == its)
         }
     };
     if endings.iter().any(may_be_in) {

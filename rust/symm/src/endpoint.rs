@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-use pinhold_core::driver::{Capture, Content, Driver, SharingDriver, StreamRef};
+use pinhold_core::driver::{CaptureStatus, Content, Driver, SharingDriver, StreamRef};
 use pinhold_core::parts::{
     Allocator, AllocatorInfo, HoldTracker, Keys, UsageByPool, process_events_briefly,
 };
@@ -13,7 +13,7 @@ use pinhold_core::{Covers, Detail, Hazard, PoolId, Stats, history};
 use pinhold_os::Process;
 use slotmap::{Key, KeyData};
 
-use crate::block_table::{Id, Place, usage};
+use crate::block_table::{Id, Ids, Place, usage};
 use crate::error::{Error, Result};
 use crate::heap::Heap;
 use crate::segment::Gpu;
@@ -217,10 +217,13 @@ impl Allocator for Heap {
 
     /// Nothing tells which addresses a graph's kernels use, so it holds all that they could have.
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
-        if let Ok(stream) = self.gpu.driver.resolve(stream)
-            && let Ok(Capture::Active(_)) = self.gpu.driver.capture(stream)
-        {
-            let _ = self.hold(stream, |table| table.reachable_by_capture());
+        if let Ok(stream) = self.gpu.driver.resolve(stream) {
+            let _ = self.hold(stream, |table| {
+                match self.gpu.driver.capture_status(stream) {
+                    Ok(CaptureStatus::Active) => table.reachable_by_capture(),
+                    _ => Ids::new(),
+                }
+            });
         }
         Vec::new()
     }

@@ -11,11 +11,10 @@ use crate::holds::{Graph, HoldTracker};
 /// Finds those of the graph that `stream` is capturing. After a failure it has none.
 pub(super) fn find(locks: &Locks, stream: StreamRef) -> DriverResult<()> {
     let (driver, _relaxed) = (&locks.gpu.driver, locks.gpu.relaxed());
-    let stream = driver.resolve(stream)?;
+    let (stream, mut table) = (driver.resolve(stream)?, locks.table.lock());
     let Some(graph) = driver.capture(stream)?.id().map(Graph::Capture) else {
         return Ok(());
     };
-    let mut table = locks.table.lock();
     (table.graphs.needless_holds).retain(|&(other, _)| other != graph);
     if !table.holders.graphs.holds_blocks(graph) {
         return Ok(());
