@@ -116,7 +116,11 @@ fn another_thread_may_record_the_streams_of_a_capture_whose_end_is_announced() {
     };
     for recorded in [&copier, &branch] {
         let record = || heap.record_stream(block, recorded.client_stream()).unwrap();
-        race(capture, || assert!(record()));
+        race(capture, || {
+            assert!(record());
+            // The capturing thread needs the table's lock too.
+            std::thread::yield_now();
+        });
     }
     assert!(heap.free(block));
     eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
