@@ -1,8 +1,8 @@
 //! Asking about a stream's capture, which another thread may be ending.
 //!
-//! In driver 580, `cuStreamEndCapture` first sets the capture's graph to null, and then takes the
-//! streams out of the capture. Asking for the id reads the graph, and so crashes in between. Asking
-//! for the status or for the graph's handle is safe at any time.
+//! In driver 580, asking for the id during another thread's `cuStreamEndCapture` follows a null
+//! pointer, and so does recording an event. Asking for the status or for the graph's handle is safe.
+//! This module takes the pointer to be the graph's, set to null before the streams leave the capture.
 
 use std::ptr;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
