@@ -18,6 +18,18 @@ def on_another_thread(body):
         return thread.submit(body).result()
 
 
+def begin(stream):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        graph.capture_begin(capture_error_mode="relaxed")
+    return graph
+
+
+def end(graph, stream):
+    with torch.cuda.stream(stream):
+        graph.capture_end()
+
+
 def load():
     with torch.cuda.stream(torch.cuda.Stream()):
         on_gpu(64 * MIB).copy_(pinned(64 * MIB, 1), non_blocking=True)
@@ -54,27 +66,14 @@ def test_nor_does_it_for_a_block_that_waits_for_the_captures_end():
 @on_standin("stock", "host", "device")
 def test_nor_does_a_thread_with_a_capture_of_its_own():
     def capture():
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.stream(torch.cuda.Stream()):
-            graph.capture_begin(capture_error_mode="relaxed")
+        graph = begin(own := torch.cuda.Stream())
+        with torch.cuda.stream(own):
             on_gpu(MIB).copy_(pinned(MIB, 1), non_blocking=True)
-            graph.capture_end()
+        end(graph, own)
 
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
         on_another_thread(capture)
         assert standin.ids_asked_by_other_threads() == 0
-
-
-def begin(stream):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="relaxed")
-    return graph
-
-
-def end(graph, stream):
-    with torch.cuda.stream(stream):
-        graph.capture_end()
 
 
 @on_standin("host", "device", STANDIN_GPUS=2)
