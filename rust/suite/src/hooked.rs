@@ -28,6 +28,8 @@ pub enum Before {
     QueryEvent,
     /// Made with the block table locked, by a request that waits.
     WillWaitFor,
+    /// Made with the block table locked, once a capture has been found active.
+    WatchGraph,
 }
 
 /// An allocator on `gpu`, whose driver runs `hook` before each such call.
@@ -76,13 +78,16 @@ impl Driver for Hooked {
         self.before(Before::WillWaitFor).will_wait_for(event);
     }
 
+    fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
+        self.before(Before::WatchGraph).on_graph_gone(stream, done)
+    }
+
     forward! {
         name() -> &'static str;
         unregister(mapping: &Mapping) -> DriverResult<()>;
         allocate_pinned(len: usize) -> DriverResult<usize>;
         free_pinned(address: usize) -> DriverResult<()>;
         capture(stream: Stream) -> DriverResult<Capture>;
-        on_graph_gone(stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()>;
         swap_capture_mode(mode: CaptureMode) -> CaptureMode;
         create_event(context: Context) -> DriverResult<Event>;
         destroy_event(event: Event) -> ();

@@ -7,7 +7,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use crate::driver::{Driver, Relaxed, Stream};
+use crate::driver::{CaptureStatus, Driver, Relaxed, Stream};
 use crate::types::PoolId;
 
 /// A graph, by one of the two ways in which the allocator hears of it.
@@ -57,11 +57,15 @@ impl<K: Copy + Eq + Hash> GraphHolds<K> {
     }
 
     /// Ends `graph` once the graph that `stream` is capturing, and its executables, are gone and
-    /// idle. If that cannot be watched it never ends, which is safe.
+    /// idle. If a live capture cannot be watched it never ends, which is safe.
     pub(crate) fn watch(&self, driver: &dyn Driver, graph: Graph, stream: Stream) {
         let gone = self.gone.0.clone();
         let _relaxed = Relaxed::enter(driver);
-        let _ = driver.on_graph_gone(stream, Box::new(move || _ = gone.send(graph)));
+        let watched = driver.on_graph_gone(stream, Box::new(move || _ = gone.send(graph)));
+        // Another thread has just invalidated the capture, so there will be no replay.
+        if watched.is_err() && matches!(driver.capture_status(stream), Ok(CaptureStatus::Broken)) {
+            self.end(graph);
+        }
     }
 
     /// Lets the graph that `stream` is capturing take holds, for as long as it lasts.

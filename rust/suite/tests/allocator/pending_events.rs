@@ -1,4 +1,4 @@
-//! Stream holds that other threads meet half made.
+//! Holds that other threads meet half made.
 
 use std::sync::{Arc, Mutex, mpsc};
 
@@ -82,4 +82,17 @@ fn a_record_that_races_with_a_free_to_the_threads_cache_leaves_the_table_whole()
         }
     });
     host.check_invariants();
+}
+
+#[test]
+fn a_capture_that_is_invalidated_in_the_middle_of_a_record_holds_nothing() {
+    let gpu = CpuDriver::default();
+    let copier = Arc::new(CpuCopier::on(&gpu));
+    let spoiler = copier.clone();
+    let host = hooked(&gpu, Before::WatchGraph, move || spoiler.spoil());
+    let block = host.allocate(KIB).unwrap();
+    assert!(copier.capture(|| copier.send(&block)).is_none());
+    drop(block);
+    host.trim().unwrap();
+    assert_eq!(host.stats().active_bytes.current, 0);
 }
