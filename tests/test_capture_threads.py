@@ -1,16 +1,17 @@
-"""CUDA crashes if a capture ends while another thread asks for its id.
+"""CUDA crashes if a capture ends while another thread asks for its id, or records an event in it.
 
-The stand-in counts such calls, so these need no race. `rust/suite/tests/drivers` has the race.
+The stand-in counts the questions, so most of these need no race.
 """
 
 import itertools
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import standin
 import torch
 from gpu_support import on_gpu, pinned
 from pinhold import _native
-from support import MIB, on_standin
+from support import KIB, MIB, on_standin, under
 
 
 def on_another_thread(body):
@@ -167,3 +168,35 @@ def test_a_thread_that_allocates_in_the_capture_does_ask():
     with torch.cuda.graph(torch.cuda.CUDAGraph(), stream=stream):
         on_another_thread(allocate)
         assert standin.ids_asked_by_other_threads() > 0
+
+
+@under("stock", "host", "device")
+def test_a_loader_may_record_the_streams_of_many_captures():
+    origin, branch, own = (torch.cuda.Stream() for _ in range(3))
+    out, is_over = on_gpu(KIB), threading.Event()
+
+    def record():
+        with torch.cuda.stream(own):
+            kept = on_gpu(KIB)
+            while not is_over.is_set():
+                for tensor, stream in itertools.product([kept, on_gpu(KIB)], [origin, branch]):
+                    tensor.record_stream(stream)
+
+    def capture_and_replay(value):
+        source, graph = pinned(KIB, value), begin(origin)
+        with torch.cuda.stream(origin):
+            out.copy_(on_gpu(KIB).copy_(source, non_blocking=True))
+            branch.wait_stream(origin)
+            origin.wait_stream(branch)
+        end(graph, origin)
+        graph.replay()
+        return out.cpu().unique().item()
+
+    values = [each % 256 for each in range(300)]
+    with ThreadPoolExecutor(1) as thread:
+        loader = thread.submit(record)
+        try:
+            assert [capture_and_replay(value) for value in values] == values
+        finally:
+            is_over.set()
+        loader.result()

@@ -95,7 +95,7 @@ pub mod parts {
     pub use crate::budget::{Budget, Effort, MOST_ROUNDS, Reclaim};
     pub use crate::ended_pools::{Ended, ended_pools, note_ended};
     pub use crate::holds::{
-        Fence, Fences, HoldTracker, Holders, Holds, Keys, PendingEvent, TableLock,
+        Fence, Fences, HoldTracker, Holders, Holds, Keys, PendingEvent, TableLock, is_capturing,
     };
     pub use crate::info::{AllocatorInfo, PoolInfo};
     pub use crate::registry::{

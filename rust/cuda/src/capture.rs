@@ -1,69 +1,16 @@
-//! Asking about a stream's capture, which another thread may be ending.
+//! Asking the driver about a stream's capture.
 //!
-//! In driver 580, asking for the id during another thread's `cuStreamEndCapture` follows a null
-//! pointer, and so does recording an event. Asking for the status or for the graph's handle is safe.
-//! This module takes the pointer to be the graph's, set to null before the streams leave the capture.
+//! Any thread may ask for the status or for the graph's handle at any time. The rest is read from the
+//! graph, so [the capture must not be ending](crate::ending_capture).
 
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
-use std::sync::{Arc, PoisonError, RwLock};
-use std::thread::{self, ThreadId};
 
-use cudarc::driver::sys::{CUgraph, CUresult, CUstream, CUstreamCaptureStatus};
-use pinhold_core::driver::{
-    Capture, CaptureStatus, Context, DriverError, DriverResult, Stream, StreamRef,
-};
-use pinhold_os::PerProcess;
+use cudarc::driver::sys::{CUgraph, CUgraphNode, CUresult, CUstream, CUstreamCaptureStatus};
+use pinhold_core::driver::{Capture, CaptureStatus, DriverError, DriverResult, Stream};
 
 use crate::library::check;
 use crate::stream::with_stream;
 use crate::symbols::raw_call;
-
-/// A capture that a thread is ending.
-struct Ending {
-    origin: Stream,
-    thread: ThreadId,
-    /// `origin` has left it, and may have begun another. Its branches may still be leaving.
-    is_over: AtomicBool,
-}
-
-/// How many [`endings`] there are, so that most calls take no lock.
-static ENDING_COUNT: AtomicUsize = AtomicUsize::new(0);
-
-fn endings() -> &'static RwLock<Vec<Arc<Ending>>> {
-    static ALL: PerProcess<RwLock<Vec<Arc<Ending>>>> = PerProcess::new();
-    ALL.get_or_init(RwLock::default)
-}
-
-/// While this lives, other threads find the capture [`Capture::Blocked`], and leave its graph alone.
-/// Make it before [`pinhold_core::before_capture_ends`], and drop it once the capture has ended.
-pub struct EndingCapture(Arc<Ending>);
-
-impl EndingCapture {
-    /// `origin` must outlive the result. `None` for a default handle, which means another stream to
-    /// other threads.
-    pub fn new(origin: StreamRef) -> Option<Self> {
-        (origin.handle() > Stream::PER_THREAD).then(|| {
-            let ending = Arc::new(Ending {
-                // Such a handle carries its own context.
-                origin: origin.in_context(Context(0)),
-                thread: thread::current().id(),
-                is_over: AtomicBool::new(false),
-            });
-            (endings().write().unwrap_or_else(PoisonError::into_inner)).push(ending.clone());
-            ENDING_COUNT.fetch_add(1, SeqCst);
-            Self(ending)
-        })
-    }
-}
-
-impl Drop for EndingCapture {
-    fn drop(&mut self) {
-        let mut all = endings().write().unwrap_or_else(PoisonError::into_inner);
-        all.retain(|each| !Arc::ptr_eq(each, &self.0));
-        ENDING_COUNT.fetch_sub(1, SeqCst);
-    }
-}
 
 /// The status that `call` gives for a stream's handle.
 #[inline]
@@ -85,10 +32,25 @@ fn status_by(
     })
 }
 
-/// The status, and the graph if it is active.
-fn info(stream: Stream, id: Option<&mut u64>) -> DriverResult<(CaptureStatus, CUgraph)> {
-    let (id, mut graph) = (id.map_or(ptr::null_mut(), ptr::from_mut), ptr::null_mut());
-    let (nodes, len) = (ptr::null_mut(), ptr::null_mut());
+#[inline]
+pub(crate) fn status(stream: Stream) -> DriverResult<CaptureStatus> {
+    // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
+    status_by("cuStreamIsCapturing", stream, |handle, status| unsafe {
+        raw_call!(cuStreamIsCapturing(handle, status))
+    })
+}
+
+/// The status and the graph. The driver fills in whichever of the rest are given.
+fn info(
+    stream: Stream,
+    id: Option<&mut u64>,
+    dependencies: Option<(&mut *const CUgraphNode, &mut usize)>,
+) -> DriverResult<(CaptureStatus, CUgraph)> {
+    fn or_null<T>(output: Option<&mut T>) -> *mut T {
+        output.map_or(ptr::null_mut(), ptr::from_mut)
+    }
+    let (mut graph, (nodes, len)) = (ptr::null_mut(), dependencies.unzip());
+    let (id, nodes, len) = (or_null(id), or_null(nodes), or_null(len));
     // SAFETY: the stream is live by `StreamRef`'s contract, and each pointer is null or live.
     let status = status_by("cuStreamGetCaptureInfo", stream, |handle, status| unsafe {
         raw_call!(cuStreamGetCaptureInfo_v2(
@@ -98,82 +60,49 @@ fn info(stream: Stream, id: Option<&mut u64>) -> DriverResult<(CaptureStatus, CU
     Ok((status, graph))
 }
 
-/// The allocators ask this as torch announces a capture, so an earlier one is known to be over by then.
+fn active_graph((status, graph): (CaptureStatus, CUgraph)) -> DriverResult<CUgraph> {
+    let is_active = status == CaptureStatus::Active;
+    (is_active.then_some(graph)).ok_or_else(|| DriverError::new("the stream is not capturing"))
+}
+
+/// The status, and the handle of an active capture's graph, only to be compared with another. A
+/// stream that is joining or leaving the capture may have none.
+pub(crate) fn status_and_graph(stream: Stream) -> DriverResult<(CaptureStatus, Option<usize>)> {
+    let (status, graph) = info(stream, None, None)?;
+    let has_graph = status == CaptureStatus::Active && !graph.is_null();
+    Ok((status, has_graph.then_some(graph as usize)))
+}
+
+/// `id` counts only for an active one.
 #[inline]
-pub(crate) fn status(stream: Stream) -> DriverResult<CaptureStatus> {
-    let status = is_capturing(stream)?;
-    if status == CaptureStatus::None && ENDING_COUNT.load(SeqCst) > 0 {
-        note_capture_over(stream);
-    }
-    Ok(status)
-}
-
-#[cold]
-fn note_capture_over(stream: Stream) {
-    let endings = endings().read().unwrap_or_else(PoisonError::into_inner);
-    for ending in endings
-        .iter()
-        .filter(|it| it.origin.handle() == stream.handle())
-    {
-        // It may be of a capture that began after the caller asked.
-        if matches!(is_capturing(stream), Ok(CaptureStatus::None)) {
-            ending.is_over.store(true, SeqCst);
-        }
-    }
-}
-
-#[inline]
-fn is_capturing(stream: Stream) -> DriverResult<CaptureStatus> {
-    // SAFETY: the stream is live by `StreamRef`'s contract, and the pointer is to a live local.
-    status_by("cuStreamIsCapturing", stream, |handle, status| unsafe {
-        raw_call!(cuStreamIsCapturing(handle, status))
-    })
-}
-
-/// The graph of an active capture, only to be compared with another.
-pub(crate) fn graph_of(stream: Stream) -> Option<CUgraph> {
-    match info(stream, None) {
-        Ok((CaptureStatus::Active, graph)) if !graph.is_null() => Some(graph),
-        _ => None,
-    }
-}
-
-#[inline]
-pub(crate) fn state(stream: Stream) -> DriverResult<Capture> {
-    // This is the cheaper call, and nearly always the only one.
-    let (status, id) = match status(stream)? {
-        CaptureStatus::Active => status_and_id(stream)?,
-        other => (other, 0),
-    };
-    Ok(match status {
+pub(crate) fn with_id(status: CaptureStatus, id: u64) -> Capture {
+    match status {
         CaptureStatus::None => Capture::None,
         CaptureStatus::Active => Capture::Active(id),
         CaptureStatus::Broken => Capture::Broken,
         CaptureStatus::Blocked => Capture::Blocked,
-    })
+    }
 }
 
-fn status_and_id(stream: Stream) -> DriverResult<(CaptureStatus, u64)> {
-    let endings = endings().read().unwrap_or_else(PoisonError::into_inner);
-    let may_be_in = |ending: &Arc<Ending>| {
-        ending.thread != thread::current().id() && {
-            // In this order, a graph that is gone from the origin is gone from its branches too.
-            let its = graph_of(ending.origin).filter(|_| !ending.is_over.load(SeqCst));
-            graph_of(stream).is_none_or(|graph| Some(graph) == its)
-        }
-    };
-    if endings.iter().any(may_be_in) {
-        return Ok((CaptureStatus::Blocked, 0));
-    }
+pub(crate) fn status_and_id(stream: Stream) -> DriverResult<Capture> {
     let mut id = 0;
-    Ok((info(stream, Some(&mut id))?.0, id))
+    let (status, _) = info(stream, Some(&mut id), None)?;
+    Ok(with_id(status, id))
 }
 
 /// The graph, and the id of its capture, which the caller has found active under an allocator's lock.
 pub(crate) fn captured_graph(stream: Stream) -> DriverResult<(CUgraph, u64)> {
     let mut id = 0;
-    match info(stream, Some(&mut id))? {
-        (CaptureStatus::Active, graph) => Ok((graph, id)),
-        _ => Err(DriverError::new("the stream is not capturing")),
-    }
+    Ok((active_graph(info(stream, Some(&mut id), None)?)?, id))
+}
+
+/// What the next node on a stream would depend on.
+///
+/// # Safety
+/// The calling thread is in the stream's capture, if it has one.
+pub(crate) unsafe fn dependencies(stream: Stream) -> DriverResult<Vec<CUgraphNode>> {
+    let (mut nodes, mut len) = (ptr::null(), 0);
+    active_graph(info(stream, None, Some((&mut nodes, &mut len)))?)?;
+    // SAFETY: the driver's list lasts until the next call on the stream.
+    Ok((0..len).map(|index| unsafe { *nodes.add(index) }).collect())
 }

@@ -17,6 +17,7 @@ use pinhold_os::{Mapping, Placement, page_size, populate};
 
 use crate::capture::{self, captured_graph};
 use crate::context::{self, Gpu, Gpus, inside};
+use crate::ending_capture::{note_not_capturing, unless_ending};
 use crate::handles::{Events, known_context};
 use crate::library::{self, call, check};
 use crate::stream::{checked_stream, with_stream};
@@ -197,15 +198,25 @@ impl Driver for CudaDriver {
     }
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
-        capture::state(stream)
+        // This is the cheaper call, and nearly always the only one.
+        match self.capture_status(stream)? {
+            CaptureStatus::Active => unless_ending(stream, || capture::status_and_id(stream))
+                .unwrap_or(Ok(Capture::Blocked)),
+            status => Ok(capture::with_id(status, 0)),
+        }
     }
 
     fn capture_status(&self, stream: Stream) -> DriverResult<CaptureStatus> {
-        capture::status(stream)
+        let status = capture::status(stream)?;
+        if status == CaptureStatus::None {
+            note_not_capturing(stream);
+        }
+        Ok(status)
     }
 
     fn share_a_capture(&self, one: Stream, other: Stream) -> bool {
-        capture::graph_of(one).is_some_and(|graph| capture::graph_of(other) == Some(graph))
+        let graph_of = |stream| capture::status_and_graph(stream).ok()?.1;
+        graph_of(one).is_some_and(|graph| graph_of(other) == Some(graph))
     }
 
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
@@ -254,10 +265,10 @@ impl Driver for CudaDriver {
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
         let (event, _live) = self.events.get(event)?;
-        with_stream(stream, |handle| {
-            // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
-            unsafe { call!(cuEventRecord(event, handle)) }
-        })
+        // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
+        let record = |handle| unsafe { call!(cuEventRecord(event, handle)) };
+        unless_ending(stream, || with_stream(stream, record))
+            .unwrap_or_else(|| Err(DriverError::new("another thread is ending the capture")))
     }
 
     fn event_done(&self, event: &Event) -> DriverResult<bool> {

@@ -6,6 +6,7 @@ mod capture;
 mod context;
 mod device_sync;
 mod driver;
+mod ending_capture;
 mod handles;
 mod library;
 mod memory;
@@ -18,9 +19,9 @@ mod stream;
 mod symbols;
 mod user_objects;
 
-#[doc(hidden)]
-pub use capture::EndingCapture;
 pub use driver::CudaDriver;
+#[doc(hidden)]
+pub use ending_capture::EndingCapture;
 pub use library::{Device, Survey, survey};
 #[doc(hidden)]
 pub use nvml::card_users;

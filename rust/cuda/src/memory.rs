@@ -6,7 +6,7 @@ use pinhold_core::driver::{
     SeenNodes, Stream,
 };
 
-use crate::capture::captured_graph;
+use crate::capture::{captured_graph, dependencies};
 use crate::context::{Gpu, inside};
 use crate::device_sync::{free_kept_byte, keep_a_byte, wait_as_a_free_does};
 use crate::driver::CudaDriver;
@@ -128,15 +128,15 @@ impl DeviceDriver for CudaDriver {
     }
 
     fn last_captured_nodes(&self, stream: Stream) -> DriverResult<Vec<usize>> {
-        // SAFETY: the stream is live by `StreamRef`'s contract, and the caller is in its capture.
-        let nodes = with_stream(stream, |handle| unsafe { nodes::last_of(handle) })?;
+        // SAFETY: the caller is in the stream's capture.
+        let nodes = unsafe { dependencies(stream) }?;
         Ok(nodes.into_iter().map(|node| node as usize).collect())
     }
 
     fn add_captured_ancestors(&self, stream: Stream, seen: &mut SeenNodes) -> DriverResult<()> {
         // SAFETY: as above, so the nodes are live too.
-        with_stream(stream, |handle| unsafe {
-            nodes::add_ancestors(nodes::last_of(handle)?, seen)
+        with_stream(stream, |_| unsafe {
+            nodes::add_ancestors(dependencies(stream)?, seen)
         })
     }
 

@@ -4,10 +4,8 @@ use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
 
-use cudarc::driver::sys::{
-    CUDA_MEMCPY3D, CUgraph, CUgraphNode, CUmemorytype, CUstream, CUstreamCaptureStatus,
-};
-use pinhold_core::driver::{DriverError, DriverResult, SeenNodes};
+use cudarc::driver::sys::{CUDA_MEMCPY3D, CUgraph, CUgraphNode, CUmemorytype};
+use pinhold_core::driver::{DriverResult, SeenNodes};
 
 use crate::library::call;
 
@@ -58,31 +56,6 @@ pub(crate) unsafe fn all(graph: CUgraph) -> DriverResult<Vec<CUgraphNode>> {
     }
     nodes.truncate(len);
     Ok(nodes)
-}
-
-/// What the next node on a stream would depend on.
-///
-/// # Safety
-/// `stream` is live, and the calling thread is in its capture if it has one.
-pub(crate) unsafe fn last_of(stream: CUstream) -> DriverResult<Vec<CUgraphNode>> {
-    let mut status = CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE;
-    let (id, graph, mut nodes, mut len) = (ptr::null_mut(), ptr::null_mut(), ptr::null(), 0);
-    // SAFETY: the stream is live, and each pointer is null or live.
-    unsafe {
-        call!(cuStreamGetCaptureInfo_v2(
-            stream,
-            &mut status,
-            id,
-            graph,
-            &mut nodes,
-            &mut len
-        ))
-    }?;
-    if status != CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_ACTIVE {
-        return Err(DriverError::new("the stream is not capturing"));
-    }
-    // SAFETY: the driver's list lasts until the next call on the stream.
-    Ok((0..len).map(|index| unsafe { *nodes.add(index) }).collect())
 }
 
 /// Adds `nodes` to `seen`, and all that those which are new depend on.

@@ -9,7 +9,7 @@ use std::time::Duration;
 use cudarc::driver::sys::{self, CUresult::CUDA_SUCCESS};
 use pinhold_core::driver::SharingDriver;
 use pinhold_core::driver::{Stream, StreamRef};
-use pinhold_cuda::CudaDriver;
+use pinhold_cuda::{CudaDriver, EndingCapture};
 
 use crate::{COPIER_BYTES, Copier, SLOT_BYTES, SLOTS};
 
@@ -161,6 +161,10 @@ impl Copier for CudaCopier {
         branch.wait_for(self);
         body();
         self.wait_for(branch);
+    }
+
+    fn announce_end(&self) -> Option<EndingCapture> {
+        EndingCapture::new(self.stream())
     }
 
     fn spoil(&self) {

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use pinhold_core::Allocation;
 use pinhold_core::device::ClientStream;
 use pinhold_core::driver::{SharingDriver, StreamRef};
+use pinhold_cuda::EndingCapture;
 
 pub use crate::announce::{CurrentStream, Listener, PooledGraph, on_stream, with_current_stream};
 pub use crate::cpu::CpuCopier;
@@ -60,6 +61,11 @@ pub trait Copier: Sized {
     fn slot(&self, slot: usize, len: usize) -> Vec<u8>;
     /// Captures what `body` queues, in global mode. `None` if the capture broke.
     fn capture(&self, body: impl FnOnce()) -> Option<Self::Graph>;
+    /// Keeps other threads' calls off this copier's capture until the result is dropped, as the wrapper
+    /// of torch's `capture_end` does.
+    fn announce_end(&self) -> Option<EndingCapture> {
+        None
+    }
     /// Brings `branch` into this copier's capture for `body`, and joins it again.
     fn fork(&self, branch: &Self, body: impl FnOnce());
     /// Breaks this copier's capture.

@@ -202,9 +202,12 @@ impl<'a, C: Copier, const N: usize> Worker<'a, C, N> {
         self.check_graph();
         let (soak, copier, size) = (self.soak, self.copier, block.size().min(SLOT_BYTES));
         let _alone = soak.no_capture.write();
+        // Other threads record events on this stream, for its blocks and for fences.
+        let mut _ending = None;
         let graph = copier.capture(|| {
             copier.upload_to(0, block.as_ptr() as usize, size);
             self.record(block);
+            _ending = copier.announce_end();
         });
         self.captured = Some((graph.expect("the capture broke"), size, value));
     }

@@ -5,9 +5,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::JoinHandle;
 
-use pinhold_core::driver::{CaptureStatus, Content, Driver, SharingDriver, StreamRef};
+use pinhold_core::driver::{Content, Driver, SharingDriver, StreamRef};
 use pinhold_core::parts::{
-    Allocator, AllocatorInfo, HoldTracker, Keys, UsageByPool, process_events_briefly,
+    Allocator, AllocatorInfo, HoldTracker, Keys, UsageByPool, is_capturing, process_events_briefly,
 };
 use pinhold_core::{Covers, Detail, Hazard, PoolId, Stats, history};
 use pinhold_os::Process;
@@ -219,9 +219,9 @@ impl Allocator for Heap {
     fn before_capture_ends(&self, stream: StreamRef) -> Vec<Hazard> {
         if let Ok(stream) = self.gpu.driver.resolve(stream) {
             let _ = self.hold(stream, |table| {
-                match self.gpu.driver.capture_status(stream) {
-                    Ok(CaptureStatus::Active) => table.reachable_by_capture(),
-                    _ => Ids::new(),
+                match is_capturing(&*self.gpu.driver, stream) {
+                    true => table.reachable_by_capture(),
+                    false => Ids::new(),
                 }
             });
         }

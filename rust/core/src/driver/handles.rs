@@ -66,7 +66,8 @@ impl Stream {
         self.handle
     }
 
-    pub(crate) fn can_capture(self) -> bool {
+    #[doc(hidden)]
+    pub fn can_capture(self) -> bool {
         can_capture(self.handle)
     }
 

@@ -129,7 +129,8 @@ pub trait Driver: Send + Sync {
     }
     /// An event for the streams of `context`.
     fn create_event(&self, context: Context) -> DriverResult<Event>;
-    /// Makes `event` stand for the work queued on `stream` so far.
+    /// Makes `event` stand for the work queued on `stream` so far. It fails while another thread is
+    /// ending the stream's capture, and CUDA crashes if that end is unannounced.
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()>;
     /// Whether that work is done. Querying an event recorded in a capture breaks the capture.
     fn event_done(&self, event: &Event) -> DriverResult<bool>;

@@ -12,6 +12,6 @@ pub(crate) use self::counts::BytesByHold;
 pub use self::counts::Holds;
 pub use self::fences::{Fence, Fences};
 pub use self::graphs::Graph;
-pub use self::streams::{Keys, PendingEvent};
+pub use self::streams::{Keys, PendingEvent, is_capturing};
 pub(crate) use self::streams::{StreamEvent, is_eager, streams_at_free};
 pub use self::tracker::{HoldTracker, Holders, TableLock};

@@ -26,6 +26,11 @@ pub(crate) fn is_eager(driver: &dyn Driver, stream: Stream) -> bool {
     matches!(driver.capture_status(stream), Ok(CaptureStatus::None))
 }
 
+/// Whether it would become a node of a graph. Any thread may ask.
+pub fn is_capturing(driver: &dyn Driver, stream: Stream) -> bool {
+    matches!(driver.capture_status(stream), Ok(CaptureStatus::Active))
+}
+
 /// A point in a stream's work.
 pub(crate) struct StreamEvent {
     pub stream: Stream,

@@ -11,7 +11,7 @@ use pinhold_os::sync::thread::{self, ThreadId};
 
 use super::scope::Route;
 use crate::driver::{Capture, CaptureStatus, Driver, Relaxed, Stream, StreamRef};
-use crate::holds::Graph;
+use crate::holds::{Graph, is_capturing};
 use crate::info::{PoolInfo, RoutingFlag};
 use crate::types::next_serial;
 
@@ -102,10 +102,6 @@ fn capturable(driver: &dyn Driver, filter: &dyn Filter) -> Option<Stream> {
     driver.resolve(stream).ok()
 }
 
-fn is_active(driver: &dyn Driver, stream: Stream) -> bool {
-    matches!(driver.capture_status(stream), Ok(CaptureStatus::Active))
-}
-
 impl Recording {
     pub fn new(driver: &dyn Driver, pool: Arc<PoolInfo>, filter: Box<dyn Filter>) -> Self {
         let origin = filter
@@ -115,7 +111,7 @@ impl Recording {
             origin,
             outermost: origin,
             thread: thread::current().id(),
-            resumed: is_active(driver, origin),
+            resumed: is_capturing(driver, origin),
             body: None,
             id: None,
             nodes: 0,
@@ -159,7 +155,7 @@ impl Recording {
     /// The stream of the outermost capture, if that is still under way.
     pub fn unfinished_capture(&self, driver: &dyn Driver) -> Option<Stream> {
         let outermost = self.announced.as_ref().map(|announced| announced.outermost);
-        outermost.filter(|&stream| is_active(driver, stream))
+        outermost.filter(|&stream| is_capturing(driver, stream))
     }
 
     /// Whether this was announced on the stream that `later` is about to capture on.

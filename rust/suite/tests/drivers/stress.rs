@@ -1,11 +1,11 @@
 //! A short soak, and races with the end of a capture.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pinhold_core::device::{DeviceAllocator, Heap};
 use pinhold_core::driver::CaptureStatus;
 use pinhold_core::{HostAllocator, PoolId, before_capture_ends};
-use pinhold_cuda::EndingCapture;
 use pinhold_suite::{Copier, CudaCopier, KIB, Listener, PooledGraph, Soak};
 
 use crate::{ends_empty, eventually, new};
@@ -98,30 +98,60 @@ pub fn another_thread_may_allocate_and_free_as_a_capture_ends<C: Copier + Sync>(
     ends_empty(&host);
 }
 
+/// Captures with a branch, while another thread repeats `meanwhile` on the origin and then on the
+/// branch. A third of the captures are invalidated.
+fn race_with_announced_ends(
+    streams @ [origin, branch]: &[CudaCopier; 2],
+    meanwhile: impl Fn(&CudaCopier) + Sync,
+) {
+    let count = Cell::new(0);
+    let capture = || {
+        let (is_spoiled, mut _ending) = (count.replace(count.get() + 1) % 3 == 0, None);
+        let graph = origin.capture(|| {
+            origin.fork(branch, || {});
+            if is_spoiled {
+                origin.spoil();
+            }
+            _ending = origin.announce_end();
+            before_capture_ends(origin.stream());
+        });
+        assert_eq!(graph.is_none(), is_spoiled);
+    };
+    for stream in streams {
+        race(capture, || meanwhile(stream));
+    }
+}
+
 #[test]
 #[ignore = "needs a GPU"]
 fn another_thread_may_record_the_streams_of_a_capture_whose_end_is_announced() {
-    let (driver, [copier, branch, loader]) = CudaCopier::open();
+    let (driver, [origin, branch, loader]) = CudaCopier::open();
     let device = DeviceAllocator::new(driver);
     let heap = device.device(0).unwrap();
     let block = heap.allocate(KIB, loader.client_stream()).unwrap();
-    let capture = || {
-        let mut _ending = None;
-        let graph = copier.capture(|| {
-            copier.fork(&branch, || branch.copy(block, block + KIB / 2, KIB / 2));
-            _ending = EndingCapture::new(copier.stream());
-            before_capture_ends(copier.stream());
-        });
-        assert!(graph.is_some());
-    };
-    for recorded in [&copier, &branch] {
-        let record = || heap.record_stream(block, recorded.client_stream()).unwrap();
-        race(capture, || {
-            assert!(record());
-            // The capturing thread needs the table's lock too.
-            std::thread::yield_now();
-        });
-    }
+    race_with_announced_ends(&[origin, branch], |stream| {
+        assert!(heap.record_stream(block, stream.client_stream()).unwrap());
+        // The capturing thread needs the table's lock too.
+        std::thread::yield_now();
+    });
     assert!(heap.free(block));
     eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
+}
+
+/// An allocator first asks whether the stream is capturing, but a capture can begin after that.
+#[test]
+#[ignore = "needs a GPU"]
+fn another_thread_may_record_an_event_in_a_capture_whose_end_is_announced() {
+    let (driver, streams) = CudaCopier::open();
+    let stream_of = |copier: &CudaCopier| driver.resolve(copier.stream()).unwrap();
+    let event = driver.create_event(stream_of(&streams[0]).context());
+    let event = event.unwrap();
+    race_with_announced_ends(&streams, |it| {
+        let _ = driver.record_event(&event, stream_of(it));
+    });
+    for it in &streams {
+        driver.record_event(&event, stream_of(it)).unwrap();
+        eventually(|| driver.event_done(&event).unwrap());
+    }
+    driver.destroy_event(event);
 }

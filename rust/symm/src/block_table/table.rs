@@ -5,10 +5,11 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use pinhold_core::PoolId;
-use pinhold_core::driver::{CaptureStatus, Stream};
+use pinhold_core::driver::Stream;
 use pinhold_core::history::{self, Action};
 use pinhold_core::parts::{
     AddressMap, AllocatorInfo, Fence, Fences, HoldTracker, Holders, Holds, PendingEvent,
+    is_capturing,
 };
 use pinhold_ipc::leases::Lease;
 use rustc_hash::FxHashSet;
@@ -297,10 +298,8 @@ impl BlockTable {
     }
 
     pub fn is_capturing(&self) -> bool {
-        let driver = &self.holders.driver;
-        let is_active =
-            |&it: &Stream| matches!(driver.capture_status(it), Ok(CaptureStatus::Active));
-        self.fences.streams().iter().any(is_active)
+        let driver = &*self.holders.driver;
+        (self.fences.streams().iter()).any(|&stream| is_capturing(driver, stream))
     }
 
     /// Ends one reference. True if a fence should be recorded now.
