@@ -7,6 +7,7 @@ import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import standin
 import torch
 from gpu_support import on_gpu, pinned
@@ -200,3 +201,15 @@ def test_a_loader_may_record_the_streams_of_many_captures():
         finally:
             is_over.set()
         loader.result()
+
+
+@under("stock", "host", "device")
+def test_a_loader_is_not_told_that_a_capture_has_failed():
+    stream, batches = torch.cuda.Stream(), [on_gpu(MIB)]
+    graph = begin(stream)
+    with pytest.raises(RuntimeError):
+        stream.synchronize()
+    on_another_thread(lambda: batches.pop().record_stream(stream))
+    with pytest.raises(RuntimeError, match="previous error during capture"):
+        end(graph, stream)
+    assert batches == [] and on_gpu(MIB).copy_(pinned(MIB, 3)).cpu().unique().item() == 3

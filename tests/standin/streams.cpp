@@ -189,7 +189,11 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 
 CUresult cuStreamGetCtx(CUstream stream, CUcontext* context) {
-  return call([&] { *context = find_stream(stream)->context->handle; });
+  return call([&] {
+    const auto found = find_stream(stream);
+    require(!found->capture || !found->capture->is_broken, CUDA_ERROR_STREAM_CAPTURE_INVALIDATED);
+    *context = found->context->handle;
+  });
 }
 
 CUresult cuStreamQuery(CUstream stream) {

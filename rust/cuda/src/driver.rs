@@ -20,7 +20,7 @@ use crate::context::{self, Gpu, Gpus, inside};
 use crate::ending_capture::{note_not_capturing, unless_ending};
 use crate::handles::{Events, known_context};
 use crate::library::{self, call, check};
-use crate::stream::{checked_stream, with_stream};
+use crate::stream::{context_of, with_stream};
 use crate::symbols::raw_call;
 use crate::{nodes, user_objects};
 
@@ -84,6 +84,13 @@ impl CudaDriver {
 
     fn on_current_gpu<T>(&self, f: impl FnOnce() -> DriverResult<T>) -> DriverResult<T> {
         inside(self.gpus.current()?.primary()?, f)
+    }
+
+    /// For a stream whose context the driver does not tell. torch's are of the primary one.
+    #[cold]
+    fn likely_context(&self, stream: StreamRef) -> DriverResult<Context> {
+        let named = stream.device().map(|ordinal| self.gpus.get(ordinal));
+        named.unwrap_or_else(|| self.gpus.current())?.primary()
     }
 }
 
@@ -166,10 +173,7 @@ impl Driver for CudaDriver {
     fn resolve(&self, stream: StreamRef) -> DriverResult<Stream> {
         let handle = stream.handle();
         let context = if handle > Stream::PER_THREAD {
-            let mut context = ptr::null_mut();
-            // SAFETY: the stream is live by `StreamRef`'s contract.
-            unsafe { call!(cuStreamGetCtx(checked_stream(handle)?, &mut context)) }?;
-            known_context(Context(context as usize))
+            context_of(handle)?.map_or_else(|| self.likely_context(stream), Ok)?
         } else if let Some(ordinal) = stream.device() {
             let gpu = self.gpus.get(ordinal)?;
             gpu.secondary().map_or_else(|| gpu.primary(), Ok)?

@@ -121,6 +121,20 @@ pub fn a_graph_is_gone_only_once_destroyed<C: Copier>() {
     eventually(|| gone.load(Ordering::SeqCst));
 }
 
+pub fn a_stream_of_an_invalidated_capture_is_still_the_same<C: Copier>() {
+    let (driver, [copier, branch]) = C::open();
+    let resolve = || [&copier, &branch].map(|it| driver.resolve(it.stream()).unwrap());
+    let streams = resolve();
+    let graph = copier.capture(|| {
+        copier.fork(&branch, || {});
+        copier.spoil();
+        assert_eq!(resolve(), streams);
+        let captures = streams.map(|stream| driver.capture(stream).unwrap());
+        assert_eq!(captures, [Capture::Broken; 2]);
+    });
+    assert!(graph.is_none());
+}
+
 pub fn querying_a_captured_event_breaks_the_capture<C: Copier>() {
     let (driver, [copier]) = C::open();
     let stream = driver.resolve(copier.stream()).unwrap();

@@ -84,6 +84,7 @@ on_both_drivers![
     conformance::a_copy_cannot_leave_its_registration,
     conformance::an_event_stands_for_the_work_before_it,
     conformance::a_graph_is_gone_only_once_destroyed,
+    conformance::a_stream_of_an_invalidated_capture_is_still_the_same,
     conformance::querying_a_captured_event_breaks_the_capture,
     conformance::only_a_relaxed_thread_may_query_during_a_capture,
     conformance::a_capture_shows_its_nodes_and_what_they_read,
