@@ -3,16 +3,21 @@
 The stand-in counts the questions, so most of these need no race.
 """
 
+import ctypes
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
+import pinhold
 import pytest
 import standin
 import torch
-from gpu_support import on_gpu, pinned
+from gpu_support import capturing, on_gpu, pinned
 from pinhold import _native
 from support import KIB, MIB, on_standin, under
+
+RELAXED = 2
 
 
 def on_another_thread(body):
@@ -136,6 +141,54 @@ def test_a_capture_has_its_pool_and_its_holds_while_another_thread_ends_one(case
             others += [on_gpu(MIB).copy_(pinned(MIB, 9)) for _ in range(8)]
     graph.replay()
     assert [each.cpu().unique().tolist() for each in [out, *others]] == [[7]] + [[9]] * 16
+
+
+@contextmanager
+def capturing_through_the_driver(stream, graph):
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p(stream.cuda_stream)
+    assert driver.cuStreamBeginCapture_v2(handle, RELAXED) == 0
+    yield driver
+    assert driver.cuStreamEndCapture(handle, ctypes.byref(graph)) == 0
+
+
+def is_held_by_a_graph(stream):
+    def held():
+        return pinhold.host().stats().graph_held_bytes
+
+    before, source = held(), pinned(MIB, 1)
+    with torch.cuda.stream(stream):
+        on_gpu(MIB).copy_(source, non_blocking=True)
+    del source
+    return held() == before + MIB
+
+
+@on_standin("host", "device", STANDIN_REUSE_GRAPHS=1)
+def test_a_capture_may_get_the_handle_of_a_graph_that_another_thread_has_just_ended():
+    first, second, handle = torch.cuda.Stream(), torch.cuda.Stream(), ctypes.c_void_p()
+
+    def capture():
+        with capturing_through_the_driver(second, handle):
+            return is_held_by_a_graph(second)
+
+    earlier = begin(first)
+    with _native.EndingCapture(first):
+        end(earlier, first)
+        assert on_another_thread(capture)
+
+
+@on_standin("host", "device", STANDIN_REUSE_GRAPHS=1)
+def test_or_of_one_whose_end_no_allocator_has_heard_of():
+    first, second, handle = torch.cuda.Stream(), torch.cuda.Stream(), ctypes.c_void_p()
+
+    def capture():
+        with capturing(torch.cuda.CUDAGraph(), second, capture_error_mode="relaxed"):
+            return is_held_by_a_graph(second)
+
+    with capturing_through_the_driver(first, handle) as driver:
+        ending = _native.EndingCapture(first)
+    with ending:
+        assert driver.cuGraphDestroy(handle) == 0
+        assert on_another_thread(capture)
 
 
 @on_standin("stock", "device")

@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 from gpu_support import capturing, held_up, on_gpu, pinned, pool_of, uploaded, values
+from pinhold import _native
 from pinhold.torch import mem_pool, status
 from support import KIB, MIB, torch_is
 
@@ -215,3 +216,22 @@ def test_each_private_pool_has_its_reserved_bytes():
 def test_torchs_expandable_segments_are_refused_with_a_way_round():
     with pytest.raises(RuntimeError, match="Use host-only mode"):
         torch._C._cuda_restoreExpandableSegment(0, (0, 0), False, 1 << 40, 2 * MIB, 2 * MIB, 0, [])
+
+
+@pytest.mark.bridge
+@pytest.mark.torch("2.15")
+def test_pinhold_hears_of_a_capture_that_ends_in_two_steps(monkeypatch):
+    graph, captures, before_end = torch.cuda.CUDAGraph(), [], _native.before_capture_ends
+
+    def note(stream):
+        captures.append(_native.capture_id(stream))
+        return before_end(stream)
+
+    monkeypatch.setattr(_native, "before_capture_ends", note)
+    with torch.cuda.Stream() as stream:
+        graph.capture_begin()
+        capture = _native.capture_id(stream)
+        graph.capture_end_pre()
+        graph.instantiate()
+        graph.capture_end_post()
+    assert capture is not None and captures == [capture]

@@ -69,7 +69,7 @@ void begin_capture(CUstream handle, CUstreamCaptureMode mode, CUgraph graph) {
   const auto stream = find_stream(handle);
   require(stream != stream->context->legacy, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
   require(!stream->capture, CUDA_ERROR_ILLEGAL_STATE);
-  graph = graph ? graph : graphs.add(std::make_shared<Graph>());
+  graph = graph ? graph : graphs.add(std::make_shared<Graph>(), setting("REUSE_GRAPHS"));
   const Capture capture{++last_id, mode, std::this_thread::get_id(), graph};
   join_capture(stream, captures.emplace_back(std::make_shared<Capture>(capture)));
 }

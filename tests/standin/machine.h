@@ -42,11 +42,14 @@ CUresult call(const std::function<void()>& body);
 // Lets the lock go until the condition holds.
 void wait_until(const std::function<bool()>& condition);
 
-// Objects by handle. No handle is used twice, so a stale one is found out.
+// Objects by handle. Unless asked for, no handle is used twice, so a stale one is found out.
 template <typename Handle, typename T>
 class Table {
  public:
-  Handle add(Ref<T> object) {
+  Handle add(Ref<T> object, bool reuses_handles = false) {
+    while (reuses_handles && last_ > kFirst && !all.contains(std::bit_cast<Handle>(last_))) {
+      last_ -= 8;
+    }
     const auto handle = std::bit_cast<Handle>(last_ += 8);
     all[handle] = std::move(object);
     return handle;
@@ -69,7 +72,8 @@ class Table {
   std::map<Handle, Ref<T>> all;
 
  private:
-  Address last_ = 1 << 20;
+  static constexpr Address kFirst = 1 << 20;
+  Address last_ = kFirst;
 };
 
 // A global that outlives the destructors which call the driver at exit.

@@ -27,22 +27,32 @@ def patch_graphs() -> None:
 
     So the bridge alone cannot watch a graph that allocates nothing, or see a failure at once. Nor
     can it raise for a hazard, since torch has not finished the graph by then. It is not told of
-    debug mode either, in which a graph is never destroyed.
+    debug mode either, in which a graph is never destroyed. And other threads must keep off a
+    capture's streams from just before its end.
     """
     import torch
 
     graph_type, context_type = torch.cuda.CUDAGraph, torch.cuda.graph
-    end, enable, leave = graph_type.capture_end, graph_type.enable_debug_mode, context_type.__exit__
+    begin, enable = graph_type.capture_begin, graph_type.enable_debug_mode
+    leave = context_type.__exit__
 
-    @functools.wraps(end)
-    def capture_end(self: Any, *arguments: Any, **options: Any) -> Any:
-        stream = torch.cuda.current_stream()
-        with (
-            _native.EndingCapture(stream),
-            ending_capture(stream),
-            _debug_mode.leaving_holds_to_executable(self, stream),
-        ):
-            return end(self, *arguments, **options)
+    @functools.wraps(begin)
+    def capture_begin(self: Any, *arguments: Any, **options: Any) -> None:
+        begin(self, *arguments, **options)
+        _native.after_capture_begins(torch.cuda.current_stream())
+
+    def wrap_end(end: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(end)
+        def capture_end(self: Any, *arguments: Any, **options: Any) -> Any:
+            stream = torch.cuda.current_stream()
+            with (
+                _native.EndingCapture(stream),
+                ending_capture(stream),
+                _debug_mode.leaving_holds_to_executable(self, stream),
+            ):
+                return end(self, *arguments, **options)
+
+        return capture_end
 
     # This takes the hazards before `capture_end` can, and raises with the caller's stream restored.
     @functools.wraps(leave)
@@ -58,7 +68,11 @@ def patch_graphs() -> None:
         enable(self)
         _debug_mode.detect()
 
-    graph_type.capture_end = capture_end  # type: ignore[method-assign]
+    graph_type.capture_begin = capture_begin  # type: ignore[method-assign]
+    # Later releases have the second, which the first calls, and which a program may call instead.
+    for name in ("capture_end", "capture_end_pre"):
+        if end := getattr(graph_type, name, None):
+            setattr(graph_type, name, wrap_end(end))
     graph_type.enable_debug_mode = enable_debug_mode  # type: ignore[method-assign]
     context_type.__exit__ = leave_graph  # type: ignore[method-assign]
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-//! The end of a capture.
+//! The start and the end of a capture.
 
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -28,6 +28,12 @@ impl EndingCapture {
         let ending = self.0.take();
         without_gil(raised.py(), || drop(ending));
     }
+}
+
+#[pyfunction]
+pub(crate) fn after_capture_begins(stream: &Bound<'_, PyAny>) -> PyResult<()> {
+    pinhold_cuda::EndingCapture::after_capture_begins(stream::extract(stream)?);
+    Ok(())
 }
 
 /// The capture's hazards, in words.

@@ -41,7 +41,8 @@ mod _native {
         allocator::Allocator,
         buffer::{Buffer, open_buffer, send_buffer},
         captures::{
-            EndingCapture, after_capture_fails, before_capture_ends, capture_id, release_from_graph,
+            EndingCapture, after_capture_begins, after_capture_fails, before_capture_ends,
+            capture_id, release_from_graph,
         },
         card::{card_memory, card_users, torch_heap},
         collective::Collective,

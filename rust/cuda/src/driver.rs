@@ -17,7 +17,7 @@ use pinhold_os::{Mapping, Placement, page_size, populate};
 
 use crate::capture::{self, captured_graph};
 use crate::context::{self, Gpu, Gpus, inside};
-use crate::ending_capture::{note_not_capturing, unless_ending};
+use crate::ending_capture::unless_ending;
 use crate::handles::{Events, known_context};
 use crate::library::{self, call, check};
 use crate::stream::{context_of, with_stream};
@@ -203,7 +203,7 @@ impl Driver for CudaDriver {
 
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
         // This is the cheaper call, and nearly always the only one.
-        match self.capture_status(stream)? {
+        match capture::status(stream)? {
             CaptureStatus::Active => unless_ending(stream, || capture::status_and_id(stream))
                 .unwrap_or(Ok(Capture::Blocked)),
             status => Ok(capture::with_id(status, 0)),
@@ -211,11 +211,7 @@ impl Driver for CudaDriver {
     }
 
     fn capture_status(&self, stream: Stream) -> DriverResult<CaptureStatus> {
-        let status = capture::status(stream)?;
-        if status == CaptureStatus::None {
-            note_not_capturing(stream);
-        }
-        Ok(status)
+        capture::status(stream)
     }
 
     fn share_a_capture(&self, one: Stream, other: Stream) -> bool {

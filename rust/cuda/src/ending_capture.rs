@@ -7,7 +7,6 @@
 //! Those calls are refused, and not made to wait: their threads hold allocators' locks or the GIL,
 //! which the thread that ends the capture needs.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -22,14 +21,17 @@ const PAUSE: Duration = Duration::from_micros(10);
 
 /// A capture that a thread is ending.
 struct Ending {
-    /// The handle of the stream that it began on, which may have been destroyed.
-    origin: usize,
+    origin: Stream,
     /// An invalidated capture has none.
     graph: Option<usize>,
     thread: ThreadId,
 }
 
 impl Ending {
+    fn is_the_callers(&self) -> bool {
+        self.thread == thread::current().id()
+    }
+
     fn may_include(&self, stream: Stream) -> bool {
         match status_and_graph(stream) {
             Ok((CaptureStatus::None, _)) | Err(_) => false,
@@ -45,55 +47,64 @@ struct State {
     calls: Vec<Stream>,
 }
 
-/// Whether there are `endings`. It has only to be right for a thread that is ending a capture.
-static HAS_ENDINGS: AtomicBool = AtomicBool::new(false);
-
 fn state() -> MutexGuard<'static, State> {
     static STATE: PerProcess<Mutex<State>> = PerProcess::new();
     lock_anyway(STATE.get_or_init(Mutex::default))
 }
 
-/// Removes the endings that are `over`, and adds the `new` one.
-fn update(over: impl Fn(&Arc<Ending>) -> bool, new: Option<Arc<Ending>>) {
-    let endings = &mut state().endings;
-    endings.retain(|each| !over(each));
-    endings.extend(new);
-    HAS_ENDINGS.store(!endings.is_empty(), Relaxed);
+/// `None` for a default handle. Any other carries its own context.
+fn created(stream: StreamRef) -> Option<Stream> {
+    (stream.handle() > Stream::PER_THREAD).then(|| stream.in_context(Context(0)))
 }
 
 /// While this lives, other threads find the capture blocked, and record no event on its streams.
 /// Make it before [`pinhold_core::before_capture_ends`], and drop it once the capture has ended.
+///
+/// It knows the capture by its graph's handle, which a later graph may get if this outlives its own.
+/// [`after_recording_ends`](Self::after_recording_ends) and
+/// [`after_capture_begins`](Self::after_capture_begins) keep the two apart.
 pub struct EndingCapture(Arc<Ending>);
 
 impl EndingCapture {
-    /// Waits for the calls that are under way on the capture's streams. `None` if `origin` is not
-    /// capturing, or is a default handle.
+    /// Waits for the calls that are under way on the capture's streams. `origin` must outlive the
+    /// result, which is `None` if it is not capturing or is a default handle.
     pub fn new(origin: StreamRef) -> Option<Self> {
-        // Any other handle carries its own context.
-        let stream =
-            (origin.handle() > Stream::PER_THREAD).then(|| origin.in_context(Context(0)))?;
-        let (status, graph) = status_and_graph(stream).ok()?;
+        let origin = created(origin)?;
+        let (status, graph) = status_and_graph(origin).ok()?;
         if status == CaptureStatus::None {
             return None;
         }
         let ending = Arc::new(Ending {
-            origin: origin.handle(),
+            origin,
             graph,
             thread: thread::current().id(),
         });
-        // An earlier one is of an attempt that was interrupted, or of a graph that is gone.
-        let is_replaced = |earlier: &Arc<Ending>| graph.is_some() && earlier.graph == graph;
-        update(is_replaced, Some(ending.clone()));
+        state().endings.push(ending.clone());
         while state().calls.iter().any(|&it| ending.may_include(it)) {
             thread::sleep(PAUSE);
         }
         Some(Self(ending))
     }
+
+    /// Forgets the captures that the calling thread has ended. After one that succeeds, torch ends
+    /// its pool's recording before it destroys the graph.
+    pub fn after_recording_ends() {
+        let is_going_on = |it: &Arc<Ending>| !it.is_the_callers() || it.may_include(it.origin);
+        state().endings.retain(is_going_on);
+    }
+
+    /// Forgets an earlier capture whose graph had the same handle. `cuStreamEndCapture` destroys the
+    /// graph of one that fails.
+    pub fn after_capture_begins(origin: StreamRef) {
+        if let Some(Ok((_, graph @ Some(_)))) = created(origin).map(status_and_graph) {
+            state().endings.retain(|each| each.graph != graph);
+        }
+    }
 }
 
 impl Drop for EndingCapture {
     fn drop(&mut self) {
-        update(|each| Arc::ptr_eq(each, &self.0), None);
+        state().endings.retain(|each| !Arc::ptr_eq(each, &self.0));
     }
 }
 
@@ -114,7 +125,7 @@ pub(crate) fn unless_ending<T>(stream: Stream, call: impl FnOnce() -> T) -> Opti
         return Some(call());
     }
     let mut state = state();
-    let refuses = |it: &Arc<Ending>| it.thread != thread::current().id() && it.may_include(stream);
+    let refuses = |it: &Arc<Ending>| !it.is_the_callers() && it.may_include(stream);
     if state.endings.iter().any(refuses) {
         return None;
     }
@@ -122,20 +133,4 @@ pub(crate) fn unless_ending<T>(stream: Stream, call: impl FnOnce() -> T) -> Opti
     drop(state);
     let _call = Call(stream);
     Some(call())
-}
-
-/// If the calling thread was ending a capture on this stream, all its streams have left it by now.
-///
-/// A later graph may get the handle of one that is destroyed. The allocators ask for the status at
-/// the end of the pool's recording, which torch announces before it destroys the graph.
-#[inline]
-pub(crate) fn note_not_capturing(stream: Stream) {
-    #[cold]
-    fn end_own(origin: usize) {
-        let thread = thread::current().id();
-        update(|each| each.origin == origin && each.thread == thread, None);
-    }
-    if HAS_ENDINGS.load(Relaxed) {
-        end_own(stream.handle());
-    }
 }

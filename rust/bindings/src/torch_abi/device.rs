@@ -404,6 +404,7 @@ table! {
     }
 
     fn end_pool(device: Device, pool: PoolId) {
+        pinhold_cuda::EndingCapture::after_recording_ends();
         device.heap()?.end_pool(pool)
     }
 

@@ -66,6 +66,7 @@ table! {
     }
 
     fn end_pool(host: &HostAllocator, pool: PoolId) {
+        pinhold_cuda::EndingCapture::after_recording_ends();
         host.end_pool(pool)
     }
 

@@ -8,7 +8,7 @@ use super::client::ClientStream;
 use super::locks::Locks;
 use super::slow_path::Served;
 use crate::driver::{Capture, Stream};
-use crate::holds::HoldTracker;
+use crate::holds::{HoldTracker, is_capturing};
 use crate::pools::{Fit, PoolTracker, Recording};
 use crate::{PoolId, Result};
 
@@ -54,10 +54,12 @@ pub(super) fn note_capture(
     on: ClientStream,
     is_announced: bool,
 ) {
-    if on.stream.can_capture()
-        && let Ok(Capture::Active(capture)) = locks.gpu.driver.capture(stream)
-    {
-        let mut table = locks.table.lock();
+    if !(on.stream.can_capture() && is_capturing(&*locks.gpu.driver, stream)) {
+        return;
+    }
+    // A thread that ends the capture waits for this lock first.
+    let mut table = locks.table.lock();
+    if let Ok(Capture::Active(capture)) = locks.gpu.driver.capture(stream) {
         table.block(address).capture = capture;
         if !is_announced {
             hold_unannounced(&mut table, address, stream, capture);
