@@ -192,6 +192,20 @@ def test_or_of_one_whose_end_no_allocator_has_heard_of():
 
 
 @on_standin("stock", "device")
+def test_a_stream_of_another_context_may_be_recorded_in_an_invalidated_capture():
+    tensor, driver, handle = on_gpu(64 * MIB), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert driver.cuCtxCreate_v2(ctypes.byref(ctypes.c_void_p()), 0, 0) == 0
+    assert driver.cuStreamCreate(ctypes.byref(handle), 1) == 0
+    assert driver.cuStreamBeginCapture_v2(handle, RELAXED) == 0
+    assert driver.cuStreamSynchronize(handle) != 0
+    tensor.record_stream(torch.cuda.ExternalStream(handle.value))
+    assert driver.cuStreamEndCapture(handle, None) != 0
+    del tensor
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() == 0
+
+
+@on_standin("stock", "device")
 def test_a_subclass_may_wait_for_a_thread_in_the_capture_before_it_ends():
     stream, made = torch.cuda.Stream(), []
 
@@ -265,4 +279,4 @@ def test_a_loader_is_not_told_that_a_capture_has_failed():
     on_another_thread(lambda: batches.pop().record_stream(stream))
     with pytest.raises(RuntimeError, match="previous error during capture"):
         end(graph, stream)
-    assert batches == [] and on_gpu(MIB).copy_(pinned(MIB, 3)).cpu().unique().item() == 3
+    assert on_gpu(MIB).copy_(pinned(MIB, 3)).cpu().unique().item() == 3

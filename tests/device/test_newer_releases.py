@@ -234,4 +234,24 @@ def test_pinhold_hears_of_a_capture_that_ends_in_two_steps(monkeypatch):
         graph.capture_end_pre()
         graph.instantiate()
         graph.capture_end_post()
-    assert capture is not None and captures == [capture]
+    assert capture is not None
+    assert captures == [capture]
+
+
+@pytest.mark.torch("2.15")
+def test_the_first_of_those_steps_may_wait_for_a_thread_in_the_capture():
+    stream, pools = torch.cuda.Stream(), []
+
+    def allocate():
+        with stream:
+            pools.append(pool_of(on_gpu(MIB)))
+
+    class Graph(torch.cuda.CUDAGraph):
+        def capture_end_pre(self):
+            with ThreadPoolExecutor(1) as thread:
+                thread.submit(allocate).result()
+            super().capture_end_pre()
+
+    with capturing(graph := Graph(), stream, capture_error_mode="relaxed"):
+        pass
+    assert pools == [graph.pool()]

@@ -165,6 +165,14 @@ def graph_base_class() -> Any:
     return extension()._CUDAGraph
 
 
+def capture_ends() -> list[str]:
+    """The methods of `CUDAGraph` that end a capture. Each but the last calls the next."""
+    import torch
+
+    names = ["capture_end", "capture_end_pre"]
+    return [name for name in names if hasattr(torch.cuda.CUDAGraph, name)]
+
+
 def pool_segments(*pools: Any) -> list[dict[str, Any]]:
     if not (ids := {pool.id for pool in pools}):
         return []

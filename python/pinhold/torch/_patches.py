@@ -8,6 +8,7 @@ import ctypes
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from pinhold import _native
@@ -41,12 +42,13 @@ def patch_graphs() -> None:
         begin(self, *arguments, **options)
         _native.after_capture_begins(torch.cuda.current_stream())
 
-    def wrap_end(end: Callable[..., Any]) -> Callable[..., Any]:
+    def wrap_end(end: Callable[..., Any], is_last: bool) -> Callable[..., Any]:
         @functools.wraps(end)
         def capture_end(self: Any, *arguments: Any, **options: Any) -> Any:
             stream = torch.cuda.current_stream()
             with (
-                _native.EndingCapture(stream),
+                # Until the last, a subclass may still wait for a thread that is in the capture.
+                _native.EndingCapture(stream) if is_last else nullcontext(),
                 ending_capture(stream),
                 _debug_mode.leaving_holds_to_executable(self, stream),
             ):
@@ -69,10 +71,8 @@ def patch_graphs() -> None:
         _debug_mode.detect()
 
     graph_type.capture_begin = capture_begin  # type: ignore[method-assign]
-    # Later releases have the second, which the first calls, and which a program may call instead.
-    for name in ("capture_end", "capture_end_pre"):
-        if end := getattr(graph_type, name, None):
-            setattr(graph_type, name, wrap_end(end))
+    for name in (ends := _compat.capture_ends()):
+        setattr(graph_type, name, wrap_end(getattr(graph_type, name), name == ends[-1]))
     graph_type.enable_debug_mode = enable_debug_mode  # type: ignore[method-assign]
     context_type.__exit__ = leave_graph  # type: ignore[method-assign]
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -272,9 +272,10 @@ def patch_pool_entry() -> None:
     module = torch.cuda.memory
     graph_type: Any = torch.cuda.CUDAGraph
     enter, leave = getattr(module, _compat.ENTER_POOL), getattr(module, _compat.LEAVE_POOL)
+    last_end = _compat.capture_ends()[-1]
     begin, end, enter_graph = (
         graph_type.capture_begin,
-        graph_type.capture_end,
+        getattr(graph_type, last_end),
         torch.cuda.graph.__enter__,
     )
     pools_of_captures: dict[int, Any] = {}
@@ -312,7 +313,8 @@ def patch_pool_entry() -> None:
 
     setattr(module, _compat.ENTER_POOL, enter_pool)
     setattr(module, _compat.LEAVE_POOL, leave_pool)
-    graph_type.capture_begin, graph_type.capture_end = capture_begin, capture_end
+    graph_type.capture_begin = capture_begin
+    setattr(graph_type, last_end, capture_end)
     torch.cuda.graph.__enter__ = enter_if_awake  # type: ignore[method-assign]
 
 

@@ -219,6 +219,10 @@ impl Driver for CudaDriver {
         graph_of(one).is_some_and(|graph| graph_of(other) == Some(graph))
     }
 
+    fn unless_capture_is_ending(&self, stream: Stream, call: &mut dyn FnMut()) {
+        unless_ending(stream, call);
+    }
+
     fn on_graph_gone(&self, stream: Stream, done: Box<dyn FnOnce() + Send>) -> DriverResult<()> {
         let (graph, capture) = captured_graph(stream)?;
         // SAFETY: the graph lives until its capture ends, which the caller rules out.
@@ -265,10 +269,10 @@ impl Driver for CudaDriver {
 
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()> {
         let (event, _live) = self.events.get(event)?;
-        // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
-        let record = |handle| unsafe { call!(cuEventRecord(event, handle)) };
-        unless_ending(stream, || with_stream(stream, record))
-            .unwrap_or_else(|| Err(DriverError::new("another thread is ending the capture")))
+        with_stream(stream, |handle| {
+            // SAFETY: the event is live, and so is the stream by `StreamRef`'s contract.
+            unsafe { call!(cuEventRecord(event, handle)) }
+        })
     }
 
     fn event_done(&self, event: &Event) -> DriverResult<bool> {

@@ -2,11 +2,13 @@
 //!
 //! In driver 580, `cuStreamEndCapture` takes the graph from one stream after another, each of which
 //! still counts as capturing for a moment. Another thread that then asks for the capture's id, or
-//! records an event, follows a null pointer. No other step of a capture has such a race.
+//! records an event, follows a null pointer. The start of a capture, a join and a new node have no such
+//! race. An invalidation has it for events, but nobody announces one.
 //!
 //! Those calls are refused, and not made to wait: their threads hold allocators' locks or the GIL,
 //! which the thread that ends the capture needs.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::{self, ThreadId};
 use std::time::Duration;
@@ -14,8 +16,10 @@ use std::time::Duration;
 use pinhold_core::driver::{CaptureStatus, Context, Stream, StreamRef};
 use pinhold_os::PerProcess;
 use pinhold_os::sync::lock_anyway;
+use smallvec::SmallVec;
 
 use crate::capture::status_and_graph;
+use crate::sharded::Sharded;
 
 const PAUSE: Duration = Duration::from_micros(10);
 
@@ -40,16 +44,16 @@ impl Ending {
     }
 }
 
-#[derive(Default)]
-struct State {
-    endings: Vec<Arc<Ending>>,
-    /// The stream of each call that is under way. One can block, so the lock is not held for it.
-    calls: Vec<Stream>,
-}
+/// The stream of each call that is under way. One can block, so no lock is held for it.
+static CALLS: Sharded<SmallVec<[Stream; 4]>> = Sharded::new();
+/// How many guards live. A new one counts itself before it takes each lock of `CALLS`, so a call
+/// either is waited for or sees the count.
+static GUARDS: AtomicUsize = AtomicUsize::new(0);
 
-fn state() -> MutexGuard<'static, State> {
-    static STATE: PerProcess<Mutex<State>> = PerProcess::new();
-    lock_anyway(STATE.get_or_init(Mutex::default))
+/// This lock comes after those of `CALLS`.
+fn endings() -> MutexGuard<'static, Vec<Arc<Ending>>> {
+    static ALL: PerProcess<Mutex<Vec<Arc<Ending>>>> = PerProcess::new();
+    lock_anyway(ALL.get_or_init(Mutex::default))
 }
 
 /// `None` for a default handle. Any other carries its own context.
@@ -79,32 +83,34 @@ impl EndingCapture {
             graph,
             thread: thread::current().id(),
         });
-        state().endings.push(ending.clone());
-        while state().calls.iter().any(|&it| ending.may_include(it)) {
+        endings().push(ending.clone());
+        GUARDS.fetch_add(1, Relaxed);
+        while CALLS.any(|calls| calls.iter().any(|&it| ending.may_include(it))) {
             thread::sleep(PAUSE);
         }
         Some(Self(ending))
     }
 
     /// Forgets the captures that the calling thread has ended. After one that succeeds, torch ends
-    /// its pool's recording before it destroys the graph.
+    /// its pool's recording before it destroys the graph, and a bridge then calls this.
     pub fn after_recording_ends() {
         let is_going_on = |it: &Arc<Ending>| !it.is_the_callers() || it.may_include(it.origin);
-        state().endings.retain(is_going_on);
+        endings().retain(is_going_on);
     }
 
     /// Forgets an earlier capture whose graph had the same handle. `cuStreamEndCapture` destroys the
     /// graph of one that fails.
     pub fn after_capture_begins(origin: StreamRef) {
         if let Some(Ok((_, graph @ Some(_)))) = created(origin).map(status_and_graph) {
-            state().endings.retain(|each| each.graph != graph);
+            endings().retain(|each| each.graph != graph);
         }
     }
 }
 
 impl Drop for EndingCapture {
     fn drop(&mut self) {
-        state().endings.retain(|each| !Arc::ptr_eq(each, &self.0));
+        endings().retain(|each| !Arc::ptr_eq(each, &self.0));
+        GUARDS.fetch_sub(1, Relaxed);
     }
 }
 
@@ -115,7 +121,7 @@ pub(crate) fn unless_ending<T>(stream: Stream, call: impl FnOnce() -> T) -> Opti
 
     impl Drop for Call {
         fn drop(&mut self) {
-            let calls = &mut state().calls;
+            let calls = &mut CALLS.lock(self.0.handle());
             let at = calls.iter().position(|&each| each == self.0);
             at.map(|at| calls.swap_remove(at));
         }
@@ -124,13 +130,13 @@ pub(crate) fn unless_ending<T>(stream: Stream, call: impl FnOnce() -> T) -> Opti
     if !stream.can_capture() {
         return Some(call());
     }
-    let mut state = state();
+    let mut calls = CALLS.lock(stream.handle());
     let refuses = |it: &Arc<Ending>| !it.is_the_callers() && it.may_include(stream);
-    if state.endings.iter().any(refuses) {
+    if GUARDS.load(Relaxed) > 0 && endings().iter().any(refuses) {
         return None;
     }
-    state.calls.push(stream);
-    drop(state);
+    calls.push(stream);
+    drop(calls);
     let _call = Call(stream);
     Some(call())
 }

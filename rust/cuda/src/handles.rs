@@ -3,16 +3,14 @@
 //! Safe code can make any number into a handle, and CUDA follows one as a pointer. So each is
 //! looked up here first.
 
-use std::hash::BuildHasher;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::sys::{CUcontext, CUevent};
 use pinhold_core::driver::{Context, DriverError, DriverResult, Event};
-use pinhold_os::PerProcess;
-use pinhold_os::sync::lock_anyway;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use crate::sharded::Sharded;
 use crate::symbols::raw_call;
 
 static EVENTS: Handles = Handles::new("an event", |event| {
@@ -27,8 +25,6 @@ pub(crate) static PAGES: Handles = Handles::new("a page", |page| {
 static FIRST_CONTEXTS: [OnceLock<Context>; 32] = [const { OnceLock::new() }; 32];
 /// The rest. A context is its owner's to destroy.
 static CONTEXTS: Handles = Handles::new("a context", drop);
-/// So that threads on different GPUs seldom meet at a lock.
-const SHARDS: usize = 64;
 
 /// A handle, which is given back to CUDA once it has been removed and no call uses it.
 pub(crate) struct Live(pub usize, fn(usize));
@@ -45,12 +41,12 @@ type Table = FxHashMap<usize, SmallVec<[Arc<Live>; 1]>>;
 pub(crate) struct Handles {
     kind: &'static str,
     destroy: fn(usize),
-    live: PerProcess<[Mutex<Table>; SHARDS]>,
+    live: Sharded<Table>,
 }
 
 impl Handles {
     const fn new(kind: &'static str, destroy: fn(usize)) -> Self {
-        let live = PerProcess::new();
+        let live = Sharded::new();
         Self {
             kind,
             destroy,
@@ -58,25 +54,24 @@ impl Handles {
         }
     }
 
-    fn live(&self, handle: usize) -> MutexGuard<'_, Table> {
-        let shards = (self.live).get_or_init(|| std::array::from_fn(|_| Mutex::default()));
-        lock_anyway(&shards[FxBuildHasher.hash_one(handle) as usize % SHARDS])
-    }
-
     /// Takes over a handle that CUDA has just given.
     pub fn add(&self, handle: usize) -> usize {
         let live = Arc::new(Live(handle, self.destroy));
-        self.live(handle).entry(handle).or_default().push(live);
+        self.live.lock(handle).entry(handle).or_default().push(live);
         handle
     }
 
     pub fn get(&self, handle: usize) -> DriverResult<Arc<Live>> {
-        let live = self.live(handle).get(&handle).map(|all| all[0].clone());
+        let live = self
+            .live
+            .lock(handle)
+            .get(&handle)
+            .map(|all| all[0].clone());
         live.ok_or_else(|| self.unknown(handle))
     }
 
     pub fn remove(&self, handle: usize) -> DriverResult<()> {
-        let mut live = self.live(handle);
+        let mut live = self.live.lock(handle);
         let mut all = live.remove(&handle).ok_or_else(|| self.unknown(handle))?;
         let _removed = all.pop();
         live.extend((!all.is_empty()).then_some((handle, all)));

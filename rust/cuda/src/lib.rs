@@ -14,6 +14,7 @@ mod node_addresses;
 mod nodes;
 mod nvml;
 mod pages;
+mod sharded;
 mod sharing;
 mod stream;
 mod symbols;

@@ -57,7 +57,7 @@ pub(super) fn note_capture(
     if !(on.stream.can_capture() && is_capturing(&*locks.gpu.driver, stream)) {
         return;
     }
-    // A thread that ends the capture waits for this lock first.
+    // `before_capture_ends` waits for this lock.
     let mut table = locks.table.lock();
     if let Ok(Capture::Active(capture)) = locks.gpu.driver.capture(stream) {
         table.block(address).capture = capture;

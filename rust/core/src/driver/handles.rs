@@ -80,6 +80,12 @@ impl Stream {
         }
     }
 
+    /// What to resolve it from again, unless it is a default stream.
+    pub(crate) fn name(self) -> Option<StreamRef> {
+        let (handle, device) = (self.handle, None);
+        (handle > Self::PER_THREAD).then_some(StreamRef { handle, device })
+    }
+
     /// The context that the stream's events must come from.
     pub fn context(self) -> Context {
         self.context

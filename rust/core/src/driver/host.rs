@@ -102,6 +102,12 @@ pub trait Driver: Send + Sync {
         let id = |stream| self.capture(stream).ok()?.id();
         id(one).is_some_and(|one| id(other) == Some(one))
     }
+    /// Runs `call`, unless another thread has announced the end of the stream's capture. An end that
+    /// is announced meanwhile waits for it.
+    #[doc(hidden)]
+    fn unless_capture_is_ending(&self, _stream: Stream, call: &mut dyn FnMut()) {
+        call();
+    }
     /// Calls `done`, on any thread, once the graph that `stream` is capturing and all its
     /// executables are gone and idle. `done` must not call the driver or block. After an error
     /// it is never called.
@@ -129,8 +135,7 @@ pub trait Driver: Send + Sync {
     }
     /// An event for the streams of `context`.
     fn create_event(&self, context: Context) -> DriverResult<Event>;
-    /// Makes `event` stand for the work queued on `stream` so far. It fails while another thread is
-    /// ending the stream's capture, and CUDA crashes if that end is unannounced.
+    /// Makes `event` stand for the work queued on `stream` so far.
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()>;
     /// Whether that work is done. Querying an event recorded in a capture breaks the capture.
     fn event_done(&self, event: &Event) -> DriverResult<bool>;

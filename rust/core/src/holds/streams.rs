@@ -82,19 +82,25 @@ impl StreamEvent {
     pub fn record(driver: &dyn Driver, stream: Stream, spare: Option<Event>) -> Self {
         let _relaxed = Relaxed::enter(driver);
         let eager = || is_eager(driver, stream);
-        let mut event = spare.or_else(|| driver.create_event(stream.context()).ok());
-        // Asked twice, since another thread may begin a capture in between, and querying a
-        // captured event would break it.
-        let unusable = |event: &mut Event| {
-            let is_recorded = eager() && driver.record_event(event, stream).is_ok();
-            !(is_recorded && (!stream.can_capture() || eager()))
+        let Some(event) = spare.or_else(|| driver.create_event(stream.context()).ok()) else {
+            return Self::deferred(stream);
         };
-        if let Some(event) = event.take_if(unusable) {
-            driver.destroy_event(event);
+        let (mut is_recorded, mut is_captured) = (false, false);
+        driver.unless_capture_is_ending(stream, &mut || {
+            is_recorded = eager() && driver.record_event(&event, stream).is_ok();
+            // Another thread may have begun a capture in between.
+            is_captured = is_recorded && stream.can_capture() && !eager();
+        });
+        match (is_recorded, is_captured) {
+            (true, false) => return Self::recorded(stream, event),
+            // It is left alone for good. A query would break the capture, and CUDA crashes if it is
+            // destroyed just as that ends.
+            (true, true) => {}
+            (false, _) => driver.destroy_event(event),
         }
-        event.map_or(Self::deferred(stream), |event| {
-            Self::recorded(stream, event)
-        })
+        // Its context is a guess if it was resolved in an invalidated capture.
+        let again = (stream.name().filter(|_| eager())).and_then(|it| driver.resolve(it).ok());
+        Self::deferred(again.unwrap_or(stream))
     }
 
     /// Whether the work before it is known to be done.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, mpsc};
 
 use pinhold_core::Covers;
 use pinhold_cpu::CpuDriver;
-use pinhold_suite::{Before, Copier, CpuCopier, KIB, MIB, all_are, filled, hooked};
+use pinhold_suite::{Before, Copier, CpuCopier, Interrupted, KIB, MIB, all_are, filled, hooked};
 
 #[test]
 fn at_the_limit_a_request_waits_for_a_hold_that_has_no_event_yet() {
@@ -95,4 +95,22 @@ fn a_capture_that_is_invalidated_in_the_middle_of_a_record_holds_nothing() {
     drop(block);
     host.trim().unwrap();
     assert_eq!(host.stats().active_bytes.current, 0);
+}
+
+#[test]
+fn an_event_that_lands_in_a_capture_is_neither_queried_nor_destroyed() {
+    let gpu = CpuDriver::default();
+    let (rig, stream) = (Interrupted::before(Before::RecordEvent, &gpu), gpu.stream());
+    let (block, stream) = (rig.host.allocate(KIB).unwrap(), Arc::new(stream));
+    let ((send, graph), capturing) = (mpsc::channel(), stream.clone());
+    rig.during(
+        || block.record_stream(stream.as_ref().as_ref()).unwrap(),
+        move |_| send.send(capturing.begin_capture().unwrap()).unwrap(),
+    );
+    drop(block);
+    rig.host.trim().unwrap();
+    assert_eq!(rig.host.stats().stream_held_bytes, KIB);
+    graph.recv().unwrap().end_capture().unwrap();
+    rig.host.trim().unwrap();
+    assert_eq!(gpu.live_objects(), (0, 1));
 }

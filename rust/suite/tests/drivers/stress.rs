@@ -99,14 +99,16 @@ pub fn another_thread_may_allocate_and_free_as_a_capture_ends<C: Copier + Sync>(
 }
 
 /// Captures with a branch, while another thread repeats `meanwhile` on the origin and then on the
-/// branch. A third of the captures are invalidated.
+/// branch. With `spoils`, a third of the captures are invalidated.
 fn race_with_announced_ends(
     streams @ [origin, branch]: &[CudaCopier; 2],
+    spoils: bool,
     meanwhile: impl Fn(&CudaCopier) + Sync,
 ) {
     let count = Cell::new(0);
     let capture = || {
-        let (is_spoiled, mut _ending) = (count.replace(count.get() + 1) % 3 == 0, None);
+        let is_spoiled = spoils && count.replace(count.get() + 1) % 3 == 0;
+        let mut _ending = None;
         let graph = origin.capture(|| {
             origin.fork(branch, || {});
             if is_spoiled {
@@ -129,7 +131,7 @@ fn another_thread_may_record_the_streams_of_a_capture_whose_end_is_announced() {
     let device = DeviceAllocator::new(driver);
     let heap = device.device(0).unwrap();
     let block = heap.allocate(KIB, loader.client_stream()).unwrap();
-    race_with_announced_ends(&[origin, branch], |stream| {
+    race_with_announced_ends(&[origin, branch], true, |stream| {
         assert!(heap.record_stream(block, stream.client_stream()).unwrap());
         // The capturing thread needs the table's lock too.
         std::thread::yield_now();
@@ -138,20 +140,18 @@ fn another_thread_may_record_the_streams_of_a_capture_whose_end_is_announced() {
     eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
 }
 
-/// An allocator first asks whether the stream is capturing, but a capture can begin after that.
+/// The allocator first asks whether the stream is capturing, but a capture can begin after that.
 #[test]
 #[ignore = "needs a GPU"]
-fn another_thread_may_record_an_event_in_a_capture_whose_end_is_announced() {
+fn another_thread_may_record_events_on_the_streams_of_a_capture_whose_end_is_announced() {
     let (driver, streams) = CudaCopier::open();
-    let stream_of = |copier: &CudaCopier| driver.resolve(copier.stream()).unwrap();
-    let event = driver.create_event(stream_of(&streams[0]).context());
-    let event = event.unwrap();
-    race_with_announced_ends(&streams, |it| {
-        let _ = driver.record_event(&event, stream_of(it));
+    let host = HostAllocator::new(driver);
+    let block = new(&host, KIB, 1);
+    race_with_announced_ends(&streams, false, |stream| {
+        block.record_stream(stream.stream()).unwrap();
+        // This also gives the capturing thread time to take the table's lock.
+        let _ = block.is_idle().unwrap();
     });
-    for it in &streams {
-        driver.record_event(&event, stream_of(it)).unwrap();
-        eventually(|| driver.event_done(&event).unwrap());
-    }
-    driver.destroy_event(event);
+    drop(block);
+    ends_empty(&host);
 }
