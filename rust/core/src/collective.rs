@@ -140,6 +140,17 @@ impl Finish {
         Ok(self.driver.event_done(self.event()?)?)
     }
 
+    /// A captured one is leaked if its capture may be ending, which its stream may have left already.
+    fn destroy_event(mut self) {
+        let (driver, event) = (&self.driver, &mut self.event);
+        let _relaxed = Relaxed::enter(&**driver);
+        let mut destroy = || (event.take().into_iter()).for_each(|it| driver.destroy_event(it));
+        match self.is_captured {
+            true => driver.unless_capture_is_ending(None, &mut destroy),
+            false => destroy(),
+        }
+    }
+
     /// Whether it is eager work on a stream that has begun a capture since.
     fn is_behind_a_capture(&self) -> bool {
         let status = (self.driver.resolve(self.name)).and_then(|s| self.driver.capture_status(s));
@@ -173,8 +184,7 @@ impl Drop for Collective {
                     return lock(DEFERRED.get_or_init(Mutex::default)).push(waiting);
                 }
                 let _ = self.end((!finish.is_deferred).then_some(finish.name));
-                let _relaxed = Relaxed::enter(&*finish.driver);
-                (finish.event.into_iter()).for_each(|event| finish.driver.destroy_event(event));
+                finish.destroy_event();
             }
             other => std::mem::forget(other),
         }

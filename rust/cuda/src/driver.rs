@@ -204,7 +204,7 @@ impl Driver for CudaDriver {
     fn capture(&self, stream: Stream) -> DriverResult<Capture> {
         // This is the cheaper call, and nearly always the only one.
         match capture::status(stream)? {
-            CaptureStatus::Active => unless_ending(stream, || capture::status_and_id(stream))
+            CaptureStatus::Active => unless_ending(Some(stream), || capture::status_and_id(stream))
                 .unwrap_or(Ok(Capture::Blocked)),
             status => Ok(capture::with_id(status, 0)),
         }
@@ -219,7 +219,7 @@ impl Driver for CudaDriver {
         graph_of(one).is_some_and(|graph| graph_of(other) == Some(graph))
     }
 
-    fn unless_capture_is_ending(&self, stream: Stream, call: &mut dyn FnMut()) {
+    fn unless_capture_is_ending(&self, stream: Option<Stream>, call: &mut dyn FnMut()) {
         unless_ending(stream, call);
     }
 

@@ -3,7 +3,8 @@
 //! In driver 580, `cuStreamEndCapture` takes the graph from one stream after another, each of which
 //! still counts as capturing for a moment. Another thread that then asks for the capture's id, or
 //! records an event, follows a null pointer. The start of a capture, a join and a new node have no such
-//! race. An invalidation has it for events, but nobody announces one.
+//! race. An invalidation has it for events, but nobody announces one. Destroying an event of the capture
+//! as it ends makes the ending thread crash.
 //!
 //! Those calls are refused, and not made to wait: their threads hold allocators' locks or the GIL,
 //! which the thread that ends the capture needs.
@@ -36,19 +37,26 @@ impl Ending {
         self.thread == thread::current().id()
     }
 
-    fn may_include(&self, stream: Stream) -> bool {
-        match status_and_graph(stream) {
+    /// `None` stands for every stream.
+    fn may_include(&self, stream: Option<Stream>) -> bool {
+        stream.is_none_or(|stream| match status_and_graph(stream) {
             Ok((CaptureStatus::None, _)) | Err(_) => false,
             Ok((_, graph)) => graph.is_none() || graph == self.graph,
-        }
+        })
     }
 }
 
 /// The stream of each call that is under way. One can block, so no lock is held for it.
-static CALLS: Sharded<SmallVec<[Stream; 4]>> = Sharded::new();
+type Calls = SmallVec<[Option<Stream>; 4]>;
+
+static CALLS: Sharded<Calls> = Sharded::new();
 /// How many guards live. A new one counts itself before it takes each lock of `CALLS`, so a call
 /// either is waited for or sees the count.
 static GUARDS: AtomicUsize = AtomicUsize::new(0);
+
+fn calls_on(stream: Option<Stream>) -> MutexGuard<'static, Calls> {
+    CALLS.lock(stream.map_or(0, Stream::handle))
+}
 
 /// This lock comes after those of `CALLS`.
 fn endings() -> MutexGuard<'static, Vec<Arc<Ending>>> {
@@ -61,7 +69,7 @@ fn created(stream: StreamRef) -> Option<Stream> {
     (stream.handle() > Stream::PER_THREAD).then(|| stream.in_context(Context(0)))
 }
 
-/// While this lives, other threads find the capture blocked, and record no event on its streams.
+/// While this lives, other threads find the capture blocked, and put off the events of their holds.
 /// Make it before [`pinhold_core::before_capture_ends`], and drop it once the capture has ended.
 ///
 /// It knows the capture by its graph's handle, which a later graph may get if this outlives its own.
@@ -94,7 +102,8 @@ impl EndingCapture {
     /// Forgets the captures that the calling thread has ended. After one that succeeds, torch ends
     /// its pool's recording before it destroys the graph, and a bridge then calls this.
     pub fn after_recording_ends() {
-        let is_going_on = |it: &Arc<Ending>| !it.is_the_callers() || it.may_include(it.origin);
+        let is_going_on =
+            |it: &Arc<Ending>| !it.is_the_callers() || it.may_include(Some(it.origin));
         endings().retain(is_going_on);
     }
 
@@ -114,23 +123,23 @@ impl Drop for EndingCapture {
     }
 }
 
-/// Makes a call that reads the graph of the stream's capture, unless another thread is ending that.
-pub(crate) fn unless_ending<T>(stream: Stream, call: impl FnOnce() -> T) -> Option<T> {
+/// Makes a call that touches the stream's capture, or with `None` any, unless another thread is ending it.
+pub(crate) fn unless_ending<T>(stream: Option<Stream>, call: impl FnOnce() -> T) -> Option<T> {
     /// Ends the call's entry.
-    struct Call(Stream);
+    struct Call(Option<Stream>);
 
     impl Drop for Call {
         fn drop(&mut self) {
-            let calls = &mut CALLS.lock(self.0.handle());
+            let calls = &mut calls_on(self.0);
             let at = calls.iter().position(|&each| each == self.0);
             at.map(|at| calls.swap_remove(at));
         }
     }
 
-    if !stream.can_capture() {
+    if stream.is_some_and(|stream| !stream.can_capture()) {
         return Some(call());
     }
-    let mut calls = CALLS.lock(stream.handle());
+    let mut calls = calls_on(stream);
     let refuses = |it: &Arc<Ending>| !it.is_the_callers() && it.may_include(stream);
     if GUARDS.load(Relaxed) > 0 && endings().iter().any(refuses) {
         return None;

@@ -102,10 +102,10 @@ pub trait Driver: Send + Sync {
         let id = |stream| self.capture(stream).ok()?.id();
         id(one).is_some_and(|one| id(other) == Some(one))
     }
-    /// Runs `call`, unless another thread has announced the end of the stream's capture. An end that
-    /// is announced meanwhile waits for it.
+    /// Runs `call`, unless another thread has announced the end of the stream's capture, or with `None`
+    /// that of any. An end that is announced meanwhile waits for it.
     #[doc(hidden)]
-    fn unless_capture_is_ending(&self, _stream: Stream, call: &mut dyn FnMut()) {
+    fn unless_capture_is_ending(&self, _stream: Option<Stream>, call: &mut dyn FnMut()) {
         call();
     }
     /// Calls `done`, on any thread, once the graph that `stream` is capturing and all its
@@ -135,7 +135,8 @@ pub trait Driver: Send + Sync {
     }
     /// An event for the streams of `context`.
     fn create_event(&self, context: Context) -> DriverResult<Event>;
-    /// Makes `event` stand for the work queued on `stream` so far.
+    /// Makes `event` stand for the work queued on `stream` so far. CUDA crashes if another thread is
+    /// ending or invalidating the stream's capture.
     fn record_event(&self, event: &Event, stream: Stream) -> DriverResult<()>;
     /// Whether that work is done. Querying an event recorded in a capture breaks the capture.
     fn event_done(&self, event: &Event) -> DriverResult<bool>;
@@ -146,7 +147,7 @@ pub trait Driver: Send + Sync {
     fn wait_event(&self, _stream: Stream, _event: &Event) -> DriverResult<()> {
         Err(DriverError::new("the driver cannot order streams"))
     }
-    /// Frees the event, done or not.
+    /// Frees the event, done or not. CUDA crashes if another thread is ending the capture that it is in.
     fn destroy_event(&self, event: Event);
 }
 

@@ -86,7 +86,7 @@ impl StreamEvent {
             return Self::deferred(stream);
         };
         let (mut is_recorded, mut is_captured) = (false, false);
-        driver.unless_capture_is_ending(stream, &mut || {
+        driver.unless_capture_is_ending(Some(stream), &mut || {
             is_recorded = eager() && driver.record_event(&event, stream).is_ok();
             // Another thread may have begun a capture in between.
             is_captured = is_recorded && stream.can_capture() && !eager();
@@ -100,7 +100,10 @@ impl StreamEvent {
         }
         // Its context is a guess if it was resolved in an invalidated capture.
         let again = (stream.name().filter(|_| eager())).and_then(|it| driver.resolve(it).ok());
-        Self::deferred(again.unwrap_or(stream))
+        match again {
+            Some(again) if again != stream => Self::record(driver, again, None),
+            _ => Self::deferred(stream),
+        }
     }
 
     /// Whether the work before it is known to be done.

@@ -1,11 +1,12 @@
 //! A short soak, and races with the end of a capture.
 
 use std::cell::Cell;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use pinhold_core::device::{DeviceAllocator, Heap};
 use pinhold_core::driver::CaptureStatus;
-use pinhold_core::{HostAllocator, PoolId, before_capture_ends};
+use pinhold_core::{Collective, HostAllocator, PoolId, before_capture_ends};
 use pinhold_suite::{Copier, CudaCopier, KIB, Listener, PooledGraph, Soak};
 
 use crate::{ends_empty, eventually, new};
@@ -154,4 +155,30 @@ fn another_thread_may_record_events_on_the_streams_of_a_capture_whose_end_is_ann
     });
     drop(block);
     ends_empty(&host);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn another_thread_may_drop_the_collectives_of_a_capture_whose_end_is_announced() {
+    let (driver, [origin, branch]) = CudaCopier::open();
+    let finished = Mutex::new(Vec::new());
+    let capture = || {
+        let mut _ending = None;
+        let graph = origin.capture(|| {
+            let mut collectives = [(); 4].map(|()| Collective::default());
+            origin.fork(&branch, || {
+                for each in &mut collectives {
+                    each.run_on(driver.clone(), branch.stream()).unwrap();
+                    each.wait_on(origin.stream()).unwrap();
+                }
+            });
+            finished.lock().unwrap().extend(collectives);
+            _ending = origin.announce_end();
+        });
+        assert!(graph.is_some());
+    };
+    race(capture, || {
+        let last = finished.lock().unwrap().pop();
+        drop(last);
+    });
 }
