@@ -38,5 +38,6 @@ def test_a_program_that_is_correct_on_stock_torch_reads_the_right_bytes(words):
 
 @pytest.mark.parametrize("allocator", ["stock", "device"])
 def test_a_program_that_records_no_stream_does_not(allocator):
-    status, said = fuzz(f"{allocator} --seed 1 {TIGHT} --sabotage")
+    # On a busy GPU, few reads are late enough.
+    status, said = fuzz(f"{allocator} --seed 1 {TIGHT} --sabotage --seconds 40")
     assert (status, "wrong device data" in said) == (1, True), said

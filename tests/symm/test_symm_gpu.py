@@ -212,6 +212,9 @@ def test_a_stream_is_released_at_its_deadline(world):
     hear("released")
     with pytest.raises(TeamError, match="rank 1 did not arrive"):
         world.check()
+    # Once rank 1 has closed the team, the message says that it has left.
+    tell(f"checked {world.rank}")
+    hear("checked 0")
     world.close()
     gc.collect()
     assert values(torch.ones(4, device="cuda")) == {1}
