@@ -15,6 +15,7 @@ import standin
 import torch
 from gpu_support import capturing, on_gpu, pinned
 from pinhold import _native
+from pinhold.torch import _compat
 from support import KIB, MIB, on_standin, under
 
 RELAXED = 2
@@ -97,13 +98,15 @@ def test_nor_does_a_thread_that_names_the_streams_of_a_capture_which_is_ending()
             torch.cuda.memory_snapshot()
         end(graph, own)
 
-    before_capture_ends, asked = _native.before_capture_ends, []
+    before_capture_ends, asked, ends = _native.before_capture_ends, [], _compat.capture_ends()
 
     def let_another_thread_in(stream):
         hazards = before_capture_ends(stream)
-        _native.before_capture_ends = before_capture_ends
-        on_another_thread(finish)
-        asked.append(standin.ids_asked_by_other_threads())
+        ends.pop()
+        if not ends:
+            _native.before_capture_ends = before_capture_ends
+            on_another_thread(finish)
+            asked.append(standin.ids_asked_by_other_threads())
         return hazards
 
     graph = begin(origin)
