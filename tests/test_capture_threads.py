@@ -13,7 +13,7 @@ import pinhold
 import pytest
 import standin
 import torch
-from gpu_support import capturing, on_gpu, pinned
+from gpu_support import capturing, on_gpu, pinned, pool_of
 from pinhold import _native
 from pinhold.torch import _compat
 from support import KIB, MIB, on_standin, under
@@ -223,9 +223,7 @@ def test_a_subclass_may_wait_for_a_thread_in_the_capture_before_it_ends():
 
     with torch.cuda.graph(graph := Graph(), stream=stream):
         pass
-    segments = torch.cuda.memory_snapshot()
-    (home,) = (s for s in segments if 0 <= made[0].data_ptr() - s["address"] < s["total_size"])
-    assert home["segment_pool_id"] == graph.pool()
+    assert pool_of(made[0]) == graph.pool()
 
 
 @on_standin("stock", "device")
