@@ -4,11 +4,15 @@
 //! queueing work. A stream may be waiting for work that has yet to be queued on another, so a barrier
 //! can hang whatever a device sync can. It is used only where stock torch would synchronize.
 
+use std::sync::Weak;
+
 use super::block_table::BlockTable;
 use super::cache::{CacheId, LastUse};
+use super::heap::Heap;
 use super::locks::Locks;
 use super::reuse::{Reuse, reusable_caches};
 use crate::Result;
+use crate::budget::Budget;
 use crate::driver::{Driver, DriverResult, Event, Stream};
 use crate::holds::{HoldTracker, StreamEvent};
 use crate::wait::Backoff;
@@ -17,11 +21,17 @@ use crate::wait::Backoff;
 /// take part. The thread must be relaxed.
 pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     let _capture_lock = locks.budget.lock_captures();
-    if locks.budget.is_capturing() {
+    let peers = locks.table.lock().peers.required.clone();
+    let budget_of = |&peer| Budget::join(&*locks.gpu.driver, peer, Weak::<Heap>::new());
+    let budgets = Vec::from_iter(peers.iter().map(budget_of));
+    // Their streams take part too. A wait for their locks could deadlock with a peer's own barrier.
+    let peer_locks: Option<Vec<_>> = budgets.iter().map(Budget::try_lock_captures).collect();
+    if peer_locks.is_none() || (budgets.iter().chain([&locks.budget])).any(Budget::is_capturing) {
         return false;
     }
     let mut table = locks.table.lock();
-    let Some(streams) = table.fences.every_stream_if_eager() else {
+    let are_peers_locked = table.peers.required == peers;
+    let Some(streams) = (table.fences.every_stream_if_eager()).filter(|_| are_peers_locked) else {
         return false;
     };
     let held = (table.holders.streams).take_recorded(|stream| streams.contains(&stream));

@@ -1,9 +1,9 @@
 //! Short requests that order the streams on the GPU.
 
-use pinhold_core::Driver;
 use pinhold_core::driver::Event;
+use pinhold_core::{Driver, PoolId};
 use pinhold_cpu::{Call, DeviceCall, SimulatedStream};
-use pinhold_suite::MIB;
+use pinhold_suite::{Listener, MIB, with_current_stream};
 
 use crate::{Rig, queue, touch};
 
@@ -93,6 +93,22 @@ fn a_stream_or_a_peer_that_is_heard_of_later_finds_the_barrier_passed() {
             false => _ = scene.rig.external_stream(),
         }
         assert!(scene.has_work_run());
+    }
+}
+
+#[test]
+fn no_stream_waits_once_a_capture_is_announced_on_a_peer() {
+    for is_announced in [false, true] {
+        let scene = Scene::new(100 * MIB, false);
+        let (peer, origin) = (scene.rig.all.device(1).unwrap(), scene.rig.pooled_stream());
+        scene.rig.finish_stream_pool();
+        scene.rig.heap().grant_peer(1).unwrap();
+        if is_announced {
+            with_current_stream(origin.as_ref(), || peer.begin(PoolId(0, 1)));
+        }
+        // The announcing thread would start its capture before it made any request.
+        let synchronized = std::thread::scope(|scope| scope.spawn(|| scene.take()).join());
+        assert_eq!(synchronized.unwrap(), is_announced);
     }
 }
 
