@@ -26,10 +26,11 @@ def on_another_thread(body):
         return thread.submit(body).result()
 
 
-def begin(stream):
-    graph = torch.cuda.CUDAGraph()
+def begin(stream, case="from Python"):
+    """The base class has no wrapped methods, so pinhold hears only what C++ would tell it."""
+    graph = torch.cuda.CUDAGraph() if case == "from Python" else torch._C._CUDAGraph()
     with torch.cuda.stream(stream):
-        graph.capture_begin(capture_error_mode="relaxed")
+        graph.capture_begin(pool=None, capture_error_mode="relaxed")
     return graph
 
 
@@ -82,6 +83,17 @@ def test_nor_does_a_thread_with_a_capture_of_its_own():
     with torch.cuda.graph(torch.cuda.CUDAGraph(), capture_error_mode="relaxed"):
         on_another_thread(capture)
         assert standin.ids_asked_by_other_threads() == 0
+
+
+@on_standin("stock", "device", cases=["from Python", "from C++"])
+def test_nor_does_a_thread_that_records_the_streams_of_a_capture(case):
+    origin, branch, kept = torch.cuda.Stream(), torch.cuda.Stream(), on_gpu(MIB)
+    graph = begin(origin, case)
+    branch.wait_stream(origin)
+    on_another_thread(lambda: [kept.record_stream(stream) for stream in [origin, branch]])
+    origin.wait_stream(branch)
+    end(graph, origin)
+    assert standin.ids_asked_by_other_threads() == 0
 
 
 @on_standin("host", "device", STANDIN_GPUS=2)
@@ -239,8 +251,8 @@ def test_a_thread_that_allocates_in_the_capture_does_ask():
         assert standin.ids_asked_by_other_threads() > 0
 
 
-@under("stock", "host", "device")
-def test_a_loader_may_record_the_streams_of_many_captures():
+@under("stock", "host", "device", cases=["from Python", "from C++"])
+def test_a_loader_may_record_the_streams_of_many_captures(case):
     origin, branch, own = (torch.cuda.Stream() for _ in range(3))
     out, is_over = on_gpu(KIB), threading.Event()
 
@@ -252,7 +264,7 @@ def test_a_loader_may_record_the_streams_of_many_captures():
                     tensor.record_stream(stream)
 
     def capture_and_replay(value):
-        source, graph = pinned(KIB, value), begin(origin)
+        source, graph = pinned(KIB, value), begin(origin, case)
         with torch.cuda.stream(origin):
             out.copy_(on_gpu(KIB).copy_(source, non_blocking=True))
             branch.wait_stream(origin)

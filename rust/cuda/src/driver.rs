@@ -214,9 +214,9 @@ impl Driver for CudaDriver {
         capture::status(stream)
     }
 
-    fn share_a_capture(&self, one: Stream, other: Stream) -> bool {
-        let graph_of = |stream| capture::status_and_graph(stream).ok()?.1;
-        graph_of(one).is_some_and(|graph| graph_of(other) == Some(graph))
+    fn graph_handle(&self, stream: Stream) -> Option<u64> {
+        let (_, graph) = capture::status_and_graph(stream).ok()?;
+        graph.map(|graph| graph as u64)
     }
 
     fn unless_capture_is_ending(&self, stream: Option<Stream>, call: &mut dyn FnMut()) {

@@ -21,7 +21,7 @@ use super::spill::Spill;
 use super::stats::{DeviceStats, ReservedByPool};
 use super::stitches::{Parts, Stitches};
 use super::trace::{Tracer, place};
-use crate::driver::{Capture, DriverResult, Stream};
+use crate::driver::{CaptureStatus, DriverResult, Stream};
 use crate::history::{self, Action, MemoryKind, Stack};
 use crate::holds::{Graph, HoldTracker, Holders, Holds, PendingEvent, streams_at_free};
 use crate::pools::{PoolMemory, PoolTable, PoolTracker};
@@ -461,10 +461,15 @@ impl BlockTable {
         });
     }
 
-    /// Notes that another stream uses an owned block. False if there is no such block.
-    pub fn record_stream(&mut self, address: usize, on: ClientStream) -> DriverResult<bool> {
+    /// Notes that another stream uses an owned block, and returns that stream and its status. `None` if
+    /// there is no such block.
+    pub fn record_stream(
+        &mut self,
+        address: usize,
+        on: ClientStream,
+    ) -> DriverResult<Option<(Stream, CaptureStatus)>> {
         let Some(cache) = self.owned(address).map(|block| block.cache) else {
-            return Ok(false);
+            return Ok(None);
         };
         // Another device's stream needs peer access to use a block that it has not recorded.
         if on.stream.device().is_none_or(|its| its == self.gpu.device) {
@@ -472,22 +477,12 @@ impl BlockTable {
         }
         let (cache, stream) = (&self.caches[cache], self.fences.resolve(on.stream)?);
         let is_its_own = stream == cache.stream && on.identity() == cache.key.stream;
-        if let Capture::Active(capture) = self.gpu.driver.capture(stream)? {
-            self.hold_used_in_capture(address, stream, capture);
-        }
+        let status = self.gpu.driver.capture_status(stream)?;
         let uses = &mut self.block(address).stream_uses;
         if !is_its_own && !uses.contains(&stream) {
             uses.push(stream);
         }
-        Ok(true)
-    }
-
-    /// Holds an owned block of the default pool for a capture that may have used it. Other pools
-    /// are there to share their blocks between graphs.
-    pub fn hold_used_in_capture(&mut self, address: usize, stream: Stream, capture: u64) {
-        if self.pool_of(address) == Some(PoolId::DEFAULT) {
-            self.hold_for_capture(address, stream, capture);
-        }
+        Ok(Some((stream, status)))
     }
 
     /// Whether nothing but a graph keeps some memory from being released.

@@ -17,7 +17,7 @@ use super::stats::DeviceStats;
 use super::{barrier, growth, pages, release, report, routing};
 use crate::budget::Budget;
 use crate::device_ipc::Exporter;
-use crate::driver::{CurrentContext, DriverError, Memory};
+use crate::driver::{CaptureStatus, CurrentContext, DriverError, Memory};
 use crate::history::{self, Action, MemoryKind, Place};
 use crate::holds::{HoldTracker, TableLock};
 use crate::info::{AllocatorInfo, PoolInfo};
@@ -137,7 +137,11 @@ impl Heap {
     /// Holds a live block for what a stream has been given by the time of the free, or for the graph
     /// that it is capturing. False if no live block starts at `address`.
     pub fn record_stream(&self, address: usize, on: ClientStream) -> Result<bool> {
-        Ok(self.table().record_stream(address, on)?)
+        let recorded = self.table().record_stream(address, on)?;
+        if let Some((stream, CaptureStatus::Active)) = recorded {
+            routing::hold_recorded_in_capture(&self.locks, address, stream)?;
+        }
+        Ok(recorded.is_some())
     }
 
     /// Lets other processes open a live block, which gets a peer hold. `None` if no live block starts at

@@ -1,13 +1,13 @@
-//! Which pool a request goes to, and what holds a block that is allocated or freed in a capture.
+//! Which pool a request goes to, and what holds a block that is allocated, recorded or freed in a capture.
 
 use pinhold_os::sync::lock;
 
 use super::block_table::BlockTable;
 use super::capture_order;
 use super::client::ClientStream;
-use super::locks::Locks;
+use super::locks::{Locks, Table};
 use super::slow_path::Served;
-use crate::driver::{Capture, Stream};
+use crate::driver::{Capture, DriverResult, Stream};
 use crate::holds::{HoldTracker, is_capturing};
 use crate::pools::{Fit, PoolTracker, Recording};
 use crate::{PoolId, Result};
@@ -93,7 +93,38 @@ pub(super) fn hold_if_capturing(locks: &Locks, address: usize) {
     let captures = lock(&locks.captures);
     let announced = captures.recordings.iter().find(|each| each.is_a_capture());
     if let Some((stream, capture)) = announced.and_then(|r| r.current_capture(locks.table.driver()))
+        && let Some(mut table) = table_if_graphs_hold(locks, address)
     {
-        (locks.table.lock()).hold_used_in_capture(address, stream, capture);
+        table.hold_for_capture(address, stream, capture);
     }
+}
+
+/// Another thread's capture may end at any moment, and one from C++ with no notice. So the block joins
+/// the holds of its announcement, and neither its id nor its graph is touched.
+#[cold]
+pub(super) fn hold_recorded_in_capture(
+    locks: &Locks,
+    address: usize,
+    stream: Stream,
+) -> DriverResult<()> {
+    let (captures, driver) = (lock(&locks.captures), locks.table.driver());
+    let another_threads = (captures.recording_on(driver, stream))
+        .filter(|recording| recording.is_another_threads())
+        .and_then(Recording::graph);
+    let Some(mut table) = table_if_graphs_hold(locks, address) else {
+        return Ok(());
+    };
+    if let Some(graph) = another_threads {
+        table.hold_for_graph(address, graph);
+    } else if let Capture::Active(capture) = driver.capture(stream)? {
+        table.hold_for_capture(address, stream, capture);
+    }
+    Ok(())
+}
+
+/// A graph holds an older block that it may have used only if that is of the default pool. Other pools
+/// are there to share their blocks between graphs.
+fn table_if_graphs_hold(locks: &Locks, address: usize) -> Option<Table<'_>> {
+    let table = locks.table.lock();
+    (table.pool_of(address) == Some(PoolId::DEFAULT)).then_some(table)
 }

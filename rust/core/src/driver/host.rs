@@ -96,11 +96,16 @@ pub trait Driver: Send + Sync {
             Capture::Blocked => CaptureStatus::Blocked,
         })
     }
+    /// Tells the active captures apart, for any stream at any time. A later capture may get the same
+    /// handle, and a stream has none for a moment as it joins or leaves one.
+    #[doc(hidden)]
+    fn graph_handle(&self, stream: Stream) -> Option<u64> {
+        self.capture(stream).ok()?.id()
+    }
     /// Whether any two streams are in one active capture, at any time.
     #[doc(hidden)]
     fn share_a_capture(&self, one: Stream, other: Stream) -> bool {
-        let id = |stream| self.capture(stream).ok()?.id();
-        id(one).is_some_and(|one| id(other) == Some(one))
+        (self.graph_handle(one)).is_some_and(|graph| self.graph_handle(other) == Some(graph))
     }
     /// Runs `call`, unless another thread has announced the end of the stream's capture, or with `None`
     /// that of any. An end that is announced meanwhile waits for it.

@@ -142,6 +142,16 @@ impl Recording {
         self.graph().filter(|_| self.capture_id().is_none())
     }
 
+    /// Whether it is a capture's that the calling thread did not announce.
+    pub fn is_another_threads(&self) -> bool {
+        self.announced.as_ref().is_some_and(|a| !a.is_the_callers())
+    }
+
+    /// The stream of its outermost capture, if the calling thread can name that.
+    pub fn outermost_stream(&self) -> Option<Stream> {
+        self.announced.as_ref()?.outermost_here()
+    }
+
     /// Takes up a capture whose recording has just ended, if its stream is capturing. True if it
     /// does, and no `release` will come for it.
     pub fn resume(&mut self, outermost: Option<Stream>) -> bool {

@@ -6,7 +6,7 @@ use pinhold_core::device::{Client, DeviceAllocator, Heap, StreamList};
 use pinhold_core::driver::Relaxed;
 use pinhold_core::driver::{DeviceDriver, GRANULE, StreamRef};
 use pinhold_core::{Allocation, Detail, HostAllocator, PoolId};
-use pinhold_suite::{Copier, KIB, MIB, PooledGraph, all_are};
+use pinhold_suite::{Copier, KIB, Listener, MIB, PooledGraph, all_are, on_stream};
 
 use crate::{address, eventually, new};
 
@@ -61,6 +61,13 @@ impl Rig {
 
     fn free_all(&self, blocks: [usize; 2]) {
         blocks.into_iter().for_each(|block| self.free(block));
+    }
+
+    fn record_on_another_thread(&self, block: usize, copier: &impl Copier) {
+        let (heap, stream) = (self.heap(), copier.client_stream());
+        std::thread::scope(|scope| {
+            scope.spawn(|| assert!(heap.record_stream(block, stream).unwrap()));
+        });
     }
 
     /// Queues a read of the block, for `delivers` to check.
@@ -338,6 +345,51 @@ pub fn a_short_request_gets_a_dropped_block_only_if_no_node_refers_to_it<C: Copi
         copier.replay(&graph.as_ref().unwrap().graph);
         assert!(rig.delivers(&copier, 7));
     }
+}
+
+pub fn a_graph_holds_what_another_thread_records_unless_no_node_refers_to_it<C: Copier>() {
+    let (rig, [copier, branch]) = open::<C, 2>();
+    let [used, unused] = [7, 7].map(|value| rig.filled(&copier, SIZE, value));
+    let total = rig.driver.total_memory(0).unwrap();
+    (rig.heap().set_fraction(2.5 * SIZE as f64 / total as f64)).unwrap();
+    copier.finish(1);
+    let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+        copier.fork(&branch, || {
+            rig.read(&branch, used);
+            rig.record_on_another_thread(used, &branch);
+        });
+        rig.record_on_another_thread(unused, &copier);
+    });
+    rig.free_all([used, unused]);
+    assert_eq!(rig.heap().trim().unwrap(), 0);
+    let later = rig.filled(&copier, SIZE, 9);
+    assert!(rig.heap().allocate(SIZE, copier.client_stream()).is_err());
+    copier.replay(&graph.as_ref().unwrap().graph);
+    assert!(rig.delivers(&copier, 7));
+    drop(graph);
+    rig.free(later);
+    eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
+}
+
+pub fn an_unannounced_capture_keeps_its_holds_beside_an_announced_one<C: Copier>() {
+    let (rig, [copier, announced]) = open::<C, 2>();
+    let block = rig.filled(&copier, SIZE, 7);
+    copier.finish(1);
+    let graph = on_stream(&announced, || {
+        rig.heap().begin(POOL);
+        copier.capture(|| {
+            rig.read(&copier, block);
+            rig.record_on_another_thread(block, &copier);
+        })
+    });
+    assert!(rig.heap().end(POOL) && rig.heap().release(POOL));
+    rig.free(block);
+    copier.finish(1);
+    rig.heap().trim().unwrap();
+    assert_eq!(rig.reserved(), SIZE);
+    rig.filled(&copier, SIZE, 9);
+    copier.replay(graph.as_ref().unwrap());
+    assert!(rig.delivers(&copier, 7));
 }
 
 pub fn a_capture_reuses_a_recorded_block_once_it_has_joined_the_branch<C: Copier>() {

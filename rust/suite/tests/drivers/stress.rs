@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use pinhold_core::device::{DeviceAllocator, Heap};
 use pinhold_core::driver::CaptureStatus;
 use pinhold_core::{Collective, HostAllocator, PoolId, before_capture_ends};
-use pinhold_suite::{Copier, CudaCopier, KIB, Listener, PooledGraph, Soak};
+use pinhold_suite::{Copier, CudaCopier, KIB, Listener, PooledGraph, Soak, on_stream};
 
 use crate::{ends_empty, eventually, new};
 
@@ -137,6 +137,28 @@ fn another_thread_may_record_the_streams_of_a_capture_whose_end_is_announced() {
         // The capturing thread needs the table's lock too.
         std::thread::yield_now();
     });
+    assert!(heap.free(block));
+    eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn another_thread_may_record_the_streams_of_a_capture_whose_start_alone_is_announced() {
+    let (driver, [origin, branch, loader]) = CudaCopier::open();
+    let device = DeviceAllocator::new(driver);
+    let heap = device.device(0).unwrap();
+    let block = heap.allocate(KIB, loader.client_stream()).unwrap();
+    let capture = || {
+        on_stream(&origin, || heap.begin(PoolId(0, 1)));
+        assert!(origin.capture(|| origin.fork(&branch, || {})).is_some());
+        assert!(heap.end(PoolId(0, 1)) && heap.release(PoolId(0, 1)));
+    };
+    for stream in [&origin, &branch] {
+        race(capture, || {
+            assert!(heap.record_stream(block, stream.client_stream()).unwrap());
+            std::thread::yield_now();
+        });
+    }
     assert!(heap.free(block));
     eventually(|| heap.trim().is_ok() && heap.reserved() == 0);
 }
