@@ -89,6 +89,8 @@ def test_nor_does_a_thread_with_a_capture_of_its_own():
 def test_nor_does_a_thread_that_records_the_streams_of_a_capture(case):
     origin, branch, kept = torch.cuda.Stream(), torch.cuda.Stream(), on_gpu(MIB)
     graph = begin(origin, case)
+    with torch.cuda.stream(origin):
+        on_gpu(MIB)
     branch.wait_stream(origin)
     on_another_thread(lambda: [kept.record_stream(stream) for stream in [origin, branch]])
     origin.wait_stream(branch)
@@ -204,6 +206,24 @@ def test_or_of_one_whose_end_no_allocator_has_heard_of():
     with ending:
         assert driver.cuGraphDestroy(handle) == 0
         assert on_another_thread(capture)
+
+
+@on_standin("device", STANDIN_REUSE_GRAPHS=1)
+def test_or_of_one_that_failed_in_cpp():
+    stream, handle, tensors = torch.cuda.Stream(), ctypes.c_void_p(), [on_gpu(64 * MIB)]
+    address, failed = tensors[0].data_ptr(), begin(stream, "from C++")
+    with torch.cuda.stream(stream):
+        on_gpu(MIB)
+    with pytest.raises(RuntimeError):
+        stream.synchronize()
+    with pytest.raises(RuntimeError):
+        end(failed, stream)
+    with capturing_through_the_driver(stream, handle):
+        on_another_thread(lambda: tensors[0].record_stream(stream))
+    tensors.clear()
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() >= 64 * MIB
+    assert on_gpu(64 * MIB).data_ptr() != address
 
 
 @on_standin("stock", "device")

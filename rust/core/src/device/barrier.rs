@@ -22,6 +22,7 @@ use crate::wait::Backoff;
 pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     let _capture_lock = locks.budget.lock_captures();
     let peers = locks.table.lock().peers.required.clone();
+    // It joins them only for their locks, with no member.
     let budget_of = |&peer| Budget::join(&*locks.gpu.driver, peer, Weak::<Heap>::new());
     let budgets = Vec::from_iter(peers.iter().map(budget_of));
     // Their streams take part too. A wait for their locks could deadlock with a peer's own barrier.

@@ -3,42 +3,30 @@
 //! A kernel may still reach such a block through a pointer in device memory. So its hold ends only
 //! when a request would otherwise fail. Stock torch reuses it at once.
 
-use pinhold_os::sync::lock;
-
 use super::block_table::BlockTable;
 use super::locks::Locks;
 use crate::driver::{DriverResult, StreamRef};
 use crate::holds::{Graph, HoldTracker};
-use crate::pools::Recording;
 
 /// Finds those of the graph that `stream` is capturing. After a failure it has none.
 pub(super) fn find(locks: &Locks, stream: StreamRef) -> DriverResult<()> {
     let (driver, _relaxed) = (&locks.gpu.driver, locks.gpu.relaxed());
-    let (stream, captures) = (driver.resolve(stream)?, lock(&locks.captures));
-    let announced = (captures.recording_on(&**driver, stream)).and_then(Recording::graph);
-    drop(captures);
-    let mut table = locks.table.lock();
-    let Some(capture) = driver.capture(stream)?.id() else {
+    let (stream, mut table) = (driver.resolve(stream)?, locks.table.lock());
+    let Some(graph) = driver.capture(stream)?.id().map(Graph::Capture) else {
         return Ok(());
     };
-    // It has holds under both of its names.
-    let names = [Some(Graph::Capture(capture)), announced]
-        .into_iter()
-        .flatten();
-    (table.graphs.needless_holds).retain(|&(other, _)| names.clone().all(|graph| graph != other));
-    if !(names.clone()).any(|graph| table.holders.graphs.holds_blocks(graph)) {
+    (table.graphs.needless_holds).retain(|&(other, _)| other != graph);
+    if !table.holders.graphs.holds_blocks(graph) {
         return Ok(());
     }
     drop(table);
     let mut addresses = driver.captured_addresses(stream)?;
     addresses.sort_unstable();
     let table = &mut *locks.table.lock();
-    for graph in names {
-        for block in table.holders.graphs.blocks_of(graph) {
-            let next = addresses.get(addresses.partition_point(|&address| address < block));
-            if next.is_none_or(|&address| address >= table.blocks[&block].extent.end()) {
-                table.graphs.needless_holds.push((graph, block));
-            }
+    for block in table.holders.graphs.blocks_of(graph) {
+        let next = addresses.get(addresses.partition_point(|&address| address < block));
+        if next.is_none_or(|&address| address >= table.blocks[&block].extent.end()) {
+            table.graphs.needless_holds.push((graph, block));
         }
     }
     Ok(())

@@ -99,8 +99,8 @@ pub(super) fn hold_if_capturing(locks: &Locks, address: usize) {
     }
 }
 
-/// Another thread's capture may end at any moment, and one from C++ with no notice. So the block joins
-/// the holds of its announcement, and neither its id nor its graph is touched.
+/// Another thread's capture may end at any moment, and one from C++ with no notice. So neither its id
+/// nor its graph is touched once a thread in it has had that watched, as its first request does.
 #[cold]
 pub(super) fn hold_recorded_in_capture(
     locks: &Locks,
@@ -108,13 +108,21 @@ pub(super) fn hold_recorded_in_capture(
     stream: Stream,
 ) -> DriverResult<()> {
     let (captures, driver) = (lock(&locks.captures), locks.table.driver());
-    let another_threads = (captures.recording_on(driver, stream))
-        .filter(|recording| recording.is_another_threads())
-        .and_then(Recording::graph);
     let Some(mut table) = table_if_graphs_hold(locks, address) else {
         return Ok(());
     };
-    if let Some(graph) = another_threads {
+    // With none, the stream has no work in a capture yet, or that is over.
+    let Some(handle) = driver.graph_handle(stream) else {
+        return Ok(());
+    };
+    let mut newest_first = captures.recordings.iter().rev();
+    let watched = newest_first.find_map(|each| each.watched_for_another_thread(handle));
+    let graph = watched.and_then(|(graph, capture)| {
+        // A failed capture keeps its recording, and a later graph may have got its handle.
+        table.poll_all();
+        table.holders.graphs.open_alias(graph, capture)
+    });
+    if let Some(graph) = graph {
         table.hold_for_graph(address, graph);
     } else if let Capture::Active(capture) = driver.capture(stream)? {
         table.hold_for_capture(address, stream, capture);

@@ -25,6 +25,8 @@ pub struct Held<K> {
     pub blocks: FxHashSet<K>,
     /// These keep their memory, where it is.
     pub pools: SmallVec<[PoolId; 1]>,
+    /// The same graph under another name, which ends with this one.
+    alias: Option<Graph>,
 }
 
 /// The graph holds on blocks that are named by `K`.
@@ -52,6 +54,7 @@ impl<K: Copy + Eq + Hash> GraphHolds<K> {
         new.insert(Held {
             blocks: FxHashSet::default(),
             pools: SmallVec::new(),
+            alias: None,
         });
         true
     }
@@ -75,6 +78,19 @@ impl<K: Copy + Eq + Hash> GraphHolds<K> {
             self.watch(driver, graph, stream);
         }
         graph
+    }
+
+    /// The same with no driver call, for a capture whose graph is `watched` under another name. `None`
+    /// if that has ended.
+    pub(crate) fn open_alias(&mut self, watched: Graph, id: u64) -> Option<Graph> {
+        let graph = Graph::Capture(id);
+        let is_open = self.held.contains_key(&graph);
+        let held = self.held.get_mut(&watched)?;
+        if !is_open {
+            held.alias = Some(graph);
+            self.open(graph);
+        }
+        Some(graph)
     }
 
     /// Ends a graph that is not watched.
@@ -112,7 +128,9 @@ impl<K: Copy + Eq + Hash> GraphHolds<K> {
         if self.held.is_empty() {
             return None;
         }
-        self.held.remove_entry(&self.gone.1.try_recv().ok()?)
+        let (graph, held) = self.held.remove_entry(&self.gone.1.try_recv().ok()?)?;
+        held.alias.into_iter().for_each(|alias| self.end(alias));
+        Some((graph, held))
     }
 
     pub(crate) fn is_empty(&self) -> bool {

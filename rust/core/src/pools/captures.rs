@@ -3,22 +3,17 @@
 //! Their lock comes before that of the block table, which each step takes for itself.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::recording::{Filter, Fit, Progress, Recording};
 use super::table::PoolTracker;
 use crate::driver::{Driver, Stream};
-use crate::holds::{TableLock, is_capturing};
+use crate::holds::TableLock;
 use crate::info::{AllocatorInfo, PoolInfo};
 use crate::registry;
 use crate::report::UsageByPool;
-use crate::wait::Backoff;
 use crate::{Error, PoolId, Result, Role};
-
-/// The streams of a capture leave it within microseconds of its origin.
-const LONGEST_END: Duration = Duration::from_millis(1);
 
 pub(crate) struct Captures {
     allocator: Arc<AllocatorInfo>,
@@ -138,33 +133,6 @@ impl Captures {
         let fits = fits.filter_map(|recording| Some((recording.fit(driver)?, recording)));
         // Of equals this takes the last.
         fits.max_by_key(|&(fit, _)| fit)
-    }
-
-    /// The recording of the announced capture that `stream` is in. Any thread may ask.
-    ///
-    /// An ending capture takes the graph from its origin first, and so cannot be told from an
-    /// unannounced one. If another thread's may be ending, this gives `stream` time to leave it, so
-    /// that `None` means that the caller may ask for the stream's capture.
-    pub fn recording_on(&self, driver: &dyn Driver, stream: Stream) -> Option<&Recording> {
-        let mut never = || false;
-        let mut backoff = Backoff::new(&mut never);
-        loop {
-            let (graph, mut may_be_ending) = (driver.graph_handle(stream), false);
-            for recording in &self.recordings {
-                let Some(origin) = recording.outermost_stream() else {
-                    continue;
-                };
-                match graph.zip(driver.graph_handle(origin)) {
-                    Some((one, other)) if one == other => return Some(recording),
-                    Some(_) => {}
-                    None => may_be_ending |= recording.is_another_threads(),
-                }
-            }
-            if !(may_be_ending && is_capturing(driver, stream) && backoff.waited() < LONGEST_END) {
-                return None;
-            }
-            backoff.pause().ok()?;
-        }
     }
 
     /// Ends the use of each such recording, and its graph if that was never watched.

@@ -52,6 +52,8 @@ struct Announced {
     body: Option<u64>,
     /// Known once a thread in the capture has called the allocator.
     id: Option<u64>,
+    /// The handle of its graph, which is watched from then on.
+    graph_handle: Option<u64>,
     /// The last count of the graph's nodes.
     nodes: usize,
 }
@@ -114,6 +116,7 @@ impl Recording {
             resumed: is_capturing(driver, origin),
             body: None,
             id: None,
+            graph_handle: None,
             nodes: 0,
         });
         Self {
@@ -142,14 +145,11 @@ impl Recording {
         self.graph().filter(|_| self.capture_id().is_none())
     }
 
-    /// Whether it is a capture's that the calling thread did not announce.
-    pub fn is_another_threads(&self) -> bool {
-        self.announced.as_ref().is_some_and(|a| !a.is_the_callers())
-    }
-
-    /// The stream of its outermost capture, if the calling thread can name that.
-    pub fn outermost_stream(&self) -> Option<Stream> {
-        self.announced.as_ref()?.outermost_here()
+    /// The graph and its capture's id, if it has this handle, is watched, and is another thread's.
+    pub fn watched_for_another_thread(&self, graph_handle: u64) -> Option<(Graph, u64)> {
+        let announced = self.announced.as_ref()?;
+        let is_it = announced.graph_handle == Some(graph_handle) && !announced.is_the_callers();
+        self.graph().zip(announced.id).filter(|_| is_it)
     }
 
     /// Takes up a capture whose recording has just ended, if its stream is capturing. True if it
@@ -200,7 +200,10 @@ impl Recording {
                 Progress::Over
             }
             (Ok(Capture::Active(current)), None) => {
-                self.announced.iter_mut().for_each(|a| a.id = Some(current));
+                if let Some(announced) = &mut self.announced {
+                    announced.id = Some(current);
+                    announced.graph_handle = driver.graph_handle(stream);
+                }
                 Progress::Started(graph, stream)
             }
             _ => Progress::Unchanged,

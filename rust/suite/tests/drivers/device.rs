@@ -354,6 +354,7 @@ pub fn a_graph_holds_what_another_thread_records_unless_no_node_refers_to_it<C: 
     (rig.heap().set_fraction(2.5 * SIZE as f64 / total as f64)).unwrap();
     copier.finish(1);
     let graph = PooledGraph::capture(rig.heap(), &copier, POOL, || {
+        rig.free(rig.filled(&copier, SAMPLE, 1));
         copier.fork(&branch, || {
             rig.read(&branch, used);
             rig.record_on_another_thread(used, &branch);
@@ -371,25 +372,46 @@ pub fn a_graph_holds_what_another_thread_records_unless_no_node_refers_to_it<C: 
     eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
 }
 
-pub fn an_unannounced_capture_keeps_its_holds_beside_an_announced_one<C: Copier>() {
-    let (rig, [copier, announced]) = open::<C, 2>();
-    let block = rig.filled(&copier, SIZE, 7);
-    copier.finish(1);
-    let graph = on_stream(&announced, || {
-        rig.heap().begin(POOL);
-        copier.capture(|| {
+pub fn what_another_thread_records_is_held_for_the_graph_and_not_its_pool<C: Copier>() {
+    for (allocates, has_failed) in [(false, false), (true, false), (false, true), (true, true)] {
+        let (rig, [copier]) = open::<C, 1>();
+        let block = rig.filled(&copier, SIZE, 7);
+        copier.finish(1);
+        let start = || allocates.then(|| rig.free(rig.filled(&copier, SAMPLE, 1)));
+        let body = || {
             rig.read(&copier, block);
             rig.record_on_another_thread(block, &copier);
-        })
-    });
-    assert!(rig.heap().end(POOL) && rig.heap().release(POOL));
-    rig.free(block);
-    copier.finish(1);
-    rig.heap().trim().unwrap();
-    assert_eq!(rig.reserved(), SIZE);
-    rig.filled(&copier, SIZE, 9);
-    copier.replay(graph.as_ref().unwrap());
-    assert!(rig.delivers(&copier, 7));
+        };
+        let (gone, is_gone) = std::sync::mpsc::channel();
+        let fail = || {
+            let stream = rig.driver.resolve(copier.stream()).unwrap();
+            let done = Box::new(move || gone.send(()).unwrap());
+            rig.driver.on_graph_gone(stream, done).unwrap();
+            copier.spoil();
+        };
+        let graph = on_stream(&copier, || {
+            rig.heap().begin(POOL);
+            let graph = copier.capture(|| {
+                start();
+                if has_failed { fail() } else { body() }
+            });
+            // Nobody announces the second capture, and the first has had no `end`.
+            graph.or_else(|| {
+                eventually(|| is_gone.try_recv().is_ok());
+                copier.capture(body)
+            })
+        });
+        assert!(rig.heap().end(POOL) && rig.heap().release(POOL));
+        rig.free(block);
+        copier.finish(1);
+        rig.heap().process_events();
+        let later = rig.filled(&copier, SIZE, 9);
+        copier.replay(graph.as_ref().unwrap());
+        assert!(rig.delivers(&copier, 7));
+        drop(graph);
+        rig.free(later);
+        eventually(|| rig.heap().trim().is_ok() && rig.reserved() == 0);
+    }
 }
 
 pub fn a_capture_reuses_a_recorded_block_once_it_has_joined_the_branch<C: Copier>() {

@@ -102,7 +102,7 @@ on_both_drivers![
     device::a_page_that_a_graph_may_use_is_not_stitched,
     device::a_short_request_gets_a_dropped_block_only_if_no_node_refers_to_it,
     device::a_graph_holds_what_another_thread_records_unless_no_node_refers_to_it,
-    device::an_unannounced_capture_keeps_its_holds_beside_an_announced_one,
+    device::what_another_thread_records_is_held_for_the_graph_and_not_its_pool,
     device::a_capture_reuses_a_recorded_block_once_it_has_joined_the_branch,
     device::a_block_that_is_freed_or_recorded_in_a_capture_is_held,
     device::a_capture_that_nobody_announced_holds_its_blocks,

@@ -149,8 +149,14 @@ fn another_thread_may_record_the_streams_of_a_capture_whose_start_alone_is_annou
     let heap = device.device(0).unwrap();
     let block = heap.allocate(KIB, loader.client_stream()).unwrap();
     let capture = || {
-        on_stream(&origin, || heap.begin(PoolId(0, 1)));
-        assert!(origin.capture(|| origin.fork(&branch, || {})).is_some());
+        let graph = on_stream(&origin, || {
+            heap.begin(PoolId(0, 1));
+            origin.capture(|| {
+                assert!(heap.free(heap.allocate(KIB, origin.client_stream()).unwrap()));
+                origin.fork(&branch, || {});
+            })
+        });
+        assert!(graph.is_some());
         assert!(heap.end(PoolId(0, 1)) && heap.release(PoolId(0, 1)));
     };
     for stream in [&origin, &branch] {
