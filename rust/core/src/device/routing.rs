@@ -119,7 +119,7 @@ pub(super) fn hold_recorded_in_capture(
     let watched = newest_first.find_map(|each| each.watched_for_another_thread(handle));
     let graph = watched.and_then(|(graph, capture)| {
         // A failed capture keeps its recording, and a later graph may have got its handle.
-        table.poll_all();
+        table.poll_graphs();
         table.holders.graphs.open_alias(graph, capture)
     });
     if let Some(graph) = graph {

@@ -114,15 +114,21 @@ pub trait HoldTracker {
         polled
     }
 
-    /// Ends the holds of graphs and streams that are over. It only queries events, so it never
-    /// blocks.
-    fn poll(&mut self) -> DriverResult<()> {
+    /// Ends the holds of the graphs that are gone.
+    #[inline]
+    fn poll_graphs(&mut self) {
         while let Some((graph, held)) = self.holders().graphs.next_ended() {
             for key in held.blocks {
                 self.update(key, |holds| holds.graphs -= 1);
             }
             self.graph_ended(graph, &held.pools);
         }
+    }
+
+    /// Ends the holds of graphs and streams that are over. It only queries events, so it never
+    /// blocks.
+    fn poll(&mut self) -> DriverResult<()> {
+        self.poll_graphs();
         self.poll_streams()
     }
 }

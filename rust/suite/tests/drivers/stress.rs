@@ -159,8 +159,12 @@ fn another_thread_may_record_the_streams_of_a_capture_whose_start_alone_is_annou
         assert!(graph.is_some());
         assert!(heap.end(PoolId(0, 1)) && heap.release(PoolId(0, 1)));
     };
-    for stream in [&origin, &branch] {
+    for (stream, allocates) in [(&origin, false), (&branch, false), (&branch, true)] {
         race(capture, || {
+            // A request drops the recording once it finds that the origin has left the capture.
+            if allocates {
+                assert!(heap.free(heap.allocate(KIB, loader.client_stream()).unwrap()));
+            }
             assert!(heap.record_stream(block, stream.client_stream()).unwrap());
             std::thread::yield_now();
         });
