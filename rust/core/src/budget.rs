@@ -56,11 +56,19 @@ struct Shared {
 /// One allocator's place among those of its GPU.
 pub struct Budget {
     shared: Arc<Shared>,
-    member: Weak<dyn Reclaim>,
+    member: Option<Weak<dyn Reclaim>>,
 }
 
 impl Budget {
     pub fn join(driver: &dyn DeviceDriver, device: u32, member: Weak<dyn Reclaim>) -> Self {
+        let mut budget = Self::of(driver, device);
+        lock(&budget.shared.members).push(member.clone());
+        budget.member = Some(member);
+        budget
+    }
+
+    /// That of any GPU, with no place in it.
+    pub(crate) fn of(driver: &dyn DeviceDriver, device: u32) -> Self {
         type Row = ((usize, u32), Weak<Shared>);
         static GPUS: PerProcess<Mutex<Vec<Row>>> = PerProcess::new();
         let mut gpus = lock(GPUS.get_or_init(Mutex::default));
@@ -72,9 +80,10 @@ impl Budget {
             gpus.push((gpu, Arc::downgrade(&shared)));
             shared
         });
-        drop(gpus);
-        lock(&shared.members).push(member.clone());
-        Self { shared, member }
+        Self {
+            shared,
+            member: None,
+        }
     }
 
     /// Has the other allocators release idle memory and calls `attempt`, until that gives an answer
@@ -82,7 +91,7 @@ impl Budget {
     /// `MemPool`'s allocator, which may need the GIL or come back to the caller.
     pub fn retry<T>(&self, effort: Effort, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
         let release = |_: &usize| {
-            let others = self.members().filter(|member| !member.ptr_eq(&self.member));
+            let others = self.members().filter(|member| !self.is_own(member));
             let others = others.filter_map(|other| other.upgrade());
             others.filter(|other| other.release_idle(effort)).count() > 0
         };
@@ -124,6 +133,10 @@ impl Budget {
         }
     }
 
+    fn is_own(&self, member: &Weak<dyn Reclaim>) -> bool {
+        self.member.as_ref().is_some_and(|own| own.ptr_eq(member))
+    }
+
     fn members(&self) -> impl Iterator<Item = Weak<dyn Reclaim>> {
         lock(&self.shared.members).clone().into_iter()
     }
@@ -131,6 +144,6 @@ impl Budget {
 
 impl Drop for Budget {
     fn drop(&mut self) {
-        lock(&self.shared.members).retain(|member| !member.ptr_eq(&self.member));
+        lock(&self.shared.members).retain(|member| !self.is_own(member));
     }
 }

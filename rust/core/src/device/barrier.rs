@@ -4,11 +4,8 @@
 //! queueing work. A stream may be waiting for work that has yet to be queued on another, so a barrier
 //! can hang whatever a device sync can. It is used only where stock torch would synchronize.
 
-use std::sync::Weak;
-
 use super::block_table::BlockTable;
 use super::cache::{CacheId, LastUse};
-use super::heap::Heap;
 use super::locks::Locks;
 use super::reuse::{Reuse, reusable_caches};
 use crate::Result;
@@ -22,8 +19,7 @@ use crate::wait::Backoff;
 pub(super) fn order_streams(locks: &Locks, stream: Stream) -> bool {
     let _capture_lock = locks.budget.lock_captures();
     let peers = locks.table.lock().peers.required.clone();
-    // It joins them only for their locks, with no member.
-    let budget_of = |&peer| Budget::join(&*locks.gpu.driver, peer, Weak::<Heap>::new());
+    let budget_of = |&peer| Budget::of(&*locks.gpu.driver, peer);
     let budgets = Vec::from_iter(peers.iter().map(budget_of));
     // Their streams take part too. A wait for their locks could deadlock with a peer's own barrier.
     let peer_locks: Option<Vec<_>> = budgets.iter().map(Budget::try_lock_captures).collect();

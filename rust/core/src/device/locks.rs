@@ -1,7 +1,7 @@
 //! One device's locks, and the ways to take its block table.
 //!
 //! They are taken in this order: `shortage`, the budget's capture lock, `captures`, `table`. No wait
-//! for the GPU, no event record and no hook runs under the last.
+//! for the GPU, no event record and no hook runs under the last. A peer's capture lock is only tried.
 
 use std::sync::Arc;
 
