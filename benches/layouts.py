@@ -81,9 +81,10 @@ def by_trace(runs: list[Run]) -> Table:
     def rows(run: Run, place: str) -> list[Row]:
         return [[str(title).replace("-0: ", f": {place}"), *rest] for title, *rest in run.rows]
 
-    plain, pooled = runs
-    both = rows(plain, "") + rows(pooled, "in a `MemPool`, ")
-    return _by_title(Table(plain.columns, both), "Trace")
+    plain, pooled, on_a_gpu = runs
+    simulated = rows(plain, "") + rows(pooled, "in a `MemPool`, ")
+    timed = [row for row in rows(on_a_gpu, "on a GPU, ") if "percentile" in str(row[0])]
+    return _by_title(Table(plain.columns, simulated + timed), "Trace")
 
 
 class Layout(NamedTuple):
@@ -98,7 +99,7 @@ DEVICE = Layout(
 LAYOUTS = {
     "device": DEVICE,
     "device-paths": Layout("device-paths history"),
-    "traces": Layout("traces traces-in-a-pool", by_trace),
+    "traces": Layout("traces traces-in-a-pool traces-on-a-gpu", by_trace),
     "pinned": Layout("pinned-paths pinned-packing pinned-copies pinned-training pinned-graphs"),
     "threads": Layout("threads", by_count),
     "programs": Layout("programs", by_program),

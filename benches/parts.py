@@ -44,6 +44,7 @@ PARTS = {
     "history": _device("history --peers native pinhold --runs 8"),
     "traces": Part(_TRACES, "stand-in"),
     "traces-in-a-pool": Part(f"{_TRACES} --mem-pool", "stand-in"),
+    "traces-on-a-gpu": Part(_TRACES),
     "sending": Part("sending_versus_torch.py"),
     "sleep": Part("sleep_versus_saver.py"),
     "spill": Part("spill_curve.py"),
